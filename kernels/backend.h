@@ -1,0 +1,139 @@
+// The operations that a back end provides. The model is written once, over this table.
+//
+// Shapes: B sequences of T tokens make R = B * T rows; D is the width, H the heads, V the vocabulary.
+// Outputs come first. Sums are taken in fp32 or wider, in an order that does not depend on the thread count.
+// Operations take effect in the order of the calls, and `download` waits for all that came before it.
+#pragma once
+
+#include <stddef.h>
+
+#include "kernels/error.h"
+#include "kernels/numerics/step.h"
+#include "kernels/tensor.h"
+
+#define LAYERNORM_EPSILON 1e-5f
+#define QK_NORM_EPSILON 1e-6f
+enum { ARENA_ALIGNMENT = 256 };
+
+// What becomes of p, the rounded product. `out` and `aux` are rounded by their own casts when written.
+typedef enum {
+    EPILOGUE_STORE,         // out = p; out is stored in the product's format
+    EPILOGUE_ADD,           // out = aux + p; both are fp32, and may be the same tensor
+    EPILOGUE_GELU,          // aux = p, stored in the product's format; out = gelu(p)
+    EPILOGUE_GELU_BACKWARD, // out = p * gelu'(aux)
+} Epilogue;
+
+// p[M, N] = product(a[M, K] . b[K, N] + bias[N])
+typedef struct {
+    Tensor out, aux; // [M, N]
+    Operand a, b;
+    Tensor bias; // [1, N], or none
+    Cast product;
+    Epilogue epilogue;
+} Matmul;
+
+// out[r] = gain * (token_table[tokens[r]] + position_table[r % T])
+typedef struct {
+    const int32_t *tokens; // [R]
+    int64_t rows, context, width, vocab;
+    float gain;
+} Embedding;
+
+typedef struct {
+    Tensor out;         // [R, D]
+    float *mean, *rstd; // [R]: written by forward, read by backward
+    const float *input; // [R, D]
+    const float *weight, *bias;
+} LayerNorm;
+
+typedef struct {
+    float *dresidual; // [R, D]: the input's gradient
+    bool accumulate;  // add to dresidual, where the input also went round the branch
+    Tensor narrowed;  // a rounded copy of the new dresidual, or none
+    float *dweight, *dbias; // [D], added to
+    Tensor dout;            // [R, D]
+} LayerNormGradients;
+
+// Causal attention, fused: the scores and the probabilities' gradient stay in fp32 and are never stored.
+typedef struct {
+    Tensor out;       // [R, D]
+    float *logsumexp; // [B, H, T]: written by forward, read by backward
+    Tensor qkv;       // [R, 3D]: q, k and v side by side, each split into heads
+    int64_t context, heads;
+    float scale; // on q . k
+    Cast probabilities;
+} Attention;
+
+typedef struct {
+    double *loss_sum; // the rows' losses are added to it
+    Tensor dlogits;   // [R, V] = (softmax - one-hot) * gradient_factor * *loss_scale; may be none, or `logits`
+    Tensor logits;    // [R, V]
+    const int32_t *targets;
+    float gradient_factor;
+    const float *loss_scale;
+} CrossEntropy;
+
+// The step state, as pointers into one block.
+typedef struct {
+    StepState *step;
+    SiteState *sites;
+    DelayedScale *scales;
+    int64_t site_count;
+} StepBlock;
+
+// The largest sizes that the operations will meet, from which a back end sizes its scratch memory.
+typedef struct {
+    int64_t rows, context, width, heads, vocab;
+    int64_t widest_layer; // the most columns of any tensor but the logits
+} Extents;
+
+typedef struct Backend Backend;
+struct Backend {
+    const char *device;    // as --device spells it
+    char isa[32];          // the instruction set in use
+    char description[160]; // for a person
+    int threads;
+    int64_t memory_bytes; // the most that `reserve` could get
+
+    void (*close)(Backend *);
+
+    // One arena at a time: `bytes` of zeros for the caller, and `scratch_bytes` behind them for the back end.
+    int64_t (*scratch_bytes)(const Backend *, const Extents *);
+    bool (*reserve)(Backend *, void **arena, int64_t bytes, const Extents *, Error *);
+    void (*release)(Backend *);
+
+    void (*upload)(Backend *, void *to, const void *host, int64_t bytes);
+    bool (*download)(Backend *, void *host, const void *from, int64_t bytes, Error *);
+    void (*zero)(Backend *, void *memory, int64_t bytes);
+
+    // Rounds `in` to out's format. If out has a scale, it multiplies by that first and saturates.
+    void (*quantize)(Backend *, const Tensor *out, const Tensor *in);
+    void (*matmul)(Backend *, const Matmul *);
+    // sums[N] += product(the sum of in's rows)
+    void (*column_sums)(Backend *, float *sums, Cast product, const Tensor *in);
+
+    void (*embed_forward)(Backend *, float *out, const float *token_table, const float *position_table,
+                          const Embedding *);
+    void (*embed_backward)(Backend *, float *dtoken_table, float *dposition_table, const float *dout,
+                           const Embedding *);
+    void (*layernorm_forward)(Backend *, const LayerNorm *);
+    void (*layernorm_backward)(Backend *, const LayerNormGradients *, const LayerNorm *);
+    // RMS-normalizes each head's q and k, and copies v. All tensors are [R, 3D].
+    void (*qk_norm_forward)(Backend *, const Tensor *out, const Tensor *qkv, int64_t heads);
+    void (*qk_norm_backward)(Backend *, const Tensor *dqkv, const Tensor *dout, const Tensor *qkv, int64_t heads);
+    void (*attention_forward)(Backend *, const Attention *);
+    void (*attention_backward)(Backend *, const Tensor *dqkv, Cast dscores, const Tensor *dout, const Attention *);
+    void (*cross_entropy)(Backend *, const CrossEntropy *);
+
+    // *gradient = infinity, if *wanted is not 0.
+    void (*inject_overflow)(Backend *, float *gradient, const int32_t *wanted);
+    void (*gradient_stats)(Backend *, GradientStats *, const float *gradients, int64_t count);
+    // Applies the rules of numerics/step.h: writes the record, moves the scales, clears the counts.
+    void (*finish_step)(Backend *, const StepBlock *, const StepRules *);
+    // Applies step->adam, unless the step was skipped.
+    void (*adamw)(Backend *, float *weights, float *m, float *v, const float *gradients, int64_t count,
+                  const StepState *step);
+};
+
+// `isa` is "auto" or an instruction set's name; `threads` is 0 for all the cores that the process may use.
+bool cpu_backend_open(Backend **, const char *isa, int threads, Error *);

@@ -1,0 +1,152 @@
+// The CPU back end's entry: instruction set, threads and memory. The arithmetic is in vector/.
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/machine.h"
+
+static bool always(void) { return true; }
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+static bool has_avx2(void) {
+    unsigned eax, ebx, ecx, edx;
+    const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+static bool has_avx512(void) {
+    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+#endif
+
+typedef struct {
+    const char *name;
+    bool (*supported)(void);
+    void (*fill)(Backend *);
+} Isa;
+
+// The best first.
+static const Isa ISAS[] = {
+#if defined(__x86_64__)
+    {"avx512", has_avx512, cpu_operations_avx512},
+    {"avx2", has_avx2, cpu_operations_avx2},
+#elif defined(__aarch64__)
+    {"neon", always, cpu_operations_neon},
+#endif
+    {"portable", always, cpu_operations_portable},
+};
+
+static bool choose_isa(const Isa **chosen, const char *name, Error *error) {
+    char offered[64] = "";
+    for (size_t i = 0; i < sizeof ISAS / sizeof *ISAS; i++) {
+        if (!ISAS[i].supported()) continue;
+        *chosen = &ISAS[i];
+        if (strcmp(name, "auto") == 0 || strcmp(name, ISAS[i].name) == 0) return true;
+        const size_t used = strlen(offered);
+        snprintf(offered + used, sizeof offered - used, "%s%s", used ? ", " : "", ISAS[i].name);
+    }
+    return BAD_INPUT(error, "--isa %s: this processor cannot run it; it offers %s", name, offered);
+}
+
+static int64_t thread_floats(const Extents *e) {
+    const int64_t matmul = GEMM_MC * (GEMM_NC + GEMM_PAD) + (GEMM_MC + GEMM_PAD) * (GEMM_KC + GEMM_PAD) +
+                           GEMM_KC * GEMM_NC + (ROW_GROUP + 1) * (GEMM_NC + GEMM_PAD);
+    const int64_t head = round_up(e->width / e->heads, WIDEST_PANEL);
+    const int64_t attention = (8 * head + 2 * WIDEST_PANEL) * round_up(e->context, WIDEST_PANEL) + 8 * head * WIDEST_PANEL;
+    const int64_t row_wise = (2 * ROW_GROUP + 1) * round_up(max_i64(e->widest_layer, e->vocab), WIDEST_PANEL);
+    return round_up(max_i64(matmul, max_i64(attention, row_wise)), ARENA_ALIGNMENT);
+}
+
+static int64_t shared_floats(const Extents *e) {
+    const int64_t widest = max_i64(e->widest_layer, e->vocab);
+    const int64_t weight = round_up(widest, WIDEST_PANEL) * round_up(e->width, WIDEST_PANEL);
+    const int64_t partial_sums = 2 * ROW_TASKS * round_up(widest, WIDEST_PANEL);
+    return round_up(max_i64(min_i64(weight, GEMM_SHARED_FLOATS), partial_sums), ARENA_ALIGNMENT);
+}
+
+static int64_t scratch_bytes(const Backend *backend, const Extents *extents) {
+    return (shared_floats(extents) + backend->threads * thread_floats(extents)) * (int64_t)sizeof(float);
+}
+
+static bool reserve(Backend *backend, void **arena, int64_t bytes, const Extents *extents, Error *error) {
+    Cpu *cpu = as_cpu(backend);
+    bytes = round_up(bytes, ARENA_ALIGNMENT);
+    const size_t total = (size_t)(bytes + scratch_bytes(backend, extents));
+    void *memory = mmap(NULL, total, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    if (memory == MAP_FAILED)
+        return FAIL(error, STATUS_SYSTEM, "cannot allocate %zu bytes: %s; --grad-accum lowers the need", total,
+                    strerror(errno));
+#ifdef MADV_HUGEPAGE
+    madvise(memory, total, MADV_HUGEPAGE); // a step walks the whole arena, far past the reach of the TLB
+#endif
+    *arena = cpu->arena = memory;
+    cpu->arena_bytes = total;
+    cpu->shared = (float *)((char *)memory + bytes);
+    cpu->shared_floats = shared_floats(extents);
+    cpu->per_thread = cpu->shared + cpu->shared_floats;
+    cpu->thread_floats = thread_floats(extents);
+    return true;
+}
+
+static void release(Backend *backend) {
+    Cpu *cpu = as_cpu(backend);
+    if (cpu->arena) munmap(cpu->arena, cpu->arena_bytes);
+    cpu->arena = NULL;
+}
+
+static void close_cpu(Backend *backend) {
+    release(backend);
+    pool_destroy(as_cpu(backend)->pool);
+    free(backend);
+}
+
+static void upload(Backend *backend, void *to, const void *host, int64_t bytes) {
+    (void)backend;
+    memcpy(to, host, (size_t)bytes);
+}
+
+static bool download(Backend *backend, void *host, const void *from, int64_t bytes, Error *error) {
+    (void)backend, (void)error;
+    memcpy(host, from, (size_t)bytes);
+    return true;
+}
+
+static void zero(Backend *backend, void *memory, int64_t bytes) {
+    (void)backend;
+    memset(memory, 0, (size_t)bytes);
+}
+
+bool cpu_backend_open(Backend **backend, const char *isa_name, int threads, Error *error) {
+    const Isa *isa = NULL;
+    if (!choose_isa(&isa, isa_name, error)) return false;
+    if (threads == 0) threads = machine_cores();
+    Cpu *cpu = calloc(1, sizeof *cpu);
+    if (cpu) cpu->pool = pool_create(threads);
+    if (!cpu || !cpu->pool) {
+        free(cpu);
+        return FAIL(error, STATUS_SYSTEM, "cannot start %d threads; lower --threads", threads);
+    }
+    cpu->base = (Backend){
+        .device = "cpu",
+        .threads = threads,
+        .memory_bytes = machine_memory_bytes(),
+        .close = close_cpu,
+        .scratch_bytes = scratch_bytes,
+        .reserve = reserve,
+        .release = release,
+        .upload = upload,
+        .download = download,
+        .zero = zero,
+    };
+    snprintf(cpu->base.isa, sizeof cpu->base.isa, "%s", isa->name);
+    snprintf(cpu->base.description, sizeof cpu->base.description, "cpu (%s, %d thread%s)", isa->name, threads,
+             threads == 1 ? "" : "s");
+    isa->fill(&cpu->base);
+    *backend = &cpu->base;
+    return true;
+}

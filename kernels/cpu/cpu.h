@@ -1,0 +1,57 @@
+// What the files of the CPU back end share.
+#pragma once
+
+#include "kernels/backend.h"
+#include "kernels/cpu/pool.h"
+
+typedef struct {
+    Backend base;
+    Pool *pool;
+    void *arena;
+    size_t arena_bytes;
+    float *shared;         // scratch for one operation, seen by all its tasks
+    float *per_thread;     // scratch for one task: [threads, thread_floats]
+    int64_t shared_floats, thread_floats;
+} Cpu;
+
+static inline Cpu *as_cpu(Backend *backend) { return (Cpu *)backend; }
+
+static inline float *thread_scratch(const Cpu *cpu, int thread) {
+    return cpu->per_thread + thread * cpu->thread_floats;
+}
+
+// The blocking of a matmul, which is also the size of its scratch. See matmul.c.
+enum {
+    GEMM_MC = 288,
+    GEMM_NC = 512,
+    GEMM_KC = 512,
+    GEMM_PAD = 16,                // floats added to a scratch row, so that rows fall in different cache sets
+    GEMM_SHARED_FLOATS = 4 << 20, // the most of B that is packed at once
+    WIDEST_PANEL = 32,            // the largest NR of any instruction set
+};
+
+// Row-wise operations split their rows into at most this many tasks. The split depends on the shape alone,
+// and partial sums are added in task order: that is what makes them independent of the thread count.
+enum { ROW_TASKS = 64, ROW_GROUP = 8 };
+
+typedef struct {
+    int64_t rows, per_task, tasks;
+} RowSplit;
+
+static inline RowSplit split_rows(int64_t rows, int64_t cols) {
+    const int64_t worthwhile = ceil_div(8192, cols);
+    const int64_t per_task = max_i64(ceil_div(rows, ROW_TASKS), worthwhile);
+    return (RowSplit){rows, per_task, ceil_div(rows, per_task)};
+}
+
+static inline int64_t split_begin(RowSplit split, int64_t task) { return task * split.per_task; }
+static inline int64_t split_end(RowSplit split, int64_t task) {
+    return min_i64(split.rows, (task + 1) * split.per_task);
+}
+
+// Each fills in the operations of one build of kernels/cpu/vector/.
+void cpu_operations_portable(Backend *);
+void cpu_operations_avx2(Backend *);
+void cpu_operations_avx512(Backend *);
+void cpu_operations_neon(Backend *);
+void cpu_operations_lanes16(Backend *); // AVX-512's shapes in portable code, linked into the tests only

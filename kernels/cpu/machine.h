@@ -1,0 +1,7 @@
+// What this process may use of the machine: its affinity mask, its container's quotas and its own limits.
+#pragma once
+
+#include <stdint.h>
+
+int machine_cores(void);
+int64_t machine_memory_bytes(void);

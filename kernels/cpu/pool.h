@@ -1,0 +1,17 @@
+// Threads that stay alive between operations. An operation is a list of independent tasks, taken in any order
+// by any thread, so no result may depend on which thread ran a task.
+#pragma once
+
+#include <stdint.h>
+
+typedef struct Pool Pool;
+
+// `thread` is below the pool's size, and 0 for the caller.
+typedef void (*Task)(const void *job, int64_t index, int thread);
+
+// NULL if the system refuses the threads.
+Pool *pool_create(int threads);
+void pool_destroy(Pool *);
+
+// Runs tasks 0 to count - 1 and returns when all are done.
+void pool_run(Pool *, Task, const void *job, int64_t count);

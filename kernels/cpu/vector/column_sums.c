@@ -1,0 +1,40 @@
+#include "kernels/cpu/vector/cast.h"
+#include "kernels/cpu/vector/operations.h"
+#include "kernels/cpu/vector/rows.h"
+
+typedef struct {
+    const Cpu *cpu;
+    const Tensor *in;
+    RowSplit split;
+    Block partials; // a row per task
+} ColumnSumsJob;
+
+static void column_sums_task(const void *argument, int64_t task, int thread) {
+    const ColumnSumsJob *job = argument;
+    const int64_t cols = job->in->cols, end = split_end(job->split, task);
+    float *sums = block_row(job->partials, task);
+    memset(sums, 0, (size_t)cols * sizeof *sums);
+    for (int64_t row = split_begin(job->split, task); row < end; row += ROW_GROUP) {
+        const Block scratch = {thread_scratch(job->cpu, thread), min_i64(ROW_GROUP, end - row), cols, cols};
+        const Block rows = block_to_read(job->in, row, 0, scratch);
+        EACH_VECTOR(cols, {
+            vfloat sum = vload_first(sums + c, n);
+            for (int64_t r = 0; r < rows.rows; r++) sum += vload_first(block_row(rows, r) + c, n);
+            vstore_first(sums + c, sum, n);
+        });
+    }
+}
+
+void cpu_column_sums(Backend *backend, float *sums, Cast product, const Tensor *in) {
+    const Cpu *cpu = as_cpu(backend);
+    const RowSplit split = split_rows(in->rows, in->cols);
+    const ColumnSumsJob job = {cpu, in, split, {cpu->shared, 1, in->cols, round_up(in->cols, WIDEST_PANEL)}};
+    pool_run(cpu->pool, column_sums_task, &job, split.tasks);
+
+    float *total = job.partials.data;
+    for (int64_t task = 1; task < split.tasks; task++) row_add(total, total, block_row(job.partials, task), in->cols);
+    Caster caster = caster_begin(product);
+    caster_round(&caster, job.partials);
+    caster_finish(&caster);
+    row_add(sums, sums, total, in->cols);
+}

@@ -1,0 +1,83 @@
+#include "kernels/cpu/vector/epilogue.h"
+
+#include "kernels/cpu/vector/rows.h"
+#include "kernels/cpu/vector/vmath.h"
+
+EpilogueTask epilogue_begin(const Matmul *matmul, int64_t col, Block scratch) {
+    EpilogueTask task = {
+        .matmul = matmul,
+        .col = col,
+        .spare = block_row(scratch, 1),
+        .product = caster_begin(matmul->product),
+        .out = caster_begin(matmul->out.cast),
+    };
+    scratch.rows = 1;
+    if (matmul->bias.data) task.bias = block_to_read(&matmul->bias, 0, col, scratch).data;
+    return task;
+}
+
+static float dequantize_factor(const Operand *operand) {
+    return operand->tensor.scale ? operand->tensor.scale->dequantize : 1;
+}
+
+static void dequantize_and_add_bias(const EpilogueTask *task, Block sums) {
+    // Two multiplications: the product of two tiny factors could underflow where the result does not.
+    const float a = dequantize_factor(&task->matmul->a), b = dequantize_factor(&task->matmul->b);
+    for (int64_t r = 0; r < sums.rows; r++) {
+        float *row = block_row(sums, r);
+        if (a != 1 || b != 1)
+            for (int64_t c = 0; c < sums.cols; c += LANES) vstore(row + c, vload(row + c) * a * b);
+        if (task->bias) row_add(row, row, task->bias, sums.cols);
+    }
+}
+
+// out = gelu(x), or with `gradient`, out = gradient * gelu'(x).
+INLINE void gelu_vectors(float *out, const float *x, const float *gradient, const int ways, int64_t n) {
+    vfloat v[WAYS];
+    EACH_WAY(w) v[w] = vload_first(x + w * LANES, n);
+    if (gradient) {
+        vgelu_slope(v, ways);
+        EACH_WAY(w) v[w] *= vload(gradient + w * LANES);
+    } else {
+        vgelu(v, ways);
+    }
+    EACH_WAY(w) vstore_first(out + w * LANES, v[w], n);
+}
+
+INLINE void gelu_block(Block out, Block x, const Block *gradient) {
+    for (int64_t r = 0; r < out.rows; r++) {
+        float *to = block_row(out, r);
+        const float *from = block_row(x, r);
+        int64_t c = 0;
+        for (; c + WAYS * LANES <= out.cols; c += WAYS * LANES)
+            gelu_vectors(to + c, from + c, gradient ? block_row(*gradient, r) + c : NULL, WAYS, LANES);
+        for (; c < out.cols; c += LANES)
+            gelu_vectors(to + c, from + c, gradient ? block_row(*gradient, r) + c : NULL, 1, out.cols - c);
+    }
+}
+
+void epilogue_apply(EpilogueTask *task, int64_t row, Block sums) {
+    const Matmul *m = task->matmul;
+    const int64_t col = task->col;
+    const Block spare = {task->spare, sums.rows, sums.cols, sums.stride};
+    const Block out = block_to_write(&m->out, row, col, sums);
+    dequantize_and_add_bias(task, sums);
+    switch (m->epilogue) {
+    case EPILOGUE_STORE: caster_store(&task->product, &m->out, row, col, sums); break;
+    case EPILOGUE_ADD:
+        caster_round(&task->product, sums);
+        for (int64_t r = 0; r < sums.rows; r++)
+            row_add(block_row(out, r), tensor_at(&m->aux, row + r, col), block_row(sums, r), sums.cols);
+        break;
+    case EPILOGUE_GELU:
+        caster_store(&task->product, &m->aux, row, col, sums);
+        gelu_block(out, block_to_read(&m->aux, row, col, sums), NULL);
+        caster_store(&task->out, &m->out, row, col, out);
+        break;
+    case EPILOGUE_GELU_BACKWARD:
+        caster_round(&task->product, sums);
+        gelu_block(out, block_to_read(&m->aux, row, col, spare), &sums);
+        caster_store(&task->out, &m->out, row, col, out);
+        break;
+    }
+}

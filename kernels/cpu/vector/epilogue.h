@@ -1,0 +1,27 @@
+// What a matmul does to a finished strip of its product, while that is still in the first-level cache.
+#pragma once
+
+#include "kernels/backend.h"
+#include "kernels/cpu/vector/cast.h"
+
+// One task's epilogue, over the columns from `col`.
+typedef struct {
+    const Matmul *matmul;
+    int64_t col;
+    const float *bias; // widened, or NULL
+    float *spare;      // room for one strip
+    Caster product, out;
+} EpilogueTask;
+
+#define epilogue_begin PER_ISA(epilogue_begin)
+#define epilogue_apply PER_ISA(epilogue_apply)
+
+// `scratch` has MR + 1 rows, of the stride that the strips will have.
+EpilogueTask epilogue_begin(const Matmul *, int64_t col, Block scratch);
+// `sums` are the rows from `row`, padded to whole panels. They are overwritten.
+void epilogue_apply(EpilogueTask *, int64_t row, Block sums);
+
+static inline void epilogue_finish(const EpilogueTask *task) {
+    caster_finish(&task->product);
+    caster_finish(&task->out);
+}

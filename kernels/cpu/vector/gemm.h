@@ -1,0 +1,54 @@
+// The fp32 product that matmul and attention are made of.
+//
+//        K                 NR   NR   NR             a tile of C stays in registers for the whole of K
+//     +------+           +----+----+----+         +----+----+----+
+//  MR |  A   |    .    K |  B |    |    |   =  MR |  C |    |    |
+//     +------+           +----+----+----+         +----+----+----+
+//
+// A is read one element at a time through any strides, so it never needs transposing. B and C come in whole
+// panels of NR columns, padded if need be. Every element of C is one chain of multiply-adds in the order of
+// k, which a later call may continue: its bits do not depend on how the product is cut into blocks.
+#pragma once
+
+#include "kernels/cpu/vector/cast.h"
+
+typedef struct {
+    const float *data;
+    int64_t row_step, k_step;
+} GemmA;
+
+typedef struct {
+    const float *data;
+    int64_t k_step, panel_step;
+} GemmB;
+
+// Memory that will be needed soon, fetched a few lines per tile while the multiply-adds run.
+typedef struct {
+    struct {
+        const char *row;
+        int64_t offset, row_bytes, stride_bytes, rows_left;
+    } regions[4];
+    int count, current;
+    int64_t lines, lines_per_tile;
+} Prefetcher;
+
+#define prefetcher_add PER_ISA(prefetcher_add)
+#define gemm PER_ISA(gemm)
+#define pack_panels PER_ISA(pack_panels)
+
+void prefetcher_add(Prefetcher *, const Tensor *, int64_t row, int64_t col, int64_t rows, int64_t cols);
+
+// Spreads what has been added over that many tiles.
+static inline void prefetcher_pace(Prefetcher *p, int64_t tiles) { p->lines_per_tile = ceil_div(p->lines, tiles); }
+
+// The rows of the next strip of C. A thin last strip would leave the multiply-add units waiting on too few
+// accumulators, so the last two share their rows evenly.
+static inline int64_t strip_rows(int64_t rows_left) {
+    return rows_left <= MR ? rows_left : min_i64(MR, (rows_left + 1) / 2);
+}
+
+// c = a . b, or c += a . b. It writes c's columns up to the next multiple of NR. `prefetcher` may be NULL.
+void gemm(Block c, GemmA a, GemmB b, int64_t depth, bool accumulate, Prefetcher *prefetcher);
+
+// Widens `depth` x `cols` of an operand, from (k, col), into panels [ceil(cols / NR)][depth][NR], zero-padded.
+void pack_panels(float *panels, const Operand *, int64_t k, int64_t col, int64_t depth, int64_t cols);

@@ -1,0 +1,154 @@
+// Cuts a matmul into tasks, each a block of the output with all of K, and feeds them to gemm.
+//
+// A tall product (activations times a weight) packs B once, for all tasks, and streams A through one strip at
+// a time. A deep one (a weight gradient, which sums over all rows of the batch) has few, large tasks, and
+// each packs the slices of A and B that it needs.
+#include "kernels/cpu/vector/epilogue.h"
+#include "kernels/cpu/vector/gemm.h"
+#include "kernels/cpu/vector/operations.h"
+
+#include <stdlib.h>
+static int64_t tune(const char *name, int64_t fallback) { const char *v = getenv(name); return v ? atoi(v) : fallback; }
+
+typedef struct {
+    const Cpu *cpu;
+    const Matmul *matmul;
+    int64_t M, K;
+    int64_t first_col, end_col; // the columns of this round
+    int64_t mc, nc, kc;         // a task's rows and columns, and the depth of a slice
+    int64_t row_blocks;
+    bool shared_b;
+} MatmulJob;
+
+// The length that cuts `total` into equal pieces of at most about `limit`, in multiples of `unit`.
+static int64_t even_piece(int64_t total, int64_t limit, int64_t unit) {
+    return round_up(ceil_div(total, ceil_div(total, limit / unit * unit)), unit);
+}
+
+// Shared panels are [slice][panel][k][NR].
+static float *shared_panels(const MatmulJob *job, int64_t k, int64_t col) {
+    const int64_t padded_cols = round_up(job->end_col - job->first_col, NR);
+    return job->cpu->shared + k * padded_cols + (col - job->first_col) * min_i64(job->kc, job->K - k);
+}
+
+enum { PACK_COLS = 64 };
+
+static void pack_task(const void *argument, int64_t task, int thread) {
+    (void)thread;
+    const MatmulJob *job = argument;
+    const int64_t slices = ceil_div(job->K, job->kc);
+    const int64_t k = task % slices * job->kc, col = job->first_col + task / slices * PACK_COLS;
+    pack_panels(shared_panels(job, k, col), &job->matmul->b, k, col, min_i64(job->kc, job->K - k),
+                min_i64(PACK_COLS, job->end_col - col));
+}
+
+// Asks for the part of an operand with these indices along the summed axis and along the other one.
+static void prefetch_operand(Prefetcher *p, const Operand *o, int64_t k, int64_t depth, int64_t at, int64_t count) {
+    if (o->axis == SUM_OVER_ROWS)
+        prefetcher_add(p, &o->tensor, k, at, depth, count);
+    else
+        prefetcher_add(p, &o->tensor, at, k, count, depth);
+}
+
+// `rows` x `depth` of A as fp32. Along rows that is a copy even of fp32, whose own stride would crowd a
+// strip into a few cache sets.
+static GemmA read_a(const Operand *a, float *scratch, int64_t row, int64_t rows, int64_t k, int64_t depth) {
+    if (a->axis == SUM_OVER_COLS) {
+        const Block block = block_to_read(&a->tensor, row, k, (Block){scratch, rows, depth, GEMM_KC + GEMM_PAD});
+        return (GemmA){block.data, block.stride, 1};
+    }
+    const Block block = {scratch, depth, rows, (round_up(rows, GEMM_PAD) / GEMM_PAD | 1) * GEMM_PAD};
+    widen(block, &a->tensor, k, row);
+    return (GemmA){block.data, 1, block.stride};
+}
+
+static void matmul_task(const void *argument, int64_t task, int thread) {
+    const MatmulJob *job = argument;
+    const Matmul *m = job->matmul;
+    const int64_t row = task % job->row_blocks * job->mc, rows = min_i64(job->mc, job->M - row);
+    const int64_t col = job->first_col + task / job->row_blocks * job->nc, cols = min_i64(job->nc, job->end_col - col);
+    const int64_t stride = job->nc + GEMM_PAD, panels = ceil_div(cols, NR);
+    const bool one_slice = job->K <= job->kc, a_by_strips = m->a.axis == SUM_OVER_COLS;
+
+    float *sums = thread_scratch(job->cpu, thread);
+    float *a_scratch = sums + job->mc * stride;
+    float *b_scratch = a_scratch + (GEMM_MC + GEMM_PAD) * (GEMM_KC + GEMM_PAD);
+    EpilogueTask epilogue = epilogue_begin(m, col, (Block){b_scratch + job->kc * job->nc, MR + 1, cols, stride});
+
+    for (int64_t k = 0; k < job->K; k += job->kc) {
+        const int64_t depth = min_i64(job->kc, job->K - k), next_depth = min_i64(job->kc, job->K - k - depth);
+        const GemmB b = {job->shared_b ? shared_panels(job, k, col) : b_scratch, NR, depth * NR};
+        if (!job->shared_b) pack_panels(b_scratch, &m->b, k, col, depth, cols);
+        GemmA slice = {0};
+        if (!a_by_strips) slice = read_a(&m->a, a_scratch, row, rows, k, depth);
+
+        Prefetcher next_slice = {0};
+        if (!a_by_strips) prefetch_operand(&next_slice, &m->a, k + depth, next_depth, row, rows);
+        if (!job->shared_b) prefetch_operand(&next_slice, &m->b, k + depth, next_depth, col, cols);
+        prefetcher_pace(&next_slice, panels * ceil_div(rows, MR));
+
+        for (int64_t r = 0, height; r < rows; r += height) {
+            height = strip_rows(rows - r);
+            const Block strip = {sums + (one_slice ? 0 : r * stride), height, cols, stride};
+            Prefetcher next_strip = {0};
+            if (a_by_strips) prefetch_operand(&next_strip, &m->a, k, depth, row + r + height, min_i64(MR, rows - r - height));
+            if (next_depth == 0) {
+                if (m->aux.data && m->aux.data != m->out.data) prefetcher_add(&next_strip, &m->aux, row + r, col, height, cols);
+                prefetcher_add(&next_strip, &m->out, row + r, col, height, cols);
+            }
+            prefetcher_pace(&next_strip, panels);
+
+            const GemmA a = a_by_strips ? read_a(&m->a, a_scratch, row + r, height, k, depth)
+                                        : (GemmA){slice.data + r, 1, slice.k_step};
+            gemm(strip, a, b, depth, k > 0, next_strip.count ? &next_strip : &next_slice);
+            if (next_depth == 0) epilogue_apply(&epilogue, row + r, strip);
+        }
+    }
+    epilogue_finish(&epilogue);
+}
+
+static void run_blocks(MatmulJob *job) {
+    job->row_blocks = ceil_div(job->M, job->mc);
+    pool_run(job->cpu->pool, matmul_task, job, job->row_blocks * ceil_div(job->end_col - job->first_col, job->nc));
+}
+
+static void run_tall(MatmulJob *job, int64_t N) {
+    const int64_t threads = job->cpu->base.threads;
+    job->shared_b = true;
+    job->kc = even_piece(job->K, tune("TKC", GEMM_KC), 4);
+    job->nc = even_piece(N, min_i64(GEMM_NC, tune("TB", 65536) / job->kc), NR);
+    job->mc = even_piece(job->M, max_i64(MR, min_i64(tune("TMC", 96), job->M / threads)), MR);
+    const int64_t round = job->cpu->shared_floats / job->K / NR * NR;
+    for (job->first_col = 0; job->first_col < N; job->first_col += round) {
+        job->end_col = min_i64(N, job->first_col + round);
+        const int64_t packs = ceil_div(job->K, job->kc) * ceil_div(job->end_col - job->first_col, PACK_COLS);
+        pool_run(job->cpu->pool, pack_task, job, packs);
+        run_blocks(job);
+    }
+}
+
+// Packing costs a block its perimeter, so blocks are as large and as square as keeps every thread busy.
+static void run_deep(MatmulJob *job, int64_t N) {
+    const int64_t threads = job->cpu->base.threads;
+    int64_t down = ceil_div(job->M, tune("DMC", 132)), across = ceil_div(N, tune("DNC", 256));
+    while (down * across % threads != 0 && down * across < 4 * threads && max_i64(job->M / down, N / across) >= 2 * NR) {
+        if (job->M / down >= N / across)
+            down++;
+        else
+            across++;
+    }
+    job->mc = ceil_div(job->M, down);
+    job->nc = round_up(ceil_div(N, across), NR);
+    job->kc = even_piece(job->K, tune("DKC", 128), 4);
+    job->end_col = N;
+    run_blocks(job);
+}
+
+void cpu_matmul(Backend *backend, const Matmul *matmul) {
+    MatmulJob job = {.cpu = as_cpu(backend), .matmul = matmul, .M = matmul->out.rows, .K = operand_depth(&matmul->a)};
+    const bool panel_fits = job.K * NR <= job.cpu->shared_floats;
+    if (matmul->a.axis == SUM_OVER_COLS && panel_fits)
+        run_tall(&job, matmul->out.cols);
+    else
+        run_deep(&job, matmul->out.cols);
+}

@@ -1,0 +1,20 @@
+#include "kernels/cpu/vector/operations.h"
+
+void PER_ISA(cpu_operations)(Backend *backend) {
+    backend->quantize = cpu_quantize;
+    backend->matmul = cpu_matmul;
+    backend->column_sums = cpu_column_sums;
+    backend->embed_forward = cpu_embed_forward;
+    backend->embed_backward = cpu_embed_backward;
+    backend->layernorm_forward = cpu_layernorm_forward;
+    backend->layernorm_backward = cpu_layernorm_backward;
+    backend->qk_norm_forward = cpu_qk_norm_forward;
+    backend->qk_norm_backward = cpu_qk_norm_backward;
+    backend->attention_forward = cpu_attention_forward;
+    backend->attention_backward = cpu_attention_backward;
+    backend->cross_entropy = cpu_cross_entropy;
+    backend->inject_overflow = cpu_inject_overflow;
+    backend->gradient_stats = cpu_gradient_stats;
+    backend->finish_step = cpu_finish_step;
+    backend->adamw = cpu_adamw;
+}

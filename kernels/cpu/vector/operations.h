@@ -1,0 +1,42 @@
+// The operations of one build of this folder. kernels/backend.h says what each does.
+#pragma once
+
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/vector/simd.h"
+
+#define cpu_quantize PER_ISA(cpu_quantize)
+#define cpu_matmul PER_ISA(cpu_matmul)
+#define cpu_column_sums PER_ISA(cpu_column_sums)
+#define cpu_embed_forward PER_ISA(cpu_embed_forward)
+#define cpu_embed_backward PER_ISA(cpu_embed_backward)
+#define cpu_layernorm_forward PER_ISA(cpu_layernorm_forward)
+#define cpu_layernorm_backward PER_ISA(cpu_layernorm_backward)
+#define cpu_qk_norm_forward PER_ISA(cpu_qk_norm_forward)
+#define cpu_qk_norm_backward PER_ISA(cpu_qk_norm_backward)
+#define cpu_attention_forward PER_ISA(cpu_attention_forward)
+#define cpu_attention_backward PER_ISA(cpu_attention_backward)
+#define cpu_cross_entropy PER_ISA(cpu_cross_entropy)
+#define cpu_inject_overflow PER_ISA(cpu_inject_overflow)
+#define cpu_gradient_stats PER_ISA(cpu_gradient_stats)
+#define cpu_finish_step PER_ISA(cpu_finish_step)
+#define cpu_adamw PER_ISA(cpu_adamw)
+
+void cpu_quantize(Backend *, const Tensor *out, const Tensor *in);
+void cpu_matmul(Backend *, const Matmul *);
+void cpu_column_sums(Backend *, float *sums, Cast product, const Tensor *in);
+void cpu_embed_forward(Backend *, float *out, const float *token_table, const float *position_table,
+                       const Embedding *);
+void cpu_embed_backward(Backend *, float *dtoken_table, float *dposition_table, const float *dout,
+                        const Embedding *);
+void cpu_layernorm_forward(Backend *, const LayerNorm *);
+void cpu_layernorm_backward(Backend *, const LayerNormGradients *, const LayerNorm *);
+void cpu_qk_norm_forward(Backend *, const Tensor *out, const Tensor *qkv, int64_t heads);
+void cpu_qk_norm_backward(Backend *, const Tensor *dqkv, const Tensor *dout, const Tensor *qkv, int64_t heads);
+void cpu_attention_forward(Backend *, const Attention *);
+void cpu_attention_backward(Backend *, const Tensor *dqkv, Cast dscores, const Tensor *dout, const Attention *);
+void cpu_cross_entropy(Backend *, const CrossEntropy *);
+void cpu_inject_overflow(Backend *, float *gradient, const int32_t *wanted);
+void cpu_gradient_stats(Backend *, GradientStats *, const float *gradients, int64_t count);
+void cpu_finish_step(Backend *, const StepBlock *, const StepRules *);
+void cpu_adamw(Backend *, float *weights, float *m, float *v, const float *gradients, int64_t count,
+               const StepState *);

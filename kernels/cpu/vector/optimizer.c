@@ -1,0 +1,92 @@
+// The end of a step: the gradients' statistics, the decision, and AdamW.
+#include "kernels/cpu/vector/operations.h"
+#include "kernels/cpu/vector/rows.h"
+
+void cpu_inject_overflow(Backend *backend, float *gradient, const int32_t *wanted) {
+    (void)backend;
+    if (*wanted) *gradient = INFINITY;
+}
+
+typedef struct {
+    const float *gradients;
+    RowSplit split;
+    GradientStats *partials; // one per task
+} StatsJob;
+
+// Squares are summed in double: those of a shrunk gradient underflow fp32, and those of a scaled one overflow.
+typedef double vdouble __attribute__((vector_size(8 * LANES)));
+
+static void stats_task(const void *argument, int64_t task, int thread) {
+    (void)thread;
+    enum { PIECE = 1 << 20 }; // keeps the 32-bit lane counts from overflowing
+    const StatsJob *job = argument;
+    const int64_t end = split_end(job->split, task);
+    GradientStats stats = {0};
+    for (int64_t start = split_begin(job->split, task); start < end; start += PIECE) {
+        const int64_t length = min_i64(PIECE, end - start);
+        vint nonzeros = {0}, infinities = {0}, nans = {0};
+        vdouble squares = {0};
+        EACH_VECTOR(length, {
+            const vfloat g = vload_first(job->gradients + start + c, n);
+            const vdouble wide = __builtin_convertvector(g, vdouble);
+            squares += wide * wide;
+            nonzeros -= vmagnitude(g) > 0;
+            infinities -= vmagnitude(g) == (int32_t)F32_INFINITY;
+            nans -= vmagnitude(g) > (int32_t)F32_INFINITY;
+        });
+        stats.zeros += (uint64_t)(length - vsum_int(nonzeros));
+        stats.infinities += (uint64_t)vsum_int(infinities);
+        stats.nans += (uint64_t)vsum_int(nans);
+        for (int i = 0; i < LANES; i++) stats.sum_squares += squares[i];
+    }
+    job->partials[task] = stats;
+}
+
+void cpu_gradient_stats(Backend *backend, GradientStats *stats, const float *gradients, int64_t count) {
+    GradientStats partials[ROW_TASKS];
+    const StatsJob job = {gradients, split_rows(count, 1), partials};
+    pool_run(as_cpu(backend)->pool, stats_task, &job, job.split.tasks);
+    *stats = (GradientStats){0};
+    for (int64_t task = 0; task < job.split.tasks; task++) {
+        stats->zeros += partials[task].zeros;
+        stats->infinities += partials[task].infinities;
+        stats->nans += partials[task].nans;
+        stats->sum_squares += partials[task].sum_squares;
+    }
+}
+
+void cpu_finish_step(Backend *backend, const StepBlock *block, const StepRules *rules) {
+    (void)backend;
+    StepRecord record = {0};
+    for (int64_t i = 0; i < block->site_count; i++) step_record_site(&record, &block->sites[i]);
+    step_decide(block->step, record, rules);
+    for (int64_t i = 0; i < block->site_count; i++)
+        step_reset_site(&block->sites[i], block->scales, block->step->record.skipped);
+}
+
+typedef struct {
+    float *weights, *m, *v;
+    const float *gradients;
+    AdamStep step;
+    RowSplit split;
+} AdamJob;
+
+// The compiler vectorizes the scalar rule, so there is no second copy of it to keep equal.
+static void update_range(float *restrict weights, float *restrict m, float *restrict v,
+                         const float *restrict gradients, int64_t count, AdamStep step) {
+    for (int64_t i = 0; i < count; i++) adam_update(&weights[i], &m[i], &v[i], gradients[i], step);
+}
+
+static void adam_task(const void *argument, int64_t task, int thread) {
+    (void)thread;
+    const AdamJob *job = argument;
+    const int64_t at = split_begin(job->split, task);
+    update_range(job->weights + at, job->m + at, job->v + at, job->gradients + at, split_end(job->split, task) - at, job->step);
+}
+
+void cpu_adamw(Backend *backend, float *weights, float *m, float *v, const float *gradients, int64_t count,
+               const StepState *step) {
+    if (step->record.skipped) return;
+    const AdamJob job = {weights, m, v, gradients, step->adam, split_rows(count, 1)};
+    pool_run(as_cpu(backend)->pool, adam_task, &job, job.split.tasks);
+}

@@ -1,0 +1,58 @@
+// Packing: a matmul's right operand, in any format and along either axis, into the panels that gemm reads.
+#include "kernels/cpu/vector/convert.h"
+#include "kernels/cpu/vector/gemm.h"
+
+// The operand is [K, N]: each of its rows is dealt out to the panels.
+INLINE void deal_rows(const Format f, float *panels, const char *from, int64_t stride, int64_t depth, int64_t cols) {
+    const int64_t bytes = format_bytes(f);
+    for (int64_t k = 0; k < depth; k++, from += stride * bytes) {
+        float *to = panels + k * NR;
+        int64_t c = 0;
+        for (; c + NR <= cols; c += NR, to += depth * NR) {
+            UNROLLED for (int j = 0; j < NR; j += LANES) vstore(to + j, vload_as(f, from + (c + j) * bytes, LANES));
+        }
+        for (int j = 0; c < cols && j < NR; j += LANES) {
+            const int64_t n = min_i64(LANES, cols - c - j);
+            vstore(to + j, n > 0 ? vload_as(f, from + (c + j) * bytes, n) : vsplat(0));
+        }
+    }
+}
+
+INLINE void transpose_4x4(float *to, int64_t to_stride, const float *from, int64_t from_stride) {
+    vquad r[4];
+    UNROLLED for (int i = 0; i < 4; i++) memcpy(&r[i], from + i * from_stride, sizeof r[i]);
+    const vquad low01 = QUAD_SHUFFLE(r[0], r[1], 0, 4, 1, 5), high01 = QUAD_SHUFFLE(r[0], r[1], 2, 6, 3, 7);
+    const vquad low23 = QUAD_SHUFFLE(r[2], r[3], 0, 4, 1, 5), high23 = QUAD_SHUFFLE(r[2], r[3], 2, 6, 3, 7);
+    r[0] = QUAD_SHUFFLE(low01, low23, 0, 1, 4, 5);
+    r[1] = QUAD_SHUFFLE(low01, low23, 2, 3, 6, 7);
+    r[2] = QUAD_SHUFFLE(high01, high23, 0, 1, 4, 5);
+    r[3] = QUAD_SHUFFLE(high01, high23, 2, 3, 6, 7);
+    UNROLLED for (int i = 0; i < 4; i++) memcpy(to + i * to_stride, &r[i], sizeof r[i]);
+}
+
+// panel[k][j] = rows[j][k], for the NR rows or fewer of one panel.
+static void transpose_panel(float *panel, Block rows) {
+    if (rows.rows < NR) memset(panel, 0, (size_t)rows.cols * NR * sizeof *panel);
+    const int64_t whole_rows = rows.rows / 4 * 4, whole_cols = rows.cols / 4 * 4;
+    for (int64_t j = 0; j < whole_rows; j += 4)
+        for (int64_t k = 0; k < whole_cols; k += 4)
+            transpose_4x4(panel + k * NR + j, NR, block_row(rows, j) + k, rows.stride);
+    for (int64_t j = 0; j < rows.rows; j++)
+        for (int64_t k = j < whole_rows ? whole_cols : 0; k < rows.cols; k++) panel[k * NR + j] = block_row(rows, j)[k];
+}
+
+void pack_panels(float *panels, const Operand *operand, int64_t k, int64_t col, int64_t depth, int64_t cols) {
+    const Tensor *t = &operand->tensor;
+    if (operand->axis == SUM_OVER_ROWS) {
+        WITH_FORMAT(t->cast.format, deal_rows, panels, tensor_at(t, k, col), t->cols, depth, cols)
+        return;
+    }
+    enum { SPAN = 64 };
+    alignas(64) float widened[NR * SPAN];
+    for (int64_t c = 0; c < cols; c += NR) {
+        for (int64_t d = 0; d < depth; d += SPAN) {
+            const Block scratch = {widened, min_i64(NR, cols - c), min_i64(SPAN, depth - d), SPAN};
+            transpose_panel(panels + c * depth + d * NR, block_to_read(t, col + c, k + d, scratch));
+        }
+    }
+}

@@ -1,0 +1,34 @@
+// Arithmetic on fp32 rows of any length.
+#pragma once
+
+#include "kernels/cpu/vector/simd.h"
+
+// Runs the statement once per vector of a row, with `c` at its start and `n` lanes in it. The statement is
+// compiled twice, so that whole vectors carry no trace of the tail.
+#define EACH_VECTOR(length, ...)                                                                             \
+    do {                                                                                                     \
+        const int64_t row_end = (length);                                                                    \
+        int64_t c = 0;                                                                                       \
+        for (const int64_t n = LANES; c + n <= row_end; c += n) { __VA_ARGS__; }                             \
+        const int64_t n = row_end - c;                                                                       \
+        if (n > 0) { __VA_ARGS__; }                                                                          \
+    } while (0)
+
+// v with the lanes from n on set to `filler`.
+INLINE vfloat vfirst_or(vfloat v, int64_t n, float filler) {
+    return n >= LANES ? v : vselect(vlane_numbers() < (int32_t)n, v, vsplat(filler));
+}
+
+INLINE void row_add(float *out, const float *a, const float *b, int64_t length) {
+    EACH_VECTOR(length, vstore_first(out + c, vload_first(a + c, n) + vload_first(b + c, n), n));
+}
+
+INLINE void row_scale(float *out, const float *in, float factor, int64_t length) {
+    EACH_VECTOR(length, vstore_first(out + c, vload_first(in + c, n) * factor, n));
+}
+
+INLINE float row_dot(const float *a, const float *b, int64_t length) {
+    vfloat sum = {0};
+    EACH_VECTOR(length, sum = vfma(vload_first(a + c, n), vload_first(b + c, n), sum));
+    return vsum(sum);
+}

@@ -1,0 +1,193 @@
+// One vector type for any lane count. Every file of this folder is compiled once per instruction set, and
+// this header is the only one that knows which. Nothing is contracted behind our back (-ffp-contract=off):
+// a fused multiply-add happens where `vfma` says so, with gcc and with clang.
+#pragma once
+
+#include "kernels/numerics/scalar.h"
+
+// MR x (NV * LANES) is the GEMM's register tile: as many accumulators as leave room for the operands.
+#if defined(ISA_avx512) || defined(ISA_lanes16)
+#define LANES 16
+enum { MR = 8, NV = 2 };
+#elif defined(ISA_avx2)
+#define LANES 8
+enum { MR = 6, NV = 2 };
+#elif defined(ISA_neon)
+#define LANES 4
+enum { MR = 5, NV = 4 };
+#else
+#define LANES 4
+enum { MR = 6, NV = 2 };
+#endif
+enum { NR = NV * LANES };
+
+#if defined(ISA_avx512) || defined(ISA_avx2)
+#include <immintrin.h>
+#elif defined(ISA_neon)
+#include <arm_neon.h>
+#endif
+
+// Gives a function a name of its own in each build, such as cpu_matmul_avx2.
+#define JOIN_NAME(name, isa) name##_##isa
+#define NAME_WITH(name, isa) JOIN_NAME(name, isa)
+#define PER_ISA(name) NAME_WITH(name, ISA)
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef float vfloat __attribute__((vector_size(4 * LANES)));
+typedef int32_t vint __attribute__((vector_size(4 * LANES))); // also a mask: a comparison gives -1 or 0
+typedef uint32_t vuint __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vcode16 __attribute__((vector_size(2 * LANES)));
+typedef uint8_t vcode8 __attribute__((vector_size(LANES)));
+
+INLINE vfloat vsplat(float x) { return x - (vfloat){0}; } // unlike 0 + x, exact for -0, so it costs nothing
+INLINE vint vsplat_int(int32_t x) { return x + (vint){0}; }
+
+INLINE vfloat vload(const float *from) {
+    vfloat v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE void vstore(float *to, vfloat v) { memcpy(to, &v, sizeof v); }
+
+// The first n lanes, if n is below LANES; the others load as 0.
+INLINE vfloat vload_first(const float *from, int64_t n) {
+    if (__builtin_expect(n >= LANES, 1)) return vload(from);
+    float lanes[LANES] = {0};
+    memcpy(lanes, from, (size_t)n * sizeof *from);
+    return vload(lanes);
+}
+
+INLINE void vstore_first(float *to, vfloat v, int64_t n) {
+    if (__builtin_expect(n >= LANES, 1)) {
+        vstore(to, v);
+    } else {
+        float lanes[LANES];
+        vstore(lanes, v);
+        memcpy(to, lanes, (size_t)n * sizeof *to);
+    }
+}
+
+INLINE vint vlane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    vint v;
+    memcpy(&v, numbers, sizeof v);
+    return v;
+}
+
+INLINE vint vselect_int(vint mask, vint yes, vint no) {
+#if defined(ISA_avx2)
+    return (vint)_mm256_blendv_epi8((__m256i)no, (__m256i)yes, (__m256i)mask);
+#else
+    return (mask & yes) | (~mask & no);
+#endif
+}
+
+INLINE vfloat vselect(vint mask, vfloat yes, vfloat no) { return (vfloat)vselect_int(mask, (vint)yes, (vint)no); }
+INLINE vfloat vkeep(vint mask, vfloat v) { return (vfloat)(mask & (vint)v); }
+INLINE vint vmagnitude(vfloat v) { return (vint)v & (int32_t)F32_MAGNITUDE; }
+
+// vfma is a * b + c. In vmax and vmin a NaN in b comes through.
+#if defined(ISA_avx512)
+INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vfloat vmax(vfloat a, vfloat b) { return _mm512_max_ps(a, b); }
+INLINE vfloat vmin(vfloat a, vfloat b) { return _mm512_min_ps(a, b); }
+INLINE vint vmax_int(vint a, vint b) { return (vint)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+INLINE vint vmin_int(vint a, vint b) { return (vint)_mm512_min_epi32((__m512i)a, (__m512i)b); }
+#elif defined(ISA_avx2)
+INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vfloat vmax(vfloat a, vfloat b) { return _mm256_max_ps(a, b); }
+INLINE vfloat vmin(vfloat a, vfloat b) { return _mm256_min_ps(a, b); }
+INLINE vint vmax_int(vint a, vint b) { return (vint)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+INLINE vint vmin_int(vint a, vint b) { return (vint)_mm256_min_epi32((__m256i)a, (__m256i)b); }
+#elif defined(ISA_neon)
+INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return vfmaq_f32(c, a, b); }
+INLINE vfloat vmax(vfloat a, vfloat b) { return vmaxq_f32(a, b); }
+INLINE vfloat vmin(vfloat a, vfloat b) { return vminq_f32(a, b); }
+INLINE vint vmax_int(vint a, vint b) { return vmaxq_s32(a, b); }
+INLINE vint vmin_int(vint a, vint b) { return vminq_s32(a, b); }
+#else
+INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return a * b + c; }
+INLINE vfloat vmax(vfloat a, vfloat b) { return vselect(a > b, a, b); }
+INLINE vfloat vmin(vfloat a, vfloat b) { return vselect(a < b, a, b); }
+INLINE vint vmax_int(vint a, vint b) { return vselect_int(a > b, a, b); }
+INLINE vint vmin_int(vint a, vint b) { return vselect_int(a < b, a, b); }
+#endif
+
+// Codes between their storage width and one per 32-bit lane.
+#if defined(ISA_avx512)
+INLINE vuint vexpand16(vcode16 c) { return (vuint)_mm512_cvtepu16_epi32((__m256i)c); }
+INLINE vuint vexpand8(vcode8 c) { return (vuint)_mm512_cvtepu8_epi32((__m128i)c); }
+INLINE vcode16 vpack16(vuint c) { return (vcode16)_mm512_cvtepi32_epi16((__m512i)c); }
+INLINE vcode8 vpack8(vuint c) { return (vcode8)_mm512_cvtepi32_epi8((__m512i)c); }
+#elif defined(ISA_avx2)
+INLINE vuint vexpand16(vcode16 c) { return (vuint)_mm256_cvtepu16_epi32((__m128i)c); }
+INLINE vuint vexpand8(vcode8 c) { return (vuint)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)c)); }
+INLINE vcode16 vpack16(vuint c) {
+    return (vcode16)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)c), _mm256_extracti128_si256((__m256i)c, 1));
+}
+INLINE vcode8 vpack8(vuint c) {
+    const __m128i halves = (__m128i)vpack16(c);
+    return (vcode8)_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves));
+}
+#else
+INLINE vuint vexpand16(vcode16 c) { return __builtin_convertvector(c, vuint); }
+INLINE vuint vexpand8(vcode8 c) { return __builtin_convertvector(c, vuint); }
+INLINE vcode16 vpack16(vuint c) { return __builtin_convertvector(c, vcode16); }
+INLINE vcode8 vpack8(vuint c) { return __builtin_convertvector(c, vcode8); }
+#endif
+
+// The processor's own fp16 conversions, where it has them.
+#if defined(ISA_avx512)
+#define HARDWARE_FP16
+INLINE vfloat vfrom_fp16(vcode16 c) { return _mm512_cvtph_ps((__m256i)c); }
+INLINE vcode16 vto_fp16(vfloat v) { return (vcode16)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(ISA_avx2)
+#define HARDWARE_FP16
+INLINE vfloat vfrom_fp16(vcode16 c) { return _mm256_cvtph_ps((__m128i)c); }
+INLINE vcode16 vto_fp16(vfloat v) { return (vcode16)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(ISA_neon)
+#define HARDWARE_FP16
+INLINE vfloat vfrom_fp16(vcode16 c) { return vcvt_f32_f16(vreinterpret_f16_u16(c)); }
+INLINE vcode16 vto_fp16(vfloat v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
+#endif
+
+// Four lanes, whatever LANES is: the unit of reductions and of transposes.
+typedef float vquad __attribute__((vector_size(16)));
+#ifdef __clang__
+#define QUAD_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+typedef int32_t vquad_order __attribute__((vector_size(16)));
+#define QUAD_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (vquad_order){__VA_ARGS__})
+#endif
+
+INLINE float vsum(vfloat v) {
+    const union {
+        vfloat whole;
+        vquad quads[LANES / 4];
+    } parts = {v};
+    vquad sum = parts.quads[0];
+    UNROLLED for (int i = 1; i < LANES / 4; i++) sum += parts.quads[i];
+    sum += QUAD_SHUFFLE(sum, sum, 2, 3, 0, 1);
+    return sum[0] + sum[1];
+}
+
+INLINE int64_t vsum_int(vint v) {
+    int32_t sum = 0;
+    for (int i = 0; i < LANES; i++) sum += v[i];
+    return sum;
+}
+
+INLINE int32_t vlargest_int(vint v) {
+    int32_t largest = v[0];
+    for (int i = 1; i < LANES; i++) largest = v[i] > largest ? v[i] : largest;
+    return largest;
+}
+
+INLINE float vlargest(vfloat v) {
+    float largest = v[0];
+    for (int i = 1; i < LANES; i++) largest = v[i] > largest ? v[i] : largest;
+    return largest;
+}

@@ -1,0 +1,32 @@
+// How every layer reports a failure: one line for a person, and the exit status that goes with it.
+#pragma once
+
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stdio.h>
+
+typedef enum {
+    STATUS_DONE = 0,
+    STATUS_SYSTEM = 1, // disk, memory, GPU
+    STATUS_BAD_INPUT = 2,
+    STATUS_SAFEGUARD = 3,
+    STATUS_INTERRUPTED = 130,
+} Status;
+
+typedef struct {
+    Status status;
+    char message[1024];
+} Error;
+
+__attribute__((format(printf, 3, 4))) static inline void error_set(Error *error, Status status,
+                                                                   const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(error->message, sizeof error->message, format, arguments);
+    va_end(arguments);
+    error->status = status;
+}
+
+// For `return FAIL(error, STATUS_..., "...")` in a function that returns whether it succeeded.
+#define FAIL(...) (error_set(__VA_ARGS__), false)
+#define BAD_INPUT(error, ...) FAIL(error, STATUS_BAD_INPUT, __VA_ARGS__)

@@ -1,0 +1,33 @@
+// PyTorch's AdamW (Loshchilov and Hutter, arXiv 1711.05101), one element at a time.
+#pragma once
+
+#include "kernels/numerics/scalar.h"
+
+#define ADAM_BETA1 0.9
+#define ADAM_BETA2 0.999
+
+// What all elements of one update share.
+typedef struct {
+    float unscale, clip; // factors on the gradient
+    float decay;         // 1 - lr * weight decay
+    float step_size;     // lr / (1 - beta1^t)
+    float v_correction;  // 1 / sqrt(1 - beta2^t)
+    float epsilon;
+} AdamStep;
+
+NUMERIC AdamStep adam_step(int64_t update, double lr, double weight_decay, double epsilon) {
+    AdamStep step;
+    step.unscale = step.clip = 1;
+    step.decay = (float)(1 - lr * weight_decay);
+    step.step_size = (float)(lr / (1 - pow(ADAM_BETA1, (double)update)));
+    step.v_correction = (float)(1 / sqrt(1 - pow(ADAM_BETA2, (double)update)));
+    step.epsilon = (float)epsilon;
+    return step;
+}
+
+NUMERIC void adam_update(float *weight, float *m, float *v, float gradient, AdamStep step) {
+    const float g = gradient * step.unscale * step.clip;
+    *m += (g - *m) * (float)(1 - ADAM_BETA1);
+    *v = *v * (float)ADAM_BETA2 + g * (float)(1 - ADAM_BETA2) * g;
+    *weight = *weight * step.decay - step.step_size * *m / (sqrtf(*v) * step.v_correction + step.epsilon);
+}

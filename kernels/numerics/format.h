@@ -1,0 +1,106 @@
+// Floating-point formats, and the scalar rounding that judges every faster cast.
+//
+//   fp16  s eeeee mmmmmmmmmm     e4m3  s eeee mmm   (OCP: no infinity, one NaN per sign, largest 448)
+//   bf16  s eeeeeeee mmmmmmm     e5m2  s eeeee mm
+#pragma once
+
+#include "kernels/numerics/scalar.h"
+
+typedef enum {
+    SPECIALS_IEEE,     // the top exponent holds infinity and the NaNs
+    SPECIALS_NAN_ONLY, // only the all-ones magnitude is taken, by NaN
+} Specials;
+
+// A format's value spells out its fields, so its limits fold to constants wherever it is one.
+#define FORMAT_OF(exponent_bits, mantissa_bits, specials)                                                    \
+    ((specials) << 16 | (exponent_bits) << 8 | (mantissa_bits))
+
+typedef enum {
+    FORMAT_FP32 = FORMAT_OF(8, 23, SPECIALS_IEEE),
+    FORMAT_FP16 = FORMAT_OF(5, 10, SPECIALS_IEEE),
+    FORMAT_BF16 = FORMAT_OF(8, 7, SPECIALS_IEEE),
+    FORMAT_E4M3 = FORMAT_OF(4, 3, SPECIALS_NAN_ONLY),
+    FORMAT_E5M2 = FORMAT_OF(5, 2, SPECIALS_IEEE),
+} Format;
+
+NUMERIC int format_mantissa_bits(Format f) { return (int)f & 0xFF; }
+NUMERIC int format_exponent_bits(Format f) { return (int)f >> 8 & 0xFF; }
+NUMERIC bool format_has_infinity(Format f) { return (int)f >> 16 == SPECIALS_IEEE; }
+NUMERIC int format_bits(Format f) { return 1 + format_exponent_bits(f) + format_mantissa_bits(f); }
+NUMERIC int64_t format_bytes(Format f) { return (format_bits(f) + 7) / 8; }
+NUMERIC int format_bias(Format f) { return (1 << (format_exponent_bits(f) - 1)) - 1; }
+
+// The NaN that every cast produces, as NVIDIA's do: all ones, no sign. It is also the mask of a magnitude.
+NUMERIC uint32_t format_nan_code(Format f) { return (1u << (format_bits(f) - 1)) - 1; }
+
+// The code of the largest finite value. The next one is infinity, or NaN where there is no infinity.
+NUMERIC uint32_t format_largest_code(Format f) {
+    return format_nan_code(f) - (format_has_infinity(f) ? 1u << format_mantissa_bits(f) : 1u);
+}
+
+// The fp32 bits of the smallest normal value.
+NUMERIC uint32_t format_min_normal_bits(Format f) {
+    return (uint32_t)(F32_BIAS - format_bias(f) + 1) << F32_MANTISSA_BITS;
+}
+
+// The exact value of a code.
+NUMERIC float format_decode(Format f, uint32_t code) {
+    const int shift = F32_MANTISSA_BITS - format_mantissa_bits(f);
+    const uint32_t magnitude = code & format_nan_code(f);
+    const uint32_t sign = code >> (format_bits(f) - 1) << 31;
+    if (magnitude > format_largest_code(f)) {
+        const bool infinite = format_has_infinity(f) && magnitude == format_largest_code(f) + 1;
+        return float_from_bits(sign | (infinite ? F32_INFINITY : F32_MAGNITUDE));
+    }
+    const uint32_t min_normal = format_min_normal_bits(f);
+    if (magnitude >> format_mantissa_bits(f) == 0) { // 0.m = 1.m - 1, in units of the smallest normal
+        const float value = float_from_bits(min_normal + (magnitude << shift)) - float_from_bits(min_normal);
+        return float_from_bits(sign | float_bits(value));
+    }
+    return float_from_bits(sign | (min_normal + (magnitude << shift) - (1u << F32_MANTISSA_BITS)));
+}
+
+NUMERIC float format_largest(Format f) { return format_decode(f, format_largest_code(f)); }
+
+// The code nearest to a finite or infinite fp32 magnitude, ties to even, as if the exponent had no ceiling.
+NUMERIC uint32_t format_nearest_code(Format f, uint32_t magnitude) {
+    const uint32_t implicit_one = 1u << F32_MANTISSA_BITS;
+    const int exponent = (int)(magnitude >> F32_MANTISSA_BITS);
+    const int min_exponent = (int)(format_min_normal_bits(f) >> F32_MANTISSA_BITS);
+    const uint32_t significand = (magnitude & (implicit_one - 1)) | (exponent > 0 ? implicit_one : 0);
+    const int binades_up = (exponent > 0 ? exponent : 1) - min_exponent; // negative among the subnormals
+    const int dropped = F32_MANTISSA_BITS - format_mantissa_bits(f) + (binades_up < 0 ? -binades_up : 0);
+    if (dropped == 0) return magnitude;
+    if (dropped > F32_MANTISSA_BITS + 1) return 0;
+
+    const uint32_t kept = significand >> dropped;
+    const uint32_t rest = significand - (kept << dropped);
+    const uint32_t half = 1u << (dropped - 1);
+    const bool up = rest > half || (rest == half && (kept & 1));
+    // `kept` still has its leading one, which counts as one binade; a carry out of the mantissa adds another.
+    return (binades_up > 0 ? (uint32_t)binades_up << format_mantissa_bits(f) : 0) + kept + up;
+}
+
+// Rounds to nearest, ties to even, with subnormals. A value past the range, infinity included, becomes the
+// largest finite one if `saturate`, else infinity, or NaN in a format without it.
+NUMERIC uint32_t format_encode(Format f, float value, bool saturate) {
+    const uint32_t magnitude = magnitude_bits(value);
+    if (magnitude > F32_INFINITY) return format_nan_code(f);
+    uint32_t code = format_nearest_code(f, magnitude);
+    if (code > format_largest_code(f)) {
+        if (!saturate && !format_has_infinity(f)) return format_nan_code(f);
+        code = format_largest_code(f) + !saturate;
+    }
+    return float_bits(value) >> 31 << (format_bits(f) - 1) | code;
+}
+
+NUMERIC float format_round(Format f, float value, bool saturate) {
+    return format_decode(f, format_encode(f, value, saturate));
+}
+
+// Element `index` of an array stored in format `f`.
+NUMERIC float format_load(Format f, const void *array, int64_t index) {
+    if (f == FORMAT_FP32) return ((const float *)array)[index];
+    if (format_bytes(f) == 2) return format_decode(f, ((const uint16_t *)array)[index]);
+    return format_decode(f, ((const uint8_t *)array)[index]);
+}

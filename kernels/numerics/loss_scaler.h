@@ -1,0 +1,29 @@
+// The control loop of PyTorch's GradScaler, with a floor and a ceiling on the scale.
+#pragma once
+
+#include "kernels/numerics/scalar.h"
+
+#define LOSS_SCALE_MIN 0x1p-14f
+#define LOSS_SCALE_MAX 0x1p40f
+
+typedef struct {
+    bool dynamic; // otherwise the scale never moves
+    float growth_factor, backoff_factor;
+    int64_t growth_interval;
+} ScalerRule;
+
+typedef struct {
+    float scale;
+    int64_t clean_steps; // since the scale last moved
+} LossScaler;
+
+NUMERIC void loss_scaler_update(LossScaler *scaler, const ScalerRule *rule, bool overflowed) {
+    if (!rule->dynamic) return;
+    if (overflowed) {
+        scaler->scale = fmaxf(scaler->scale * rule->backoff_factor, LOSS_SCALE_MIN);
+        scaler->clean_steps = 0;
+    } else if (++scaler->clean_steps >= rule->growth_interval) {
+        scaler->scale = fminf(scaler->scale * rule->growth_factor, LOSS_SCALE_MAX);
+        scaler->clean_steps = 0;
+    }
+}

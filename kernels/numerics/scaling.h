@@ -1,0 +1,36 @@
+// Delayed per-tensor scaling (Micikevicius et al., "FP8 Formats for Deep Learning", arXiv 2209.05433).
+#pragma once
+
+#include "kernels/numerics/format.h"
+
+enum { AMAX_HISTORY = 1024 };
+
+typedef struct {
+    alignas(16) float dequantize; // 1 / the scale of the latest cast; cuBLASLt wants it 16-byte aligned
+    float scale;                  // from the history; 0 until that has held a positive amax
+    Format format;
+    int32_t next;                   // the slot of `history` that the next step takes
+    uint32_t history[AMAX_HISTORY]; // amaxes, as bits
+} DelayedScale;
+
+// The scale that maps `amax` onto the format's largest value, or `fallback` for an amax of 0.
+// It is clamped so that it and its inverse are both normal numbers.
+NUMERIC float scale_for_amax(Format f, float amax, float fallback) {
+    if (amax == 0) return fallback;
+    return fminf(fmaxf(format_largest(f) / amax, 0x1p-126f), 0x1p126f);
+}
+
+// Until this holds, a cast measures its own tensor first.
+NUMERIC bool delayed_scale_ready(const DelayedScale *s) { return s->scale != 0; }
+
+NUMERIC float delayed_scale_choose(const DelayedScale *s, uint32_t own_amax_bits) {
+    return delayed_scale_ready(s) ? s->scale : scale_for_amax(s->format, float_from_bits(own_amax_bits), 1);
+}
+
+NUMERIC void delayed_scale_record(DelayedScale *s, uint32_t amax_bits) {
+    s->history[s->next] = amax_bits;
+    s->next = (s->next + 1) % AMAX_HISTORY;
+    uint32_t largest = 0;
+    for (int i = 0; i < AMAX_HISTORY; i++) largest = s->history[i] > largest ? s->history[i] : largest;
+    s->scale = scale_for_amax(s->format, float_from_bits(largest), s->scale);
+}

@@ -1,0 +1,89 @@
+// The state that steps share, and the decisions at the end of each: skip or update, and the next scales.
+// All of it lives in the back end's memory and holds no pointer, so a step needs no decision of the host's.
+#pragma once
+
+#include <float.h>
+
+#include "kernels/numerics/adamw.h"
+#include "kernels/numerics/counts.h"
+#include "kernels/numerics/loss_scaler.h"
+#include "kernels/numerics/scaling.h"
+#include "kernels/numerics/schedule.h"
+
+// Fixed for a whole run.
+typedef struct {
+    Schedule schedule;
+    ScalerRule scaler;
+    double weight_decay, adam_epsilon;
+    double clip_norm; // 0 for no clipping
+} StepRules;
+
+// Of the parameter gradients, still scaled.
+typedef struct {
+    uint64_t zeros, nans, infinities;
+    double sum_squares;
+} GradientStats;
+
+// One counted cast of the model.
+typedef struct {
+    CastCounts counts; // of the step in progress
+    bool of_gradient;
+    int32_t scale_index; // of its DelayedScale, or -1 for an unscaled cast
+} SiteState;
+
+// What a finished step reports.
+typedef struct {
+    double loss_sum; // over its tokens
+    GradientStats gradients;
+    uint64_t gradient_casts, gradient_flushes; // non-zero gradient values cast, and those that became zero
+    uint64_t saturations;                      // values that scaled casts clipped
+    double grad_norm, lr;
+    float loss_scale;
+    bool skipped;
+} StepRecord;
+
+typedef struct {
+    LossScaler scaler;
+    int64_t updates;         // Adam's step count
+    double loss_sum;         // of the step in progress
+    GradientStats gradients; // likewise
+    AdamStep adam;
+    StepRecord record;
+} StepState;
+
+// Adds a site to the step's record.
+NUMERIC void step_record_site(StepRecord *record, const SiteState *site) {
+    if (site->of_gradient) {
+        record->gradient_casts += site->counts.nonzero;
+        record->gradient_flushes += site->counts.flushed;
+    }
+    if (site->scale_index >= 0) {
+        record->saturations += site->counts.overflowed;
+        record->skipped |= site->counts.nonfinite > 0; // saturation hides an infinity from the gradients
+    }
+}
+
+// Completes a record that holds the sites' totals, and prepares the update.
+NUMERIC void step_decide(StepState *state, StepRecord record, const StepRules *rules) {
+    record.loss_sum = state->loss_sum;
+    record.gradients = state->gradients;
+    record.loss_scale = state->scaler.scale;
+    record.grad_norm = sqrt(state->gradients.sum_squares) / record.loss_scale;
+    record.lr = schedule_lr(&rules->schedule, state->updates + 1);
+    record.skipped |= !(record.grad_norm <= FLT_MAX); // infinite, NaN, or infinite once unscaled
+    if (!record.skipped) {
+        state->adam = adam_step(++state->updates, record.lr, rules->weight_decay, rules->adam_epsilon);
+        state->adam.unscale = 1 / record.loss_scale;
+        if (rules->clip_norm > 0) state->adam.clip = (float)fmin(1.0, rules->clip_norm / (record.grad_norm + 1e-6));
+    }
+    loss_scaler_update(&state->scaler, &rules->scaler, record.skipped);
+    state->record = record;
+    state->loss_sum = 0;
+}
+
+// Readies a site for the next step. No amax of a skipped step is kept: downstream of a saturated infinity
+// they are finite and huge, and one of them would spoil a scale for a whole history.
+NUMERIC void step_reset_site(SiteState *site, DelayedScale *scales, bool skipped) {
+    if (site->scale_index >= 0 && !skipped) delayed_scale_record(&scales[site->scale_index], site->counts.amax_bits);
+    memset(&site->counts, 0, sizeof site->counts);
+}

@@ -1,0 +1,39 @@
+// What the operations of a back end work on. Every pointer here is into the back end's memory.
+#pragma once
+
+#include "kernels/numerics/counts.h"
+#include "kernels/numerics/scaling.h"
+
+// A point where fp32 values are rounded to `format`. fp32 itself rounds and counts nothing.
+typedef struct {
+    Format format;
+    CastCounts *counts; // added to, unless NULL
+} Cast;
+
+// A dense row-major matrix, stored in the format of the cast that writes it. Without data it is "none".
+typedef struct {
+    void *data;
+    int64_t rows, cols;
+    Cast cast;
+    DelayedScale *scale; // if set, `quantize` wrote the tensor and a value is element * scale->dequantize
+} Tensor;
+
+// One side of a matmul: a tensor, and which of its axes the product sums over.
+typedef enum { SUM_OVER_COLS, SUM_OVER_ROWS } SummedAxis;
+typedef struct {
+    Tensor tensor;
+    SummedAxis axis;
+} Operand;
+
+static inline Tensor fp32_tensor(float *data, int64_t rows, int64_t cols) {
+    const Tensor tensor = {data, rows, cols, {FORMAT_FP32, NULL}, NULL};
+    return tensor;
+}
+
+static inline void *tensor_at(const Tensor *t, int64_t row, int64_t col) {
+    return (char *)t->data + (row * t->cols + col) * format_bytes(t->cast.format);
+}
+
+static inline int64_t operand_depth(const Operand *o) {
+    return o->axis == SUM_OVER_COLS ? o->tensor.cols : o->tensor.rows;
+}

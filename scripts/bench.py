@@ -1,0 +1,137 @@
+"""Times train_gpt's step beside PyTorch's on the same cores, and prints the ratios and the peak memory.
+
+All contenders are started once and then take turns, a few steps each, while the others are stopped. A noisy
+neighbour then slows them all alike, and each ratio is the median of the rounds' own ratios.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+RECIPES = ("fp32", "fp16", "fp16_scaler", "bf16", "fp8")
+MODELS = {
+    "default": {"layers": 4, "heads": 4, "width": 128, "context": 64, "batch": 32},
+    "large": {"layers": 6, "heads": 6, "width": 384, "context": 256, "batch": 8},
+}
+STEPS_PER_TURN = {"default": 4, "large": 1}
+WARM_UP_STEPS = 3
+PYTORCH = "PyTorch"
+# Keeps glibc from handing PyTorch's tensors back to the kernel after each step, which costs it page faults.
+PYTORCH_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
+
+
+@dataclass
+class Contender:
+    name: str
+    process: subprocess.Popen[bytes]
+    folder: Path
+    turns: list[float] = field(default_factory=list)  # the median step of each, in ms
+    peak_mb: float = 0
+
+    def step_times(self) -> list[float]:
+        log = self.folder / "log.jsonl"
+        lines = log.read_text().split("\n")[:-1] if log.exists() else []
+        return [json.loads(line)["step_ms"] for line in lines]
+
+    def advance(self, steps: int) -> list[float]:
+        """Lets it run until it has logged that many whole steps, and returns their times."""
+        first = len(self.step_times()) + 1  # the step that it was stopped in has the pause in its time
+        self.process.send_signal(signal.SIGCONT)
+        while len(times := self.step_times()) < first + steps:
+            if self.process.poll() is not None:
+                sys.exit(f"bench: {self.name} failed:\n{self.folder.with_suffix('.err').read_text()}")
+            time.sleep(0.1)
+        self.process.send_signal(signal.SIGSTOP)
+        return times[first:]
+
+
+@contextmanager
+def running(name: str, command: list[str], folder: Path, environment: dict[str, str]) -> Iterator[Contender]:
+    with folder.with_suffix(".err").open("w") as messages:
+        command = [*command, "--out", str(folder)]
+        process = subprocess.Popen(command, stdout=messages, stderr=messages, env=os.environ | environment)
+    contender = Contender(name, process, folder)
+    try:
+        contender.advance(WARM_UP_STEPS)
+        yield contender
+    finally:
+        if process.poll() is None:
+            os.kill(process.pid, signal.SIGKILL)
+            peak = os.wait4(process.pid, 0)[2].ru_maxrss
+            contender.peak_mb = peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def race(args: argparse.Namespace, model: str) -> list[Contender]:
+    vocabulary = len(set(args.data.read_text(encoding="utf-8-sig")))
+    sizes = {**MODELS[model], "vocab-size": vocabulary, "steps": 10**6, "threads": args.threads}
+    flags = [f"--{flag}={value}" for flag, value in sizes.items()]
+    ours = [str(args.program), *flags, f"--data={args.data}", "--device=cpu", "--eval-every=0"]
+    peer = [sys.executable, str(Path(__file__).with_name("torch_gpt.py")), *flags]
+    entries = [(PYTORCH, peer, PYTORCH_ENVIRONMENT)]
+    if args.all_pytorch:
+        entries.append((f"{PYTORCH}, default malloc", peer, {}))
+        entries.append((f"{PYTORCH}, compiled", [*peer, "--compile"], PYTORCH_ENVIRONMENT))
+    entries += [(recipe, [*ours, f"--recipe={recipe}"], {}) for recipe in RECIPES]
+
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        contenders = [
+            stack.enter_context(running(name, command, Path(scratch, str(number)), environment))
+            for number, (name, command, environment) in enumerate(entries)
+        ]
+        for number in range(args.rounds):
+            print(f"{model} model: round {number + 1} of {args.rounds}", end="\r", file=sys.stderr)
+            for contender in contenders if number % 2 else reversed(contenders):
+                contender.turns.append(statistics.median(contender.advance(STEPS_PER_TURN[model])))
+        print(file=sys.stderr)
+    return contenders
+
+
+def ratio(numerator: Contender, denominator: Contender) -> str:
+    """The median over the rounds, with the quartiles."""
+    ratios = [a / b for a, b in zip(numerator.turns, denominator.turns, strict=True)]
+    low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    return f"{middle:.2f} ({low:.2f}-{high:.2f})"
+
+
+def print_table(model: str, contenders: list[Contender]) -> None:
+    peers = [c for c in contenders if c.name.startswith(PYTORCH)]
+    best_peer = min(peers, key=lambda c: statistics.median(c.turns))
+    fp32 = next(c for c in contenders if c.name == "fp32")
+    print(f"{model} model: " + ", ".join(f"{key} {value}" for key, value in MODELS[model].items()))
+    print(f"{'':24} {'ms/step':>8} {'speed / PyTorch':>18} {'time / our fp32':>18} {'peak MB':>8}")
+    for c in contenders:
+        step = statistics.median(c.turns)
+        print(f"{c.name:24} {step:8.1f} {ratio(best_peer, c):>18} {ratio(c, fp32):>18} {c.peak_mb:8.0f}")
+    print(flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--program", type=Path, default=Path("train_gpt").absolute())
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--rounds", type=int, default=15)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    parser.add_argument("--threads", type=int, default=cores)
+    parser.add_argument("--all-pytorch", action="store_true", help="add PyTorch's other settings")
+    args = parser.parse_args()
+    if args.rounds < 2:
+        parser.error("--rounds must be at least 2")
+    for model in args.models:
+        print_table(model, race(args, model))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""The default model in plain PyTorch: the peer of `make bench` and the judge of `make crosscheck`.
+
+Run as a program, it trains on random tokens and logs each step's loss and time as train_gpt does.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int = 4
+    heads: int = 4
+    width: int = 128
+    context: int = 64
+    vocab: int = 65
+    qk_norm: bool = False
+    attn_scale: bool = True
+    embed_gain: float = 1.0
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.c_attn = nn.Linear(shape.width, 3 * shape.width)
+        self.c_proj = nn.Linear(shape.width, shape.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, context, width = x.shape
+        parts = self.c_attn(x).split(width, dim=2)
+        q, k, v = (part.view(batch, context, self.shape.heads, -1).transpose(1, 2) for part in parts)
+        if self.shape.qk_norm:
+            q, k = (functional.rms_norm(t, t.shape[-1:], eps=1e-6) for t in (q, k))
+        scale = None if self.shape.attn_scale else 1.0
+        y = functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+        return self.c_proj(y.transpose(1, 2).reshape(batch, context, width))
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.c_fc = nn.Linear(width, 4 * width)
+        self.c_proj = nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.c_proj(functional.gelu(self.c_fc(x)))
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.ln_1 = nn.LayerNorm(shape.width)
+        self.attn = Attention(shape)
+        self.ln_2 = nn.LayerNorm(shape.width)
+        self.mlp = Mlp(shape.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attn(self.ln_1(x))
+        return x + self.mlp(self.ln_2(x))
+
+
+class Gpt(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.wte = nn.Embedding(shape.vocab, shape.width)
+        self.wpe = nn.Embedding(shape.context, shape.width)
+        self.h = nn.Sequential(*(Block(shape) for _ in range(shape.layers)))
+        self.ln_f = nn.LayerNorm(shape.width)
+        self.lm_head = nn.Linear(shape.width, shape.vocab)
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """The mean cross-entropy of [batch, context] tokens."""
+        x = self.wte(inputs) + self.wpe.weight
+        if self.shape.embed_gain != 1:
+            x = x * self.shape.embed_gain
+        logits = self.lm_head(self.ln_f(self.h(x)))
+        return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+
+
+def swap_layout(name: str, tensor: Tensor) -> Tensor:
+    """Between nn.Linear's [out, in] and the [in, out] in which files hold the blocks' matrices."""
+    return tensor.T.contiguous() if name.startswith("h.") and tensor.dim() == 2 else tensor
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for flag in ("layers", "heads", "width", "context", "vocab-size", "batch", "steps", "threads"):
+        parser.add_argument(f"--{flag}", type=int, required=True)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--compile", action="store_true", help="use torch.compile")
+    args = parser.parse_args()
+
+    torch.set_num_threads(args.threads)
+    model = Gpt(Shape(args.layers, args.heads, args.width, args.context, args.vocab_size))
+    loss_of = torch.compile(model) if args.compile else model
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
+    args.out.mkdir(parents=True, exist_ok=True)
+    with (args.out / "log.jsonl").open("w") as log:
+        started = time.perf_counter()
+        for step in range(1, args.steps + 1):
+            tokens = torch.randint(args.vocab_size, (args.batch, args.context + 1))
+            optimizer.zero_grad()
+            loss = loss_of(tokens[:, :-1], tokens[:, 1:])
+            loss.backward()
+            optimizer.step()
+            previous, started = started, time.perf_counter()
+            line = {"step": step, "loss": loss.item(), "step_ms": 1000 * (started - previous)}
+            print(json.dumps(line), file=log, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+// One run per shrink, seed and recipe. Runs of one seed start from the same weights and see the same batches.
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "src/commands/commands.h"
+#include "src/results_table.h"
+#include "src/run_folder.h"
+
+#define BASELINE "fp32"
+
+enum { MAX_ITEMS = 32 };
+
+typedef struct {
+    const Recipe *recipes[MAX_ITEMS];
+    double shrinks[MAX_ITEMS];
+    int recipe_count, shrink_count;
+    bool any_scaler;
+
+    Path folder;
+    RunSummary *runs; // in groups of one shrink and seed
+    Judgement *judgements;
+    int finished, total;
+} Comparison;
+
+// Whether the setting of a single run stands in for the list. Both from one source is a contradiction.
+static bool single_wins(bool *wins, const Settings *s, const void *single, const void *list, const char *names, Error *error) {
+    *wins = settings_source(s, single) > settings_source(s, list);
+    if (!settings_given(s, single) || settings_source(s, single) != settings_source(s, list)) return true;
+    return BAD_INPUT(error, "give %s, not both", names);
+}
+
+static bool parse_recipes(Comparison *c, Settings *s, Error *error) {
+    bool single;
+    const Recipe *recipe;
+    if (!single_wins(&single, s, s->recipe, s->recipes, "--recipe or --recipes", error)) return false;
+    if (single) {
+        if (!recipe_find(&recipe, s->recipe, error)) return false;
+        snprintf(s->recipes, sizeof s->recipes, "%s%s", strcmp(recipe->name, BASELINE) != 0 ? BASELINE "," : "", recipe->name);
+    }
+    Text item;
+    for (const char *cursor = s->recipes; list_next(&cursor, item);) {
+        if (!recipe_find(&recipe, item, error)) return false;
+        for (int i = 0; i < c->recipe_count; i++)
+            if (c->recipes[i] == recipe) return BAD_INPUT(error, "--recipes names %s twice", recipe->name);
+        if (c->recipe_count == MAX_ITEMS) return BAD_INPUT(error, "--recipes takes at most %d items", MAX_ITEMS);
+        c->recipes[c->recipe_count++] = recipe;
+        c->any_scaler |= recipe->loss_scaler;
+    }
+    return true;
+}
+
+static bool parse_shrinks(Comparison *c, Settings *s, Error *error) {
+    bool single;
+    if (!single_wins(&single, s, &s->loss_shrink, s->shrinks, "--loss-shrink or --shrinks", error)) return false;
+    if (single) snprintf(s->shrinks, sizeof s->shrinks, "%.15g", s->loss_shrink);
+    Text item;
+    for (const char *cursor = s->shrinks; list_next(&cursor, item);) {
+        if (!settings_set_item(s, &s->loss_shrink, item, "--shrinks", error)) return false;
+        for (int i = 0; i < c->shrink_count; i++)
+            if ((float)c->shrinks[i] == (float)s->loss_shrink) return BAD_INPUT(error, "--shrinks names %g twice", s->loss_shrink);
+        if (c->shrink_count == MAX_ITEMS) return BAD_INPUT(error, "--shrinks takes at most %d items", MAX_ITEMS);
+        c->shrinks[c->shrink_count++] = s->loss_shrink;
+    }
+    return true;
+}
+
+static const RunSummary *baseline_of(const Comparison *c, int run) {
+    const int group = run - run % c->recipe_count;
+    for (int i = group; i < min_i64(c->finished, group + c->recipe_count); i++)
+        if (strcmp(c->runs[i].recipe, BASELINE) == 0) return &c->runs[i];
+    return NULL;
+}
+
+// Judges all finished runs anew, since a baseline may finish after the others of its group.
+static cJSON *summarize(Comparison *c) {
+    cJSON *summary = cJSON_CreateObject(), *rows = cJSON_AddArrayToObject(summary, "runs");
+    for (int i = 0; i < c->finished; i++) {
+        c->judgements[i] = judge(&c->runs[i], baseline_of(c, i));
+        cJSON *row = summary_to_json(&c->runs[i]);
+        cJSON_AddNumberToObject(row, "gap", c->judgements[i].gap);
+        cJSON_AddStringToObject(row, "verdict", verdict_name(c->judgements[i].verdict));
+        cJSON_AddItemToArray(rows, row);
+    }
+    return summary;
+}
+
+// A run that dies is a row of the table, not a failure of the comparison.
+static void run_next(Comparison *c, const Experiment *e, const Settings *shared, TrainingLoop loop) {
+    const int index = c->finished++, group = index / c->recipe_count;
+    const Recipe *recipe = c->recipes[index % c->recipe_count];
+    Settings s = *shared;
+    s.loss_shrink = c->shrinks[group / s.seeds];
+    s.seed += group % s.seeds;
+    snprintf(s.recipe, sizeof s.recipe, "%s", recipe->name);
+    char name[128], label[96];
+    snprintf(name, sizeof name, COMPARED_RUN_NAME, recipe->name, s.loss_shrink, s.seed);
+    snprintf(s.out, sizeof s.out, "%s", path_join(c->folder.text, name).text);
+    snprintf(label, sizeof label, "%d/%d %s, shrink %g:", index + 1, c->total, recipe->name, s.loss_shrink);
+
+    RunSummary *run = &c->runs[index];
+    *run = summary_begin(recipe->name, s.loss_shrink, s.seed);
+    Error error;
+    if (folder_claim(&run->dir, &s, e, recipe->name, &error) &&
+        run_execute(run, loop, e, &s, recipe, label, saturating_multiply(c->total - c->finished, s.steps), &error))
+        return;
+    run->status = error.status;
+    fprintf(stderr, "%s %s\n", label, error.message);
+}
+
+static bool run_all(Comparison *c, const Experiment *e, const Settings *s, TrainingLoop loop, Error *error) {
+    for (int i = 0; i < c->recipe_count; i++)
+        if (!trainer_check_memory(e, s, c->recipes[i], error)) return false;
+    if (!folder_claim(&c->folder, s, e, "compare", error) ||
+        !json_write_file(path_join(c->folder.text, COMPARE_FILE).text, settings_to_json(s, COMMAND_COMPARE, c->any_scaler), error))
+        return false;
+    experiment_announce(e, s);
+    fprintf(stderr, "out     %s\n", c->folder.text);
+    interrupts_catch();
+
+    bool written = true;
+    while (written && c->finished < c->total && !interrupt_requested()) {
+        run_next(c, e, s, loop);
+        written = json_write_file(path_join(c->folder.text, SUMMARY_FILE).text, summarize(c), error);
+    }
+    if (s->json)
+        json_print(summarize(c));
+    else
+        results_table_print(c->runs, c->judgements, c->finished);
+    if (written && interrupt_requested()) return FAIL(error, STATUS_INTERRUPTED, "interrupted in run %d of %d", c->finished, c->total);
+    return written;
+}
+
+bool command_compare(Settings *s, TrainingLoop loop, Error *error) {
+    Comparison c = {0};
+    if (!parse_recipes(&c, s, error) || !parse_shrinks(&c, s, error) || !settings_resolve(s, c.any_scaler, error)) return false;
+    c.total = c.recipe_count * c.shrink_count * (int)s->seeds;
+    c.runs = allocate((size_t)c.total, sizeof *c.runs);
+    c.judgements = allocate((size_t)c.total, sizeof *c.judgements);
+    Experiment experiment;
+    const bool done = experiment_open(&experiment, s, error) && run_all(&c, &experiment, s, loop, error);
+    experiment_close(&experiment);
+    free(c.runs);
+    free(c.judgements);
+    return done;
+}

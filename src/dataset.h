@@ -1,0 +1,28 @@
+// The tokens of a run, and which of them make each batch.
+#pragma once
+
+#include "src/settings.h"
+#include "src/tokenizer.h"
+
+typedef struct {
+    Tokens tokens;
+    int64_t train_count; // the rest is held out
+    int64_t context;
+    char sha256[65]; // of the file as it is
+} Dataset;
+
+// Rows of `context` tokens. A target is the token after its input.
+typedef struct {
+    int32_t *inputs, *targets;
+    int64_t rows;
+} Batch;
+
+bool dataset_open(Dataset *, Vocabulary *, const Settings *, Error *);
+void dataset_close(Dataset *);
+
+// Batch `index`, from 0. It depends on nothing but the data order, the seed and the index.
+void dataset_train_batch(Batch, const Dataset *, const Settings *, int64_t index);
+
+// The evenly spaced held-out windows: 256 at most, and none if less than one is held out.
+int64_t dataset_validation_windows(const Dataset *);
+void dataset_validation_batch(Batch, const Dataset *, int64_t first_window);

@@ -1,0 +1,17 @@
+// JSON files, through cJSON. It prints a non-finite number as null, so all output is strict JSON.
+#pragma once
+
+#include <cjson/cJSON.h>
+
+#include "src/files.h"
+
+// The file must hold one object, of at most 1 MB. The caller deletes it.
+bool json_read_object(cJSON **, const char *path, Error *);
+
+// These take the value over, and delete it.
+bool json_write_file(const char *path, cJSON *, Error *);
+bool json_write_line(FILE *, cJSON *);
+void json_print(cJSON *);
+
+// The value of a whole number from 0 to 2^53, or -1 for anything else.
+int64_t json_count(const cJSON *);

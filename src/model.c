@@ -1,0 +1,191 @@
+// The forward and backward passes, written once for every recipe and every back end.
+#include "src/model.h"
+
+static const Tensor NONE = {0};
+
+// A cast or a tensor as this pass uses it.
+static Cast pass_cast(const Pass *pass, Cast cast) {
+    if (!pass->training) cast.counts = NULL;
+    return cast;
+}
+
+static Tensor pass_tensor(const Pass *pass, Tensor t) {
+    t.rows = pass->rows;
+    t.cast = pass_cast(pass, t.cast);
+    return t;
+}
+
+static Tensor residual(const Pass *pass, float *data) { return fp32_tensor(data, pass->rows, pass->model->config.width); }
+
+// Makes the operand from its source, where they differ. The source says how many rows there are.
+static Tensor quantized(const Pass *pass, Tensor source, Tensor operand) {
+    operand.rows = source.rows;
+    operand.cast = pass_cast(pass, operand.cast);
+    if (operand.data != source.data) pass->backend->quantize(pass->backend, &operand, &source);
+    return operand;
+}
+
+static void cast_linear(const Pass *pass, const Linear *l) {
+    quantized(pass, l->weight.source, l->weight.operand);
+    quantized(pass, l->bias.source, l->bias.operand);
+}
+
+void model_cast_weights(const Pass *pass) {
+    const Model *m = pass->model;
+    for (const Layer *layer = m->layers; layer < m->layers + m->config.layers; layer++) {
+        cast_linear(pass, &layer->qkv);
+        cast_linear(pass, &layer->attn_proj);
+        cast_linear(pass, &layer->fc);
+        cast_linear(pass, &layer->mlp_proj);
+    }
+    cast_linear(pass, &m->head);
+}
+
+// out = epilogue(input . weight + bias, aux)
+static void linear_forward(const Pass *pass, const Linear *l, Epilogue epilogue, Tensor out, Tensor aux) {
+    const Matmul matmul = {
+        .out = pass_tensor(pass, out),
+        .aux = pass_tensor(pass, aux),
+        .a = {quantized(pass, pass_tensor(pass, l->input.source), l->input.operand), SUM_OVER_COLS},
+        .b = {l->weight.operand, l->out_major ? SUM_OVER_COLS : SUM_OVER_ROWS},
+        .bias = l->bias.operand,
+        .product = pass_cast(pass, l->output.cast),
+        .epilogue = epilogue,
+    };
+    pass->backend->matmul(pass->backend, &matmul);
+}
+
+// dbias += the sum of grad_output's rows; dweight += input^T . grad_output; out = epilogue(grad_output . weight^T, aux)
+static void linear_backward(const Pass *pass, const Linear *l, Epilogue epilogue, Tensor out, Tensor aux) {
+    Backend *backend = pass->backend;
+    const Tensor unquantized = pass_tensor(pass, l->grad_output.source);
+    backend->column_sums(backend, l->dbias, l->grad_bias, &unquantized);
+
+    const Tensor grad_output = quantized(pass, unquantized, l->grad_output.operand);
+    const Tensor input = pass_tensor(pass, l->input.operand);
+    const Tensor dweight = fp32_tensor(l->dweight, l->weight.source.rows, l->weight.source.cols);
+    const Matmul for_weight = {
+        .out = dweight,
+        .aux = dweight,
+        .a = {l->out_major ? grad_output : input, SUM_OVER_ROWS},
+        .b = {l->out_major ? input : grad_output, SUM_OVER_ROWS},
+        .product = l->grad_weight,
+        .epilogue = EPILOGUE_ADD,
+    };
+    backend->matmul(backend, &for_weight);
+
+    const Matmul for_input = {
+        .out = pass_tensor(pass, out),
+        .aux = pass_tensor(pass, aux),
+        .a = {grad_output, SUM_OVER_COLS},
+        .b = {l->weight.operand, l->out_major ? SUM_OVER_ROWS : SUM_OVER_COLS},
+        .product = l->grad_input.cast,
+        .epilogue = epilogue,
+    };
+    backend->matmul(backend, &for_input);
+}
+
+// Every norm feeds one linear layer.
+static LayerNorm layernorm_of(const Pass *pass, const Norm *norm, const Linear *fed) {
+    return (LayerNorm){pass_tensor(pass, fed->input.source), norm->mean, norm->rstd, norm->input, norm->weight, norm->bias};
+}
+
+static void norm_forward(const Pass *pass, const Norm *norm, const Linear *fed) {
+    const LayerNorm op = layernorm_of(pass, norm, fed);
+    pass->backend->layernorm_forward(pass->backend, &op);
+}
+
+// Goes back through `fed` and its norm into the residual stream's gradient. `earlier` is the layer whose
+// output last joined the stream, and so takes that gradient next; NULL at the embeddings.
+static void norm_and_linear_backward(const Pass *pass, const Norm *norm, const Linear *fed, const Linear *earlier) {
+    const Model *m = pass->model;
+    linear_backward(pass, fed, EPILOGUE_STORE, fed->grad_input, NONE);
+    const bool narrows = earlier && earlier->grad_output.source.data != m->dresidual;
+    const LayerNorm op = layernorm_of(pass, norm, fed);
+    const LayerNormGradients gradients = {
+        .dresidual = m->dresidual,
+        .accumulate = norm != &m->ln_f,
+        .narrowed = narrows ? pass_tensor(pass, earlier->grad_output.source) : NONE,
+        .dweight = norm->dweight,
+        .dbias = norm->dbias,
+        .dout = pass_tensor(pass, fed->grad_input),
+    };
+    pass->backend->layernorm_backward(pass->backend, &gradients, &op);
+}
+
+static Attention attention_of(const Pass *pass, const Layer *layer) {
+    const ModelConfig *c = &pass->model->config;
+    return (Attention){
+        .out = pass_tensor(pass, layer->attn_proj.input.source),
+        .logsumexp = layer->logsumexp,
+        .qkv = pass_tensor(pass, layer->attn_input),
+        .context = c->context,
+        .heads = c->heads,
+        .scale = c->attn_scale ? (float)sqrt((double)c->heads / (double)c->width) : 1,
+        .probabilities = pass_cast(pass, layer->probs),
+    };
+}
+
+static Embedding embedding_of(const Pass *pass) {
+    const ModelConfig *c = &pass->model->config;
+    return (Embedding){pass->inputs, pass->rows, c->context, c->width, c->vocab, (float)c->embed_gain};
+}
+
+static void layer_forward(const Pass *pass, const Layer *l, float *out) {
+    Backend *backend = pass->backend;
+    const Attention attention = attention_of(pass, l);
+    const Tensor qkv = pass_tensor(pass, l->qkv.output);
+    norm_forward(pass, &l->ln_1, &l->qkv);
+    linear_forward(pass, &l->qkv, EPILOGUE_STORE, qkv, NONE);
+    if (pass->model->config.qk_norm) backend->qk_norm_forward(backend, &attention.qkv, &qkv, attention.heads);
+    backend->attention_forward(backend, &attention);
+    linear_forward(pass, &l->attn_proj, EPILOGUE_ADD, residual(pass, l->ln_2.input), residual(pass, l->ln_1.input));
+
+    norm_forward(pass, &l->ln_2, &l->fc);
+    linear_forward(pass, &l->fc, EPILOGUE_GELU, l->mlp_proj.input.source, l->fc.output);
+    linear_forward(pass, &l->mlp_proj, EPILOGUE_ADD, residual(pass, out), residual(pass, l->ln_2.input));
+}
+
+static void layer_backward(const Pass *pass, const Layer *l, const Linear *earlier) {
+    Backend *backend = pass->backend;
+    linear_backward(pass, &l->mlp_proj, EPILOGUE_GELU_BACKWARD, l->fc.grad_output.source, l->fc.output);
+    norm_and_linear_backward(pass, &l->ln_2, &l->fc, &l->attn_proj);
+
+    const Attention attention = attention_of(pass, l);
+    const Tensor dout = pass_tensor(pass, l->attn_proj.grad_input), dinput = pass_tensor(pass, l->attn_grad_input);
+    const Tensor qkv = pass_tensor(pass, l->qkv.output), dqkv = pass_tensor(pass, l->qkv.grad_output.source);
+    linear_backward(pass, &l->attn_proj, EPILOGUE_STORE, dout, NONE);
+    backend->attention_backward(backend, &dinput, l->grad_scores, &dout, &attention);
+    if (pass->model->config.qk_norm) backend->qk_norm_backward(backend, &dqkv, &dinput, &qkv, attention.heads);
+    norm_and_linear_backward(pass, &l->ln_1, &l->qkv, earlier);
+}
+
+void model_forward(const Pass *pass) {
+    Backend *backend = pass->backend;
+    const Model *m = pass->model;
+    const Embedding embedding = embedding_of(pass);
+    backend->embed_forward(backend, m->layers[0].ln_1.input, m->wte, m->wpe, &embedding);
+    for (int64_t i = 0; i < m->config.layers; i++)
+        layer_forward(pass, &m->layers[i], i + 1 < m->config.layers ? m->layers[i + 1].ln_1.input : m->ln_f.input);
+    norm_forward(pass, &m->ln_f, &m->head);
+    linear_forward(pass, &m->head, EPILOGUE_STORE, m->head.output, NONE);
+
+    const CrossEntropy loss = {
+        .loss_sum = pass->loss_sum,
+        .dlogits = pass->training ? pass_tensor(pass, m->head.grad_output.source) : NONE,
+        .logits = pass_tensor(pass, m->head.output),
+        .targets = pass->targets,
+        .gradient_factor = pass->gradient_factor,
+        .loss_scale = &m->state.step->scaler.scale,
+    };
+    backend->cross_entropy(backend, &loss);
+}
+
+void model_backward(const Pass *pass) {
+    const Model *m = pass->model;
+    norm_and_linear_backward(pass, &m->ln_f, &m->head, &m->layers[m->config.layers - 1].mlp_proj);
+    for (int64_t i = m->config.layers - 1; i >= 0; i--)
+        layer_backward(pass, &m->layers[i], i > 0 ? &m->layers[i - 1].mlp_proj : NULL);
+    const Embedding embedding = embedding_of(pass);
+    pass->backend->embed_backward(pass->backend, m->dwte, m->dwpe, m->dresidual, &embedding);
+}

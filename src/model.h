@@ -1,0 +1,92 @@
+// The GPT: where its tensors lie (model_plan.c), and its forward and backward passes (model.c).
+// The recipe shows only in the formats of the tensors and casts below. The passes never ask which it is.
+#pragma once
+
+#include "src/arena.h"
+#include "src/parameters.h"
+#include "src/recipe.h"
+
+// A tensor that matmuls read. With a scaled cast they read a quantized copy; otherwise the two are one.
+typedef struct {
+    Tensor source, operand;
+} MatmulInput;
+
+typedef struct {
+    MatmulInput input;        // [R, in]
+    MatmulInput weight, bias; // the source is the fp32 master
+    bool out_major;           // the weight is [out, in], not [in, out]
+    Tensor output;            // [R, out]; without data where it goes straight into the residual stream
+    MatmulInput grad_output;
+    Tensor grad_input; // without data where it goes straight through GELU
+    Cast grad_weight, grad_bias;
+    float *dweight, *dbias;
+} Linear;
+
+typedef struct {
+    float *input; // [R, D]: the residual stream, as it reaches this norm
+    float *mean, *rstd;
+    const float *weight, *bias;
+    float *dweight, *dbias;
+} Norm;
+
+typedef struct {
+    Norm ln_1, ln_2;
+    Linear qkv, attn_proj, fc, mlp_proj;
+    Tensor attn_input, attn_grad_input; // qkv's output and its gradient, or the QK norm's
+    float *logsumexp;
+    Cast probs, grad_scores;
+} Layer;
+
+// Tensors that live only briefly share memory with their kind in all layers.
+typedef enum {
+    SHARED_INPUT,        // a linear layer's input, until it is quantized
+    SHARED_GRAD_BRANCH,  // the residual stream's gradient, rounded for a branch
+    SHARED_GRAD_WIDE,    // of qkv and of the MLP's hidden layer
+    SHARED_GRAD_NORMED,  // of the QK norm's output
+    SHARED_GRAD_INPUT,   // of a linear layer's input
+    SHARED_GRAD_OPERAND, // a quantized gradient
+    SHARED_KINDS,
+} SharedKind;
+
+typedef struct {
+    ModelConfig config;
+    const Recipe *recipe;
+    int64_t max_rows; // of one pass
+
+    int64_t parameter_count;
+    float *weights, *gradients; // all parameters, in the order of their table
+    const float *wte, *wpe;
+    float *dwte, *dwpe;
+    Layer *layers;
+    Norm ln_f;
+    Linear head;
+    float *dresidual; // [R, D]
+
+    StepBlock state;
+    int64_t scale_count;
+    int64_t shared_bytes[SHARED_KINDS];
+} Model;
+
+// One trip of some sequences through the model.
+typedef struct {
+    Backend *backend;
+    const Model *model;
+    const int32_t *inputs, *targets; // [rows]
+    int64_t rows;
+    bool training;         // otherwise the pass leaves no gradient and no count
+    float gradient_factor; // on the gradient of each token's loss, besides the loss scale
+    double *loss_sum;      // the tokens' losses are added to it
+} Pass;
+
+void model_create(Model *, const ModelConfig *, const Recipe *, int64_t max_sequences);
+void model_destroy(Model *);
+Extents model_extents(const Model *);
+
+// Call it with a measuring arena first. Once it has memory, it also sets up the sites' state there.
+void model_plan(Model *, Arena *, Backend *);
+
+// Rounds the master weights to what the matmuls read. Needed after each change of them.
+void model_cast_weights(const Pass *);
+void model_forward(const Pass *);
+// Adds to the gradients.
+void model_backward(const Pass *);

@@ -1,0 +1,54 @@
+#include "src/progress.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#define CLEAR_LINE "\r\033[K"
+
+Progress progress_begin(const char *label, int64_t steps, int64_t steps_after) {
+    const char *term = getenv("TERM");
+    Progress p = {.steps = steps, .steps_after = steps_after, .terminal = isatty(STDERR_FILENO) && !(term && strcmp(term, "dumb") == 0)};
+    snprintf(p.label, sizeof p.label, "%s", label);
+    p.started = p.last_shown = seconds_now();
+    return p;
+}
+
+// A line that wrapped could not be redrawn, so it is cut to the terminal's width.
+static void draw_bar(const Progress *p, const StepReport *report, double now) {
+    static const char FULL[] = "================", EMPTY[] = "                ";
+    const int width = sizeof FULL - 1, filled = (int)((double)report->step / (double)p->steps * width);
+    const double steps_left = (double)(p->steps - report->step) + (double)p->steps_after;
+    const double left = ceil((now - p->started) / (double)report->step * steps_left);
+    char line[256];
+    snprintf(line, sizeof line, "%s [%.*s%.*s] %" PRId64 "/%" PRId64 " loss %.3f, %.0f:%02.0f left", p->label, filled, FULL,
+             width - filled, EMPTY, report->step, p->steps, report->loss, floor(left / 60), fmod(left, 60));
+    struct winsize size;
+    const int columns = ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+    fprintf(stderr, CLEAR_LINE "%.*s", columns - 1, line);
+}
+
+static void print_line(const Progress *p, const StepReport *report) {
+    const StepRecord *r = &report->record;
+    char more[128] = "";
+    int used = report->evaluated ? snprintf(more, sizeof more, "  val %.4f", report->val_loss) : 0;
+    if (r->skipped)
+        snprintf(more + used, sizeof more - (size_t)used, "  skipped: %" PRIu64 " inf, %" PRIu64 " NaN, scale %.10g", r->gradients.infinities,
+                 r->gradients.nans, r->loss_scale);
+    fprintf(stderr, "%s%s step %" PRId64 "/%" PRId64 "  loss %.4f  zeros %.1f%%%s\n", p->terminal ? CLEAR_LINE : "", p->label,
+            report->step, p->steps, report->loss, 100 * report->zero_grad_fraction, more);
+}
+
+void progress_show(Progress *p, const StepReport *report) {
+    const double now = seconds_now();
+    const bool notable = report->record.skipped || report->evaluated || report->step == p->steps;
+    const bool due = now - p->last_shown >= (p->terminal ? 0.1 : 5) || report->step == 1;
+    if (notable || (due && !p->terminal)) print_line(p, report);
+    if (p->terminal && (notable || due)) draw_bar(p, report, now);
+    if (notable || due) p->last_shown = now;
+}
+
+void progress_end(const Progress *p) {
+    if (p->terminal) fputs(CLEAR_LINE, stderr);
+}

@@ -1,0 +1,16 @@
+// Progress on stderr: a bar with the time left on a terminal, and plain lines anywhere else.
+#pragma once
+
+#include "src/telemetry.h"
+
+typedef struct {
+    char label[96];
+    int64_t steps;
+    int64_t steps_after; // of the runs that follow this one, for the time left
+    bool terminal;
+    double started, last_shown;
+} Progress;
+
+Progress progress_begin(const char *label, int64_t steps, int64_t steps_after);
+void progress_show(Progress *, const StepReport *);
+void progress_end(const Progress *);

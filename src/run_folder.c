@@ -1,0 +1,106 @@
+#include "src/run_folder.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fnmatch.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "src/version.h"
+
+static const char *const RESULTS[] = {RUN_FILE, LOG_FILE, WEIGHTS_FILE, COMPARE_FILE, SUMMARY_FILE};
+enum { RESULT_COUNT = sizeof RESULTS / sizeof *RESULTS };
+
+static bool cannot_create(const char *path, Error *error) {
+    const bool bad_path = errno == ENOTDIR || errno == ENAMETOOLONG || errno == EEXIST;
+    return FAIL(error, bad_path ? STATUS_BAD_INPUT : STATUS_SYSTEM, "cannot create the folder %s: %s", path, strerror(errno));
+}
+
+// As mkdir -p.
+static bool make_folders(const char *path, Error *error) {
+    for (size_t end = 1; end <= strlen(path); end++) {
+        if (path[end] != '/' && path[end] != '\0') continue;
+        Path part;
+        snprintf(part.text, PATH_SIZE, "%.*s", (int)end, path);
+        if (mkdir(part.text, 0777) == 0) continue;
+        const int cause = errno;
+        if (path_is_folder(part.text)) continue;
+        errno = cause;
+        return cannot_create(part.text, error);
+    }
+    return true;
+}
+
+static bool make_new_folder(Path *folder, const char *label, Error *error) {
+    if (!make_folders("out", error)) return false;
+    char stamp[32];
+    const time_t now = time(NULL);
+    strftime(stamp, sizeof stamp, "%Y%m%d-%H%M%S", localtime(&now));
+    const int length = snprintf(folder->text, PATH_SIZE, "out/%s-%s", label, stamp);
+    for (int attempt = 2; mkdir(folder->text, 0777) != 0; attempt++) {
+        if (errno != EEXIST) return cannot_create(folder->text, error);
+        snprintf(folder->text + length, PATH_SIZE - (size_t)length, "-%d", attempt);
+    }
+    return true;
+}
+
+// The weights that this command starts from stay until new ones replace them.
+static bool remove_results(const char *folder, const Experiment *e, Error *error) {
+    const Path init = path_absolute(e->init.path.text);
+    for (int i = 0; i < RESULT_COUNT; i++) {
+        const Path file = path_join(folder, RESULTS[i]);
+        if (strcmp(path_absolute(file.text).text, init.text) == 0) continue;
+        if (unlink(file.text) != 0 && errno != ENOENT) return write_failed(file.text, error);
+    }
+    return true;
+}
+
+// A comparison's runs are in folders that it named itself. Left behind, they would be plotted with the new ones.
+static bool remove_compared_runs(const char *folder, const Experiment *e, Error *error) {
+    DIR *listing = opendir(folder);
+    if (!listing) return write_failed(folder, error);
+    bool removed = true;
+    for (const struct dirent *entry; removed && (entry = readdir(listing));) {
+        const Path run = path_join(folder, entry->d_name);
+        if (fnmatch(COMPARED_RUN_PATTERN, entry->d_name, 0) != 0 || !path_is_folder(run.text)) continue;
+        removed = remove_results(run.text, e, error);
+        rmdir(run.text); // only if that left it empty
+    }
+    closedir(listing);
+    return removed;
+}
+
+static bool reuse_folder(const char *folder, bool overwrite, const Experiment *e, Error *error) {
+    if (!make_folders(folder, error)) return false;
+    for (int i = 0; i < RESULT_COUNT && !overwrite; i++)
+        if (path_exists(path_join(folder, RESULTS[i]).text))
+            return BAD_INPUT(error, "%s already holds a run (%s); choose another --out, or pass --overwrite", folder, RESULTS[i]);
+    if (path_exists(path_join(folder, COMPARE_FILE).text) && !remove_compared_runs(folder, e, error)) return false;
+    return remove_results(folder, e, error);
+}
+
+bool folder_claim(Path *folder, const Settings *s, const Experiment *e, const char *label, Error *error) {
+    snprintf(folder->text, PATH_SIZE, "%s", s->out);
+    if (!(*s->out ? reuse_folder(s->out, s->overwrite, e, error) : make_new_folder(folder, label, error))) return false;
+    *folder = path_absolute(folder->text);
+    return true;
+}
+
+bool folder_write_run(const RunSummary *run, const Experiment *e, const Settings *s, bool loss_scaler, const Error *ending,
+                      Error *error) {
+    cJSON *json = settings_to_json(s, COMMAND_TRAIN, loss_scaler), *about = cJSON_AddObjectToObject(json, "about");
+    cJSON_AddStringToObject(about, "version", AMPC_VERSION);
+    cJSON_AddStringToObject(about, "data_sha256", e->data.sha256);
+    cJSON_AddStringToObject(about, "device", e->backend->device);
+    cJSON_AddStringToObject(about, "isa", e->backend->isa);
+    cJSON_AddNumberToObject(about, "parameters", (double)parameter_total(&e->config));
+    cJSON_AddStringToObject(about, "ended", ending ? ending_name(ending->status) : "running");
+    if (ending) {
+        cJSON_AddNumberToObject(about, "status", ending->status);
+        cJSON_AddNumberToObject(about, "steps_done", (double)run->steps);
+        cJSON_AddNumberToObject(about, "skipped_steps", (double)run->skipped_steps);
+        if (ending->status != STATUS_DONE) cJSON_AddStringToObject(about, "reason", ending->message);
+    }
+    return json_write_file(path_join(run->dir.text, RUN_FILE).text, json, error);
+}

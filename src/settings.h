@@ -1,0 +1,70 @@
+// Every setting of the program. Each is a flag, a key of a --config file and a row of one table.
+#pragma once
+
+#include <stddef.h>
+
+#include "src/json.h"
+
+typedef enum { COMMAND_TRAIN = 1, COMMAND_COMPARE = 2 } Command;
+
+// A later source wins.
+typedef enum { FROM_DEFAULT, FROM_FILE, FROM_FLAG } Source;
+
+enum { MAX_SETTINGS = 96 };
+
+typedef char Text[PATH_SIZE];
+
+typedef struct {
+    Text data, tokenizer, data_order;
+    double val_fraction;
+    int64_t eval_every;
+
+    int64_t layers, heads, width, context, vocab_size;
+    bool qk_norm, attn_scale;
+    double embed_gain;
+    Text init;
+
+    int64_t steps, batch, grad_accum, warmup, decay_steps, seed;
+    double lr, min_lr, adam_eps, weight_decay, grad_clip;
+    Text schedule;
+
+    Text recipe, inject;
+    double loss_shrink, loss_scale, growth_factor, backoff_factor;
+    int64_t growth_interval, max_skips;
+
+    Text device, isa;
+    int64_t threads;
+
+    Text out;
+    bool overwrite, json;
+
+    Text recipes, shrinks;
+    int64_t seeds;
+
+    Source sources[MAX_SETTINGS]; // by row of the table
+} Settings;
+
+// Where a member of `settings` got its value.
+Source settings_source(const Settings *settings, const void *member);
+static inline bool settings_given(const Settings *settings, const void *member) {
+    return settings_source(settings, member) != FROM_DEFAULT;
+}
+
+// Defaults, then the --config files, then the other flags. Each value is checked against its own range.
+// `arguments` ends with NULL.
+bool settings_parse(Settings *, Command, char **arguments, Error *);
+
+// Checks the settings against each other, and fills in the defaults that depend on others.
+// `loss_scaler` says whether the recipe, or any recipe of a comparison, has one.
+bool settings_resolve(Settings *, bool loss_scaler, Error *);
+
+// Sets a number from one item of a list, within the range of `member`'s row. `flag` is the list's.
+bool settings_set_item(Settings *, double *member, const char *item, const char *flag, Error *);
+
+// The settings that apply, as a config that repeats the command.
+cJSON *settings_to_json(const Settings *, Command, bool loss_scaler);
+
+void settings_print_help(Command);
+
+// Copies the next comma-separated item, trimmed, and moves the cursor past it. False when none is left.
+bool list_next(const char **cursor, Text item);

@@ -1,0 +1,155 @@
+#include "src/settings_table.h"
+
+#include <assert.h>
+
+#include "kernels/numerics/loss_scaler.h"
+#include "src/recipe.h"
+
+#define ROW(member, kind_, value_, fallback_)                                                                \
+    .key = #member, .offset = offsetof(Settings, member), .kind = (kind_), .value = (value_), .fallback = (fallback_)
+#define INTEGER(member, fallback, low, high) ROW(member, KIND_INTEGER, "N", fallback), .min = (low), .max = (high)
+#define NUMBER(member, fallback, low, high) ROW(member, KIND_NUMBER, "X", fallback), .min = (low), .max = (high)
+#define BOOLEAN(member, fallback) ROW(member, KIND_BOOLEAN, "", fallback)
+#define CHOICE(member, choices, fallback) ROW(member, KIND_CHOICE, choices, fallback)
+#define TEXT(member, value, fallback) ROW(member, KIND_TEXT, value, fallback)
+#define LIST(member, value, fallback) ROW(member, KIND_LIST, value, fallback)
+
+#define MANY 999999999999999.0 // every whole number up to it survives JSON's 15 digits
+#define HUGE_FLOAT 1e38
+
+// clang-format off
+const Setting SETTINGS[] = {
+    {TEXT(data, "FILE", "data/tinyshakespeare.txt"), .heading = "Data",
+     .help = "training text"},
+    {CHOICE(tokenizer, "char|bytes", "char"),
+     .help = "the UTF-8 text's characters, or the file's bytes"},
+    {CHOICE(data_order, "random|sequential", "random"),
+     .help = "where the rows of a batch start"},
+    {NUMBER(val_fraction, "0.1", 0, 1), .traits = BELOW_MAX,
+     .help = "share of the text, at its end, that is held out"},
+    {INTEGER(eval_every, "100", 0, MANY),
+     .help = "evaluate on every Nth step and the last; 0 for never"},
+
+    {INTEGER(layers, "4", 1, 1 << 14), .heading = "Model",
+     .help = "transformer blocks"},
+    {INTEGER(heads, "4", 1, 1 << 20),
+     .help = "attention heads; must divide the width"},
+    {INTEGER(width, "128", 1, 1 << 20),
+     .help = "size of the residual stream"},
+    {INTEGER(context, "64", 1, 1 << 24),
+     .help = "tokens in a sequence"},
+    {INTEGER(vocab_size, "[the tokenizer's]", 1, 1 << 24),
+     .help = "a larger vocabulary, for benchmarks of real shapes"},
+    {BOOLEAN(qk_norm, "off"),
+     .help = "RMS-normalize each head's queries and keys"},
+    {BOOLEAN(attn_scale, "on"),
+     .help = "divide attention scores by sqrt(head size)"},
+    {NUMBER(embed_gain, "1", 0, HUGE_FLOAT), .traits = ABOVE_MIN,
+     .help = "multiply the sum of the embeddings"},
+    {TEXT(init, "PATH", "[random weights]"), .traits = OPTIONAL,
+     .help = "start from a .safetensors file or a run's folder"},
+
+    {INTEGER(steps, "600", 1, MANY), .heading = "Training",
+     .help = "optimizer steps, skipped ones included"},
+    {INTEGER(batch, "32", 1, 1 << 24),
+     .help = "sequences per optimizer step"},
+    {INTEGER(grad_accum, "1", 1, 1 << 24),
+     .help = "split the batch into N parts, to save memory"},
+    {NUMBER(lr, "3e-3", 0, HUGE_FLOAT),
+     .help = "AdamW's learning rate"},
+    {NUMBER(adam_eps, "1e-8", 1e-37, HUGE_FLOAT),
+     .help = "AdamW's epsilon"},
+    {NUMBER(weight_decay, "0.01", 0, HUGE_FLOAT),
+     .help = "AdamW's decay, on every parameter"},
+    {INTEGER(warmup, "0", 0, MANY),
+     .help = "updates over which the learning rate rises"},
+    {CHOICE(schedule, "constant|cosine", "constant"),
+     .help = "the learning rate after the warm-up"},
+    {INTEGER(decay_steps, "[--steps]", 1, MANY), .traits = NEEDS_COSINE,
+     .help = "the update at which the cosine ends"},
+    {NUMBER(min_lr, "[lr / 10]", 0, HUGE_FLOAT), .traits = NEEDS_COSINE,
+     .help = "the learning rate at which it ends"},
+    {NUMBER(grad_clip, "0", 0, HUGE_FLOAT),
+     .help = "largest norm of the unscaled gradient; 0 for off"},
+    {INTEGER(seed, "0", 0, MANY),
+     .help = "of the initial weights and the data order"},
+
+    {TEXT(recipe, "NAME", "bf16"), .traits = PER_RUN, .heading = "Precision",
+     .help = "one of the recipes below"},
+    {NUMBER(loss_shrink, "1", 1e-38, HUGE_FLOAT), .traits = PER_RUN,
+     .help = "multiply the loss, to get a large model's tiny gradients"},
+    {NUMBER(loss_scale, "65536", LOSS_SCALE_MIN, LOSS_SCALE_MAX), .traits = NEEDS_SCALER,
+     .help = "the scaler's first scale"},
+    {INTEGER(growth_interval, "2000", 1, MANY), .traits = NEEDS_SCALER,
+     .help = "clean steps before the scale grows"},
+    {NUMBER(growth_factor, "2", 1, HUGE_FLOAT), .traits = NEEDS_SCALER | ABOVE_MIN,
+     .help = "on the scale when it grows"},
+    {NUMBER(backoff_factor, "0.5", 0, 1), .traits = NEEDS_SCALER | ABOVE_MIN | BELOW_MAX,
+     .help = "on the scale after an overflow"},
+    {INTEGER(max_skips, "50", 1, MANY),
+     .help = "skipped steps in a row that end the run"},
+    {LIST(inject, "overflow@STEP[,...]", "[none]"), .traits = OPTIONAL,
+     .help = "put an infinity into a gradient; STEP may be FIRST-LAST"},
+
+    {CHOICE(device, "auto|cpu|cuda", "auto"), .heading = "Machine",
+     .help = "where to train"},
+    {INTEGER(threads, "[the usable cores]", 1, 1024),
+     .help = "CPU threads; the results do not depend on it"},
+    {CHOICE(isa, "auto|avx512|avx2|neon|portable", "auto"),
+     .help = "the CPU's instruction set"},
+
+    {TEXT(out, "DIR", "[a new folder under out/]"), .traits = UNRECORDED, .heading = "Output",
+     .help = "where the results go"},
+    {BOOLEAN(overwrite, "off"), .traits = UNRECORDED,
+     .help = "replace the run that is in that folder"},
+    {BOOLEAN(json, "off"), .traits = UNRECORDED,
+     .help = "print JSON instead of a table"},
+
+    {LIST(recipes, "A,B", "fp32,fp16,fp16_scaler,bf16,fp8"), .traits = COMPARE_ONLY, .heading = "Comparison",
+     .help = "with --recipe NAME instead, fp32 and that one"},
+    {LIST(shrinks, "X,Y", "1,1e-3"), .traits = COMPARE_ONLY,
+     .help = "with --loss-shrink X instead, only that one"},
+    {INTEGER(seeds, "1", 1, 1000), .traits = COMPARE_ONLY,
+     .help = "seeds, counting up from --seed"},
+};
+// clang-format on
+const int SETTING_COUNT = sizeof SETTINGS / sizeof *SETTINGS;
+static_assert(sizeof SETTINGS / sizeof *SETTINGS <= MAX_SETTINGS, "Settings.sources is too short");
+
+Flag setting_flag(const Setting *setting) {
+    Flag flag;
+    snprintf(flag.text, sizeof flag.text, "--%s", setting->key);
+    for (char *c = flag.text; *c; c++)
+        if (*c == '_') *c = '-';
+    return flag;
+}
+
+const Setting *setting_of(const Settings *settings, const void *member) {
+    const Setting *row = SETTINGS;
+    while (row < SETTINGS + SETTING_COUNT - 1 && (const char *)settings + row->offset != member) row++;
+    assert((const char *)settings + row->offset == member);
+    return row;
+}
+
+static void print_row(const Setting *s) {
+    char usage[96];
+    snprintf(usage, sizeof usage, "--%s%s %s", s->kind == KIND_BOOLEAN ? "[no-]" : "", setting_flag(s).text + 2, s->value);
+    const bool bracketed = s->fallback[0] == '[';
+    const char *gap = strlen(usage) > 26 ? "\n                            " : "";
+    printf("  %-26s%s %s %s%s%s\n", usage, gap, s->help, bracketed ? "" : "[", s->fallback, bracketed ? "" : "]");
+}
+
+void settings_print_help(Command command) {
+    puts("Usage: train_gpt [train] [FLAGS]    train one model\n"
+         "       train_gpt compare [FLAGS]    train one per recipe, shrink and seed, and compare them\n"
+         "       train_gpt --version\n\n"
+         "  --config FILE.json         settings as JSON (--loss-shrink is \"loss_shrink\"); flags win over it");
+    for (const Setting *s = SETTINGS; s < SETTINGS + SETTING_COUNT; s++) {
+        if (!setting_in_command(s, command)) continue;
+        if (s->heading) printf("\n%s\n", s->heading);
+        print_row(s);
+    }
+    puts("\nRecipes");
+    for (int i = 0; i < RECIPE_COUNT; i++) printf("  %-26s %s\n", RECIPES[i].name, RECIPES[i].summary);
+    puts("\nExit status: 0 done, 1 the system failed, 2 bad input, 3 a safeguard stopped the run, 130 interrupted.");
+}

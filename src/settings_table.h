@@ -1,0 +1,44 @@
+// The table behind parsing, --help, validation and run.json.
+#pragma once
+
+#include "src/settings.h"
+
+typedef enum { KIND_INTEGER, KIND_NUMBER, KIND_BOOLEAN, KIND_CHOICE, KIND_TEXT, KIND_LIST } Kind;
+
+enum {
+    ABOVE_MIN = 1 << 0, // the bound itself is outside the range
+    BELOW_MAX = 1 << 1,
+    NEEDS_SCALER = 1 << 2,
+    NEEDS_COSINE = 1 << 3,
+    COMPARE_ONLY = 1 << 4,
+    PER_RUN = 1 << 5,    // a comparison varies it, so its own config leaves it out
+    UNRECORDED = 1 << 6, // about the output, not the run
+    OPTIONAL = 1 << 7,   // text that may be empty
+};
+
+typedef struct {
+    const char *key;
+    size_t offset;
+    Kind kind;
+    const char *value;    // its name in --help; for a choice, the choices
+    const char *fallback; // the default; in brackets, a description of one that is worked out later
+    double min, max;
+    unsigned traits;
+    const char *help;
+    const char *heading; // of the --help section that starts here
+} Setting;
+
+extern const Setting SETTINGS[];
+extern const int SETTING_COUNT;
+
+// "--loss-shrink" for loss_shrink.
+typedef struct {
+    char text[48];
+} Flag;
+Flag setting_flag(const Setting *);
+
+const Setting *setting_of(const Settings *, const void *member);
+
+static inline bool setting_in_command(const Setting *s, Command command) {
+    return command == COMMAND_COMPARE || !(s->traits & COMPARE_ONLY);
+}

@@ -1,0 +1,3 @@
+#pragma once
+
+#define AMPC_VERSION "0.1.0"
