@@ -3,43 +3,60 @@ MAKEFLAGS += --no-builtin-rules --no-print-directory
 ifeq ($(MAKELEVEL)$(filter -j%,$(MAKEFLAGS)),0)
 MAKEFLAGS += -j$(shell getconf _NPROCESSORS_ONLN)
 endif
+.DEFAULT_GOAL := all
+.DELETE_ON_ERROR:
 
-BUILD ?= build/release
-CFLAGS ?= -O3 -g
+PREFIX ?= /usr/local
+PYTHON := .venv/bin/python
+TORCH_PYTHON ?= .venv-torch/bin/python
+TINY_SHAKESPEARE := data/tinyshakespeare.txt
 
-# No flag here may let the compiler change a result: subnormals and NaNs are what the program measures.
-PROJECT_CFLAGS := -std=c11 -D_GNU_SOURCE -D_DARWIN_C_SOURCE -I. -pthread -ffp-contract=off -fno-math-errno \
-                  -Wall -Wextra -Wshadow -Wstrict-prototypes -Wno-psabi
-LDLIBS += -lcjson -lcrypto -lm
+include make/build.mk
+include make/test.mk
+include make/package.mk
 
-# kernels/cpu/vector/ is compiled once per instruction set. All else is baseline code, which picks one at run time.
-MACHINE := $(shell $(CC) -dumpmachine 2>/dev/null)
-ISAS := portable $(if $(filter x86_64%,$(MACHINE)),avx2 avx512) $(if $(filter aarch64% arm64%,$(MACHINE)),neon)
-ISA_FLAGS_avx2 := -mavx2 -mfma -mf16c
-ISA_FLAGS_avx512 := $(ISA_FLAGS_avx2) -mavx512f -mavx512bw -mavx512dq -mavx512vl
+.PHONY: all help setup data run compare bench crosscheck clean
 
-VECTOR_SOURCES := $(wildcard kernels/cpu/vector/*.c)
-vector_objects = $(VECTOR_SOURCES:kernels/cpu/vector/%.c=$(BUILD)/$(1)/%.o)
-KERNEL_OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(wildcard kernels/cpu/*.c)) \
-                  $(foreach isa,$(ISAS),$(call vector_objects,$(isa)))
-HOST_OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(wildcard src/*.c src/commands/*.c))
-COMPILE = $(CC) $(PROJECT_CFLAGS) $(CPPFLAGS) $(CFLAGS) -MMD -MP -c
+all: train_gpt ## build ./train_gpt
 
-train_gpt: $(BUILD)/train_gpt
-	@cp -f $< $@
+help: ## list these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' $(filter-out %.d,$(MAKEFILE_LIST)) | awk -F'|' '{printf "  make %-16s %s\n", $$1, $$2}'
 
-$(BUILD)/train_gpt: $(BUILD)/train_gpt.o $(HOST_OBJECTS) $(KERNEL_OBJECTS)
-	@$(CC) $(CFLAGS) $(LDFLAGS) -pthread $^ $(LDLIBS) -o $@
+setup: ## install what is missing, for the program, its plots and its tests
+	@scripts/setup.sh build plot test
 
-$(BUILD)/%.o: %.c
-	@mkdir -p $(@D)
-	@$(COMPILE) $< -o $@
+data: ## download tiny Shakespeare
+	@data/get_tinyshakespeare.sh $(TINY_SHAKESPEARE)
 
-define VECTOR_RULE
-$(BUILD)/$(1)/%.o: kernels/cpu/vector/%.c
-	@mkdir -p $$(@D)
-	@$$(COMPILE) -DISA=$(1) -DISA_$(1) $(ISA_FLAGS_$(1)) $$< -o $$@
-endef
-$(foreach isa,$(ISAS) lanes16,$(eval $(call VECTOR_RULE,$(isa))))
+# The shell's $text is the file to train on: DATA, or tiny Shakespeare, or with no network the sources themselves.
+export DATA
+CHOOSE_TEXT = text=$${DATA:-$(TINY_SHAKESPEARE)}; \
+	if [ -z "$$DATA" ] && ! data/get_tinyshakespeare.sh "$$text"; then \
+	    echo "Training on this repository's own text instead; DATA=FILE names another." >&2; \
+	    text=build/own-text.txt; cat README.md docs/*.md src/*.[ch] kernels/numerics/*.h > $$text; \
+	fi
 
--include $(shell find $(BUILD) -name '*.d' 2>/dev/null)
+# Each comparison gets a new folder, so that none is ever replaced.
+run: STEPS ?= 100
+compare: STEPS ?= 600
+run: ## compare the five recipes for 100 steps, and plot them (DATA=FILE, STEPS=N)
+compare: ## the same for 600 steps
+run compare:
+	@scripts/setup.sh build plot
+	@$(MAKE) all
+	@$(CHOOSE_TEXT); out=out/$@-$$(date +%Y%m%d-%H%M%S); \
+	./train_gpt compare --config configs/compare.json --steps $(STEPS) --data "$$text" --out $$out && \
+	$(PYTHON) scripts/plot.py $$out --out $$out/plot.png
+
+bench: ## time a step beside PyTorch's (BENCH_FLAGS=--help)
+	@scripts/setup.sh build $(if $(filter file,$(origin TORCH_PYTHON)),torch)
+	@$(MAKE) all
+	@$(CHOOSE_TEXT); $(TORCH_PYTHON) scripts/bench.py --data "$$text" $(BENCH_FLAGS)
+
+crosscheck: ## compare losses and gradients with an independent PyTorch model
+	@scripts/setup.sh build $(if $(filter file,$(origin TORCH_PYTHON)),torch)
+	@$(MAKE) all
+	@$(CHOOSE_TEXT); DATA="$$text" $(TORCH_PYTHON) -m pytest -q -s test/crosscheck
+
+clean: ## remove what was built; results and downloads stay
+	rm -rf build dist train_gpt

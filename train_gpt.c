@@ -13,10 +13,14 @@ static bool evaluates(const Trainer *trainer, int64_t step) {
 }
 
 static bool stop_for_skips(const Run *run, const StepReport *last, Error *error) {
-    const char *cause = !isfinite(last->loss) ? "the forward pass overflows, which no loss scale can help; try a lower --lr, or bf16"
-                        : injection_hits(run->trainer.settings->inject, last->step) ? "--inject makes a gradient infinite"
-                        : "the backward pass overflows; try a lower --loss-scale or --loss-shrink, or bf16";
-    return FAIL(error, STATUS_SAFEGUARD, "stopped at step %" PRId64 " after %" PRId64 " skipped steps in a row (--max-skips): %s",
+    const char *cause =
+        !isfinite(last->loss)
+            ? "the forward pass overflows, which no loss scale can help; try a lower --lr, or bf16"
+        : injection_hits(run->trainer.settings->inject, last->step)
+            ? "--inject makes a gradient infinite"
+            : "the backward pass overflows; try a lower --loss-scale or --loss-shrink, or bf16";
+    return FAIL(error, STATUS_SAFEGUARD,
+                "stopped at step %" PRId64 " after %" PRId64 " skipped steps in a row (--max-skips): %s",
                 last->step, run->summary->skips_in_a_row, cause);
 }
 
@@ -31,7 +35,8 @@ static bool training_loop(Run *run, Error *error) {
         StepRecord record;
         if (!trainer_read_record(trainer, &record, error)) return false;
 
-        StepReport report = step_report(step, &record, trainer->batch_tokens, trainer->model.parameter_count, seconds_now() - started);
+        StepReport report = step_report(step, &record, trainer->batch_tokens, trainer->model.parameter_count,
+                                        seconds_now() - started);
         report.evaluated = evaluates(trainer, step);
         if (report.evaluated && !trainer_evaluate(trainer, &report.val_loss, error)) return false;
         started = seconds_now(); // a step's time includes logging the one before it, but no evaluation
@@ -39,7 +44,8 @@ static bool training_loop(Run *run, Error *error) {
 
         if (step == settings->steps) return true;
         if (run->summary->skips_in_a_row >= settings->max_skips) return stop_for_skips(run, &report, error);
-        if (interrupt_requested()) return FAIL(error, STATUS_INTERRUPTED, "interrupted after step %" PRId64, step);
+        if (interrupt_requested())
+            return FAIL(error, STATUS_INTERRUPTED, "interrupted after step %" PRId64, step);
     }
 }
 
@@ -67,14 +73,16 @@ static bool dispatch(char **arguments, Error *error) {
             return true;
         }
         Settings settings;
-        return settings_parse(&settings, COMMANDS[i].command, arguments, error) && COMMANDS[i].run(&settings, training_loop, error);
+        return settings_parse(&settings, COMMANDS[i].command, arguments, error) &&
+               COMMANDS[i].run(&settings, training_loop, error);
     }
     return BAD_INPUT(error, "unknown command '%s'; the commands are train and compare, see --help", name);
 }
 
 int main(int argc, char **argv) {
     Error error;
-    if (dispatch(argv + (argc > 0), &error) && ((fflush(stdout) == 0 && !ferror(stdout)) || write_failed("standard output", &error)))
+    if (dispatch(argv + (argc > 0), &error) &&
+        ((fflush(stdout) == 0 && !ferror(stdout)) || write_failed("standard output", &error)))
         return STATUS_DONE;
     for (char *c = error.message; *c; c++) // a name taken from a file or a flag must not break the line
         if ((unsigned char)*c < ' ') *c = '?';

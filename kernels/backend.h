@@ -47,9 +47,9 @@ typedef struct {
 } LayerNorm;
 
 typedef struct {
-    float *dresidual; // [R, D]: the input's gradient
-    bool accumulate;  // add to dresidual, where the input also went round the branch
-    Tensor narrowed;  // a rounded copy of the new dresidual, or none
+    float *dresidual;       // [R, D]: the input's gradient
+    bool accumulate;        // add to dresidual, where the input also went round the branch
+    Tensor narrowed;        // a rounded copy of the new dresidual, or none
     float *dweight, *dbias; // [D], added to
     Tensor dout;            // [R, D]
 } LayerNormGradients;
@@ -66,8 +66,8 @@ typedef struct {
 
 typedef struct {
     double *loss_sum; // the rows' losses are added to it
-    Tensor dlogits;   // [R, V] = (softmax - one-hot) * gradient_factor * *loss_scale; may be none, or `logits`
-    Tensor logits;    // [R, V]
+    Tensor dlogits; // [R, V] = (softmax - one-hot) * gradient_factor * *loss_scale; may be none, or `logits`
+    Tensor logits;  // [R, V]
     const int32_t *targets;
     float gradient_factor;
     const float *loss_scale;
@@ -120,9 +120,11 @@ struct Backend {
     void (*layernorm_backward)(Backend *, const LayerNormGradients *, const LayerNorm *);
     // RMS-normalizes each head's q and k, and copies v. All tensors are [R, 3D].
     void (*qk_norm_forward)(Backend *, const Tensor *out, const Tensor *qkv, int64_t heads);
-    void (*qk_norm_backward)(Backend *, const Tensor *dqkv, const Tensor *dout, const Tensor *qkv, int64_t heads);
+    void (*qk_norm_backward)(Backend *, const Tensor *dqkv, const Tensor *dout, const Tensor *qkv,
+                             int64_t heads);
     void (*attention_forward)(Backend *, const Attention *);
-    void (*attention_backward)(Backend *, const Tensor *dqkv, Cast dscores, const Tensor *dout, const Attention *);
+    void (*attention_backward)(Backend *, const Tensor *dqkv, Cast dscores, const Tensor *dout,
+                               const Attention *);
     void (*cross_entropy)(Backend *, const CrossEntropy *);
 
     // *gradient = infinity, if *wanted is not 0.

@@ -9,7 +9,9 @@ typedef struct {
 } Arena;
 
 static inline int64_t saturating_add(int64_t a, int64_t b) { return a > INT64_MAX - b ? INT64_MAX : a + b; }
-static inline int64_t saturating_multiply(int64_t a, int64_t b) { return b && a > INT64_MAX / b ? INT64_MAX : a * b; }
+static inline int64_t saturating_multiply(int64_t a, int64_t b) {
+    return b && a > INT64_MAX / b ? INT64_MAX : a * b;
+}
 
 // NULL while measuring.
 static inline void *arena_take(Arena *arena, int64_t count, int64_t size) {

@@ -10,8 +10,10 @@ enum { MAX_VALIDATION_WINDOWS = 256 };
 
 static bool read_tokens(Dataset *data, Vocabulary *vocabulary, const Settings *settings, Error *error) {
     if (!settings_given(settings, settings->data) && !path_exists(settings->data))
-        return BAD_INPUT(error, "%s is missing: get it with `make data` or data/get_tinyshakespeare.sh, or pass --data FILE",
-                         settings->data);
+        return BAD_INPUT(
+            error,
+            "%s is missing: get it with `make data` or data/get_tinyshakespeare.sh, or pass --data FILE",
+            settings->data);
     Bytes text;
     if (!file_read(&text, settings->data, (size_t)2 << 30, "2 GiB", error)) return false;
     unsigned char digest[SHA256_DIGEST_LENGTH];
@@ -29,7 +31,9 @@ bool dataset_open(Dataset *data, Vocabulary *vocabulary, const Settings *setting
     if (count == 0) return BAD_INPUT(error, "%s is empty", settings->data);
     data->train_count = count - (int64_t)((double)count * settings->val_fraction);
     if (data->train_count > data->context) return true;
-    return BAD_INPUT(error, "%s is too short: it has %" PRId64 " tokens to train on, and --context %" PRId64 " needs %" PRId64 "%s",
+    return BAD_INPUT(error,
+                     "%s is too short: it has %" PRId64 " tokens to train on, and --context %" PRId64
+                     " needs %" PRId64 "%s",
                      settings->data, data->train_count, data->context, data->context + 1,
                      count > data->context ? "; --val-fraction 0 would free the held-out ones" : "");
 }
@@ -51,18 +55,21 @@ void dataset_train_batch(Batch batch, const Dataset *data, const Settings *setti
     const uint64_t count = (uint64_t)data->train_count, context = (uint64_t)data->context;
     for (int64_t row = 0; row < batch.rows; row++) {
         const uint64_t number = (uint64_t)index * (uint64_t)batch.rows + (uint64_t)row;
-        const uint64_t start = sequential ? number % count * context % count : random_bits(key, number) % (count - context);
+        const uint64_t start =
+            sequential ? number % count * context % count : random_bits(key, number) % (count - context);
         fill_row(batch, row, data, (int64_t)start, data->train_count);
     }
 }
 
 int64_t dataset_validation_windows(const Dataset *data) {
-    return min_i64(MAX_VALIDATION_WINDOWS, max_i64(0, data->tokens.count - data->train_count - 1) / data->context);
+    return min_i64(MAX_VALIDATION_WINDOWS,
+                   max_i64(0, data->tokens.count - data->train_count - 1) / data->context);
 }
 
 void dataset_validation_batch(Batch batch, const Dataset *data, int64_t first_window) {
     const int64_t span = data->tokens.count - data->train_count - 1 - data->context;
     const int64_t gaps = max_i64(1, dataset_validation_windows(data) - 1);
     for (int64_t row = 0; row < batch.rows; row++)
-        fill_row(batch, row, data, data->train_count + (first_window + row) * span / gaps, data->tokens.count);
+        fill_row(batch, row, data, data->train_count + (first_window + row) * span / gaps,
+                 data->tokens.count);
 }

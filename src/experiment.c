@@ -6,7 +6,8 @@
 #include "src/settings_table.h"
 
 static bool open_device(Experiment *e, Settings *s, Error *error) {
-    if (strcmp(s->device, "cuda") == 0) return BAD_INPUT(error, "--device cuda: this program was built without a CUDA back end");
+    if (strcmp(s->device, "cuda") == 0)
+        return BAD_INPUT(error, "--device cuda: this program was built without a CUDA back end");
     if (!cpu_backend_open(&e->backend, s->isa, (int)s->threads, error)) return false;
     snprintf(s->device, sizeof s->device, "%s", e->backend->device);
     snprintf(s->isa, sizeof s->isa, "%s", e->backend->isa);
@@ -16,9 +17,11 @@ static bool open_device(Experiment *e, Settings *s, Error *error) {
 
 static bool adopt_size(Settings *s, int64_t *size, int64_t stored, Error *error) {
     const Setting *row = setting_of(s, size);
-    if ((double)stored > row->max) return BAD_INPUT(error, "%s is damaged: its model's %s is %" PRId64, s->init, row->key, stored);
+    if ((double)stored > row->max)
+        return BAD_INPUT(error, "%s is damaged: its model's %s is %" PRId64, s->init, row->key, stored);
     if (settings_given(s, size) && *size != stored)
-        return BAD_INPUT(error, "%s %" PRId64 " differs from the %" PRId64 " of the model in %s; leave it out",
+        return BAD_INPUT(error,
+                         "%s %" PRId64 " differs from the %" PRId64 " of the model in %s; leave it out",
                          setting_flag(row).text, *size, stored, s->init);
     *size = stored;
     return true;
@@ -30,7 +33,8 @@ static bool adopt_description(Experiment *e, Settings *s, Error *error) {
     if (!weights_read_description(&c, &e->vocabulary, &e->init, error)) return false;
     const char *tokenizer = e->vocabulary.bytes ? "bytes" : "char";
     if (settings_given(s, s->tokenizer) && strcmp(s->tokenizer, tokenizer) != 0)
-        return BAD_INPUT(error, "--tokenizer %s differs from the %s of the model in %s; leave it out", s->tokenizer, tokenizer, s->init);
+        return BAD_INPUT(error, "--tokenizer %s differs from the %s of the model in %s; leave it out",
+                         s->tokenizer, tokenizer, s->init);
     snprintf(s->tokenizer, sizeof s->tokenizer, "%s", tokenizer);
     if (!settings_given(s, &s->qk_norm)) s->qk_norm = c.qk_norm;
     if (!settings_given(s, &s->attn_scale)) s->attn_scale = c.attn_scale;
@@ -60,8 +64,10 @@ bool experiment_open(Experiment *e, Settings *s, Error *error) {
     if (!dataset_open(&e->data, &e->vocabulary, s, error)) return false;
     if (s->vocab_size == 0) s->vocab_size = e->vocabulary.size;
     if (s->vocab_size < e->vocabulary.size)
-        return BAD_INPUT(error, "--vocab-size %" PRId64 " is below the tokenizer's %" PRId64, s->vocab_size, e->vocabulary.size);
-    e->config = (ModelConfig){s->layers, s->heads, s->width, s->context, s->vocab_size, s->qk_norm, s->attn_scale, s->embed_gain};
+        return BAD_INPUT(error, "--vocab-size %" PRId64 " is below the tokenizer's %" PRId64, s->vocab_size,
+                         e->vocabulary.size);
+    e->config = (ModelConfig){s->layers,     s->heads,   s->width,      s->context,
+                              s->vocab_size, s->qk_norm, s->attn_scale, s->embed_gain};
     make_absolute(s->data);
     if (!*s->init) return true;
     make_absolute(s->init);
@@ -79,9 +85,13 @@ void experiment_announce(const Experiment *e, const Settings *s) {
     const ModelConfig *c = &e->config;
     const int64_t held_out = e->data.tokens.count - e->data.train_count;
     fprintf(stderr, "device  %s\n", e->backend->description);
-    fprintf(stderr, "data    %s: %" PRId64 " tokens to train on, %" PRId64 " held out\n", s->data, e->data.train_count, held_out);
-    fprintf(stderr, "model   %" PRId64 " parameters: %" PRId64 " layers, %" PRId64 " heads, width %" PRId64 ", context %" PRId64 ", vocabulary %" PRId64 "\n",
+    fprintf(stderr, "data    %s: %" PRId64 " tokens to train on, %" PRId64 " held out\n", s->data,
+            e->data.train_count, held_out);
+    fprintf(stderr,
+            "model   %" PRId64 " parameters: %" PRId64 " layers, %" PRId64 " heads, width %" PRId64
+            ", context %" PRId64 ", vocabulary %" PRId64 "\n",
             parameter_total(c), c->layers, c->heads, c->width, c->context, c->vocab);
     if (s->val_fraction > 0 && s->eval_every > 0 && dataset_validation_windows(&e->data) == 0)
-        fprintf(stderr, "note    no validation loss: the held-out text is shorter than one context; raise --val-fraction\n");
+        fprintf(stderr, "note    no validation loss: the held-out text is shorter than one context; raise "
+                        "--val-fraction\n");
 }

@@ -44,7 +44,8 @@ bool file_read(Bytes *bytes, const char *path, size_t limit, const char *limit_t
     FILE *stream = fopen(path, "rb");
     if (!stream) return BAD_INPUT(error, "cannot read %s: %s", path, strerror(errno));
     struct stat info;
-    const size_t expected = fstat(fileno(stream), &info) == 0 && S_ISREG(info.st_mode) ? (size_t)info.st_size : 0;
+    const size_t expected =
+        fstat(fileno(stream), &info) == 0 && S_ISREG(info.st_mode) ? (size_t)info.st_size : 0;
     const bool read = expected > limit || read_stream(bytes, stream, expected, limit);
     const int cause = errno;
     fclose(stream);
@@ -52,7 +53,8 @@ bool file_read(Bytes *bytes, const char *path, size_t limit, const char *limit_t
     free(bytes->data);
     *bytes = (Bytes){0};
     if (read) return BAD_INPUT(error, "%s is larger than the limit of %s", path, limit_text);
-    return FAIL(error, cause == ENOMEM ? STATUS_SYSTEM : STATUS_BAD_INPUT, "cannot read %s: %s", path, strerror(cause));
+    return FAIL(error, cause == ENOMEM ? STATUS_SYSTEM : STATUS_BAD_INPUT, "cannot read %s: %s", path,
+                strerror(cause));
 }
 
 bool write_failed(const char *path, Error *error) {

@@ -23,7 +23,9 @@ bool injection_check(const char *list, Error *error) {
     int64_t first, last;
     for (const char *cursor = *list ? list : NULL; list_next(&cursor, item);)
         if (!has_kind(list) || !parse_steps(&first, &last, item))
-            return BAD_INPUT(error, "--inject: '%.100s' is not " KIND "STEP or " KIND "FIRST-LAST, with steps from 1", item);
+            return BAD_INPUT(
+                error, "--inject: '%.100s' is not " KIND "STEP or " KIND "FIRST-LAST, with steps from 1",
+                item);
     return true;
 }
 

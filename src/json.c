@@ -5,7 +5,8 @@
 #include <string.h>
 
 static bool parse_object(cJSON **json, Bytes bytes, const char *path, Error *error) {
-    if (strlen(bytes.data) != bytes.size) return BAD_INPUT(error, "%s is not UTF-8 text; save it as UTF-8", path);
+    if (strlen(bytes.data) != bytes.size)
+        return BAD_INPUT(error, "%s is not UTF-8 text; save it as UTF-8", path);
     const char *stop = bytes.data;
     *json = cJSON_ParseWithOpts(bytes.data, &stop, true);
     if (cJSON_IsObject(*json)) return true;
@@ -15,8 +16,9 @@ static bool parse_object(cJSON **json, Bytes bytes, const char *path, Error *err
     }
     int line = 1;
     for (const char *c = bytes.data; c < stop; c++) line += *c == '\n';
-    return BAD_INPUT(error, "%s is not valid JSON, at line %d (JSON has no comments, single quotes or trailing commas)",
-                     path, line);
+    return BAD_INPUT(
+        error, "%s is not valid JSON, at line %d (JSON has no comments, single quotes or trailing commas)",
+        path, line);
 }
 
 bool json_read_object(cJSON **json, const char *path, Error *error) {

@@ -15,7 +15,9 @@ static Tensor pass_tensor(const Pass *pass, Tensor t) {
     return t;
 }
 
-static Tensor residual(const Pass *pass, float *data) { return fp32_tensor(data, pass->rows, pass->model->config.width); }
+static Tensor residual(const Pass *pass, float *data) {
+    return fp32_tensor(data, pass->rows, pass->model->config.width);
+}
 
 // Makes the operand from its source, where they differ. The source says how many rows there are.
 static Tensor quantized(const Pass *pass, Tensor source, Tensor operand) {
@@ -55,7 +57,8 @@ static void linear_forward(const Pass *pass, const Linear *l, Epilogue epilogue,
     pass->backend->matmul(pass->backend, &matmul);
 }
 
-// dbias += the sum of grad_output's rows; dweight += input^T . grad_output; out = epilogue(grad_output . weight^T, aux)
+// dbias += the sum of grad_output's rows; dweight += input^T . grad_output; out = epilogue(grad_output .
+// weight^T, aux)
 static void linear_backward(const Pass *pass, const Linear *l, Epilogue epilogue, Tensor out, Tensor aux) {
     Backend *backend = pass->backend;
     const Tensor unquantized = pass_tensor(pass, l->grad_output.source);
@@ -87,7 +90,8 @@ static void linear_backward(const Pass *pass, const Linear *l, Epilogue epilogue
 
 // Every norm feeds one linear layer.
 static LayerNorm layernorm_of(const Pass *pass, const Norm *norm, const Linear *fed) {
-    return (LayerNorm){pass_tensor(pass, fed->input.source), norm->mean, norm->rstd, norm->input, norm->weight, norm->bias};
+    return (LayerNorm){
+        pass_tensor(pass, fed->input.source), norm->mean, norm->rstd, norm->input, norm->weight, norm->bias};
 }
 
 static void norm_forward(const Pass *pass, const Norm *norm, const Linear *fed) {
@@ -97,7 +101,8 @@ static void norm_forward(const Pass *pass, const Norm *norm, const Linear *fed) 
 
 // Goes back through `fed` and its norm into the residual stream's gradient. `earlier` is the layer whose
 // output last joined the stream, and so takes that gradient next; NULL at the embeddings.
-static void norm_and_linear_backward(const Pass *pass, const Norm *norm, const Linear *fed, const Linear *earlier) {
+static void norm_and_linear_backward(const Pass *pass, const Norm *norm, const Linear *fed,
+                                     const Linear *earlier) {
     const Model *m = pass->model;
     linear_backward(pass, fed, EPILOGUE_STORE, fed->grad_input, NONE);
     const bool narrows = earlier && earlier->grad_output.source.data != m->dresidual;
@@ -139,7 +144,8 @@ static void layer_forward(const Pass *pass, const Layer *l, float *out) {
     linear_forward(pass, &l->qkv, EPILOGUE_STORE, qkv, NONE);
     if (pass->model->config.qk_norm) backend->qk_norm_forward(backend, &attention.qkv, &qkv, attention.heads);
     backend->attention_forward(backend, &attention);
-    linear_forward(pass, &l->attn_proj, EPILOGUE_ADD, residual(pass, l->ln_2.input), residual(pass, l->ln_1.input));
+    linear_forward(pass, &l->attn_proj, EPILOGUE_ADD, residual(pass, l->ln_2.input),
+                   residual(pass, l->ln_1.input));
 
     norm_forward(pass, &l->ln_2, &l->fc);
     linear_forward(pass, &l->fc, EPILOGUE_GELU, l->mlp_proj.input.source, l->fc.output);
@@ -152,11 +158,13 @@ static void layer_backward(const Pass *pass, const Layer *l, const Linear *earli
     norm_and_linear_backward(pass, &l->ln_2, &l->fc, &l->attn_proj);
 
     const Attention attention = attention_of(pass, l);
-    const Tensor dout = pass_tensor(pass, l->attn_proj.grad_input), dinput = pass_tensor(pass, l->attn_grad_input);
+    const Tensor dout = pass_tensor(pass, l->attn_proj.grad_input),
+                 dinput = pass_tensor(pass, l->attn_grad_input);
     const Tensor qkv = pass_tensor(pass, l->qkv.output), dqkv = pass_tensor(pass, l->qkv.grad_output.source);
     linear_backward(pass, &l->attn_proj, EPILOGUE_STORE, dout, NONE);
     backend->attention_backward(backend, &dinput, l->grad_scores, &dout, &attention);
-    if (pass->model->config.qk_norm) backend->qk_norm_backward(backend, &dqkv, &dinput, &qkv, attention.heads);
+    if (pass->model->config.qk_norm)
+        backend->qk_norm_backward(backend, &dqkv, &dinput, &qkv, attention.heads);
     norm_and_linear_backward(pass, &l->ln_1, &l->qkv, earlier);
 }
 
@@ -166,7 +174,8 @@ void model_forward(const Pass *pass) {
     const Embedding embedding = embedding_of(pass);
     backend->embed_forward(backend, m->layers[0].ln_1.input, m->wte, m->wpe, &embedding);
     for (int64_t i = 0; i < m->config.layers; i++)
-        layer_forward(pass, &m->layers[i], i + 1 < m->config.layers ? m->layers[i + 1].ln_1.input : m->ln_f.input);
+        layer_forward(pass, &m->layers[i],
+                      i + 1 < m->config.layers ? m->layers[i + 1].ln_1.input : m->ln_f.input);
     norm_forward(pass, &m->ln_f, &m->head);
     linear_forward(pass, &m->head, EPILOGUE_STORE, m->head.output, NONE);
 

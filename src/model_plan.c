@@ -46,7 +46,8 @@ static Cast counted_cast(Planner *p, Format format, const char *role, int64_t sc
     const int64_t index = p->site_count++;
     if (!placing(p)) return (Cast){format, NULL};
     SiteState *site = &p->model->state.sites[index];
-    const SiteState initial = {.of_gradient = strncmp(role, "grad_", 5) == 0, .scale_index = (int32_t)scale_index};
+    const SiteState initial = {.of_gradient = strncmp(role, "grad_", 5) == 0,
+                               .scale_index = (int32_t)scale_index};
     p->backend->upload(p->backend, site, &initial, sizeof initial);
     return (Cast){format, &site->counts};
 }
@@ -62,7 +63,8 @@ static Tensor plan_tensor(Planner *p, Cast cast, int64_t rows, int64_t cols, Sha
     return (Tensor){p->shared[kind], rows, cols, cast, NULL};
 }
 
-static Tensor plan_activation(Planner *p, const char *prefix, const char *role, int64_t cols, SharedKind kind) {
+static Tensor plan_activation(Planner *p, const char *prefix, const char *role, int64_t cols,
+                              SharedKind kind) {
     return plan_tensor(p, plan_cast(p, prefix, role), p->model->max_rows, cols, kind);
 }
 
@@ -72,11 +74,13 @@ static Tensor plan_unstored(Planner *p, const char *prefix, const char *role, in
 }
 
 // Adds the quantized copy, where the recipe scales the site.
-static MatmulInput plan_operand(Planner *p, Tensor source, const char *prefix, const char *role, SharedKind kind) {
+static MatmulInput plan_operand(Planner *p, Tensor source, const char *prefix, const char *role,
+                                SharedKind kind) {
     const SiteFormats formats = formats_at(p, prefix, role);
     if (formats.scaling == SCALING_NONE) return (MatmulInput){source, source};
     const int64_t index = p->scale_count++;
-    Tensor operand = plan_tensor(p, counted_cast(p, formats.operand, role, index), source.rows, source.cols, kind);
+    Tensor operand =
+        plan_tensor(p, counted_cast(p, formats.operand, role, index), source.rows, source.cols, kind);
     if (placing(p)) {
         operand.scale = &p->model->state.scales[index];
         const DelayedScale initial = {.dequantize = 1, .format = formats.operand};
@@ -98,8 +102,10 @@ static MatmulInput plan_cast_parameter(Planner *p, const char *role, float **gra
     const Tensor master = next_parameter(p, gradient);
     const char *prefix = p->parameter.prefix;
     const SiteFormats formats = formats_at(p, prefix, role);
-    if (formats.scaling != SCALING_NONE || formats.stored == FORMAT_FP32) return plan_operand(p, master, prefix, role, PRIVATE);
-    return (MatmulInput){master, plan_tensor(p, plan_cast(p, prefix, role), master.rows, master.cols, PRIVATE)};
+    if (formats.scaling != SCALING_NONE || formats.stored == FORMAT_FP32)
+        return plan_operand(p, master, prefix, role, PRIVATE);
+    return (MatmulInput){master,
+                         plan_tensor(p, plan_cast(p, prefix, role), master.rows, master.cols, PRIVATE)};
 }
 
 static Norm plan_norm(Planner *p) {
@@ -115,17 +121,19 @@ static Norm plan_norm(Planner *p) {
 
 // How a linear layer is wired in.
 enum {
-    KEEPS_INPUT = 1 << 0,    // something else reads its input in the backward pass
-    AFTER_GELU = 1 << 1,     // its input gradient goes straight through GELU's derivative
-    ENDS_BRANCH = 1 << 2,    // its output is added to the residual stream
+    KEEPS_INPUT = 1 << 0, // something else reads its input in the backward pass
+    AFTER_GELU = 1 << 1,  // its input gradient goes straight through GELU's derivative
+    ENDS_BRANCH = 1 << 2, // its output is added to the residual stream
     MAKES_LOGITS = 1 << 3,
 };
 
 static Tensor plan_grad_output(Planner *p, const char *prefix, const Tensor *output, unsigned wiring) {
     const Cast cast = plan_cast(p, prefix, "grad_output");
     const int64_t rows = output->rows, cols = output->cols;
-    if ((wiring & ENDS_BRANCH) && cast.format == FORMAT_FP32) return fp32_tensor(p->model->dresidual, rows, cols);
-    if ((wiring & MAKES_LOGITS) && cast.format == output->cast.format) return (Tensor){output->data, rows, cols, cast, NULL};
+    if ((wiring & ENDS_BRANCH) && cast.format == FORMAT_FP32)
+        return fp32_tensor(p->model->dresidual, rows, cols);
+    if ((wiring & MAKES_LOGITS) && cast.format == output->cast.format)
+        return (Tensor){output->data, rows, cols, cast, NULL};
     return plan_tensor(p, cast, rows, cols, wiring & ENDS_BRANCH ? SHARED_GRAD_BRANCH : SHARED_GRAD_WIDE);
 }
 
@@ -136,12 +144,15 @@ static Linear plan_linear(Planner *p, unsigned wiring) {
     const char *prefix = p->parameter.prefix;
     const int64_t in = p->parameter.fan_in, out = p->parameter.cols;
 
-    const bool input_is_brief = formats_at(p, prefix, "input").scaling != SCALING_NONE && !(wiring & KEEPS_INPUT);
+    const bool input_is_brief =
+        formats_at(p, prefix, "input").scaling != SCALING_NONE && !(wiring & KEEPS_INPUT);
     const Tensor input = plan_activation(p, prefix, "input", in, input_is_brief ? SHARED_INPUT : PRIVATE);
     l.input = plan_operand(p, input, prefix, "input", PRIVATE);
-    l.output = wiring & ENDS_BRANCH ? plan_unstored(p, prefix, "output", out) : plan_activation(p, prefix, "output", out, PRIVATE);
+    l.output = wiring & ENDS_BRANCH ? plan_unstored(p, prefix, "output", out)
+                                    : plan_activation(p, prefix, "output", out, PRIVATE);
 
-    l.grad_output = plan_operand(p, plan_grad_output(p, prefix, &l.output, wiring), prefix, "grad_output", SHARED_GRAD_OPERAND);
+    l.grad_output = plan_operand(p, plan_grad_output(p, prefix, &l.output, wiring), prefix, "grad_output",
+                                 SHARED_GRAD_OPERAND);
     l.grad_input = wiring & AFTER_GELU ? plan_unstored(p, prefix, "grad_input", in)
                                        : plan_activation(p, prefix, "grad_input", in, SHARED_GRAD_INPUT);
     l.grad_weight = plan_cast(p, prefix, "grad_weight");
@@ -191,7 +202,8 @@ static void plan_common(Planner *p) {
     m->weights = ARENA_ARRAY(p->arena, float, m->parameter_count);
     m->gradients = ARENA_ARRAY(p->arena, float, m->parameter_count);
     m->dresidual = ARENA_ARRAY(p->arena, float, saturating_multiply(m->max_rows, m->config.width));
-    for (int kind = 0; kind < SHARED_KINDS; kind++) p->shared[kind] = arena_take(p->arena, m->shared_bytes[kind], 1);
+    for (int kind = 0; kind < SHARED_KINDS; kind++)
+        p->shared[kind] = arena_take(p->arena, m->shared_bytes[kind], 1);
 }
 
 void model_plan(Model *model, Arena *arena, Backend *backend) {

@@ -15,14 +15,19 @@ typedef struct {
     int fan_in;
 } Row;
 
-#define NORM(prefix) {prefix, "weight", VECTOR, 1, INIT_ONE, 1}, {prefix, "bias", VECTOR, 1, INIT_ZERO, 1}
-#define LINEAR(prefix, in, out) {prefix, "weight", in, out, INIT_UNIFORM, in}, {prefix, "bias", VECTOR, out, INIT_UNIFORM, in}
+#define NORM(prefix)                                                                                         \
+    {prefix, "weight", VECTOR, 1, INIT_ONE, 1}, { prefix, "bias", VECTOR, 1, INIT_ZERO, 1 }
+#define LINEAR(prefix, in, out)                                                                              \
+    {prefix, "weight", in, out, INIT_UNIFORM, in}, { prefix, "bias", VECTOR, out, INIT_UNIFORM, in }
 
 // Hugging Face GPT-2's names and layouts.
-static const Row EMBEDDINGS[] = {{"wte", "weight", VOCAB, 1, INIT_NORMAL, 1}, {"wpe", "weight", CONTEXT, 1, INIT_NORMAL, 1}};
+static const Row EMBEDDINGS[] = {{"wte", "weight", VOCAB, 1, INIT_NORMAL, 1},
+                                 {"wpe", "weight", CONTEXT, 1, INIT_NORMAL, 1}};
 static const Row BLOCK[] = {NORM("ln_1"), LINEAR("attn.c_attn", 1, 3), LINEAR("attn.c_proj", 1, 1),
                             NORM("ln_2"), LINEAR("mlp.c_fc", 1, 4),    LINEAR("mlp.c_proj", 4, 1)};
-static const Row HEAD[] = {NORM("ln_f"), {"lm_head", "weight", VOCAB, 1, INIT_UNIFORM, 1}, {"lm_head", "bias", VECTOR, VOCAB, INIT_UNIFORM, 1}};
+static const Row HEAD[] = {NORM("ln_f"),
+                           {"lm_head", "weight", VOCAB, 1, INIT_UNIFORM, 1},
+                           {"lm_head", "bias", VECTOR, VOCAB, INIT_UNIFORM, 1}};
 
 #define LENGTH(array) ((int64_t)(sizeof(array) / sizeof *(array)))
 
@@ -31,9 +36,12 @@ static int64_t size_of(int size, const ModelConfig *c) {
 }
 
 bool parameter_next(Parameter *p, const ModelConfig *config) {
-    const int64_t in_blocks = p->number - LENGTH(EMBEDDINGS), in_head = in_blocks - config->layers * LENGTH(BLOCK);
+    const int64_t in_blocks = p->number - LENGTH(EMBEDDINGS),
+                  in_head = in_blocks - config->layers * LENGTH(BLOCK);
     if (in_head >= LENGTH(HEAD)) return false;
-    const Row *row = in_blocks < 0 ? &EMBEDDINGS[p->number] : in_head < 0 ? &BLOCK[in_blocks % LENGTH(BLOCK)] : &HEAD[in_head];
+    const Row *row = in_blocks < 0 ? &EMBEDDINGS[p->number]
+                     : in_head < 0 ? &BLOCK[in_blocks % LENGTH(BLOCK)]
+                                   : &HEAD[in_head];
     *p = (Parameter){
         .number = p->number + 1,
         .rank = row->rows == VECTOR ? 1 : 2,

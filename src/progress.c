@@ -9,7 +9,9 @@
 
 Progress progress_begin(const char *label, int64_t steps, int64_t steps_after) {
     const char *term = getenv("TERM");
-    Progress p = {.steps = steps, .steps_after = steps_after, .terminal = isatty(STDERR_FILENO) && !(term && strcmp(term, "dumb") == 0)};
+    Progress p = {.steps = steps,
+                  .steps_after = steps_after,
+                  .terminal = isatty(STDERR_FILENO) && !(term && strcmp(term, "dumb") == 0)};
     snprintf(p.label, sizeof p.label, "%s", label);
     p.started = p.last_shown = seconds_now();
     return p;
@@ -22,8 +24,9 @@ static void draw_bar(const Progress *p, const StepReport *report, double now) {
     const double steps_left = (double)(p->steps - report->step) + (double)p->steps_after;
     const double left = ceil((now - p->started) / (double)report->step * steps_left);
     char line[256];
-    snprintf(line, sizeof line, "%s [%.*s%.*s] %" PRId64 "/%" PRId64 " loss %.3f, %.0f:%02.0f left", p->label, filled, FULL,
-             width - filled, EMPTY, report->step, p->steps, report->loss, floor(left / 60), fmod(left, 60));
+    snprintf(line, sizeof line, "%s [%.*s%.*s] %" PRId64 "/%" PRId64 " loss %.3f, %.0f:%02.0f left", p->label,
+             filled, FULL, width - filled, EMPTY, report->step, p->steps, report->loss, floor(left / 60),
+             fmod(left, 60));
     struct winsize size;
     const int columns = ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
     fprintf(stderr, CLEAR_LINE "%.*s", columns - 1, line);
@@ -34,10 +37,12 @@ static void print_line(const Progress *p, const StepReport *report) {
     char more[128] = "";
     int used = report->evaluated ? snprintf(more, sizeof more, "  val %.4f", report->val_loss) : 0;
     if (r->skipped)
-        snprintf(more + used, sizeof more - (size_t)used, "  skipped: %" PRIu64 " inf, %" PRIu64 " NaN, scale %.10g", r->gradients.infinities,
+        snprintf(more + used, sizeof more - (size_t)used,
+                 "  skipped: %" PRIu64 " inf, %" PRIu64 " NaN, scale %.10g", r->gradients.infinities,
                  r->gradients.nans, r->loss_scale);
-    fprintf(stderr, "%s%s step %" PRId64 "/%" PRId64 "  loss %.4f  zeros %.1f%%%s\n", p->terminal ? CLEAR_LINE : "", p->label,
-            report->step, p->steps, report->loss, 100 * report->zero_grad_fraction, more);
+    fprintf(stderr, "%s%s step %" PRId64 "/%" PRId64 "  loss %.4f  zeros %.1f%%%s\n",
+            p->terminal ? CLEAR_LINE : "", p->label, report->step, p->steps, report->loss,
+            100 * report->zero_grad_fraction, more);
 }
 
 void progress_show(Progress *p, const StepReport *report) {

@@ -10,10 +10,12 @@ typedef struct {
     char cells[COLUMNS][40];
 } Row;
 
-static const Row HEADINGS = {{"recipe", "shrink", "seed", "loss", "val loss", "gap", "zero grads", "NaNs", "skipped", "scale", "tokens/s", "verdict"}};
+static const Row HEADINGS = {{"recipe", "shrink", "seed", "loss", "val loss", "gap", "zero grads", "NaNs",
+                              "skipped", "scale", "tokens/s", "verdict"}};
 
 #define SET(column, ...) snprintf(row.cells[column], sizeof row.cells[column], __VA_ARGS__)
-#define SET_FIGURE(column, format, value) (isfinite(value) ? SET(column, fabs(value) < 1e9 ? (format) : "%.3g", value) : SET(column, "-"))
+#define SET_FIGURE(column, format, value)                                                                    \
+    (isfinite(value) ? SET(column, fabs(value) < 1e9 ? (format) : "%.3g", value) : SET(column, "-"))
 
 static Row row_of(const RunSummary *run, const Judgement *judgement) {
     Row row = {0};
@@ -46,7 +48,10 @@ static void print_row(const Row *row, const int *widths, const char *colour) {
 }
 
 void results_table_print(const RunSummary *runs, const Judgement *judgements, int count) {
-    static const char *const COLOURS[] = {[VERDICT_OK] = "\033[32m", [VERDICT_WORSE] = "\033[1;33m", [VERDICT_DIVERGED] = "\033[1;31m", [VERDICT_UNCLEAR] = ""};
+    static const char *const COLOURS[] = {[VERDICT_OK] = "\033[32m",
+                                          [VERDICT_WORSE] = "\033[1;33m",
+                                          [VERDICT_DIVERGED] = "\033[1;31m",
+                                          [VERDICT_UNCLEAR] = ""};
     const bool coloured = judgements && isatty(STDOUT_FILENO) && !getenv("NO_COLOR");
     int widths[COLUMNS] = {0};
     bool several_seeds = false;
@@ -54,14 +59,16 @@ void results_table_print(const RunSummary *runs, const Judgement *judgements, in
         const Row row = row_of(&runs[i], judgements ? &judgements[i] : NULL);
         for (int c = 0; c < COLUMNS; c++)
             if (*row.cells[c])
-                widths[c] = (int)max_i64(widths[c], max_i64((int64_t)strlen(row.cells[c]), (int64_t)strlen(HEADINGS.cells[c])));
+                widths[c] = (int)max_i64(
+                    widths[c], max_i64((int64_t)strlen(row.cells[c]), (int64_t)strlen(HEADINGS.cells[c])));
         several_seeds |= runs[i].seed != runs[0].seed;
     }
     if (!several_seeds) widths[SEED] = 0;
 
     print_row(&HEADINGS, widths, "");
     for (int i = 0; i < count; i++) {
-        if (i > 0 && (runs[i].loss_shrink != runs[i - 1].loss_shrink || runs[i].seed != runs[i - 1].seed)) putchar('\n');
+        if (i > 0 && (runs[i].loss_shrink != runs[i - 1].loss_shrink || runs[i].seed != runs[i - 1].seed))
+            putchar('\n');
         const Row row = row_of(&runs[i], judgements ? &judgements[i] : NULL);
         print_row(&row, widths, coloured ? COLOURS[judgements[i].verdict] : "");
     }

@@ -16,8 +16,8 @@ typedef bool (*TrainingLoop)(Run *, Error *);
 
 // Runs `loop` in summary->dir, and leaves the log, the weights and run.json there, however the loop ends.
 // `steps_after` counts the steps of the runs that will follow this one.
-bool run_execute(RunSummary *, TrainingLoop loop, const Experiment *, const Settings *, const Recipe *, const char *label,
-                 int64_t steps_after, Error *);
+bool run_execute(RunSummary *, TrainingLoop loop, const Experiment *, const Settings *, const Recipe *,
+                 const char *label, int64_t steps_after, Error *);
 
 // Sends a step to the log, the summary and the progress display.
 bool run_report(Run *, const StepReport *, Error *);

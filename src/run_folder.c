@@ -14,7 +14,8 @@ enum { RESULT_COUNT = sizeof RESULTS / sizeof *RESULTS };
 
 static bool cannot_create(const char *path, Error *error) {
     const bool bad_path = errno == ENOTDIR || errno == ENAMETOOLONG || errno == EEXIST;
-    return FAIL(error, bad_path ? STATUS_BAD_INPUT : STATUS_SYSTEM, "cannot create the folder %s: %s", path, strerror(errno));
+    return FAIL(error, bad_path ? STATUS_BAD_INPUT : STATUS_SYSTEM, "cannot create the folder %s: %s", path,
+                strerror(errno));
 }
 
 // As mkdir -p.
@@ -56,7 +57,8 @@ static bool remove_results(const char *folder, const Experiment *e, Error *error
     return true;
 }
 
-// A comparison's runs are in folders that it named itself. Left behind, they would be plotted with the new ones.
+// A comparison's runs are in folders that it named itself. Left behind, they would be plotted with the new
+// ones.
 static bool remove_compared_runs(const char *folder, const Experiment *e, Error *error) {
     DIR *listing = opendir(folder);
     if (!listing) return write_failed(folder, error);
@@ -75,21 +77,25 @@ static bool reuse_folder(const char *folder, bool overwrite, const Experiment *e
     if (!make_folders(folder, error)) return false;
     for (int i = 0; i < RESULT_COUNT && !overwrite; i++)
         if (path_exists(path_join(folder, RESULTS[i]).text))
-            return BAD_INPUT(error, "%s already holds a run (%s); choose another --out, or pass --overwrite", folder, RESULTS[i]);
-    if (path_exists(path_join(folder, COMPARE_FILE).text) && !remove_compared_runs(folder, e, error)) return false;
+            return BAD_INPUT(error, "%s already holds a run (%s); choose another --out, or pass --overwrite",
+                             folder, RESULTS[i]);
+    if (path_exists(path_join(folder, COMPARE_FILE).text) && !remove_compared_runs(folder, e, error))
+        return false;
     return remove_results(folder, e, error);
 }
 
 bool folder_claim(Path *folder, const Settings *s, const Experiment *e, const char *label, Error *error) {
     snprintf(folder->text, PATH_SIZE, "%s", s->out);
-    if (!(*s->out ? reuse_folder(s->out, s->overwrite, e, error) : make_new_folder(folder, label, error))) return false;
+    if (!(*s->out ? reuse_folder(s->out, s->overwrite, e, error) : make_new_folder(folder, label, error)))
+        return false;
     *folder = path_absolute(folder->text);
     return true;
 }
 
-bool folder_write_run(const RunSummary *run, const Experiment *e, const Settings *s, bool loss_scaler, const Error *ending,
-                      Error *error) {
-    cJSON *json = settings_to_json(s, COMMAND_TRAIN, loss_scaler), *about = cJSON_AddObjectToObject(json, "about");
+bool folder_write_run(const RunSummary *run, const Experiment *e, const Settings *s, bool loss_scaler,
+                      const Error *ending, Error *error) {
+    cJSON *json = settings_to_json(s, COMMAND_TRAIN, loss_scaler),
+          *about = cJSON_AddObjectToObject(json, "about");
     cJSON_AddStringToObject(about, "version", AMPC_VERSION);
     cJSON_AddStringToObject(about, "data_sha256", e->data.sha256);
     cJSON_AddStringToObject(about, "device", e->backend->device);

@@ -18,4 +18,5 @@
 bool folder_claim(Path *, const Settings *, const Experiment *, const char *label, Error *);
 
 // Writes run.json. `ending` is NULL while the run goes on.
-bool folder_write_run(const RunSummary *, const Experiment *, const Settings *, bool loss_scaler, const Error *ending, Error *);
+bool folder_write_run(const RunSummary *, const Experiment *, const Settings *, bool loss_scaler,
+                      const Error *ending, Error *);

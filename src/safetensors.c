@@ -8,7 +8,8 @@
 
 enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000 };
 
-#define DAMAGED(file, error, format, ...) BAD_INPUT(error, "%s is damaged or not a safetensors file: " format, (file)->path.text, __VA_ARGS__)
+#define DAMAGED(file, error, format, ...)                                                                    \
+    BAD_INPUT(error, "%s is damaged or not a safetensors file: " format, (file)->path.text, __VA_ARGS__)
 
 static bool map_file(Safetensors *file, const char *path, Error *error) {
     const int descriptor = open(path, O_RDONLY);
@@ -27,16 +28,19 @@ static bool map_file(Safetensors *file, const char *path, Error *error) {
 static bool check_extents(const Safetensors *file, Error *error) {
     uint64_t covered = 0;
     const cJSON *entry;
-    cJSON_ArrayForEach(entry, file->header) {
+    cJSON_ArrayForEach (entry, file->header) {
         if (strcmp(entry->string, "__metadata__") == 0) continue;
         const cJSON *offsets = cJSON_GetObjectItemCaseSensitive(entry, "data_offsets");
-        const int64_t begin = json_count(cJSON_GetArrayItem(offsets, 0)), end = json_count(cJSON_GetArrayItem(offsets, 1));
-        if (begin < 0 || end < begin) return DAMAGED(file, error, "tensor %.100s has no valid offsets", entry->string);
+        const int64_t begin = json_count(cJSON_GetArrayItem(offsets, 0)),
+                      end = json_count(cJSON_GetArrayItem(offsets, 1));
+        if (begin < 0 || end < begin)
+            return DAMAGED(file, error, "tensor %.100s has no valid offsets", entry->string);
         if ((uint64_t)end > file->data_size)
             return DAMAGED(file, error, "it is truncated: tensor %.100s runs past its end", entry->string);
         covered += (uint64_t)(end - begin);
     }
-    return covered == file->data_size || DAMAGED(file, error, "its tensors do not add up to its %zu bytes of data", file->data_size);
+    return covered == file->data_size ||
+           DAMAGED(file, error, "its tensors do not add up to its %zu bytes of data", file->data_size);
 }
 
 bool safetensors_open(Safetensors *file, const char *path, Error *error) {
@@ -87,9 +91,11 @@ bool safetensors_find(StoredTensor *tensor, const Safetensors *file, const char 
         return BAD_INPUT(error, "%s: tensor %s is neither a vector nor a matrix", file->path.text, name);
 
     const cJSON *offsets = cJSON_GetObjectItemCaseSensitive(entry, "data_offsets");
-    const int64_t begin = json_count(cJSON_GetArrayItem(offsets, 0)), end = json_count(cJSON_GetArrayItem(offsets, 1));
+    const int64_t begin = json_count(cJSON_GetArrayItem(offsets, 0)),
+                  end = json_count(cJSON_GetArrayItem(offsets, 1));
     int64_t bytes;
-    if (__builtin_mul_overflow(tensor->rows, tensor->cols * format_bytes(tensor->format), &bytes) || bytes != end - begin)
+    if (__builtin_mul_overflow(tensor->rows, tensor->cols * format_bytes(tensor->format), &bytes) ||
+        bytes != end - begin)
         return DAMAGED(file, error, "the shape of tensor %s does not match its size", name);
     tensor->data = file->data + begin;
     return true;
@@ -112,7 +118,8 @@ void stored_tensor_read(float *values, const StoredTensor *tensor, int64_t first
     }
 }
 
-void safetensors_describe(cJSON *header, int64_t *offset, const char *name, int rank, int64_t rows, int64_t cols) {
+void safetensors_describe(cJSON *header, int64_t *offset, const char *name, int rank, int64_t rows,
+                          int64_t cols) {
     const int64_t end = *offset + rows * cols * 4;
     const double shape[] = {(double)rows, (double)cols}, offsets[] = {(double)*offset, (double)end};
     cJSON *entry = cJSON_AddObjectToObject(header, name);
@@ -125,7 +132,8 @@ void safetensors_describe(cJSON *header, int64_t *offset, const char *name, int 
 bool safetensors_write_header(FILE *stream, cJSON *header) {
     char *text = cJSON_PrintUnformatted(header);
     const uint64_t length = text ? (uint64_t)round_up((int64_t)strlen(text), 8) : 0; // spaces align the data
-    const bool written = text && fwrite(&length, LENGTH_BYTES, 1, stream) == 1 && fprintf(stream, "%-*s", (int)length, text) >= 0;
+    const bool written = text && fwrite(&length, LENGTH_BYTES, 1, stream) == 1 &&
+                         fprintf(stream, "%-*s", (int)length, text) >= 0;
     cJSON_free(text);
     cJSON_Delete(header);
     return written;

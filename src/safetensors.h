@@ -4,7 +4,8 @@
 #include "kernels/numerics/format.h"
 #include "src/json.h"
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read and written in the machine's byte order");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+               "files are read and written in the machine's byte order");
 
 typedef struct {
     Path path;
@@ -34,6 +35,7 @@ const char *safetensors_metadata(const Safetensors *, const char *key);
 void stored_tensor_read(float *values, const StoredTensor *, int64_t first, int64_t count);
 
 // Adds an fp32 tensor to a header, at `*offset` bytes into the data, and moves the offset past it.
-void safetensors_describe(cJSON *header, int64_t *offset, const char *name, int rank, int64_t rows, int64_t cols);
+void safetensors_describe(cJSON *header, int64_t *offset, const char *name, int rank, int64_t rows,
+                          int64_t cols);
 // Writes all that comes before the data, and deletes the header.
 bool safetensors_write_header(FILE *, cJSON *header);

@@ -18,10 +18,11 @@ static bool check_all_have_effect(const Settings *settings, bool loss_scaler, Er
         const Source source = settings->sources[s - SETTINGS];
         if (source == FROM_DEFAULT) continue;
         if ((s->traits & NEEDS_SCALER) && !loss_scaler)
-            return BAD_INPUT(error, "%s%s needs a recipe with a loss scaler, such as fp16_scaler", setting_flag(s).text,
-                             source == FROM_FILE ? ", set in the config file," : "");
+            return BAD_INPUT(error, "%s%s needs a recipe with a loss scaler, such as fp16_scaler",
+                             setting_flag(s).text, source == FROM_FILE ? ", set in the config file," : "");
         // A flag that turns a file's cosine off takes the file's settings for it along.
-        if ((s->traits & NEEDS_COSINE) && !is_cosine(settings) && source >= settings_source(settings, settings->schedule))
+        if ((s->traits & NEEDS_COSINE) && !is_cosine(settings) &&
+            source >= settings_source(settings, settings->schedule))
             return BAD_INPUT(error, "%s needs --schedule cosine", setting_flag(s).text);
     }
     return true;
@@ -31,9 +32,11 @@ bool settings_resolve(Settings *s, bool loss_scaler, Error *error) {
     if (!check_all_have_effect(s, loss_scaler, error) || !injection_check(s->inject, error)) return false;
     if (!settings_given(s, &s->decay_steps)) s->decay_steps = s->steps;
     if (!settings_given(s, &s->min_lr)) s->min_lr = s->lr / 10;
-    if (is_cosine(s) && s->min_lr > s->lr) return BAD_INPUT(error, "--min-lr %g is above --lr %g", s->min_lr, s->lr);
+    if (is_cosine(s) && s->min_lr > s->lr)
+        return BAD_INPUT(error, "--min-lr %g is above --lr %g", s->min_lr, s->lr);
     if (s->grad_accum > s->batch)
-        return BAD_INPUT(error, "--grad-accum %" PRId64 " is more parts than the %" PRId64 " sequences of --batch",
+        return BAD_INPUT(error,
+                         "--grad-accum %" PRId64 " is more parts than the %" PRId64 " sequences of --batch",
                          s->grad_accum, s->batch);
     return true;
 }
@@ -60,6 +63,7 @@ cJSON *settings_to_json(const Settings *settings, Command command, bool loss_sca
                               (loss_scaler ? 0 : NEEDS_SCALER) | (is_cosine(settings) ? 0 : NEEDS_COSINE);
     cJSON *json = cJSON_CreateObject();
     for (const Setting *s = SETTINGS; s < SETTINGS + SETTING_COUNT; s++)
-        if (!(s->traits & left_out)) cJSON_AddItemToObject(json, s->key, value_to_json(s, (const char *)settings + s->offset));
+        if (!(s->traits & left_out))
+            cJSON_AddItemToObject(json, s->key, value_to_json(s, (const char *)settings + s->offset));
     return json;
 }

@@ -22,12 +22,13 @@ static void *member_of(Settings *settings, const Setting *s) { return (char *)se
 static bool set_number(Settings *settings, const Setting *s, double value, const char *where, Error *error) {
     const bool above = s->traits & ABOVE_MIN, below = s->traits & BELOW_MAX;
     if (!((above ? value > s->min : value >= s->min) && (below ? value < s->max : value <= s->max)))
-        return BAD_INPUT(error, "%s must be %s %.15g and %s %.15g, not %.15g", where, above ? "above" : "at least",
-                         s->min, below ? "below" : "at most", s->max, value);
+        return BAD_INPUT(error, "%s must be %s %.15g and %s %.15g, not %.15g", where,
+                         above ? "above" : "at least", s->min, below ? "below" : "at most", s->max, value);
     if (s->kind == KIND_NUMBER) {
         *(double *)member_of(settings, s) = value;
     } else {
-        if (value != floor(value)) return BAD_INPUT(error, "%s must be a whole number, not %.15g", where, value);
+        if (value != floor(value))
+            return BAD_INPUT(error, "%s must be a whole number, not %.15g", where, value);
         *(int64_t *)member_of(settings, s) = (int64_t)value;
     }
     return true;
@@ -45,7 +46,8 @@ static bool set_choice(char *member, const Setting *s, const char *text, const c
     return BAD_INPUT(error, "%s must be one of %s, not '%s'", where, s->value, text);
 }
 
-static bool set_from_text(Settings *settings, const Setting *s, const char *text, const char *where, Error *error) {
+static bool set_from_text(Settings *settings, const Setting *s, const char *text, const char *where,
+                          Error *error) {
     switch (s->kind) {
     case KIND_INTEGER:
     case KIND_NUMBER: {
@@ -89,7 +91,8 @@ static size_t edit_distance(const char *typed, const char *key) {
 
 // The cost of a name's difference, relative to its length: short names are not near everything.
 static double distance(const char *typed, const char *key) {
-    const bool contained = strlen(typed) >= 3 && (strstr(key, typed) || (strlen(key) >= 4 && strstr(typed, key)));
+    const bool contained =
+        strlen(typed) >= 3 && (strstr(key, typed) || (strlen(key) >= 4 && strstr(typed, key)));
     return (double)edit_distance(typed, key) / (double)(strlen(typed) + strlen(key)) / (contained ? 2 : 1);
 }
 
@@ -105,10 +108,11 @@ static bool check_command(const Setting *s, Command command, const char *where, 
 }
 
 // A JSON array of names or numbers is the list that a flag spells with commas.
-static bool set_from_array(Settings *settings, const Setting *s, const cJSON *array, const char *where, Error *error) {
+static bool set_from_array(Settings *settings, const Setting *s, const cJSON *array, const char *where,
+                           Error *error) {
     char list[sizeof(Text) + 1] = ""; // one more than fits, so that too long a list is refused as such
     const cJSON *item;
-    cJSON_ArrayForEach(item, array) {
+    cJSON_ArrayForEach (item, array) {
         const size_t used = strlen(list);
         if (cJSON_IsString(item))
             snprintf(list + used, sizeof list - used, "%s%s", used ? "," : "", item->valuestring);
@@ -120,7 +124,8 @@ static bool set_from_array(Settings *settings, const Setting *s, const cJSON *ar
     return set_from_text(settings, s, list, where, error);
 }
 
-static bool set_from_json(Settings *settings, const Setting *s, const cJSON *value, const char *where, Error *error) {
+static bool set_from_json(Settings *settings, const Setting *s, const cJSON *value, const char *where,
+                          Error *error) {
     if (s->kind == KIND_BOOLEAN) {
         if (!cJSON_IsBool(value)) return BAD_INPUT(error, "%s must be true or false", where);
         return set_from_text(settings, s, cJSON_IsTrue(value) ? "on" : "off", where, error);
@@ -131,22 +136,27 @@ static bool set_from_json(Settings *settings, const Setting *s, const cJSON *val
     }
     if (s->kind == KIND_LIST && cJSON_IsArray(value)) return set_from_array(settings, s, value, where, error);
     if (!cJSON_IsString(value))
-        return BAD_INPUT(error, "%s must be %s", where, s->kind == KIND_LIST ? "a list or a string" : "a string");
+        return BAD_INPUT(error, "%s must be %s", where,
+                         s->kind == KIND_LIST ? "a list or a string" : "a string");
     return set_from_text(settings, s, value->valuestring, where, error);
 }
 
-static bool apply_config(Settings *settings, Command command, const cJSON *config, const char *path, Error *error) {
+static bool apply_config(Settings *settings, Command command, const cJSON *config, const char *path,
+                         Error *error) {
     const cJSON *value;
-    cJSON_ArrayForEach(value, config) {
+    cJSON_ArrayForEach (value, config) {
         if (strcmp(value->string, "about") == 0) continue;
         const Setting *s = nearest_setting(value->string);
         if (strcmp(s->key, value->string) != 0)
-            return BAD_INPUT(error, "%s: unknown key \"%.100s\"; did you mean \"%s\"?", path, value->string, s->key);
+            return BAD_INPUT(error, "%s: unknown key \"%.100s\"; did you mean \"%s\"?", path, value->string,
+                             s->key);
         char where[PATH_SIZE];
         snprintf(where, sizeof where, "%s: \"%s\"", path, s->key);
-        if (cJSON_GetObjectItemCaseSensitive(config, s->key) != value) return BAD_INPUT(error, "%s appears twice", where);
+        if (cJSON_GetObjectItemCaseSensitive(config, s->key) != value)
+            return BAD_INPUT(error, "%s appears twice", where);
         if (cJSON_IsNull(value)) continue;
-        if (!check_command(s, command, where, error) || !set_from_json(settings, s, value, where, error)) return false;
+        if (!check_command(s, command, where, error) || !set_from_json(settings, s, value, where, error))
+            return false;
         settings->sources[s - SETTINGS] = FROM_FILE;
     }
     return true;
@@ -171,12 +181,14 @@ static bool find_flag(Argument *argument, const char *name, Error *error) {
     if (strcmp(name, "--config") == 0) return true;
     for (const Setting *s = SETTINGS; s < SETTINGS + SETTING_COUNT; s++) {
         const Flag flag = setting_flag(s);
-        const bool negated = s->kind == KIND_BOOLEAN && strncmp(name, "--no-", 5) == 0 && strcmp(name + 4, flag.text + 1) == 0;
+        const bool negated =
+            s->kind == KIND_BOOLEAN && strncmp(name, "--no-", 5) == 0 && strcmp(name + 4, flag.text + 1) == 0;
         if (!negated && strcmp(name, flag.text) != 0) continue;
         *argument = (Argument){s, s->kind != KIND_BOOLEAN ? NULL : negated ? "off" : "on"};
         return true;
     }
-    if (name[0] != '-') return BAD_INPUT(error, "unexpected argument '%s'; flags start with --, see --help", name);
+    if (name[0] != '-')
+        return BAD_INPUT(error, "unexpected argument '%s'; flags start with --, see --help", name);
     const char *typed = name + strspn(name, "-");
     const bool negated = strncmp(typed, "no-", 3) == 0;
     const Setting *nearest = nearest_setting(negated ? typed + 3 : typed);
@@ -192,8 +204,10 @@ static bool next_argument(Argument *argument, char ***rest, Error *error) {
     char name[128];
     snprintf(name, sizeof name, "%.*s", (int)strcspn(word, "="), word);
     if (!find_flag(argument, name, error)) return false;
-    if (argument->value) return !equals || BAD_INPUT(error, "%s takes no value; its opposite is the --no- form", name);
-    if (!equals && (!**rest || strncmp(**rest, "--", 2) == 0)) return BAD_INPUT(error, "%s needs a value", name);
+    if (argument->value)
+        return !equals || BAD_INPUT(error, "%s takes no value; its opposite is the --no- form", name);
+    if (!equals && (!**rest || strncmp(**rest, "--", 2) == 0))
+        return BAD_INPUT(error, "%s needs a value", name);
     argument->value = equals ? equals + 1 : *(*rest)++;
     return true;
 }

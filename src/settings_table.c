@@ -6,9 +6,12 @@
 #include "src/recipe.h"
 
 #define ROW(member, kind_, value_, fallback_)                                                                \
-    .key = #member, .offset = offsetof(Settings, member), .kind = (kind_), .value = (value_), .fallback = (fallback_)
-#define INTEGER(member, fallback, low, high) ROW(member, KIND_INTEGER, "N", fallback), .min = (low), .max = (high)
-#define NUMBER(member, fallback, low, high) ROW(member, KIND_NUMBER, "X", fallback), .min = (low), .max = (high)
+    .key = #member, .offset = offsetof(Settings, member), .kind = (kind_), .value = (value_),                \
+    .fallback = (fallback_)
+#define INTEGER(member, fallback, low, high)                                                                 \
+    ROW(member, KIND_INTEGER, "N", fallback), .min = (low), .max = (high)
+#define NUMBER(member, fallback, low, high)                                                                  \
+    ROW(member, KIND_NUMBER, "X", fallback), .min = (low), .max = (high)
 #define BOOLEAN(member, fallback) ROW(member, KIND_BOOLEAN, "", fallback)
 #define CHOICE(member, choices, fallback) ROW(member, KIND_CHOICE, choices, fallback)
 #define TEXT(member, value, fallback) ROW(member, KIND_TEXT, value, fallback)
@@ -133,17 +136,20 @@ const Setting *setting_of(const Settings *settings, const void *member) {
 
 static void print_row(const Setting *s) {
     char usage[96];
-    snprintf(usage, sizeof usage, "--%s%s %s", s->kind == KIND_BOOLEAN ? "[no-]" : "", setting_flag(s).text + 2, s->value);
+    snprintf(usage, sizeof usage, "--%s%s %s", s->kind == KIND_BOOLEAN ? "[no-]" : "",
+             setting_flag(s).text + 2, s->value);
     const bool bracketed = s->fallback[0] == '[';
     const char *gap = strlen(usage) > 26 ? "\n                            " : "";
-    printf("  %-26s%s %s %s%s%s\n", usage, gap, s->help, bracketed ? "" : "[", s->fallback, bracketed ? "" : "]");
+    printf("  %-26s%s %s %s%s%s\n", usage, gap, s->help, bracketed ? "" : "[", s->fallback,
+           bracketed ? "" : "]");
 }
 
 void settings_print_help(Command command) {
     puts("Usage: train_gpt [train] [FLAGS]    train one model\n"
          "       train_gpt compare [FLAGS]    train one per recipe, shrink and seed, and compare them\n"
          "       train_gpt --version\n\n"
-         "  --config FILE.json         settings as JSON (--loss-shrink is \"loss_shrink\"); flags win over it");
+         "  --config FILE.json         settings as JSON (--loss-shrink is \"loss_shrink\"); flags win over "
+         "it");
     for (const Setting *s = SETTINGS; s < SETTINGS + SETTING_COUNT; s++) {
         if (!setting_in_command(s, command)) continue;
         if (s->heading) printf("\n%s\n", s->heading);
@@ -151,5 +157,6 @@ void settings_print_help(Command command) {
     }
     puts("\nRecipes");
     for (int i = 0; i < RECIPE_COUNT; i++) printf("  %-26s %s\n", RECIPES[i].name, RECIPES[i].summary);
-    puts("\nExit status: 0 done, 1 the system failed, 2 bad input, 3 a safeguard stopped the run, 130 interrupted.");
+    puts("\nExit status: 0 done, 1 the system failed, 2 bad input, 3 a safeguard stopped the run, 130 "
+         "interrupted.");
 }

@@ -8,7 +8,8 @@ double seconds_now(void) {
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
-StepReport step_report(int64_t step, const StepRecord *record, int64_t tokens, int64_t parameters, double seconds) {
+StepReport step_report(int64_t step, const StepRecord *record, int64_t tokens, int64_t parameters,
+                       double seconds) {
     return (StepReport){
         .step = step,
         .record = *record,
@@ -30,17 +31,24 @@ cJSON *step_report_to_json(const StepReport *report) {
     cJSON_AddNumberToObject(line, "loss_scale", r->loss_scale);
     cJSON_AddBoolToObject(line, "skipped", r->skipped);
     cJSON_AddNumberToObject(line, "grad_norm", r->grad_norm);
-    cJSON_AddNumberToObject(line, "flushed_fraction", r->gradient_casts ? (double)r->gradient_flushes / (double)r->gradient_casts : 0);
+    cJSON_AddNumberToObject(line, "flushed_fraction",
+                            r->gradient_casts ? (double)r->gradient_flushes / (double)r->gradient_casts : 0);
     cJSON_AddNumberToObject(line, "saturated_count", (double)r->saturations);
     cJSON_AddNumberToObject(line, "lr", r->lr);
     cJSON_AddNumberToObject(line, "step_ms", round(report->seconds * 1e7) / 1e4);
-    cJSON_AddNumberToObject(line, "tokens_per_s", round((double)report->tokens / report->seconds * 100) / 100);
+    cJSON_AddNumberToObject(line, "tokens_per_s",
+                            round((double)report->tokens / report->seconds * 100) / 100);
     if (report->evaluated) cJSON_AddNumberToObject(line, "val_loss", report->val_loss);
     return line;
 }
 
 RunSummary summary_begin(const char *recipe, double loss_shrink, int64_t seed) {
-    return (RunSummary){.recipe = recipe, .loss_shrink = loss_shrink, .seed = seed, .first_loss = NAN, .val_loss = NAN, .loss_scale = NAN};
+    return (RunSummary){.recipe = recipe,
+                        .loss_shrink = loss_shrink,
+                        .seed = seed,
+                        .first_loss = NAN,
+                        .val_loss = NAN,
+                        .loss_scale = NAN};
 }
 
 void summary_add(RunSummary *s, const StepReport *report) {

@@ -22,10 +22,14 @@ typedef struct {
 static bool add_character(Reader *r, uint32_t character, Error *error) {
     if (!r->number[character]) {
         if (r->closed)
-            return BAD_INPUT(error, "%s, line %" PRId64 ": character U+%04" PRIX32 " is not in the vocabulary of the --init model",
+            return BAD_INPUT(error,
+                             "%s, line %" PRId64 ": character U+%04" PRIX32
+                             " is not in the vocabulary of the --init model",
                              r->name, r->line, character);
         if (r->distinct == MAX_CHARACTERS)
-            return BAD_INPUT(error, "%s has more than the limit of 65,535 distinct characters; use --tokenizer bytes", r->name);
+            return BAD_INPUT(
+                error, "%s has more than the limit of 65,535 distinct characters; use --tokenizer bytes",
+                r->name);
         r->number[character] = (uint16_t)++r->distinct;
     }
     r->tokens->ids[r->tokens->count++] = (uint16_t)(r->number[character] - 1);
@@ -57,7 +61,8 @@ static bool decode(Reader *r, iconv_t decoder, Bytes text, Error *error) {
             if (!read_character(r, characters[i], error)) return false;
     }
     if (length < text.size)
-        return BAD_INPUT(error, "%s is not UTF-8 text: it has a NUL at byte offset %zu; " WAY_OUT, r->name, length);
+        return BAD_INPUT(error, "%s is not UTF-8 text: it has a NUL at byte offset %zu; " WAY_OUT, r->name,
+                         length);
     return r->previous != '\r' || add_character(r, '\r', error);
 }
 
@@ -73,9 +78,11 @@ static void number_in_ascending_order(Reader *r, Vocabulary *vocabulary) {
     free(renumbered);
 }
 
-static bool tokenize_characters(Tokens *tokens, Vocabulary *vocabulary, Bytes text, const char *name, Error *error) {
+static bool tokenize_characters(Tokens *tokens, Vocabulary *vocabulary, Bytes text, const char *name,
+                                Error *error) {
     iconv_t decoder = iconv_open("UTF-32LE", "UTF-8");
-    if ((intptr_t)decoder == -1) return FAIL(error, STATUS_SYSTEM, "iconv cannot decode UTF-8: %s", strerror(errno));
+    if ((intptr_t)decoder == -1)
+        return FAIL(error, STATUS_SYSTEM, "iconv cannot decode UTF-8: %s", strerror(errno));
     Reader r = {.tokens = tokens, .name = name, .closed = vocabulary->size > 0, .line = 1};
     r.number = allocate(CODE_POINTS, sizeof *r.number);
     for (int64_t i = 0; i < vocabulary->size; i++) r.number[vocabulary->code_points[i]] = (uint16_t)(i + 1);

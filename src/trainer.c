@@ -16,8 +16,10 @@ static void plan(Trainer *t, Arena *arena) {
 }
 
 // Sets up the host's side and measures the rest. `arena_bytes` leaves out the back end's scratch.
-static bool measure(Trainer *t, int64_t *arena_bytes, const Experiment *e, const Settings *s, const Recipe *recipe, Error *error) {
-    *t = (Trainer){.experiment = e, .settings = s, .backend = e->backend, .batch_tokens = s->batch * s->context};
+static bool measure(Trainer *t, int64_t *arena_bytes, const Experiment *e, const Settings *s,
+                    const Recipe *recipe, Error *error) {
+    *t = (Trainer){
+        .experiment = e, .settings = s, .backend = e->backend, .batch_tokens = s->batch * s->context};
     model_create(&t->model, &e->config, recipe, ceil_div(s->batch, s->grad_accum));
     Arena arena = {0};
     plan(t, &arena);
@@ -27,10 +29,13 @@ static bool measure(Trainer *t, int64_t *arena_bytes, const Experiment *e, const
     if (t->bytes <= t->backend->memory_bytes) return true;
     const bool parameters_fit = t->model.parameter_count < t->backend->memory_bytes / 16;
     return BAD_INPUT(error,
-                     "a model of %" PRId64 " parameters needs %s%" PRId64 " bytes (%.1f GiB) of memory in %s, and the %s has %.1f GiB; %s",
-                     t->model.parameter_count, t->bytes == INT64_MAX ? "more than " : "", t->bytes, (double)t->bytes / 0x1p30, recipe->name,
-                     t->backend->device, (double)t->backend->memory_bytes / 0x1p30,
-                     parameters_fit ? "raise --grad-accum, or lower --batch or --context" : "lower --width or --layers");
+                     "a model of %" PRId64 " parameters needs %s%" PRId64
+                     " bytes (%.1f GiB) of memory in %s, and the %s has %.1f GiB; %s",
+                     t->model.parameter_count, t->bytes == INT64_MAX ? "more than " : "", t->bytes,
+                     (double)t->bytes / 0x1p30, recipe->name, t->backend->device,
+                     (double)t->backend->memory_bytes / 0x1p30,
+                     parameters_fit ? "raise --grad-accum, or lower --batch or --context"
+                                    : "lower --width or --layers");
 }
 
 bool trainer_check_memory(const Experiment *e, const Settings *s, const Recipe *recipe, Error *error) {
@@ -44,7 +49,8 @@ bool trainer_check_memory(const Experiment *e, const Settings *s, const Recipe *
 static StepRules rules_of(const Settings *s, const Recipe *recipe) {
     return (StepRules){
         .schedule = {s->lr, s->min_lr, s->warmup, s->decay_steps, strcmp(s->schedule, "cosine") == 0},
-        .scaler = {recipe->loss_scaler, (float)s->growth_factor, (float)s->backoff_factor, s->growth_interval},
+        .scaler = {recipe->loss_scaler, (float)s->growth_factor, (float)s->backoff_factor,
+                   s->growth_interval},
         .weight_decay = s->weight_decay,
         .adam_epsilon = s->adam_eps,
         .clip_norm = s->grad_clip,
@@ -62,7 +68,8 @@ bool trainer_open(Trainer *t, const Experiment *e, const Settings *s, const Reci
     t->rules = rules_of(s, recipe);
     const StepState first = {.scaler.scale = recipe->loss_scaler ? (float)s->loss_scale : 1};
     t->backend->upload(t->backend, t->model.state.step, &first, sizeof first);
-    return weights_load(t->backend, t->model.weights, &e->config, e->init.header ? &e->init : NULL, (uint64_t)s->seed, error);
+    return weights_load(t->backend, t->model.weights, &e->config, e->init.header ? &e->init : NULL,
+                        (uint64_t)s->seed, error);
 }
 
 void trainer_close(Trainer *t) {
@@ -71,7 +78,9 @@ void trainer_close(Trainer *t) {
     free(t->host_feed);
 }
 
-static Batch host_batch(const Trainer *t, int64_t rows) { return (Batch){t->host_feed, t->host_feed + t->batch_tokens, rows}; }
+static Batch host_batch(const Trainer *t, int64_t rows) {
+    return (Batch){t->host_feed, t->host_feed + t->batch_tokens, rows};
+}
 
 static void send_feed(Trainer *t) {
     t->backend->upload(t->backend, t->feed, t->host_feed, feed_length(t) * (int64_t)sizeof *t->feed);
@@ -117,7 +126,8 @@ void trainer_update(Trainer *t) {
     Model *m = &t->model;
     backend->gradient_stats(backend, &m->state.step->gradients, m->gradients, m->parameter_count);
     backend->finish_step(backend, &m->state, &t->rules);
-    backend->adamw(backend, m->weights, t->adam_m, t->adam_v, m->gradients, m->parameter_count, m->state.step);
+    backend->adamw(backend, m->weights, t->adam_m, t->adam_v, m->gradients, m->parameter_count,
+                   m->state.step);
 }
 
 bool trainer_read_record(Trainer *t, StepRecord *record, Error *error) {

@@ -1,10 +1,14 @@
 #include "src/verdict.h"
 
-static bool cut_short(const RunSummary *run) { return run->status != STATUS_DONE && run->status != STATUS_SAFEGUARD; }
+static bool cut_short(const RunSummary *run) {
+    return run->status != STATUS_DONE && run->status != STATUS_SAFEGUARD;
+}
 
-// Ending above the first loss counts only well above it: from trained weights, one batch's luck can do that much.
+// Ending above the first loss counts only well above it: from trained weights, one batch's luck can do that
+// much.
 static bool diverged(const RunSummary *run) {
-    return run->status == STATUS_SAFEGUARD || !(summary_final_loss(run) <= 1.1 * run->first_loss + VERDICT_MARGIN);
+    return run->status == STATUS_SAFEGUARD ||
+           !(summary_final_loss(run) <= 1.1 * run->first_loss + VERDICT_MARGIN);
 }
 
 Judgement judge(const RunSummary *run, const RunSummary *baseline) {

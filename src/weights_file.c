@@ -21,7 +21,9 @@ static cJSON *describe_model(const ModelConfig *config, const Vocabulary *vocabu
     cJSON_AddNumberToObject(model, "embed_gain", config->embed_gain);
     cJSON_AddStringToObject(model, "tokenizer", vocabulary->bytes ? "bytes" : "char");
     if (!vocabulary->bytes)
-        cJSON_AddItemToObject(model, "code_points", cJSON_CreateIntArray((const int *)vocabulary->code_points, (int)vocabulary->size));
+        cJSON_AddItemToObject(
+            model, "code_points",
+            cJSON_CreateIntArray((const int *)vocabulary->code_points, (int)vocabulary->size));
     return model;
 }
 
@@ -35,7 +37,8 @@ static cJSON *make_header(const ModelConfig *config, const Vocabulary *vocabular
     cJSON_free(text);
     cJSON_Delete(model);
     int64_t offset = 0;
-    for (Parameter p = {0}; parameter_next(&p, config);) safetensors_describe(header, &offset, p.name, p.rank, p.rows, p.cols);
+    for (Parameter p = {0}; parameter_next(&p, config);)
+        safetensors_describe(header, &offset, p.name, p.rank, p.rows, p.cols);
     return header;
 }
 
@@ -43,7 +46,8 @@ bool weights_save(const char *path, Backend *backend, const float *weights, cons
                   const Vocabulary *vocabulary, Error *error) {
     AtomicFile file;
     if (!atomic_file_open(&file, path, error)) return false;
-    bool written = safetensors_write_header(file.stream, make_header(config, vocabulary)) || write_failed(path, error);
+    bool written =
+        safetensors_write_header(file.stream, make_header(config, vocabulary)) || write_failed(path, error);
     const int64_t total = parameter_total(config);
     for (int64_t at = 0; written && at < total; at += PIECE) {
         float piece[PIECE];
@@ -56,9 +60,13 @@ bool weights_save(const char *path, Backend *backend, const float *weights, cons
     return false;
 }
 
-bool weights_have_description(const Safetensors *file) { return safetensors_metadata(file, VERSION_KEY) != NULL; }
+bool weights_have_description(const Safetensors *file) {
+    return safetensors_metadata(file, VERSION_KEY) != NULL;
+}
 
-static const cJSON *member(const cJSON *object, const char *key) { return cJSON_GetObjectItemCaseSensitive(object, key); }
+static const cJSON *member(const cJSON *object, const char *key) {
+    return cJSON_GetObjectItemCaseSensitive(object, key);
+}
 
 static bool parse_vocabulary(Vocabulary *vocabulary, const cJSON *model) {
     const char *tokenizer = cJSON_GetStringValue(member(model, "tokenizer"));
@@ -70,7 +78,7 @@ static bool parse_vocabulary(Vocabulary *vocabulary, const cJSON *model) {
     if (strcmp(tokenizer, "char") != 0 || size == 0 || size > MAX_CHARACTERS) return false;
     vocabulary->code_points = allocate((size_t)size, sizeof *vocabulary->code_points);
     int64_t previous = -1;
-    cJSON_ArrayForEach(item, list) {
+    cJSON_ArrayForEach (item, list) {
         const int64_t character = json_count(item);
         if (character <= previous || character >= CODE_POINTS) return false;
         vocabulary->code_points[vocabulary->size++] = (uint32_t)character;
@@ -90,18 +98,22 @@ static bool parse_config(ModelConfig *c, const cJSON *model) {
         .attn_scale = cJSON_IsTrue(member(model, "attn_scale")),
         .embed_gain = cJSON_GetNumberValue(member(model, "embed_gain")),
     };
-    return c->layers > 0 && c->heads > 0 && c->width > 0 && c->context > 0 && c->vocab > 0 && c->embed_gain > 0 &&
-           c->embed_gain <= FLT_MAX && cJSON_IsBool(member(model, "qk_norm")) && cJSON_IsBool(member(model, "attn_scale"));
+    return c->layers > 0 && c->heads > 0 && c->width > 0 && c->context > 0 && c->vocab > 0 &&
+           c->embed_gain > 0 && c->embed_gain <= FLT_MAX && cJSON_IsBool(member(model, "qk_norm")) &&
+           cJSON_IsBool(member(model, "attn_scale"));
 }
 
-bool weights_read_description(ModelConfig *config, Vocabulary *vocabulary, const Safetensors *file, Error *error) {
+bool weights_read_description(ModelConfig *config, Vocabulary *vocabulary, const Safetensors *file,
+                              Error *error) {
     const char *version = safetensors_metadata(file, VERSION_KEY);
     if (strcmp(version, FORMAT_VERSION) != 0)
-        return BAD_INPUT(error, "%s has format version %.20s, and this program reads version " FORMAT_VERSION, file->path.text, version);
+        return BAD_INPUT(error, "%s has format version %.20s, and this program reads version " FORMAT_VERSION,
+                         file->path.text, version);
     cJSON *model = cJSON_Parse(safetensors_metadata(file, MODEL_KEY));
     const bool parsed = parse_config(config, model) && parse_vocabulary(vocabulary, model);
     cJSON_Delete(model);
-    return parsed || BAD_INPUT(error, "%s is damaged: its description of the model is not valid", file->path.text);
+    return parsed ||
+           BAD_INPUT(error, "%s is damaged: its description of the model is not valid", file->path.text);
 }
 
 typedef struct {
@@ -121,15 +133,18 @@ static bool check_tensor(const Safetensors *file, const Parameter *p, Error *err
     StoredTensor t;
     if (!safetensors_find(&t, file, p->name, error)) return false;
     if (t.rank != p->rank || t.rows != p->rows || t.cols != p->cols)
-        return BAD_INPUT(error, "%s: tensor %s is %s, and this model's is %s; check the size flags and the vocabulary",
-                         file->path.text, p->name, shape_text(t.rank, t.rows, t.cols).text, shape_text(p->rank, p->rows, p->cols).text);
+        return BAD_INPUT(
+            error, "%s: tensor %s is %s, and this model's is %s; check the size flags and the vocabulary",
+            file->path.text, p->name, shape_text(t.rank, t.rows, t.cols).text,
+            shape_text(p->rank, p->rows, p->cols).text);
     for (int64_t at = 0; at < parameter_size(p); at += PIECE) {
         float piece[PIECE];
         const int64_t count = min_i64(PIECE, parameter_size(p) - at);
         stored_tensor_read(piece, &t, at, count);
         for (int64_t i = 0; i < count; i++)
             if (!isfinite(piece[i]))
-                return BAD_INPUT(error, "%s: element %" PRId64 " of tensor %s is not finite", file->path.text, at + i, p->name);
+                return BAD_INPUT(error, "%s: element %" PRId64 " of tensor %s is not finite", file->path.text,
+                                 at + i, p->name);
     }
     return true;
 }
@@ -144,15 +159,16 @@ bool weights_check(const Safetensors *file, const ModelConfig *config, Error *er
     for (Parameter p = {0}; parameter_next(&p, config);)
         if (!check_tensor(file, &p, error)) return false;
     const cJSON *entry;
-    cJSON_ArrayForEach(entry, file->header) {
+    cJSON_ArrayForEach (entry, file->header) {
         if (strcmp(entry->string, "__metadata__") != 0 && !is_parameter(entry->string, config))
-            return BAD_INPUT(error, "%s: tensor %.100s is not part of this model; check --layers", file->path.text, entry->string);
+            return BAD_INPUT(error, "%s: tensor %.100s is not part of this model; check --layers",
+                             file->path.text, entry->string);
     }
     return true;
 }
 
-bool weights_load(Backend *backend, float *weights, const ModelConfig *config, const Safetensors *file, uint64_t seed,
-                  Error *error) {
+bool weights_load(Backend *backend, float *weights, const ModelConfig *config, const Safetensors *file,
+                  uint64_t seed, Error *error) {
     for (Parameter p = {0}; parameter_next(&p, config);) {
         StoredTensor stored;
         if (file && !safetensors_find(&stored, file, p.name, error)) return false;

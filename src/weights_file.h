@@ -10,7 +10,8 @@
 #define WEIGHTS_FILE "model.safetensors"
 
 // `weights` is the parameter array, in the back end's memory.
-bool weights_save(const char *path, Backend *, const float *weights, const ModelConfig *, const Vocabulary *, Error *);
+bool weights_save(const char *path, Backend *, const float *weights, const ModelConfig *, const Vocabulary *,
+                  Error *);
 
 // Whether the file describes its model, as ours do and other programs' do not.
 bool weights_have_description(const Safetensors *);
@@ -20,4 +21,5 @@ bool weights_read_description(ModelConfig *, Vocabulary *, const Safetensors *, 
 bool weights_check(const Safetensors *, const ModelConfig *, Error *);
 
 // Fills the parameter array from a file that has passed the check, or at random if `file` is NULL.
-bool weights_load(Backend *, float *weights, const ModelConfig *, const Safetensors *file, uint64_t seed, Error *);
+bool weights_load(Backend *, float *weights, const ModelConfig *, const Safetensors *file, uint64_t seed,
+                  Error *);

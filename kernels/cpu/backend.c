@@ -54,17 +54,16 @@ static bool choose_isa(const Isa **chosen, const char *name, Error *error) {
 }
 
 static int64_t thread_floats(const Extents *e) {
-    const int64_t matmul = GEMM_MC * (GEMM_NC + GEMM_PAD) + (GEMM_MC + GEMM_PAD) * (GEMM_KC + GEMM_PAD) +
-                           GEMM_KC * GEMM_NC + (ROW_GROUP + 1) * (GEMM_NC + GEMM_PAD);
     const int64_t head = round_up(e->width / e->heads, WIDEST_PANEL);
-    const int64_t attention = (8 * head + 2 * WIDEST_PANEL) * round_up(e->context, WIDEST_PANEL) + 8 * head * WIDEST_PANEL;
-    const int64_t row_wise = (2 * ROW_GROUP + 1) * round_up(max_i64(e->widest_layer, e->vocab), WIDEST_PANEL);
-    return round_up(max_i64(matmul, max_i64(attention, row_wise)), ARENA_ALIGNMENT);
+    const int64_t attention =
+        (8 * head + 3 * WIDEST_PANEL) * round_up(e->context, WIDEST_PANEL) + head * WIDEST_PANEL;
+    const int64_t row_wise = ROW_GROUP * round_up(max_i64(e->widest_layer, e->vocab), WIDEST_PANEL);
+    return round_up(max_i64(GEMM_THREAD_FLOATS, max_i64(attention, row_wise)), ARENA_ALIGNMENT);
 }
 
 static int64_t shared_floats(const Extents *e) {
     const int64_t widest = max_i64(e->widest_layer, e->vocab);
-    const int64_t weight = round_up(widest, WIDEST_PANEL) * round_up(e->width, WIDEST_PANEL);
+    const int64_t weight = 2 * round_up(widest, WIDEST_PANEL) * round_up(e->width, WIDEST_PANEL);
     const int64_t partial_sums = 2 * ROW_TASKS * round_up(widest, WIDEST_PANEL);
     return round_up(max_i64(min_i64(weight, GEMM_SHARED_FLOATS), partial_sums), ARENA_ALIGNMENT);
 }
@@ -79,8 +78,8 @@ static bool reserve(Backend *backend, void **arena, int64_t bytes, const Extents
     const size_t total = (size_t)(bytes + scratch_bytes(backend, extents));
     void *memory = mmap(NULL, total, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
     if (memory == MAP_FAILED)
-        return FAIL(error, STATUS_SYSTEM, "cannot allocate %zu bytes: %s; --grad-accum lowers the need", total,
-                    strerror(errno));
+        return FAIL(error, STATUS_SYSTEM, "cannot allocate %zu bytes: %s; --grad-accum lowers the need",
+                    total, strerror(errno));
 #ifdef MADV_HUGEPAGE
     madvise(memory, total, MADV_HUGEPAGE); // a step walks the whole arena, far past the reach of the TLB
 #endif

@@ -9,8 +9,8 @@ typedef struct {
     Pool *pool;
     void *arena;
     size_t arena_bytes;
-    float *shared;         // scratch for one operation, seen by all its tasks
-    float *per_thread;     // scratch for one task: [threads, thread_floats]
+    float *shared;     // scratch for one operation, seen by all its tasks
+    float *per_thread; // scratch for one task: [threads, thread_floats]
     int64_t shared_floats, thread_floats;
 } Cpu;
 
@@ -20,12 +20,13 @@ static inline float *thread_scratch(const Cpu *cpu, int thread) {
     return cpu->per_thread + thread * cpu->thread_floats;
 }
 
-// The blocking of a matmul, which is also the size of its scratch. See matmul.c.
+// The largest blocks of a matmul, and the scratch that they need. See vector/matmul.c.
 enum {
-    GEMM_MC = 288,
+    GEMM_MC = 192,
     GEMM_NC = 512,
     GEMM_KC = 512,
-    GEMM_PAD = 16,                // floats added to a scratch row, so that rows fall in different cache sets
+    GEMM_PAD = 16, // floats added to a scratch row, so that rows fall in different cache sets
+    GEMM_THREAD_FLOATS = 1 << 17,
     GEMM_SHARED_FLOATS = 4 << 20, // the most of B that is packed at once
     WIDEST_PANEL = 32,            // the largest NR of any instruction set
 };

@@ -104,3 +104,11 @@ NUMERIC float format_load(Format f, const void *array, int64_t index) {
     if (format_bytes(f) == 2) return format_decode(f, ((const uint16_t *)array)[index]);
     return format_decode(f, ((const uint8_t *)array)[index]);
 }
+
+// For formats of one or two bytes.
+NUMERIC void format_store_code(Format f, void *array, int64_t index, uint32_t code) {
+    if (format_bytes(f) == 2)
+        ((uint16_t *)array)[index] = (uint16_t)code;
+    else
+        ((uint8_t *)array)[index] = (uint8_t)code;
+}

@@ -18,7 +18,9 @@ NUMERIC uint64_t random_bits(uint64_t key, uint64_t index) {
 }
 
 // The key of one of a seed's independent streams.
-NUMERIC uint64_t random_key(uint64_t seed, uint64_t stream) { return random_bits(random_bits(seed, 0), stream); }
+NUMERIC uint64_t random_key(uint64_t seed, uint64_t stream) {
+    return random_bits(random_bits(seed, 0), stream);
+}
 
 // In (0, 1).
 NUMERIC double random_uniform(uint64_t key, uint64_t index) {

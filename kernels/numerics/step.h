@@ -74,7 +74,8 @@ NUMERIC void step_decide(StepState *state, StepRecord record, const StepRules *r
     if (!record.skipped) {
         state->adam = adam_step(++state->updates, record.lr, rules->weight_decay, rules->adam_epsilon);
         state->adam.unscale = 1 / record.loss_scale;
-        if (rules->clip_norm > 0) state->adam.clip = (float)fmin(1.0, rules->clip_norm / (record.grad_norm + 1e-6));
+        if (rules->clip_norm > 0)
+            state->adam.clip = (float)fmin(1.0, rules->clip_norm / (record.grad_norm + 1e-6));
     }
     loss_scaler_update(&state->scaler, &rules->scaler, record.skipped);
     state->record = record;
@@ -84,6 +85,7 @@ NUMERIC void step_decide(StepState *state, StepRecord record, const StepRules *r
 // Readies a site for the next step. No amax of a skipped step is kept: downstream of a saturated infinity
 // they are finite and huge, and one of them would spoil a scale for a whole history.
 NUMERIC void step_reset_site(SiteState *site, DelayedScale *scales, bool skipped) {
-    if (site->scale_index >= 0 && !skipped) delayed_scale_record(&scales[site->scale_index], site->counts.amax_bits);
+    if (site->scale_index >= 0 && !skipped)
+        delayed_scale_record(&scales[site->scale_index], site->counts.amax_bits);
     memset(&site->counts, 0, sizeof site->counts);
 }

@@ -23,7 +23,8 @@ typedef struct {
 } Comparison;
 
 // Whether the setting of a single run stands in for the list. Both from one source is a contradiction.
-static bool single_wins(bool *wins, const Settings *s, const void *single, const void *list, const char *names, Error *error) {
+static bool single_wins(bool *wins, const Settings *s, const void *single, const void *list,
+                        const char *names, Error *error) {
     *wins = settings_source(s, single) > settings_source(s, list);
     if (!settings_given(s, single) || settings_source(s, single) != settings_source(s, list)) return true;
     return BAD_INPUT(error, "give %s, not both", names);
@@ -35,14 +36,16 @@ static bool parse_recipes(Comparison *c, Settings *s, Error *error) {
     if (!single_wins(&single, s, s->recipe, s->recipes, "--recipe or --recipes", error)) return false;
     if (single) {
         if (!recipe_find(&recipe, s->recipe, error)) return false;
-        snprintf(s->recipes, sizeof s->recipes, "%s%s", strcmp(recipe->name, BASELINE) != 0 ? BASELINE "," : "", recipe->name);
+        snprintf(s->recipes, sizeof s->recipes, "%s%s",
+                 strcmp(recipe->name, BASELINE) != 0 ? BASELINE "," : "", recipe->name);
     }
     Text item;
     for (const char *cursor = s->recipes; list_next(&cursor, item);) {
         if (!recipe_find(&recipe, item, error)) return false;
         for (int i = 0; i < c->recipe_count; i++)
             if (c->recipes[i] == recipe) return BAD_INPUT(error, "--recipes names %s twice", recipe->name);
-        if (c->recipe_count == MAX_ITEMS) return BAD_INPUT(error, "--recipes takes at most %d items", MAX_ITEMS);
+        if (c->recipe_count == MAX_ITEMS)
+            return BAD_INPUT(error, "--recipes takes at most %d items", MAX_ITEMS);
         c->recipes[c->recipe_count++] = recipe;
         c->any_scaler |= recipe->loss_scaler;
     }
@@ -51,14 +54,17 @@ static bool parse_recipes(Comparison *c, Settings *s, Error *error) {
 
 static bool parse_shrinks(Comparison *c, Settings *s, Error *error) {
     bool single;
-    if (!single_wins(&single, s, &s->loss_shrink, s->shrinks, "--loss-shrink or --shrinks", error)) return false;
+    if (!single_wins(&single, s, &s->loss_shrink, s->shrinks, "--loss-shrink or --shrinks", error))
+        return false;
     if (single) snprintf(s->shrinks, sizeof s->shrinks, "%.15g", s->loss_shrink);
     Text item;
     for (const char *cursor = s->shrinks; list_next(&cursor, item);) {
         if (!settings_set_item(s, &s->loss_shrink, item, "--shrinks", error)) return false;
         for (int i = 0; i < c->shrink_count; i++)
-            if ((float)c->shrinks[i] == (float)s->loss_shrink) return BAD_INPUT(error, "--shrinks names %g twice", s->loss_shrink);
-        if (c->shrink_count == MAX_ITEMS) return BAD_INPUT(error, "--shrinks takes at most %d items", MAX_ITEMS);
+            if ((float)c->shrinks[i] == (float)s->loss_shrink)
+                return BAD_INPUT(error, "--shrinks names %g twice", s->loss_shrink);
+        if (c->shrink_count == MAX_ITEMS)
+            return BAD_INPUT(error, "--shrinks takes at most %d items", MAX_ITEMS);
         c->shrinks[c->shrink_count++] = s->loss_shrink;
     }
     return true;
@@ -101,7 +107,8 @@ static void run_next(Comparison *c, const Experiment *e, const Settings *shared,
     *run = summary_begin(recipe->name, s.loss_shrink, s.seed);
     Error error;
     if (folder_claim(&run->dir, &s, e, recipe->name, &error) &&
-        run_execute(run, loop, e, &s, recipe, label, saturating_multiply(c->total - c->finished, s.steps), &error))
+        run_execute(run, loop, e, &s, recipe, label, saturating_multiply(c->total - c->finished, s.steps),
+                    &error))
         return;
     run->status = error.status;
     fprintf(stderr, "%s %s\n", label, error.message);
@@ -111,7 +118,8 @@ static bool run_all(Comparison *c, const Experiment *e, const Settings *s, Train
     for (int i = 0; i < c->recipe_count; i++)
         if (!trainer_check_memory(e, s, c->recipes[i], error)) return false;
     if (!folder_claim(&c->folder, s, e, "compare", error) ||
-        !json_write_file(path_join(c->folder.text, COMPARE_FILE).text, settings_to_json(s, COMMAND_COMPARE, c->any_scaler), error))
+        !json_write_file(path_join(c->folder.text, COMPARE_FILE).text,
+                         settings_to_json(s, COMMAND_COMPARE, c->any_scaler), error))
         return false;
     experiment_announce(e, s);
     fprintf(stderr, "out     %s\n", c->folder.text);
@@ -126,13 +134,16 @@ static bool run_all(Comparison *c, const Experiment *e, const Settings *s, Train
         json_print(summarize(c));
     else
         results_table_print(c->runs, c->judgements, c->finished);
-    if (written && interrupt_requested()) return FAIL(error, STATUS_INTERRUPTED, "interrupted in run %d of %d", c->finished, c->total);
+    if (written && interrupt_requested())
+        return FAIL(error, STATUS_INTERRUPTED, "interrupted in run %d of %d", c->finished, c->total);
     return written;
 }
 
 bool command_compare(Settings *s, TrainingLoop loop, Error *error) {
     Comparison c = {0};
-    if (!parse_recipes(&c, s, error) || !parse_shrinks(&c, s, error) || !settings_resolve(s, c.any_scaler, error)) return false;
+    if (!parse_recipes(&c, s, error) || !parse_shrinks(&c, s, error) ||
+        !settings_resolve(s, c.any_scaler, error))
+        return false;
     c.total = c.recipe_count * c.shrink_count * (int)s->seeds;
     c.runs = allocate((size_t)c.total, sizeof *c.runs);
     c.judgements = allocate((size_t)c.total, sizeof *c.judgements);

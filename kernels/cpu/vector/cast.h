@@ -24,16 +24,14 @@ typedef struct {
 static inline Caster caster_begin(Cast cast) { return (Caster){.cast = cast, .scale = 1}; }
 
 #define caster_finish PER_ISA(caster_finish)
-#define caster_count PER_ISA(caster_count)
 #define caster_round PER_ISA(caster_round)
 #define caster_store PER_ISA(caster_store)
 #define widen PER_ISA(widen)
 
 void caster_finish(const Caster *);
-// Only counts. The two that follow count by themselves.
-void caster_count(Caster *, Block values);
-// Rounds in place, for an unscaled cast.
-void caster_round(Caster *, Block values);
+// For an unscaled cast. Returns the rounded values: in `spare`, which has their shape, or for fp32 where they
+// are.
+Block caster_round(Caster *, Block values, float *spare);
 // Writes the block into `to` at (row, col). Does nothing if that is where the block already is.
 void caster_store(Caster *, const Tensor *to, int64_t row, int64_t col, Block values);
 

@@ -32,9 +32,9 @@ void cpu_column_sums(Backend *backend, float *sums, Cast product, const Tensor *
     pool_run(cpu->pool, column_sums_task, &job, split.tasks);
 
     float *total = job.partials.data;
-    for (int64_t task = 1; task < split.tasks; task++) row_add(total, total, block_row(job.partials, task), in->cols);
+    for (int64_t task = 1; task < split.tasks; task++)
+        row_add(total, total, block_row(job.partials, task), in->cols);
     Caster caster = caster_begin(product);
-    caster_round(&caster, job.partials);
+    row_add(sums, sums, caster_round(&caster, job.partials, thread_scratch(cpu, 0)).data, in->cols);
     caster_finish(&caster);
-    row_add(sums, sums, total, in->cols);
 }

@@ -14,34 +14,22 @@
     case FORMAT_E5M2: function(FORMAT_E5M2, __VA_ARGS__); break;                                             \
     }
 
-INLINE vint vis_nan(vfloat x) { return vmagnitude(x) > (int32_t)F32_INFINITY; }
-
-// Clips to the format's range. NaN stays NaN.
-INLINE vfloat vsaturate(const Format f, vfloat x) {
-    return vmin(vsplat(format_largest(f)), vmax(vsplat(-format_largest(f)), x));
-}
-
-// Not saturating. Each lane gets its code.
+// Each lane's code. For finite x that does not round past the format's range.
 INLINE vuint vencode(const Format f, vfloat x) {
     const int dropped = F32_MANTISSA_BITS - format_mantissa_bits(f);
-    const vint nan = vsplat_int((int32_t)format_nan_code(f));
-    if (format_exponent_bits(f) == 8) { // fp32's own range: round the bits, and a carry finds infinity
-        const vuint bits = (vuint)x;
-        const vuint code = (bits + ((1u << (dropped - 1)) - 1) + (bits >> dropped & 1)) >> dropped;
-        return (vuint)vselect_int(vis_nan(x), nan, (vint)code);
-    }
+    const vuint bits = (vuint)x;
+    if (format_exponent_bits(f) == 8)
+        return (bits + ((1u << (dropped - 1)) - 1) + (bits >> dropped & 1)) >> dropped;
     // Adding a power of two whose last place is the format's gap at x has the processor do the rounding.
     // The low bits of the sum are then the significand.
-    const int32_t min_normal = (int32_t)format_min_normal_bits(f);
-    const int32_t past_range = (int32_t)float_bits(format_largest(f)) + (1 << dropped);
-    const vint magnitude = vmin_int(vmagnitude(x), vsplat_int(past_range));
-    const vint binade = vmax_int(magnitude & (int32_t)F32_INFINITY, vsplat_int(min_normal));
-    const vint shifter = binade + (dropped << F32_MANTISSA_BITS);
-    const vint code = (vint)((vfloat)magnitude + (vfloat)shifter) - shifter + ((binade - min_normal) >> dropped);
-    const vint sign = (vint)((vuint)x >> 31 << (format_bits(f) - 1));
-    return (vuint)vselect_int(format_has_infinity(f) ? vis_nan(x) : code == nan, nan, code | sign);
+    const uint32_t min_normal = format_min_normal_bits(f);
+    const vuint binade = (vuint)vmax_int((vint)(bits & F32_INFINITY), vsplat_int((int32_t)min_normal));
+    const vuint shifter = binade + ((uint32_t)dropped << F32_MANTISSA_BITS);
+    const vuint significand = (vuint)((vfloat)vmagnitude(x) + (vfloat)shifter) - shifter;
+    return significand + ((binade - min_normal) >> dropped) + (bits >> 31 << (format_bits(f) - 1));
 }
 
+// For any code.
 INLINE vfloat vdecode(const Format f, vuint code) {
     const int shift = F32_MANTISSA_BITS - format_mantissa_bits(f);
     if (format_exponent_bits(f) == 8) return (vfloat)(code << shift);
@@ -74,29 +62,27 @@ INLINE vfloat vload_as(const Format f, const void *from, const int64_t n) {
     return vdecode(f, vexpand16(codes));
 }
 
-INLINE vcode16 vencode16(const Format f, vfloat x) {
-#ifdef HARDWARE_FP16
-    // The processor would keep a NaN's sign and payload.
-    if (f == FORMAT_FP16) return vto_fp16(vselect(vis_nan(x), (vfloat)vsplat_int(F32_MAGNITUDE), x));
-#endif
-    return vpack16(vencode(f, x));
-}
-
-// Stores the first n <= LANES lanes.
+// The two below have vencode's limits. This one stores the first n <= LANES lanes.
 INLINE void vstore_as(const Format f, void *to, vfloat x, const int64_t n) {
-    if (f == FORMAT_FP32) {
-        vstore_first(to, x, n);
-    } else if (format_bytes(f) == 1) {
+    if (format_bytes(f) == 1) {
         const vcode8 codes = vpack8(vencode(f, x));
-        memcpy(to, &codes, (size_t)n);
-    } else {
-        const vcode16 codes = vencode16(f, x);
-        memcpy(to, &codes, (size_t)n * 2);
+        if (n == LANES)
+            memcpy(to, &codes, sizeof codes);
+        else
+            STORE_LANES((uint8_t *)to, codes, n);
+        return;
     }
+    vcode16 codes = vpack16(vencode(f, x));
+#ifdef HARDWARE_FP16
+    if (f == FORMAT_FP16) codes = vto_fp16(x);
+#endif
+    if (n == LANES)
+        memcpy(to, &codes, sizeof codes);
+    else
+        STORE_LANES((uint16_t *)to, codes, n);
 }
 
 INLINE vfloat vround(const Format f, vfloat x) {
-    if (f == FORMAT_FP32) return x;
 #ifdef HARDWARE_FP16
     if (f == FORMAT_FP16) return vfrom_fp16(vto_fp16(x));
 #endif

@@ -16,13 +16,16 @@ static void forward_task(const void *argument, int64_t task, int thread) {
         const float *token = job->token_table + e.tokens[row] * e.width;
         const float *position = job->position_table + row % e.context * e.width;
         float *out = job->out + row * e.width;
-        EACH_VECTOR(e.width, vstore_first(out + c, (vload_first(token + c, n) + vload_first(position + c, n)) * e.gain, n));
+        EACH_VECTOR(
+            e.width,
+            vstore_first(out + c, (vload_first(token + c, n) + vload_first(position + c, n)) * e.gain, n));
     }
 }
 
 void cpu_embed_forward(Backend *backend, float *out, const float *token_table, const float *position_table,
                        const Embedding *embedding) {
-    const ForwardJob job = {out, token_table, position_table, embedding, split_rows(embedding->rows, embedding->width)};
+    const ForwardJob job = {out, token_table, position_table, embedding,
+                            split_rows(embedding->rows, embedding->width)};
     pool_run(as_cpu(backend)->pool, forward_task, &job, job.split.tasks);
 }
 

@@ -20,15 +20,17 @@ static float dequantize_factor(const Operand *operand) {
     return operand->tensor.scale ? operand->tensor.scale->dequantize : 1;
 }
 
-static void dequantize_and_add_bias(const EpilogueTask *task, Block sums) {
+// Returns the product before rounding: in `to`, unless the sums are that already.
+static Block dequantize_and_add_bias(const EpilogueTask *task, Block to, Block sums) {
     // Two multiplications: the product of two tiny factors could underflow where the result does not.
     const float a = dequantize_factor(&task->matmul->a), b = dequantize_factor(&task->matmul->b);
     for (int64_t r = 0; r < sums.rows; r++) {
         float *row = block_row(sums, r);
         if (a != 1 || b != 1)
-            for (int64_t c = 0; c < sums.cols; c += LANES) vstore(row + c, vload(row + c) * a * b);
-        if (task->bias) row_add(row, row, task->bias, sums.cols);
+            EACH_VECTOR(round_up(sums.cols, LANES), vstore(row + c, vload(row + c) * a * b));
+        if (task->bias) row_add(block_row(to, r), row, task->bias, sums.cols);
     }
+    return task->bias ? to : sums;
 }
 
 // out = gelu(x), or with `gradient`, out = gradient * gelu'(x).
@@ -59,25 +61,24 @@ INLINE void gelu_block(Block out, Block x, const Block *gradient) {
 void epilogue_apply(EpilogueTask *task, int64_t row, Block sums) {
     const Matmul *m = task->matmul;
     const int64_t col = task->col;
-    const Block spare = {task->spare, sums.rows, sums.cols, sums.stride};
     const Block out = block_to_write(&m->out, row, col, sums);
-    dequantize_and_add_bias(task, sums);
-    switch (m->epilogue) {
-    case EPILOGUE_STORE: caster_store(&task->product, &m->out, row, col, sums); break;
-    case EPILOGUE_ADD:
-        caster_round(&task->product, sums);
-        for (int64_t r = 0; r < sums.rows; r++)
-            row_add(block_row(out, r), tensor_at(&m->aux, row + r, col), block_row(sums, r), sums.cols);
-        break;
-    case EPILOGUE_GELU:
-        caster_store(&task->product, &m->aux, row, col, sums);
-        gelu_block(out, block_to_read(&m->aux, row, col, sums), NULL);
-        caster_store(&task->out, &m->out, row, col, out);
-        break;
-    case EPILOGUE_GELU_BACKWARD:
-        caster_round(&task->product, sums);
-        gelu_block(out, block_to_read(&m->aux, row, col, spare), &sums);
-        caster_store(&task->out, &m->out, row, col, out);
-        break;
+    if (m->epilogue == EPILOGUE_STORE || m->epilogue == EPILOGUE_GELU) {
+        const Tensor *stored = m->epilogue == EPILOGUE_STORE ? &m->out : &m->aux;
+        caster_store(&task->product, stored, row, col,
+                     dequantize_and_add_bias(task, block_to_write(stored, row, col, sums), sums));
+        if (m->epilogue == EPILOGUE_STORE) return;
+        gelu_block(out, block_to_read(stored, row, col, sums), NULL);
+    } else {
+        const Block product =
+            caster_round(&task->product, dequantize_and_add_bias(task, sums, sums), task->spare);
+        const Block unused = {product.data == sums.data ? task->spare : sums.data, sums.rows, sums.cols,
+                              sums.stride};
+        const Block aux = block_to_read(&m->aux, row, col, unused);
+        if (m->epilogue == EPILOGUE_GELU_BACKWARD)
+            gelu_block(out, aux, &product);
+        else
+            for (int64_t r = 0; r < out.rows; r++)
+                row_add(block_row(out, r), block_row(aux, r), block_row(product, r), out.cols);
     }
+    caster_store(&task->out, &m->out, row, col, out);
 }

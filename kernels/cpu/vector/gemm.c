@@ -31,14 +31,15 @@ INLINE void prefetch_some(Prefetcher *p) {
 }
 
 // The micro-kernel: `rows` x NR of C, in registers.
-INLINE void tile(const int rows, float *c, int64_t c_stride, GemmA a, const float *b, int64_t b_step, int64_t depth,
-                 bool accumulate) {
+INLINE void tile(const int rows, float *c, int64_t c_stride, GemmA a, const float *b, int64_t b_step,
+                 int64_t depth, bool accumulate) {
     vfloat sums[MR][NV];
     UNROLLED for (int i = 0; i < rows; i++) {
-        UNROLLED for (int j = 0; j < NV; j++) sums[i][j] = accumulate ? vload(c + i * c_stride + j * LANES) : vsplat(0);
+        UNROLLED for (int j = 0; j < NV; j++) sums[i][j] =
+            accumulate ? vload(c + i * c_stride + j * LANES) : vsplat(0);
     }
     const float *column = a.data;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int64_t k = 0; k < depth; k++, column += a.k_step, b += b_step) {
         vfloat right[NV];
         UNROLLED for (int j = 0; j < NV; j++) right[j] = vload(b + j * LANES);
@@ -52,7 +53,8 @@ INLINE void tile(const int rows, float *c, int64_t c_stride, GemmA a, const floa
     }
 }
 
-INLINE void strip(const int rows, Block c, GemmA a, GemmB b, int64_t depth, bool accumulate, Prefetcher *prefetcher) {
+INLINE void strip(const int rows, Block c, GemmA a, GemmB b, int64_t depth, bool accumulate,
+                  Prefetcher *prefetcher) {
     if (rows > MR) __builtin_unreachable();
     for (int64_t col = 0; col < c.cols; col += NR, b.data += b.panel_step) {
         if (prefetcher) prefetch_some(prefetcher);

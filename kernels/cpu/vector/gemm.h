@@ -27,7 +27,7 @@ typedef struct {
     struct {
         const char *row;
         int64_t offset, row_bytes, stride_bytes, rows_left;
-    } regions[4];
+    } regions[8];
     int count, current;
     int64_t lines, lines_per_tile;
 } Prefetcher;
@@ -39,7 +39,9 @@ typedef struct {
 void prefetcher_add(Prefetcher *, const Tensor *, int64_t row, int64_t col, int64_t rows, int64_t cols);
 
 // Spreads what has been added over that many tiles.
-static inline void prefetcher_pace(Prefetcher *p, int64_t tiles) { p->lines_per_tile = ceil_div(p->lines, tiles); }
+static inline void prefetcher_pace(Prefetcher *p, int64_t tiles) {
+    p->lines_per_tile = ceil_div(p->lines, tiles);
+}
 
 // The rows of the next strip of C. A thin last strip would leave the multiply-add units waiting on too few
 // accumulators, so the last two share their rows evenly.
@@ -50,5 +52,8 @@ static inline int64_t strip_rows(int64_t rows_left) {
 // c = a . b, or c += a . b. It writes c's columns up to the next multiple of NR. `prefetcher` may be NULL.
 void gemm(Block c, GemmA a, GemmB b, int64_t depth, bool accumulate, Prefetcher *prefetcher);
 
-// Widens `depth` x `cols` of an operand, from (k, col), into panels [ceil(cols / NR)][depth][NR], zero-padded.
+// One spare row keeps the panels from all starting in the same cache set.
+static inline int64_t panel_floats(int64_t depth) { return (depth + 1) * NR; }
+
+// Widens `depth` x `cols` of an operand, from (k, col), into panels of [depth][NR], zero-padded.
 void pack_panels(float *panels, const Operand *, int64_t k, int64_t col, int64_t depth, int64_t cols);

@@ -32,7 +32,8 @@ static void normalize_rows(Block out, const LayerNorm *norm, int64_t first) {
         const float centre = mean[r], factor = rstd[r];
         EACH_VECTOR(D, {
             const vfloat normal = (vload_first(input + r * D + c, n) - centre) * factor;
-            vstore_first(block_row(out, r) + c, vfma(normal, vload_first(weight + c, n), vload_first(bias + c, n)), n);
+            vstore_first(block_row(out, r) + c,
+                         vfma(normal, vload_first(weight + c, n), vload_first(bias + c, n)), n);
         });
     }
 }
@@ -43,7 +44,8 @@ static void forward_task(const void *argument, int64_t task, int thread) {
     const int64_t end = split_end(job->split, task);
     Caster caster = caster_begin(out->cast);
     for (int64_t row = split_begin(job->split, task); row < end; row += ROW_GROUP) {
-        const Block scratch = {thread_scratch(job->cpu, thread), min_i64(ROW_GROUP, end - row), out->cols, out->cols};
+        const Block scratch = {thread_scratch(job->cpu, thread), min_i64(ROW_GROUP, end - row), out->cols,
+                               out->cols};
         const Block rows = block_to_write(out, row, 0, scratch);
         normalize_rows(rows, job->norm, row);
         caster_store(&caster, out, row, 0, rows);
@@ -57,8 +59,8 @@ void cpu_layernorm_forward(Backend *backend, const LayerNorm *norm) {
 }
 
 // With g = dout * weight: dx = rstd * (g - mean(g) - normal * mean(g * normal)).
-static void backward_rows(Block dx, bool accumulate, float *dweight, float *dbias, Block dout, const LayerNorm *norm,
-                          int64_t first) {
+static void backward_rows(Block dx, bool accumulate, float *dweight, float *dbias, Block dout,
+                          const LayerNorm *norm, int64_t first) {
     const int64_t D = dx.cols;
     const float *input = norm->input + first * D, *weight = norm->weight;
     float mean_g[ROW_GROUP], mean_g_normal[ROW_GROUP];
@@ -83,7 +85,8 @@ static void backward_rows(Block dx, bool accumulate, float *dweight, float *dbia
             const vfloat normal = (vload_first(input + r * D + c, n) - centre) * factor;
             const vfloat g = vload_first(block_row(dout, r) + c, n) * vload_first(weight + c, n);
             const vfloat centred = vfma(normal, vsplat(-mean_g_normal[r]), g - mean_g[r]);
-            vstore_first(out + c, vfma(centred, vsplat(factor), accumulate ? vload_first(out + c, n) : vsplat(0)), n);
+            vstore_first(out + c,
+                         vfma(centred, vsplat(factor), accumulate ? vload_first(out + c, n) : vsplat(0)), n);
         });
     }
 }
@@ -103,7 +106,8 @@ static void backward_task(const void *argument, int64_t task, int thread) {
     for (int64_t row = split_begin(job->split, task); row < end; row += ROW_GROUP) {
         const Block scratch = {thread_scratch(job->cpu, thread), min_i64(ROW_GROUP, end - row), D, D};
         const Block dx = {g->dresidual + row * D, scratch.rows, D, D};
-        backward_rows(dx, g->accumulate, partial, partial + D, block_to_read(&g->dout, row, 0, scratch), job->norm, row);
+        backward_rows(dx, g->accumulate, partial, partial + D, block_to_read(&g->dout, row, 0, scratch),
+                      job->norm, row);
         if (g->narrowed.data) caster_store(&caster, &g->narrowed, row, 0, dx);
     }
     caster_finish(&caster);

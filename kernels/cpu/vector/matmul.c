@@ -3,12 +3,22 @@
 // A tall product (activations times a weight) packs B once, for all tasks, and streams A through one strip at
 // a time. A deep one (a weight gradient, which sums over all rows of the batch) has few, large tasks, and
 // each packs the slices of A and B that it needs.
+#include <assert.h>
+
 #include "kernels/cpu/vector/epilogue.h"
 #include "kernels/cpu/vector/gemm.h"
 #include "kernels/cpu/vector/operations.h"
 
-#include <stdlib.h>
-static int64_t tune(const char *name, int64_t fallback) { const char *v = getenv(name); return v ? atoi(v) : fallback; }
+// Sized for a second-level cache of 512 KB, half of it for the block of B that every strip reads.
+enum {
+    TALL_B_FLOATS = 1 << 16,
+    TALL_KC = 256,
+    TALL_MC = 96, // the rows over which a block of B pays for its trip from memory
+    DEEP_MC = GEMM_MC,
+    DEEP_NC = 256,
+    DEEP_KC = 96,
+    PACK_COLS = 64,
+};
 
 typedef struct {
     const Cpu *cpu;
@@ -27,11 +37,10 @@ static int64_t even_piece(int64_t total, int64_t limit, int64_t unit) {
 
 // Shared panels are [slice][panel][k][NR].
 static float *shared_panels(const MatmulJob *job, int64_t k, int64_t col) {
-    const int64_t padded_cols = round_up(job->end_col - job->first_col, NR);
-    return job->cpu->shared + k * padded_cols + (col - job->first_col) * min_i64(job->kc, job->K - k);
+    const int64_t slice_floats = ceil_div(job->end_col - job->first_col, NR) * panel_floats(job->kc);
+    return job->cpu->shared + k / job->kc * slice_floats +
+           (col - job->first_col) / NR * panel_floats(min_i64(job->kc, job->K - k));
 }
-
-enum { PACK_COLS = 64 };
 
 static void pack_task(const void *argument, int64_t task, int thread) {
     (void)thread;
@@ -43,7 +52,8 @@ static void pack_task(const void *argument, int64_t task, int thread) {
 }
 
 // Asks for the part of an operand with these indices along the summed axis and along the other one.
-static void prefetch_operand(Prefetcher *p, const Operand *o, int64_t k, int64_t depth, int64_t at, int64_t count) {
+static void prefetch_operand(Prefetcher *p, const Operand *o, int64_t k, int64_t depth, int64_t at,
+                             int64_t count) {
     if (o->axis == SUM_OVER_ROWS)
         prefetcher_add(p, &o->tensor, k, at, depth, count);
     else
@@ -54,7 +64,8 @@ static void prefetch_operand(Prefetcher *p, const Operand *o, int64_t k, int64_t
 // strip into a few cache sets.
 static GemmA read_a(const Operand *a, float *scratch, int64_t row, int64_t rows, int64_t k, int64_t depth) {
     if (a->axis == SUM_OVER_COLS) {
-        const Block block = block_to_read(&a->tensor, row, k, (Block){scratch, rows, depth, GEMM_KC + GEMM_PAD});
+        const Block block =
+            block_to_read(&a->tensor, row, k, (Block){scratch, rows, depth, GEMM_KC + GEMM_PAD});
         return (GemmA){block.data, block.stride, 1};
     }
     const Block block = {scratch, depth, rows, (round_up(rows, GEMM_PAD) / GEMM_PAD | 1) * GEMM_PAD};
@@ -66,18 +77,22 @@ static void matmul_task(const void *argument, int64_t task, int thread) {
     const MatmulJob *job = argument;
     const Matmul *m = job->matmul;
     const int64_t row = task % job->row_blocks * job->mc, rows = min_i64(job->mc, job->M - row);
-    const int64_t col = job->first_col + task / job->row_blocks * job->nc, cols = min_i64(job->nc, job->end_col - col);
+    const int64_t col = job->first_col + task / job->row_blocks * job->nc,
+                  cols = min_i64(job->nc, job->end_col - col);
     const int64_t stride = job->nc + GEMM_PAD, panels = ceil_div(cols, NR);
     const bool one_slice = job->K <= job->kc, a_by_strips = m->a.axis == SUM_OVER_COLS;
 
     float *sums = thread_scratch(job->cpu, thread);
     float *a_scratch = sums + job->mc * stride;
-    float *b_scratch = a_scratch + (GEMM_MC + GEMM_PAD) * (GEMM_KC + GEMM_PAD);
-    EpilogueTask epilogue = epilogue_begin(m, col, (Block){b_scratch + job->kc * job->nc, MR + 1, cols, stride});
+    float *b_scratch =
+        a_scratch + (a_by_strips ? MR * (GEMM_KC + GEMM_PAD) : job->kc * (job->mc + 2 * GEMM_PAD));
+    float *epilogue_scratch = b_scratch + (job->shared_b ? 0 : panels * panel_floats(job->kc));
+    assert(epilogue_scratch + (MR + 1) * stride <= sums + GEMM_THREAD_FLOATS);
+    EpilogueTask epilogue = epilogue_begin(m, col, (Block){epilogue_scratch, MR + 1, cols, stride});
 
     for (int64_t k = 0; k < job->K; k += job->kc) {
         const int64_t depth = min_i64(job->kc, job->K - k), next_depth = min_i64(job->kc, job->K - k - depth);
-        const GemmB b = {job->shared_b ? shared_panels(job, k, col) : b_scratch, NR, depth * NR};
+        const GemmB b = {job->shared_b ? shared_panels(job, k, col) : b_scratch, NR, panel_floats(depth)};
         if (!job->shared_b) pack_panels(b_scratch, &m->b, k, col, depth, cols);
         GemmA slice = {0};
         if (!a_by_strips) slice = read_a(&m->a, a_scratch, row, rows, k, depth);
@@ -91,9 +106,12 @@ static void matmul_task(const void *argument, int64_t task, int thread) {
             height = strip_rows(rows - r);
             const Block strip = {sums + (one_slice ? 0 : r * stride), height, cols, stride};
             Prefetcher next_strip = {0};
-            if (a_by_strips) prefetch_operand(&next_strip, &m->a, k, depth, row + r + height, min_i64(MR, rows - r - height));
+            if (a_by_strips)
+                prefetch_operand(&next_strip, &m->a, k, depth, row + r + height,
+                                 min_i64(MR, rows - r - height));
             if (next_depth == 0) {
-                if (m->aux.data && m->aux.data != m->out.data) prefetcher_add(&next_strip, &m->aux, row + r, col, height, cols);
+                if (m->aux.data && m->aux.data != m->out.data)
+                    prefetcher_add(&next_strip, &m->aux, row + r, col, height, cols);
                 prefetcher_add(&next_strip, &m->out, row + r, col, height, cols);
             }
             prefetcher_pace(&next_strip, panels);
@@ -109,16 +127,19 @@ static void matmul_task(const void *argument, int64_t task, int thread) {
 
 static void run_blocks(MatmulJob *job) {
     job->row_blocks = ceil_div(job->M, job->mc);
-    pool_run(job->cpu->pool, matmul_task, job, job->row_blocks * ceil_div(job->end_col - job->first_col, job->nc));
+    pool_run(job->cpu->pool, matmul_task, job,
+             job->row_blocks * ceil_div(job->end_col - job->first_col, job->nc));
 }
 
 static void run_tall(MatmulJob *job, int64_t N) {
     const int64_t threads = job->cpu->base.threads;
     job->shared_b = true;
-    job->kc = even_piece(job->K, tune("TKC", GEMM_KC), 4);
-    job->nc = even_piece(N, min_i64(GEMM_NC, tune("TB", 65536) / job->kc), NR);
-    job->mc = even_piece(job->M, max_i64(MR, min_i64(tune("TMC", 96), job->M / threads)), MR);
-    const int64_t round = job->cpu->shared_floats / job->K / NR * NR;
+    const bool one_block = job->K * N <= TALL_B_FLOATS; // it stays cached, so tasks may as well be small
+    job->kc = even_piece(job->K, one_block ? GEMM_KC : TALL_KC, 4);
+    job->nc = even_piece(N, min_i64(GEMM_NC, TALL_B_FLOATS / job->kc), NR);
+    job->mc =
+        even_piece(job->M, max_i64(MR, min_i64(one_block ? TALL_MC / 2 : TALL_MC, job->M / threads)), MR);
+    const int64_t round = job->cpu->shared_floats / (ceil_div(job->K, job->kc) * panel_floats(job->kc)) * NR;
     for (job->first_col = 0; job->first_col < N; job->first_col += round) {
         job->end_col = min_i64(N, job->first_col + round);
         const int64_t packs = ceil_div(job->K, job->kc) * ceil_div(job->end_col - job->first_col, PACK_COLS);
@@ -130,8 +151,9 @@ static void run_tall(MatmulJob *job, int64_t N) {
 // Packing costs a block its perimeter, so blocks are as large and as square as keeps every thread busy.
 static void run_deep(MatmulJob *job, int64_t N) {
     const int64_t threads = job->cpu->base.threads;
-    int64_t down = ceil_div(job->M, tune("DMC", 132)), across = ceil_div(N, tune("DNC", 256));
-    while (down * across % threads != 0 && down * across < 4 * threads && max_i64(job->M / down, N / across) >= 2 * NR) {
+    int64_t down = ceil_div(job->M, DEEP_MC), across = ceil_div(N, DEEP_NC);
+    while (down * across % threads != 0 && down * across < 4 * threads &&
+           max_i64(job->M / down, N / across) >= 2 * NR) {
         if (job->M / down >= N / across)
             down++;
         else
@@ -139,14 +161,15 @@ static void run_deep(MatmulJob *job, int64_t N) {
     }
     job->mc = ceil_div(job->M, down);
     job->nc = round_up(ceil_div(N, across), NR);
-    job->kc = even_piece(job->K, tune("DKC", 128), 4);
+    job->kc = even_piece(job->K, DEEP_KC, 4);
     job->end_col = N;
     run_blocks(job);
 }
 
 void cpu_matmul(Backend *backend, const Matmul *matmul) {
-    MatmulJob job = {.cpu = as_cpu(backend), .matmul = matmul, .M = matmul->out.rows, .K = operand_depth(&matmul->a)};
-    const bool panel_fits = job.K * NR <= job.cpu->shared_floats;
+    MatmulJob job = {
+        .cpu = as_cpu(backend), .matmul = matmul, .M = matmul->out.rows, .K = operand_depth(&matmul->a)};
+    const bool panel_fits = 2 * panel_floats(job.K) <= job.cpu->shared_floats;
     if (matmul->a.axis == SUM_OVER_COLS && panel_fits)
         run_tall(&job, matmul->out.cols);
     else

@@ -31,9 +31,11 @@ void cpu_embed_backward(Backend *, float *dtoken_table, float *dposition_table, 
 void cpu_layernorm_forward(Backend *, const LayerNorm *);
 void cpu_layernorm_backward(Backend *, const LayerNormGradients *, const LayerNorm *);
 void cpu_qk_norm_forward(Backend *, const Tensor *out, const Tensor *qkv, int64_t heads);
-void cpu_qk_norm_backward(Backend *, const Tensor *dqkv, const Tensor *dout, const Tensor *qkv, int64_t heads);
+void cpu_qk_norm_backward(Backend *, const Tensor *dqkv, const Tensor *dout, const Tensor *qkv,
+                          int64_t heads);
 void cpu_attention_forward(Backend *, const Attention *);
-void cpu_attention_backward(Backend *, const Tensor *dqkv, Cast dscores, const Tensor *dout, const Attention *);
+void cpu_attention_backward(Backend *, const Tensor *dqkv, Cast dscores, const Tensor *dout,
+                            const Attention *);
 void cpu_cross_entropy(Backend *, const CrossEntropy *);
 void cpu_inject_overflow(Backend *, float *gradient, const int32_t *wanted);
 void cpu_gradient_stats(Backend *, GradientStats *, const float *gradients, int64_t count);

@@ -13,23 +13,30 @@ typedef struct {
     GradientStats *partials; // one per task
 } StatsJob;
 
-// Squares are summed in double: those of a shrunk gradient underflow fp32, and those of a scaled one overflow.
-typedef double vdouble __attribute__((vector_size(8 * LANES)));
+// Squares are summed in double: those of a shrunk gradient underflow fp32, and those of a scaled one
+// overflow.
+static double sum_of_squares(const float *values, int64_t count) {
+    enum { CHAINS = 2 * LANES };
+    double sums[CHAINS] = {0}, total = 0;
+    int64_t i = 0;
+    for (; i + CHAINS <= count; i += CHAINS)
+        for (int j = 0; j < CHAINS; j++) sums[j] += (double)values[i + j] * values[i + j];
+    for (; i < count; i++) total += (double)values[i] * values[i];
+    for (int j = 0; j < CHAINS; j++) total += sums[j];
+    return total;
+}
 
 static void stats_task(const void *argument, int64_t task, int thread) {
     (void)thread;
-    enum { PIECE = 1 << 20 }; // keeps the 32-bit lane counts from overflowing
+    enum { PIECE = 4096 }; // read twice, so it should stay in the first-level cache
     const StatsJob *job = argument;
     const int64_t end = split_end(job->split, task);
     GradientStats stats = {0};
     for (int64_t start = split_begin(job->split, task); start < end; start += PIECE) {
         const int64_t length = min_i64(PIECE, end - start);
         vint nonzeros = {0}, infinities = {0}, nans = {0};
-        vdouble squares = {0};
         EACH_VECTOR(length, {
             const vfloat g = vload_first(job->gradients + start + c, n);
-            const vdouble wide = __builtin_convertvector(g, vdouble);
-            squares += wide * wide;
             nonzeros -= vmagnitude(g) > 0;
             infinities -= vmagnitude(g) == (int32_t)F32_INFINITY;
             nans -= vmagnitude(g) > (int32_t)F32_INFINITY;
@@ -37,7 +44,7 @@ static void stats_task(const void *argument, int64_t task, int thread) {
         stats.zeros += (uint64_t)(length - vsum_int(nonzeros));
         stats.infinities += (uint64_t)vsum_int(infinities);
         stats.nans += (uint64_t)vsum_int(nans);
-        for (int i = 0; i < LANES; i++) stats.sum_squares += squares[i];
+        stats.sum_squares += sum_of_squares(job->gradients + start, length);
     }
     job->partials[task] = stats;
 }
@@ -81,7 +88,8 @@ static void adam_task(const void *argument, int64_t task, int thread) {
     (void)thread;
     const AdamJob *job = argument;
     const int64_t at = split_begin(job->split, task);
-    update_range(job->weights + at, job->m + at, job->v + at, job->gradients + at, split_end(job->split, task) - at, job->step);
+    update_range(job->weights + at, job->m + at, job->v + at, job->gradients + at,
+                 split_end(job->split, task) - at, job->step);
 }
 
 void cpu_adamw(Backend *backend, float *weights, float *m, float *v, const float *gradients, int64_t count,

@@ -3,13 +3,15 @@
 #include "kernels/cpu/vector/gemm.h"
 
 // The operand is [K, N]: each of its rows is dealt out to the panels.
-INLINE void deal_rows(const Format f, float *panels, const char *from, int64_t stride, int64_t depth, int64_t cols) {
+INLINE void deal_rows(const Format f, float *panels, const char *from, int64_t stride, int64_t depth,
+                      int64_t cols) {
     const int64_t bytes = format_bytes(f);
     for (int64_t k = 0; k < depth; k++, from += stride * bytes) {
         float *to = panels + k * NR;
         int64_t c = 0;
-        for (; c + NR <= cols; c += NR, to += depth * NR) {
-            UNROLLED for (int j = 0; j < NR; j += LANES) vstore(to + j, vload_as(f, from + (c + j) * bytes, LANES));
+        for (; c + NR <= cols; c += NR, to += panel_floats(depth)) {
+            UNROLLED for (int j = 0; j < NR; j += LANES)
+                vstore(to + j, vload_as(f, from + (c + j) * bytes, LANES));
         }
         for (int j = 0; c < cols && j < NR; j += LANES) {
             const int64_t n = min_i64(LANES, cols - c - j);
@@ -38,7 +40,8 @@ static void transpose_panel(float *panel, Block rows) {
         for (int64_t k = 0; k < whole_cols; k += 4)
             transpose_4x4(panel + k * NR + j, NR, block_row(rows, j) + k, rows.stride);
     for (int64_t j = 0; j < rows.rows; j++)
-        for (int64_t k = j < whole_rows ? whole_cols : 0; k < rows.cols; k++) panel[k * NR + j] = block_row(rows, j)[k];
+        for (int64_t k = j < whole_rows ? whole_cols : 0; k < rows.cols; k++)
+            panel[k * NR + j] = block_row(rows, j)[k];
 }
 
 void pack_panels(float *panels, const Operand *operand, int64_t k, int64_t col, int64_t depth, int64_t cols) {
@@ -52,7 +55,8 @@ void pack_panels(float *panels, const Operand *operand, int64_t k, int64_t col, 
     for (int64_t c = 0; c < cols; c += NR) {
         for (int64_t d = 0; d < depth; d += SPAN) {
             const Block scratch = {widened, min_i64(NR, cols - c), min_i64(SPAN, depth - d), SPAN};
-            transpose_panel(panels + c * depth + d * NR, block_to_read(t, col + c, k + d, scratch));
+            transpose_panel(panels + c / NR * panel_floats(depth) + d * NR,
+                            block_to_read(t, col + c, k + d, scratch));
         }
     }
 }

@@ -16,7 +16,8 @@ static void normalize_head(float *x, const float *dy, int64_t size) {
     row_scale(x, x, rrms, size);
     if (!dy) return;
     const float along = row_dot(dy, x, size) / (float)size;
-    EACH_VECTOR(size, vstore_first(x + c, (vload_first(dy + c, n) - vload_first(x + c, n) * along) * rrms, n));
+    EACH_VECTOR(size,
+                vstore_first(x + c, (vload_first(dy + c, n) - vload_first(x + c, n) * along) * rrms, n));
 }
 
 static void qk_norm_task(const void *argument, int64_t task, int thread) {
@@ -39,7 +40,8 @@ void cpu_qk_norm_forward(Backend *backend, const Tensor *out, const Tensor *qkv,
     pool_run(job.cpu->pool, qk_norm_task, &job, job.split.tasks);
 }
 
-void cpu_qk_norm_backward(Backend *backend, const Tensor *dqkv, const Tensor *dout, const Tensor *qkv, int64_t heads) {
+void cpu_qk_norm_backward(Backend *backend, const Tensor *dqkv, const Tensor *dout, const Tensor *qkv,
+                          int64_t heads) {
     const QkNormJob job = {as_cpu(backend), dqkv, qkv, dout, heads, split_rows(qkv->rows, qkv->cols)};
     pool_run(job.cpu->pool, qk_norm_task, &job, job.split.tasks);
 }

@@ -8,7 +8,6 @@ typedef struct {
     Tensor out, in; // as one long row
     RowSplit pieces;
     Caster caster;
-    bool measure_only;
 } QuantizeJob;
 
 static void quantize_task(const void *argument, int64_t task, int thread) {
@@ -16,12 +15,10 @@ static void quantize_task(const void *argument, int64_t task, int thread) {
     Caster caster = job->caster;
     for (int64_t piece = split_begin(job->pieces, task); piece < split_end(job->pieces, task); piece++) {
         const int64_t start = piece * PIECE;
-        const Block scratch = {thread_scratch(job->cpu, thread), 1, min_i64(PIECE, job->in.cols - start), PIECE};
+        const Block scratch = {thread_scratch(job->cpu, thread), 1, min_i64(PIECE, job->in.cols - start),
+                               PIECE};
         const Block values = block_to_read(&job->in, 0, start, scratch);
-        if (job->measure_only)
-            caster_count(&caster, values);
-        else
-            caster_store(&caster, &job->out, 0, start, values);
+        caster_store(&caster, &job->out, 0, start, values);
     }
     caster_finish(&caster);
 }
@@ -39,10 +36,9 @@ void cpu_quantize(Backend *backend, const Tensor *out, const Tensor *in) {
     if (out->scale) {
         CastCounts own = {0};
         if (!delayed_scale_ready(out->scale)) {
-            QuantizeJob measure = job;
-            measure.caster.cast.counts = &own;
-            measure.measure_only = true;
-            pool_run(job.cpu->pool, quantize_task, &measure, job.pieces.tasks);
+            QuantizeJob trial = job; // a cast for the sake of its amax
+            trial.caster.cast.counts = &own;
+            pool_run(job.cpu->pool, quantize_task, &trial, job.pieces.tasks);
         }
         job.caster.scaled = true;
         job.caster.scale = delayed_scale_choose(out->scale, own.amax_bits);

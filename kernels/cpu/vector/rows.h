@@ -9,14 +9,20 @@
     do {                                                                                                     \
         const int64_t row_end = (length);                                                                    \
         int64_t c = 0;                                                                                       \
-        for (const int64_t n = LANES; c + n <= row_end; c += n) { __VA_ARGS__; }                             \
+        _Pragma("GCC unroll 2") for (const int64_t n = LANES; c + n <= row_end; c += n) { __VA_ARGS__; }     \
         const int64_t n = row_end - c;                                                                       \
-        if (n > 0) { __VA_ARGS__; }                                                                          \
+        if (n > 0) {                                                                                         \
+            __VA_ARGS__;                                                                                     \
+        }                                                                                                    \
     } while (0)
 
 // v with the lanes from n on set to `filler`.
 INLINE vfloat vfirst_or(vfloat v, int64_t n, float filler) {
     return n >= LANES ? v : vselect(vlane_numbers() < (int32_t)n, v, vsplat(filler));
+}
+
+INLINE void row_copy(float *out, const float *in, int64_t length) {
+    EACH_VECTOR(length, vstore_first(out + c, vload_first(in + c, n), n));
 }
 
 INLINE void row_add(float *out, const float *a, const float *b, int64_t length) {

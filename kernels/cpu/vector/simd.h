@@ -44,37 +44,43 @@ typedef uint8_t vcode8 __attribute__((vector_size(LANES)));
 INLINE vfloat vsplat(float x) { return x - (vfloat){0}; } // unlike 0 + x, exact for -0, so it costs nothing
 INLINE vint vsplat_int(int32_t x) { return x + (vint){0}; }
 
-INLINE vfloat vload(const float *from) {
-    vfloat v;
-    memcpy(&v, from, sizeof v);
-    return v;
-}
-
-INLINE void vstore(float *to, vfloat v) { memcpy(to, &v, sizeof v); }
-
-// The first n lanes, if n is below LANES; the others load as 0.
-INLINE vfloat vload_first(const float *from, int64_t n) {
-    if (__builtin_expect(n >= LANES, 1)) return vload(from);
-    float lanes[LANES] = {0};
-    memcpy(lanes, from, (size_t)n * sizeof *from);
-    return vload(lanes);
-}
-
-INLINE void vstore_first(float *to, vfloat v, int64_t n) {
-    if (__builtin_expect(n >= LANES, 1)) {
-        vstore(to, v);
-    } else {
-        float lanes[LANES];
-        vstore(lanes, v);
-        memcpy(to, lanes, (size_t)n * sizeof *to);
-    }
-}
+// Unlike memcpy, access through this type lets the compiler assume that only floats changed.
+typedef vfloat vfloat_unaligned __attribute__((aligned(4)));
+INLINE vfloat vload(const float *from) { return *(const vfloat_unaligned *)from; }
+INLINE void vstore(float *to, vfloat v) { *(vfloat_unaligned *)to = v; }
 
 INLINE vint vlane_numbers(void) {
     static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     vint v;
     memcpy(&v, numbers, sizeof v);
     return v;
+}
+
+// The first n lanes, if n is below LANES; the others load as 0. These make no call, because a call in a loop,
+// however rare, has the compiler keep the loop's accumulators in memory.
+INLINE vfloat vload_first(const float *from, int64_t n) {
+    if (__builtin_expect(n >= LANES, 1)) return vload(from);
+#if defined(ISA_avx512)
+    return _mm512_maskz_loadu_ps((__mmask16)((1 << n) - 1), from);
+#elif defined(ISA_avx2)
+    return _mm256_maskload_ps(from, (__m256i)(vlane_numbers() < (int32_t)n));
+#else
+    vfloat v = {0};
+    UNROLLED for (int i = 0; i < LANES - 1; i++) v[i] = i < n ? from[i] : 0;
+    return v;
+#endif
+}
+
+// Stores the first n < LANES elements of a vector, likewise.
+#define STORE_LANES(to, v, n)                                                                                \
+    UNROLLED for (int lane = 0; lane < LANES - 1; lane++) if (lane < (n))(to)[lane] = (v)[lane]
+
+INLINE void vstore_first(float *to, vfloat v, int64_t n) {
+    if (__builtin_expect(n >= LANES, 1)) {
+        vstore(to, v);
+    } else {
+        STORE_LANES(to, v, n);
+    }
 }
 
 INLINE vint vselect_int(vint mask, vint yes, vint no) {
@@ -85,7 +91,9 @@ INLINE vint vselect_int(vint mask, vint yes, vint no) {
 #endif
 }
 
-INLINE vfloat vselect(vint mask, vfloat yes, vfloat no) { return (vfloat)vselect_int(mask, (vint)yes, (vint)no); }
+INLINE vfloat vselect(vint mask, vfloat yes, vfloat no) {
+    return (vfloat)vselect_int(mask, (vint)yes, (vint)no);
+}
 INLINE vfloat vkeep(vint mask, vfloat v) { return (vfloat)(mask & (vint)v); }
 INLINE vint vmagnitude(vfloat v) { return (vint)v & (int32_t)F32_MAGNITUDE; }
 
@@ -126,7 +134,8 @@ INLINE vcode8 vpack8(vuint c) { return (vcode8)_mm512_cvtepi32_epi8((__m512i)c);
 INLINE vuint vexpand16(vcode16 c) { return (vuint)_mm256_cvtepu16_epi32((__m128i)c); }
 INLINE vuint vexpand8(vcode8 c) { return (vuint)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)c)); }
 INLINE vcode16 vpack16(vuint c) {
-    return (vcode16)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)c), _mm256_extracti128_si256((__m256i)c, 1));
+    return (vcode16)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)c),
+                                     _mm256_extracti128_si256((__m256i)c, 1));
 }
 INLINE vcode8 vpack8(vuint c) {
     const __m128i halves = (__m128i)vpack16(c);
@@ -174,20 +183,24 @@ INLINE float vsum(vfloat v) {
     return sum[0] + sum[1];
 }
 
+// Reductions across lanes. They copy the lanes out: indexing the vector would pin its variable to memory.
 INLINE int64_t vsum_int(vint v) {
-    int32_t sum = 0;
-    for (int i = 0; i < LANES; i++) sum += v[i];
+    int32_t lanes[LANES], sum = 0;
+    memcpy(lanes, &v, sizeof v);
+    for (int i = 0; i < LANES; i++) sum += lanes[i];
     return sum;
 }
 
 INLINE int32_t vlargest_int(vint v) {
-    int32_t largest = v[0];
-    for (int i = 1; i < LANES; i++) largest = v[i] > largest ? v[i] : largest;
+    int32_t lanes[LANES], largest = INT32_MIN;
+    memcpy(lanes, &v, sizeof v);
+    for (int i = 0; i < LANES; i++) largest = lanes[i] > largest ? lanes[i] : largest;
     return largest;
 }
 
 INLINE float vlargest(vfloat v) {
-    float largest = v[0];
-    for (int i = 1; i < LANES; i++) largest = v[i] > largest ? v[i] : largest;
+    float lanes[LANES], largest = -INFINITY;
+    vstore(lanes, v);
+    for (int i = 0; i < LANES; i++) largest = lanes[i] > largest ? lanes[i] : largest;
     return largest;
 }

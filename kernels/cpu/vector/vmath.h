@@ -3,26 +3,40 @@
 
 #include "kernels/cpu/vector/simd.h"
 
+#define LN2 0.693147180559945309
+
 // These functions are long chains of dependent operations, so they work on several vectors in lockstep:
 // the processor's window is too short to overlap one chain with the next by itself.
 enum { WAYS = 4 };
 #define EACH_WAY(w) UNROLLED for (int w = 0; (w) < ways; (w)++)
 
-// x = exp(x), for x <= 0 or about so, within 2 ulp. Below 2^-126.5 it gives 0. NaN stays NaN.
+// Adding this rounds a number to an integer n, and leaves n + 127 in the low bits of the sum.
+#define EXPONENT_SHIFTER (0x1.8p23f + F32_BIAS)
+
+// x = 2^n exp(unit * x), for |unit * x| <= ln(2) / 2 and `shifted` = n + EXPONENT_SHIFTER. n = -127 gives 0.
+INLINE void vexp_reduced(vfloat *x, const vfloat *shifted, const double unit, const int ways) {
+    const double square = unit * unit;
+    const float series[] = {(float)(0.00829031764 * square * square * unit),
+                            (float)(0.0418979875 * square * square),
+                            (float)(0.166676365 * square * unit),
+                            (float)(0.499991491 * square),
+                            (float)(0.999999707 * unit),
+                            1};
+    vfloat sum[WAYS];
+    EACH_WAY(w) sum[w] = vsplat(series[0]);
+    UNROLLED for (int i = 1; i < 6; i++) EACH_WAY(w) sum[w] = vfma(sum[w], x[w], vsplat(series[i]));
+    EACH_WAY(w) x[w] = sum[w] * (vfloat)((vuint)shifted[w] << F32_MANTISSA_BITS);
+}
+
+// x = exp(x), for x <= 0 or about so, within 3 ulp. Below 2^-126.5 it gives 0. NaN stays NaN.
 INLINE void vexp(vfloat *x, const int ways) {
-    static const float series[] = {0.00829031764f, 0.0418979875f, 0.166676365f, 0.499991491f, 0.999999707f, 1};
-    // Adding `shifter` rounds x / ln 2 to an integer n and leaves n + 127 in the low bits of the sum.
-    const vfloat shifter = vsplat(0x1.8p23f + F32_BIAS);
-    vfloat n[WAYS], power[WAYS];
+    vfloat shifted[WAYS];
     EACH_WAY(w) x[w] = vmax(vsplat(-88), x[w]);
-    EACH_WAY(w) n[w] = vfma(x[w], vsplat(1.44269504f), shifter);
-    EACH_WAY(w) power[w] = (vfloat)((vuint)n[w] << F32_MANTISSA_BITS);
-    EACH_WAY(w) n[w] -= shifter;
-    EACH_WAY(w) x[w] = vfma(n[w], vsplat(-0.693359375f), x[w]); // ln 2 in two parts; this product is exact
-    EACH_WAY(w) x[w] = vfma(n[w], vsplat(2.12194440e-4f), x[w]);
-    EACH_WAY(w) n[w] = vsplat(series[0]);
-    UNROLLED for (int i = 1; i < 6; i++) EACH_WAY(w) n[w] = vfma(n[w], x[w], vsplat(series[i]));
-    EACH_WAY(w) x[w] = n[w] * power[w];
+    EACH_WAY(w) shifted[w] = vfma(x[w], vsplat((float)(1 / LN2)), vsplat(EXPONENT_SHIFTER));
+    // x - n ln 2, with ln 2 in two parts of which the first has an exact product.
+    EACH_WAY(w) x[w] = vfma(shifted[w] - EXPONENT_SHIFTER, vsplat(-0.693359375f), x[w]);
+    EACH_WAY(w) x[w] = vfma(shifted[w] - EXPONENT_SHIFTER, vsplat(2.12194440e-4f), x[w]);
+    vexp_reduced(x, shifted, 1, ways);
 }
 
 // For a = |x|: bell = exp(-a^2 / 2), and ratio = Phi(-a) / bell as a polynomial in 1 / (1 + 0.35 a).
@@ -30,10 +44,13 @@ INLINE void vexp(vfloat *x, const int ways) {
 INLINE void vnormal_tail(vfloat *ratio, vfloat *bell, const vfloat *x, const int ways) {
     static const float series[] = {0.0458325713f, -0.189131439f, 0.218319444f, 0.003314438f,
                                    0.145430792f,  0.136425842f,  0.139808423f};
-    vfloat t[WAYS];
+    vfloat t[WAYS], shifted[WAYS];
+    // In base 2 the reduction needs no multiplication, and x^2 is rounded either way.
+    EACH_WAY(w) bell[w] = vmax(vsplat(-F32_BIAS), x[w] * (float)(-0.5 / LN2) * x[w]);
+    EACH_WAY(w) shifted[w] = bell[w] + EXPONENT_SHIFTER;
+    EACH_WAY(w) bell[w] -= shifted[w] - EXPONENT_SHIFTER;
     EACH_WAY(w) t[w] = 1 / vfma((vfloat)vmagnitude(x[w]), vsplat(0.35f), vsplat(1));
-    EACH_WAY(w) bell[w] = x[w] * -0.5f * x[w];
-    vexp(bell, ways);
+    vexp_reduced(bell, shifted, LN2, ways);
     EACH_WAY(w) ratio[w] = vsplat(series[0]);
     UNROLLED for (int i = 1; i < 7; i++) EACH_WAY(w) ratio[w] = vfma(ratio[w], t[w], vsplat(series[i]));
     EACH_WAY(w) ratio[w] *= t[w];

@@ -1,0 +1,61 @@
+# How the program is compiled.
+BUILD ?= build/release
+CFLAGS ?= -O3 -g
+
+# No flag here may let the compiler change a result: subnormals and NaNs are what the program measures.
+PROJECT_CFLAGS := -std=c11 -D_GNU_SOURCE -D_DARWIN_C_SOURCE -I. -pthread -ffp-contract=off -fno-math-errno \
+                  -Wall -Wextra -Wshadow -Wstrict-prototypes -Wno-psabi $(if $(WERROR),-Werror)
+PROJECT_LDFLAGS := -pthread
+HOST_LIBS := -lcjson -lcrypto -lm
+
+MACHINE := $(shell $(CC) -dumpmachine 2>/dev/null)
+ifneq ($(findstring darwin,$(MACHINE)),)
+BREW := $(shell brew --prefix 2>/dev/null)
+PROJECT_CFLAGS += -I$(BREW)/include
+PROJECT_LDFLAGS += -L$(BREW)/lib
+HOST_LIBS += -liconv
+else
+HOST_LIBS += -Wl,-rpath,'$$ORIGIN/../lib' # where `make dist` puts cJSON
+endif
+
+# kernels/cpu/vector/ is compiled once per instruction set. All else is baseline code, which picks one at run time.
+ISAS := portable $(if $(filter x86_64%,$(MACHINE)),avx2 avx512) $(if $(filter aarch64% arm64%,$(MACHINE)),neon)
+ISA_FLAGS_avx2 := -mavx2 -mfma -mf16c
+ISA_FLAGS_avx512 := $(ISA_FLAGS_avx2) -mavx512f -mavx512bw -mavx512dq -mavx512vl
+
+VECTOR_SOURCES := $(wildcard kernels/cpu/vector/*.c)
+vector_objects = $(VECTOR_SOURCES:kernels/cpu/vector/%.c=$(BUILD)/$(1)/%.o)
+CPU_OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(wildcard kernels/cpu/*.c)) \
+               $(foreach isa,$(ISAS),$(call vector_objects,$(isa)))
+HOST_OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(wildcard src/*.c src/commands/*.c))
+
+COMPILE = $(CC) $(PROJECT_CFLAGS) $(CPPFLAGS) $(CFLAGS) -MMD -MP -c
+LINK = $(CC) $(CFLAGS) $(PROJECT_LDFLAGS) $(LDFLAGS)
+
+.PHONY: FORCE
+train_gpt: $(BUILD)/train_gpt FORCE
+	@cmp -s $< $@ || { rm -f $@ && cp $< $@; }
+
+$(BUILD)/train_gpt: $(BUILD)/train_gpt.o $(HOST_OBJECTS) $(CPU_OBJECTS)
+	@$(LINK) $^ $(HOST_LIBS) $(LDLIBS) -o $@
+	@echo "Built $@"
+
+# Holds the command line, so that another compiler or other flags rebuild everything.
+$(BUILD)/flags: FORCE
+	@mkdir -p $(@D)
+	@flags='$(COMPILE) $(LINK) $(LDLIBS)'; [ "$$flags" = "$$(cat $@ 2>/dev/null)" ] || \
+	    { CC='$(CC)' scripts/setup.sh $(SETUP_CHECK) && echo "Compiling in $(@D) ..." && echo "$$flags" > $@; }
+SETUP_CHECK ?= --check build
+
+$(BUILD)/%.o: %.c $(BUILD)/flags
+	@mkdir -p $(@D)
+	@$(COMPILE) $< -o $@
+
+define VECTOR_RULE
+$(BUILD)/$(1)/%.o: kernels/cpu/vector/%.c $(BUILD)/flags
+	@mkdir -p $$(@D)
+	@$$(COMPILE) -DISA=$(1) -DISA_$(1) $(ISA_FLAGS_$(1)) $$< -o $$@
+endef
+$(foreach isa,$(ISAS) lanes16,$(eval $(call VECTOR_RULE,$(isa))))
+
+-include $(shell find $(BUILD) -name '*.d' 2>/dev/null)

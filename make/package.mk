@@ -1,0 +1,30 @@
+# The program, its plot script and its configs, outside the checkout.
+.PHONY: install dist
+
+VERSION := $(shell sed -n 's/.*AMPC_VERSION "\(.*\)"/\1/p' src/version.h)
+DIST_NAME := amp.c-$(VERSION)-$(MACHINE)
+ROOT = $(DESTDIR)$(PREFIX)
+SHARE = $(ROOT)/share/amp.c
+
+install: $(BUILD)/train_gpt ## install under PREFIX (/usr/local)
+	install -d "$(ROOT)/bin" "$(SHARE)/configs" "$(SHARE)/scripts" "$(SHARE)/data" "$(SHARE)/docs"
+	install -m 755 $< "$(ROOT)/bin"
+	install -m 755 scripts/plot.py "$(SHARE)/scripts"
+	install -m 755 data/get_tinyshakespeare.sh "$(SHARE)/data"
+	install -m 644 scripts/runs.py "$(SHARE)/scripts"
+	install -m 644 configs/*.json "$(SHARE)/configs"
+	install -m 644 docs/* "$(SHARE)/docs"
+	install -m 644 README.md LICENSE "$(SHARE)"
+
+# cJSON is the one library that a system is likely to lack, so on Linux it travels along, with its licence.
+DIST_DIR ?= dist
+DIST_TREE := build/dist-tree/$(DIST_NAME)
+dist: ## pack an installed tree into dist/
+	@rm -rf $(DIST_TREE) && mkdir -p "$(DIST_DIR)" $(DIST_TREE)/lib
+	@$(MAKE) PREFIX=$(DIST_TREE) DESTDIR= install
+ifneq ($(findstring linux,$(MACHINE)),)
+	cp "$$($(CC) -print-file-name=libcjson.so.1)" $(DIST_TREE)/lib/
+	find /usr/share/doc/libcjson1 /usr/share/licenses/cjson -name copyright -o -name LICENSE 2>/dev/null | \
+	    xargs -I{} cp {} $(DIST_TREE)/lib/libcjson.LICENSE
+endif
+	tar -czf "$(DIST_DIR)/$(DIST_NAME).tar.gz" -C $(dir $(DIST_TREE)) $(DIST_NAME)

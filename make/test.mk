@@ -1,0 +1,63 @@
+# The tests, and the checks of the source.
+.PHONY: test run-tests run-kernel-tests test-sanitize test-neon test-exhaustive lint tidy format
+
+KERNEL_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard test/kernels/test_*.c))
+HOST_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard test/host/test_*.c))
+RIG_OBJECTS := $(BUILD)/test/kernels/rig.o $(BUILD)/test/kernels/cpu_backends.o $(call vector_objects,lanes16)
+
+$(KERNEL_TESTS): %: %.o $(RIG_OBJECTS) $(CPU_OBJECTS)
+	@$(LINK) $^ -lcmocka -lm -o $@
+
+$(HOST_TESTS): %: %.o $(HOST_OBJECTS) $(CPU_OBJECTS)
+	@$(LINK) $^ -lcmocka $(HOST_LIBS) $(LDLIBS) -o $@
+
+# A test program's output is shown whole if it fails, and otherwise as one line per back end.
+%.run: % FORCE
+	@$(EMULATOR) $< > $<.log 2>&1 || { cat $<.log; exit 1; }
+	@echo "$(*F):"; grep -E '^\[  (PASSED|SKIPPED) | on [a-z0-9-]+(: |$$)' $<.log | sed 's/^/    /'
+
+test: ## set up, build and run the tests
+	@scripts/setup.sh build plot test
+	@$(MAKE) all run-tests
+
+run-kernel-tests: $(KERNEL_TESTS:=.run)
+
+run-tests: run-kernel-tests $(HOST_TESTS:=.run) $(BUILD)/train_gpt
+	@TRAIN_GPT=$(BUILD)/train_gpt $(PYTHON) -m pytest -q test/cli $(PYTEST_FLAGS)
+
+SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+test-sanitize: ## the tests under AddressSanitizer and UBSan
+	@scripts/setup.sh build plot test
+	@$(MAKE) BUILD=build/sanitize CFLAGS='$(SANITIZE)' PYTEST_FLAGS='-m "not release_only"' run-tests
+
+ARM_ROOT := build/arm64-root/usr
+test-neon: ## the kernel tests for 64-bit Arm, under qemu-user (Debian)
+	@scripts/setup.sh neon
+	@$(MAKE) BUILD=build/neon CC=aarch64-linux-gnu-gcc SETUP_CHECK= CPPFLAGS='-isystem $(ARM_ROOT)/include' \
+	    LDFLAGS=-L$(ARM_ROOT)/lib/aarch64-linux-gnu run-kernel-tests \
+	    EMULATOR='qemu-aarch64 -L /usr/aarch64-linux-gnu -E LD_LIBRARY_PATH=$(ARM_ROOT)/lib/aarch64-linux-gnu'
+
+test-exhaustive: $(BUILD)/test/kernels/test_quantize ## the vector casts on all 2^32 inputs (minutes)
+	$< --exhaustive
+
+C_FILES = $(shell find train_gpt.* kernels src test -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
+
+lint: ## clang-format, clang-tidy, shellcheck, ruff and mypy
+	@scripts/setup.sh build plot test lint
+	clang-format --dry-run --Werror $(C_FILES)
+	shellcheck .ci/run scripts/*.sh data/*.sh
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy scripts
+	@$(MAKE) tidy
+
+# The vector code is checked as the best instruction set of the machine that it is linted on.
+TIDY_ISA := $(if $(filter avx2,$(ISAS)),avx2,$(lastword $(ISAS)))
+tidy: $(patsubst %,%.tidy,$(filter %.c,$(C_FILES)))
+%.c.tidy: FORCE
+	@out=$$(clang-tidy --quiet $*.c -- $(PROJECT_CFLAGS) -DISA=$(TIDY_ISA) -DISA_$(TIDY_ISA) \
+	    $(ISA_FLAGS_$(TIDY_ISA)) 2>&1) || { echo "$$out"; exit 1; }
+
+format: ## rewrite the sources as the formatters want them
+	clang-format -i $(C_FILES)
+	$(PYTHON) -m ruff format .

@@ -1,0 +1,159 @@
+#!/usr/bin/env python3
+"""Plots runs of train_gpt against the step: a column per loss shrink, a line per run, a colour per recipe."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+import zlib
+from collections import Counter
+from pathlib import Path
+
+from runs import Run, RunError, read_runs
+
+try:
+    from matplotlib import rcParams
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+except ImportError:
+    sys.exit("plot.py needs matplotlib: use .venv/bin/python after `make setup`, or `pip install matplotlib`")
+
+FORMATS = (".png", ".svg", ".pdf")
+ROWS = {
+    "loss": "loss",
+    "zero_grad_fraction": "zero gradients",
+    "nan_count": "NaN gradients",
+    "loss_scale": "loss scale",
+}
+# Okabe and Ito's colour-blind-safe colours. Healthy recipes coincide, so each line is thinner than the last.
+STYLES = {
+    "fp32": ("#555555", 4.4),
+    "fp16": ("#D55E00", 3.3),
+    "fp16_scaler": ("#E69F00", 2.4),
+    "bf16": ("#56B4E9", 1.5),
+    "fp8": ("#009E73", 0.7),
+}
+OTHER_COLOURS = ("#CC79A7", "#0072B2", "#882255", "#999933", "#332288", "#44AA99")
+DASHES = ("solid", "dashed", "dotted", "dashdot")
+
+
+def style_of(recipe: str) -> tuple[str, float]:
+    """The same in every picture, whatever else is in it."""
+    return STYLES.get(recipe) or (OTHER_COLOURS[zlib.crc32(recipe.encode()) % len(OTHER_COLOURS)], 1.2)
+
+
+def labels_of(runs: list[Run]) -> list[str]:
+    """The recipe, with the seed or the folder where a column has it more than once."""
+    same_recipe = Counter((run.shrink, run.recipe) for run in runs)
+    same_seed = Counter((run.shrink, run.recipe, run.seed) for run in runs)
+    labels = []
+    for run in runs:
+        if same_seed[run.shrink, run.recipe, run.seed] > 1:
+            labels.append(f"{run.recipe}, {run.folder.parent.name}/{run.folder.name}")
+        elif same_recipe[run.shrink, run.recipe] > 1:
+            labels.append(f"{run.recipe}, seed {run.seed}")
+        else:
+            labels.append(run.recipe)
+    return labels
+
+
+def draw_run(column: list[Axes], run: Run, dash: str) -> Line2D:
+    colour, width = style_of(run.recipe)
+    steps = run.series("step")
+    skipped = [i for i, line in enumerate(run.steps) if line.get("skipped")]
+    for axes, key in zip(column, ROWS):
+        values = run.series(key)
+        (line,) = axes.plot(steps, values, color=colour, linewidth=width, linestyle=dash)
+        line.set_drawstyle("steps-post" if key == "loss_scale" else "default")
+        line.set_marker("o" if len(steps) == 1 else "")
+        marks = {"marker": "x", "s": 30 + 12 * width, "color": colour, "zorder": 3, "clip_on": False}
+        on_line = [i for i in skipped if math.isfinite(values[i])]
+        axes.scatter([steps[i] for i in on_line], [values[i] for i in on_line], **marks)
+        at_top = [steps[i] for i in skipped if not math.isfinite(values[i])]  # there is no value to mark
+        axes.scatter(at_top, [1] * len(at_top), transform=axes.get_xaxis_transform(), **marks)
+    return line
+
+
+def finite_values(runs: list[Run], key: str) -> list[float]:
+    return [value for run in runs for value in run.series(key) if math.isfinite(value)]
+
+
+def set_scales(column: list[Axes], runs: list[Run]) -> None:
+    loss, zeros, nans, scale = column
+    losses = [value for value in finite_values(runs, "loss") if value > 0]
+    if losses and max(losses) > 20 * min(losses):
+        loss.set_yscale("log")
+    zeros.set_ylim(-0.05, 1.05)
+    zeros.yaxis.set_major_formatter(PercentFormatter(1))
+    nans.set_yscale("symlog", linthresh=1)
+    nans.set_ylim(-0.2, 3 * max([3, *finite_values(runs, "nan_count")]))
+    scales = [1, *(value for value in finite_values(runs, "loss_scale") if value > 0)]
+    scale.set_yscale("log", base=2)
+    scale.set_ylim(min(scales) / 3, max(scales) * 3)
+    scale.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    scale.set_xlim(0, max([1, *finite_values(runs, "step")]) * 1.02)
+    for axes, label in zip(column, ROWS.values()):
+        axes.set_ylabel(label)
+
+
+def make_figure(runs: list[Run]) -> Figure:
+    rcParams["svg.fonttype"] = "none"  # text stays text
+    order = list(STYLES)
+    runs = sorted(runs, key=lambda r: (order.index(r.recipe) if r.recipe in order else len(order), r.seed))
+    shrinks = sorted({run.shrink for run in runs}, reverse=True)
+    figure = Figure(figsize=(2.5 + 4.5 * len(shrinks), 8.5), layout="constrained")
+    heights = (2.4, 1.3, 0.8, 0.9)
+    grid = figure.subplots(
+        len(ROWS), len(shrinks), sharex=True, sharey="row", squeeze=False, height_ratios=heights
+    )
+
+    legend: dict[str, Line2D] = {}
+    for run, label in zip(runs, labels_of(runs)):
+        siblings = [r for r in runs if (r.shrink, r.recipe) == (run.shrink, run.recipe)]
+        dash = DASHES[siblings.index(run) % len(DASHES)]
+        legend[label] = draw_run(list(grid[:, shrinks.index(run.shrink)]), run, dash)
+    if any(line.get("skipped") for run in runs for line in run.steps):
+        legend["skipped step"] = Line2D([], [], color="black", marker="x", linestyle="")
+
+    set_scales(list(grid[:, 0]), runs)
+    for axes in grid.flat:
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    for top, bottom, shrink in zip(grid[0], grid[-1], shrinks):
+        top.set_title(f"loss shrink {shrink:g}")
+        bottom.set_xlabel("step")
+    figure.align_ylabels()
+    columns = max(1, min(len(legend), (40 + 45 * len(shrinks)) // (8 + max(map(len, legend)))))
+    key = figure.legend(legend.values(), legend, loc="outside upper center", ncols=columns, frameon=False)
+    for text in key.get_texts():
+        text.set_parse_math(False)  # a folder's name is text, dollar signs and all
+    return figure
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "paths", nargs="+", type=Path, metavar="RUN_OR_COMPARISON", help="finished or still running"
+    )
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="FILE", help="ending in .png, .svg or .pdf"
+    )
+    args = parser.parse_args()
+    if args.out.suffix.lower() not in FORMATS:
+        parser.error(f"--out must end in one of {', '.join(FORMATS)}")
+    try:
+        figure = make_figure(read_runs(args.paths))
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(args.out, dpi=110)
+    except (RunError, OSError) as error:
+        print(f"plot.py: {error}", file=sys.stderr)
+        return 2 if isinstance(error, RunError) else 1
+    print(f"Plot: {args.out}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

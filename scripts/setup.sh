@@ -1,0 +1,123 @@
+#!/bin/sh
+# Installs what is missing for the named purposes, saying so first. Where it cannot, it prints the command.
+#
+#   scripts/setup.sh [--check] [build] [plot] [test] [lint] [neon] [torch]
+#
+# With --check it installs nothing. Python packages go into .venv, and PyTorch into .venv-torch.
+set -eu
+cd "$(dirname "$0")/.."
+
+say() { printf '%s\n' "$*" >&2; }
+has() { command -v "$1" >/dev/null 2>&1; }
+brew_include=$(if has brew; then echo "$(brew --prefix)/include"; else echo .; fi)
+# shellcheck disable=SC2086 # CC may hold a wrapper or flags
+has_header() { echo "#include <$1>" | ${CC:-cc} ${CPPFLAGS:-} -I"$brew_include" -E -x c - >/dev/null 2>&1; }
+
+debian='' homebrew='' fedora=''
+missing() { debian="$debian $1" homebrew="$homebrew${2:+ $2}" fedora="$fedora $3"; }
+
+need_python() { [ -x .venv/bin/python ] || python3 -c 'import ensurepip' 2>/dev/null || missing python3-venv python python3; }
+
+find_missing() {
+    case $1 in
+    build)
+        has_header stdio.h || missing 'gcc libc6-dev' '' gcc
+        has_header cjson/cJSON.h || missing libcjson-dev cjson cjson-devel
+        has_header openssl/sha.h || missing libssl-dev openssl openssl-devel
+        ;;
+    plot)
+        need_python
+        { has curl && has openssl; } || missing 'curl ca-certificates openssl' curl 'curl openssl'
+        ;;
+    test) has_header cmocka.h || missing libcmocka-dev cmocka libcmocka-devel ;;
+    lint)
+        has clang || missing clang llvm clang
+        has clang-format || missing clang-format clang-format clang-tools-extra
+        has clang-tidy || missing clang-tidy llvm clang-tools-extra
+        has shellcheck || missing shellcheck shellcheck ShellCheck
+        ;;
+    neon)
+        has qemu-aarch64 || missing qemu-user '' qemu-user
+        has aarch64-linux-gnu-gcc || missing gcc-aarch64-linux-gnu '' gcc-aarch64-linux-gnu
+        [ -d /usr/aarch64-linux-gnu/include ] || missing libc6-dev-arm64-cross '' ''
+        ;;
+    torch) has micromamba || need_python ;;
+    *) say "setup.sh: unknown purpose '$1'" && exit 2 ;;
+    esac
+}
+
+give_up() {
+    say "Some packages are missing. Install them with this command, then try again:"
+    say "    $1"
+    exit 1
+}
+
+install_system_packages() {
+    [ -n "$debian" ] || return 0
+    if ! has apt-get; then
+        [ "$(uname)" != Darwin ] || give_up "brew install$homebrew"
+        ! has dnf || give_up "sudo dnf install$fedora"
+        give_up "(your system's equivalent of) apt-get install$debian"
+    fi
+    command="sudo apt-get update && sudo apt-get install$debian"
+    ! $check_only || give_up "make setup    # or: $command"
+    say "Installing with apt-get:$debian"
+    as_root=
+    if [ "$(id -u)" != 0 ]; then
+        has sudo || give_up "$command"
+        sudo -n true 2>/dev/null || { [ -t 2 ] && sudo -v; } || give_up "$command"
+        as_root=sudo
+    fi
+    $as_root apt-get -qq update >&2 || true # the lists at hand may do
+    # shellcheck disable=SC2086 # a list of words
+    $as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends $debian >/dev/null ||
+        give_up "$command"
+}
+
+# A stamp per set of packages makes later calls instant.
+pip_install() {
+    venv=$1 && shift
+    stamp=$venv/installed-$(echo "$*" | cksum | cut -d' ' -f1)
+    [ ! -e "$stamp" ] || return 0
+    say "Installing into $venv: $*"
+    [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2
+    touch "$stamp"
+}
+
+install_pytorch() {
+    ! .venv-torch/bin/python -c 'import pytest, safetensors, torch' 2>/dev/null || return 0
+    if has micromamba; then
+        say "Installing into .venv-torch from conda-forge: pytorch-cpu"
+        micromamba create --quiet -y -p "$PWD/.venv-torch" -c conda-forge python=3.12 pytorch-cpu numpy safetensors pytest >&2
+    else
+        pip_install .venv-torch torch numpy safetensors pytest
+    fi
+}
+
+# Arm's cmocka is unpacked under build/ from package lists of its own, which leaves the system as it is.
+unpack_arm_cmocka() {
+    root=$PWD/build/arm64-root
+    [ ! -e "$root/usr/include/cmocka.h" ] || return 0
+    say "Unpacking cmocka for arm64 into build/arm64-root"
+    mkdir -p "$root/lists/partial"
+    set -- -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o APT::Sandbox::User="$(id -un)" \
+        -o Dir::State::Lists="$root/lists" -o Dir::State::Status=/dev/null -o Dir::Cache="$root"
+    (cd "$root" && apt-get "$@" update && apt-get "$@" download libcmocka0 libcmocka-dev)
+    for package in "$root"/*.deb; do dpkg-deb -x "$package" "$root"; done
+}
+
+check_only=false
+if [ "${1:-}" = --check ]; then check_only=true && shift; fi
+for purpose; do find_missing "$purpose"; done
+install_system_packages
+! $check_only || exit 0
+for purpose; do
+    case $purpose in
+    plot) pip_install .venv 'matplotlib>=3.7' ;;
+    test) pip_install .venv 'pytest>=7' 'safetensors>=0.4' ;;
+    lint) pip_install .venv ruff==0.17.8 mypy==2.5.0 ;;
+    neon) unpack_arm_cmocka ;;
+    torch) install_pytorch ;;
+    esac
+done

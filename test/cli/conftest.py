@@ -1,0 +1,39 @@
+import itertools
+
+import pytest
+
+from program import ODD_MODEL, execute, sample_text
+
+
+@pytest.fixture
+def text(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text(sample_text(), encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def train(tmp_path, text):
+    """Trains the odd model for 6 steps in a new folder. Later flags win; `flags` is split at spaces."""
+    numbers = itertools.count()
+
+    def run(flags="", *more, status=0, command="train", model=ODD_MODEL, out=None, **options):
+        out = out or tmp_path / f"run{next(numbers)}"
+        base = [command, "--data", text, "--out", out, "--steps", 6, *model.split()]
+        return execute([*base, *flags.split(), *more], out, status, cwd=tmp_path, **options)
+
+    return run
+
+
+@pytest.fixture
+def refused(train):
+    """The message of a refusal, which must be one line and leave no folder behind."""
+
+    def run(flags="", *more, **options):
+        result = train(flags, *more, status=2, **options)
+        assert result.stderr.count("\n") == 1, result.stderr
+        assert not result.stdout
+        assert not result.out.exists()
+        return result.stderr
+
+    return run

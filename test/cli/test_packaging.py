@@ -1,0 +1,72 @@
+"""Set-up, the download, and the program outside its checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+from program import ODD_MODEL, ROOT
+
+pytestmark = pytest.mark.release_only
+
+
+def test_the_archive_works_outside_the_checkout(tmp_path, text):
+    subprocess.run(["make", "dist", f"DIST_DIR={tmp_path}"], cwd=ROOT, check=True, capture_output=True)
+    (archive,) = tmp_path.glob("*.tar.gz")
+    with tarfile.open(archive) as tar:
+        top = tmp_path / tar.getnames()[0]
+    subprocess.run(["tar", "-xzf", archive], cwd=tmp_path, check=True)
+    share = top / "share/amp.c"
+    flags = ["--config", share / "configs/compare.json", "--data", text, "--steps", "1", *ODD_MODEL.split()]
+    subprocess.run([top / "bin/train_gpt", "compare", *flags, "--out", "c"], cwd=tmp_path, check=True)
+    subprocess.run(
+        [sys.executable, share / "scripts/plot.py", "c", "--out", "c.png"], cwd=tmp_path, check=True
+    )
+    assert (tmp_path / "c.png").stat().st_size > 0
+
+
+def set_up_with(tmp_path, **programs):
+    """Runs the set-up on a system without cJSON, on which only these stand-ins and the basics exist."""
+    for name in ("dirname", "grep", "env"):
+        (tmp_path / name).symlink_to(shutil.which(name))
+    for name, body in {"cc": "! grep -q cJSON", "uname": "echo Linux", **programs}.items():
+        path = tmp_path / name.replace("_", "-")
+        path.write_text(f"#!/bin/sh\n{body}\n")
+        path.chmod(0o755)
+    command = [ROOT / "scripts/setup.sh", "build"]
+    return subprocess.run(command, env={"PATH": str(tmp_path)}, capture_output=True, text=True)
+
+
+def test_set_up_says_what_it_installs(tmp_path):
+    done = set_up_with(tmp_path, id="echo 0", apt_get=f'echo "$*" >> {tmp_path}/calls')
+    assert (done.returncode, done.stderr) == (0, "Installing with apt-get: libcjson-dev\n")
+    assert (tmp_path / "calls").read_text().endswith("install --no-install-recommends libcjson-dev\n")
+
+
+@pytest.mark.parametrize(
+    ("programs", "command"),
+    [
+        ({"id": "echo 1000", "apt_get": "exit 9"}, "sudo apt-get install libcjson-dev"),
+        ({"id": "echo 1000", "apt_get": "exit 9", "sudo": "exit 1"}, "sudo apt-get install libcjson-dev"),
+        ({"uname": "echo Darwin"}, "brew install cjson"),
+        ({"dnf": "exit 9"}, "sudo dnf install cjson-devel"),
+    ],
+)
+def test_set_up_prints_the_command_where_it_cannot_install(tmp_path, programs, command):
+    done = set_up_with(tmp_path, **programs)
+    assert done.returncode == 1
+    assert done.stderr.rstrip().endswith(command)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"), [("text.txt", "SHA-256 differs"), ("missing", "Could not download")]
+)
+def test_a_bad_download_is_not_kept(tmp_path, text, source, cause):
+    environment = os.environ | {"TINY_SHAKESPEARE_URL": text.with_name(source).as_uri()}
+    command = [ROOT / "data/get_tinyshakespeare.sh", tmp_path / "data/got.txt"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and cause in done.stderr
+    assert list((tmp_path / "data").iterdir()) == []

@@ -1,0 +1,139 @@
+"""Flags, config files, run.json and the output folder."""
+
+import hashlib
+import json
+import re
+
+import pytest
+
+from program import ODD_MODEL, ROOT, execute
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--loss-shrnk 1", "did you mean --loss-shrink"),
+        ("--loss_shrink 1", "did you mean --loss-shrink"),
+        ("--no-qknorm", "did you mean --no-qk-norm"),
+        ("--confg x", "did you mean --config"),
+        ("stray", "unexpected argument"),
+        ("--lr", "--lr needs a value"),
+        ("--lr fast", "--lr must be a number"),
+        ("--lr nan", "--lr must be at least 0"),
+        ("--steps 0", "--steps must be at least 1"),
+        ("--steps 2.5", "whole number"),
+        ("--steps 99999999999999999999", "--steps must be"),
+        ("--val-fraction 1", "below 1"),
+        ("--qk-norm=yes", "takes no value"),
+        ("--heads 5", "does not divide"),
+        ("--vocab-size 3", "below the tokenizer's"),
+        ("--grad-accum 6", "more parts"),
+        ("--recipe fp12", "the recipes are fp32"),
+        ("--schedule linear", "constant|cosine"),
+        ("--min-lr 1e-4", "needs --schedule cosine"),
+        ("--schedule cosine --min-lr 1", "above --lr"),
+        ("--loss-scale 8", "loss scaler"),
+        ("--recipe fp16 --growth-interval 8", "loss scaler"),
+        ("--recipe fp16_scaler --loss-scale 0", "--loss-scale must be"),
+        ("--inject overflow@0", "--inject"),
+        ("--inject 3", "--inject"),
+        ("--inject overflow@2,", "--inject"),
+        ("--seeds 2", "compare"),
+        ("--config missing.json", "missing.json"),
+    ],
+)
+def test_bad_flags_are_refused(refused, flags, cause):
+    assert cause in refused(flags)
+
+
+def test_a_device_or_an_instruction_set_that_is_not_there(refused, train):
+    other = "avx2" if train().json("run.json")["isa"] == "neon" else "neon"
+    assert "cannot run it" in refused(f"--isa {other}")
+    assert "--device cuda" in refused("--device cuda", env={"CUDA_VISIBLE_DEVICES": ""})
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b'{"loss_shrnk": 1}', 'did you mean "loss_shrink"'),
+        (b'{"a\\nb": 1}', "unknown key"),
+        (b'{"lr": "0.1"}', "must be a number"),
+        (b'{"qk_norm": 1}', "true or false"),
+        (b'{"recipe": 16}', "must be a string"),
+        (b'{"lr": 1, "lr": 2}', "twice"),
+        (b'{"lr": 1,\n}', "line 2"),
+        (b"{} {}", "not valid JSON"),
+        (b"", "not valid JSON"),
+        (b"[1]", "one JSON object"),
+        (b'{"loss_scale": 8}', "loss scaler"),
+        ("{}".encode("utf-16"), "UTF-8"),
+        pytest.param(b"{" + b" " * 1_000_000 + b"}", "1 MB", id="large"),
+        pytest.param(b"[" * 100_000, "not valid JSON", id="deep"),
+    ],
+)
+def test_bad_configs_are_refused(refused, tmp_path, content, cause):
+    (tmp_path / "c.json").write_bytes(content)
+    assert cause in refused("--config c.json")
+
+
+def test_flags_win_over_a_config_saved_on_windows(train, tmp_path):
+    config = {"lr": 0.5, "qk_norm": True, "seed": 7, "schedule": "cosine", "min_lr": 0.1, "about": {"any": 1}}
+    (tmp_path / "c.json").write_bytes(json.dumps(config, indent=1).replace("\n", "\r\n").encode("utf-8-sig"))
+    got = train("--lr=0.25 --no-qk-norm --config c.json --schedule constant").json("run.json")
+    assert (got["lr"], got["qk_norm"], got["seed"], "min_lr" in got) == (0.25, False, 7, False)
+
+
+def test_run_json_repeats_the_run_from_another_folder(train, tmp_path, text):
+    flags = "--recipe fp16_scaler --loss-scale 512 --schedule cosine --lr 0.0007 --inject overflow@2 --seed 3"
+    first = train(f"{flags} --data text.txt --qk-norm")
+    again = execute(["--config", first.out / "run.json", "--out", tmp_path / "again"], tmp_path / "again")
+    assert again.outcome == first.outcome
+    assert again.json("run.json") == first.json("run.json")
+    about = first.json("run.json")["about"]
+    assert about["data_sha256"] == hashlib.sha256(text.read_bytes()).hexdigest()
+    assert (about["ended"], about["device"]) == ("done", "cpu")
+
+
+def test_help_run_json_and_the_manual_list_the_same_settings(train):
+    def flags_of(command):
+        return set(re.findall(r"^  --(?:\[no-\])?([a-z-]+)", execute([command, "--help"], None).stdout, re.M))
+
+    recorded = train("--recipe fp16_scaler --schedule cosine").json("run.json").keys() - {"about"}
+    assert {key.replace("_", "-") for key in recorded} == flags_of("train") - {
+        "config",
+        "out",
+        "overwrite",
+        "json",
+    }
+    manual = (ROOT / "docs/settings-and-logs.md").read_text()
+    assert [flag for flag in flags_of("compare") if f"`--{flag}" not in manual] == []
+
+
+@pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.json")))
+def test_the_shipped_configs_run(train, config):
+    command = "compare" if config == "compare.json" else "train"
+    assert train("--steps 1 --config", ROOT / "configs" / config, command=command).stdout
+
+
+def test_a_run_is_replaced_only_on_request_and_never_by_bad_input(train):
+    first = train()
+    before = first.outcome
+    (first.out / "notes.txt").write_text("mine")
+    assert "--overwrite" in train("--seed 1", out=first.out, status=2).stderr
+    train("--overwrite --heads 5", out=first.out, status=2)
+    assert first.outcome == before
+    assert train("--seed 1 --overwrite", out=first.out).outcome != before
+    assert (first.out / "notes.txt").read_text() == "mine"
+
+
+def test_each_run_gets_a_new_folder_by_default(tmp_path, text):
+    for _ in range(2):
+        execute(["--data", text, "--steps", 1, *ODD_MODEL.split()], None, cwd=tmp_path)
+    assert len(list(tmp_path.glob("out/*/log.jsonl"))) == 2
+
+
+def test_awkward_names_stay_text(train, tmp_path, text):
+    data = text.rename(tmp_path / 'a "quoted" $name\\ é.txt')
+    run = train("--json --data", data, out=tmp_path / "deep/er 100%s")
+    assert run.json("run.json")["data"] == str(data.resolve())
+    assert json.loads(run.stdout)["dir"] == str(run.out.resolve())

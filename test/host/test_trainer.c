@@ -1,0 +1,248 @@
+// The whole model, at odd sizes: its gradients against finite differences, and what a step promises.
+#include <stdlib.h>
+
+#include "kernels/numerics/random.h"
+#include "src/trainer.h"
+#include "test/unit.h"
+
+// Any text will do, and the tests run in the repository's root.
+#define ODD_MODEL                                                                                            \
+    "--data LICENSE --device cpu --layers 2 --width 36 --heads 3 --context 17 --batch 5 --vocab-size 65 "
+
+typedef struct {
+    Settings settings;
+    Experiment experiment;
+    Trainer trainer;
+    int64_t count;
+} Fixture;
+
+static Fixture *open_fixture(const char *recipe_name, const char *flags) {
+    char line[512], *arguments[64] = {0};
+    snprintf(line, sizeof line, ODD_MODEL "%s", flags);
+    for (int i = 0; (arguments[i] = strtok(i ? NULL : line, " ")); i++) continue;
+    Fixture *f = allocate(1, sizeof *f);
+    const Recipe *recipe;
+    Error error;
+    if (!recipe_find(&recipe, recipe_name, &error) ||
+        !settings_parse(&f->settings, COMMAND_TRAIN, arguments, &error) ||
+        !settings_resolve(&f->settings, recipe->loss_scaler, &error) ||
+        !experiment_open(&f->experiment, &f->settings, &error) ||
+        !trainer_open(&f->trainer, &f->experiment, &f->settings, recipe, &error))
+        fail_msg("%s", error.message);
+    f->count = f->trainer.model.parameter_count;
+    return f;
+}
+
+static void close_fixture(Fixture *f) {
+    trainer_close(&f->trainer);
+    experiment_close(&f->experiment);
+    free(f);
+}
+
+static float *copy_of(const Fixture *f, const float *array) {
+    return memcpy(allocate((size_t)f->count, sizeof *array), array, (size_t)f->count * sizeof *array);
+}
+
+static StepRecord take_step(Fixture *f, int64_t step) {
+    trainer_feed(&f->trainer, step);
+    trainer_compute_gradients(&f->trainer);
+    trainer_update(&f->trainer);
+    return f->trainer.model.state.step->record;
+}
+
+static double loss_and_gradients(Fixture *f) {
+    f->trainer.model.state.step->loss_sum = 0;
+    trainer_compute_gradients(&f->trainer);
+    return f->trainer.model.state.step->loss_sum / (double)f->trainer.batch_tokens;
+}
+
+// Along each tensor's own gradient, and along a random direction, which would show a part that is missing.
+static void check_finite_differences(const char *flags) {
+    Fixture *f = open_fixture("fp32", flags);
+    float *weights = f->trainer.model.weights;
+    trainer_feed(&f->trainer, 1);
+    loss_and_gradients(f);
+    float *start = copy_of(f, weights), *gradients = copy_of(f, f->trainer.model.gradients);
+    for (Parameter p = {0}; parameter_next(&p, &f->experiment.config);) {
+        const int64_t end = p.offset + parameter_size(&p);
+        double norm = 0;
+        for (int64_t i = p.offset; i < end; i++) norm = hypot(norm, gradients[i]);
+        for (int at_random = 0; at_random < 2; at_random++) {
+            const double length = 0.005;
+            double predicted = 0, measured = 0;
+            for (int sign = -1; sign <= 1; sign += 2) {
+                for (int64_t i = p.offset; i < end; i++) {
+                    const double unit = at_random
+                                            ? random_normal(1, (uint64_t)i) / sqrt((double)parameter_size(&p))
+                                            : gradients[i] / norm;
+                    weights[i] = (float)(start[i] + sign * length * unit);
+                    predicted += sign * (double)(weights[i] - start[i]) * gradients[i];
+                }
+                measured += sign * loss_and_gradients(f);
+            }
+            // The second term is the rounding noise of the loss.
+            if (!(fabs(measured - predicted) <= 0.003 * fabs(predicted) + 2e-7))
+                fail_msg("%s: the loss moved by %g, and its gradient says %g", p.name, measured, predicted);
+        }
+        memcpy(weights, start, (size_t)f->count * sizeof *weights);
+    }
+    free(start);
+    free(gradients);
+    close_fixture(f);
+}
+
+TEST(gradients_match_finite_differences) { check_finite_differences(""); }
+
+TEST(gradients_match_finite_differences_with_every_switch) {
+    check_finite_differences("--qk-norm --no-attn-scale --embed-gain 0.7 --grad-accum 2");
+}
+
+// Of the gradients after one step, unscaled, relative to `want`'s.
+static double gradient_error(Fixture *got, const Fixture *want) {
+    const double scale = take_step(got, 1).loss_scale;
+    double error = 0, norm = 0;
+    for (int64_t i = 0; i < got->count; i++) {
+        error = hypot(error, got->trainer.model.gradients[i] / scale - want->trainer.model.gradients[i]);
+        norm = hypot(norm, want->trainer.model.gradients[i]);
+    }
+    close_fixture(got);
+    return error / norm;
+}
+
+// The lower bound shows that the recipe's casts really happen.
+TEST(each_recipe_is_as_far_from_fp32_as_its_mantissa_says) {
+    static const struct {
+        const char *recipe;
+        Format narrowest;
+    } CASES[] = {
+        {"fp16", FORMAT_FP16}, {"fp16_scaler", FORMAT_FP16}, {"bf16", FORMAT_BF16}, {"fp8", FORMAT_E5M2}};
+    Fixture *exact = open_fixture("fp32", "--qk-norm");
+    take_step(exact, 1);
+    for (int i = 0; i < LENGTH(CASES); i++) {
+        const double epsilons = ldexp(gradient_error(open_fixture(CASES[i].recipe, "--qk-norm"), exact),
+                                      format_mantissa_bits(CASES[i].narrowest));
+        if (!(epsilons > 0.1 && epsilons < 1.5))
+            fail_msg("%s is %g epsilons from fp32", CASES[i].recipe, epsilons);
+    }
+    close_fixture(exact);
+}
+
+// Added up in bf16, 200 parts would be off by a few percent.
+TEST(uneven_micro_batches_add_up_in_fp32) {
+    Fixture *whole = open_fixture("bf16", "--batch 301");
+    take_step(whole, 1);
+    assert_true(gradient_error(open_fixture("bf16", "--batch 301 --grad-accum 200"), whole) < 1e-6);
+    close_fixture(whole);
+}
+
+TEST(fp16_rounds_its_weight_gradients_and_bf16_does_not) {
+    for (int bf16 = 0; bf16 < 2; bf16++) {
+        Fixture *f = open_fixture(bf16 ? "bf16" : "fp16", "");
+        take_step(f, 1);
+        const Linear *fc = &f->trainer.model.layers[1].fc;
+        const Format format = bf16 ? FORMAT_BF16 : FORMAT_FP16;
+        int narrow = 0;
+        for (int i = 0; i < 144; i++)
+            narrow += (format_round(format, fc->dweight[i], false) == fc->dweight[i]) +
+                      (format_round(format, fc->dbias[i], false) == fc->dbias[i]);
+        assert_true(bf16 ? narrow < 20 : narrow == 288);
+        close_fixture(f);
+    }
+}
+
+TEST(a_step_with_an_infinity_or_a_nan_changes_no_bit) {
+    for (int r = 0; r < RECIPE_COUNT; r++) {
+        Fixture *f = open_fixture(RECIPES[r].name, "--inject overflow@2");
+        Trainer *t = &f->trainer;
+        assert_false(take_step(f, 1).skipped);
+        const float *arrays[] = {t->model.weights, t->adam_m, t->adam_v};
+        float *before[] = {copy_of(f, arrays[0]), copy_of(f, arrays[1]), copy_of(f, arrays[2])};
+        assert_true(take_step(f, 2).skipped);
+
+        float *position = (float *)t->model.wpe, kept = *position;
+        *position = NAN;
+        const StepRecord record = take_step(f, 3);
+        *position = kept;
+        assert_true(record.skipped && record.gradients.nans > 0);
+        for (int i = 0; i < LENGTH(arrays); i++) {
+            assert_memory_equal(arrays[i], before[i], (size_t)f->count * sizeof(float));
+            free(before[i]);
+        }
+        assert_int_equal(t->model.state.step->updates, 1);
+        assert_false(take_step(f, 4).skipped);
+        close_fixture(f);
+    }
+}
+
+TEST(the_logged_zeros_equal_a_recount) {
+    Fixture *f = open_fixture("fp16", "--loss-shrink 1e-4");
+    const StepRecord record = take_step(f, 1);
+    uint64_t zeros = 0;
+    for (int64_t i = 0; i < f->count; i++) zeros += f->trainer.model.gradients[i] == 0;
+    assert_int_equal(record.gradients.zeros, zeros);
+    assert_in_range(zeros, f->count / 10, f->count - 1);
+    assert_in_range(record.gradient_flushes, record.gradient_casts / 10, record.gradient_casts - 1);
+    close_fixture(f);
+}
+
+TEST(fp8_clips_nothing_at_first_and_clips_when_a_range_jumps) {
+    Fixture *f = open_fixture("fp8", "");
+    for (int64_t step = 1; step <= 2; step++) {
+        for (int64_t i = 0; i < f->count; i++) f->trainer.model.weights[i] *= step == 1 ? 100 : 2;
+        const StepRecord record = take_step(f, step);
+        assert_false(record.skipped);
+        assert_int_equal(record.saturations > 0, step == 2);
+    }
+    close_fixture(f);
+}
+
+TEST(the_default_model_has_818241_parameters) {
+    assert_int_equal(
+        parameter_total(&(ModelConfig){.layers = 4, .heads = 4, .width = 128, .context = 64, .vocab = 65}),
+        818241);
+}
+
+TEST(sequential_rows_follow_each_other_and_wrap) {
+    uint16_t ids[14];
+    for (int i = 0; i < LENGTH(ids); i++) ids[i] = (uint16_t)i;
+    const Dataset data = {.tokens = {ids, 14}, .train_count = 10, .context = 3};
+    static const Settings settings = {.data_order = "sequential"};
+    int32_t inputs[6], targets[6];
+    dataset_train_batch((Batch){inputs, targets, 2}, &data, &settings, 1);
+    assert_memory_equal(inputs, ((int32_t[]){6, 7, 8, 9, 0, 1}), sizeof inputs);
+    assert_memory_equal(targets, ((int32_t[]){7, 8, 9, 0, 1, 2}), sizeof targets);
+    assert_int_equal(dataset_validation_windows(&data), 1);
+    dataset_validation_batch((Batch){inputs, targets, 1}, &data, 0);
+    assert_memory_equal(targets, ((int32_t[]){11, 12, 13}), 3 * sizeof *targets);
+}
+
+TEST(random_rows_reach_all_of_the_training_text_and_none_of_the_rest) {
+    uint16_t ids[14];
+    for (int i = 0; i < LENGTH(ids); i++) ids[i] = (uint16_t)i;
+    const Dataset data = {.tokens = {ids, 14}, .train_count = 10, .context = 3};
+    static const Settings settings = {.data_order = "random"};
+    int32_t inputs[3], targets[3], seen = 0;
+    for (int index = 0; index < 200; index++) {
+        dataset_train_batch((Batch){inputs, targets, 1}, &data, &settings, index);
+        assert_int_equal(targets[2], inputs[0] + 3);
+        seen |= 1 << inputs[0];
+    }
+    assert_int_equal(seen, 0x7F);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(gradients_match_finite_differences),
+        cmocka_unit_test(gradients_match_finite_differences_with_every_switch),
+        cmocka_unit_test(each_recipe_is_as_far_from_fp32_as_its_mantissa_says),
+        cmocka_unit_test(uneven_micro_batches_add_up_in_fp32),
+        cmocka_unit_test(fp16_rounds_its_weight_gradients_and_bf16_does_not),
+        cmocka_unit_test(a_step_with_an_infinity_or_a_nan_changes_no_bit),
+        cmocka_unit_test(the_logged_zeros_equal_a_recount),
+        cmocka_unit_test(fp8_clips_nothing_at_first_and_clips_when_a_range_jumps),
+        cmocka_unit_test(the_default_model_has_818241_parameters),
+        cmocka_unit_test(sequential_rows_follow_each_other_and_wrap),
+        cmocka_unit_test(random_rows_reach_all_of_the_training_text_and_none_of_the_rest),
+    };
+    return cmocka_run_group_tests_name("trainer", tests, NULL, NULL);
+}

@@ -1,0 +1,143 @@
+// Fused attention against the textbook formulas in double.
+#include "test/kernels/rig.h"
+
+typedef struct {
+    int64_t B, T, H, size;
+} Shape;
+
+typedef struct {
+    double *out, *logsumexp, *dqkv;
+} Results;
+
+// One query of one head. q, k, v and their gradients point at the head's first row; rows are `step` apart.
+static void reference_query(Results r, const double *qkv, const double *dout, Shape s, int64_t t,
+                            double scale) {
+    const int64_t D = s.H * s.size, step = 3 * D;
+    const double *q = qkv + t * step, *k = qkv + D, *v = qkv + 2 * D;
+    double p[256], dp[256], largest = -INFINITY, sum = 0, delta = 0;
+    for (int64_t j = 0; j <= t; j++) {
+        p[j] = dp[j] = 0;
+        for (int64_t d = 0; d < s.size; d++) {
+            p[j] += q[d] * k[j * step + d] * scale;
+            dp[j] += dout[t * D + d] * v[j * step + d];
+        }
+        largest = fmax(largest, p[j]);
+    }
+    for (int64_t j = 0; j <= t; j++) sum += exp(p[j] - largest);
+    r.logsumexp[t] = largest + log(sum);
+    for (int64_t j = 0; j <= t; j++) {
+        p[j] = exp(p[j] - r.logsumexp[t]);
+        delta += p[j] * dp[j];
+    }
+    for (int64_t j = 0; j <= t; j++) {
+        const double dscore = p[j] * (dp[j] - delta) * scale;
+        for (int64_t d = 0; d < s.size; d++) {
+            r.out[t * D + d] += p[j] * v[j * step + d];
+            r.dqkv[t * step + d] += dscore * k[j * step + d];
+            r.dqkv[j * step + D + d] += dscore * q[d];
+            r.dqkv[j * step + 2 * D + d] += p[j] * dout[t * D + d];
+        }
+    }
+}
+
+static Results reference(const double *qkv, const double *dout, Shape s, double scale) {
+    const int64_t D = s.H * s.size, R = s.B * s.T;
+    const Results all = {host_zeros(R * D), host_zeros(R * s.H), host_zeros(R * 3 * D)};
+    for (int64_t head = 0; head < s.B * s.H; head++) {
+        const int64_t row = head / s.H * s.T, col = head % s.H * s.size;
+        const Results r = {all.out + row * D + col, all.logsumexp + head * s.T, all.dqkv + row * 3 * D + col};
+        for (int64_t t = 0; t < s.T; t++)
+            reference_query(r, qkv + row * 3 * D + col, dout + row * D + col, s, t, scale);
+    }
+    return all;
+}
+
+static Attention forward(const double *qkv, Shape s, Format f, float scale) {
+    const int64_t D = s.H * s.size, R = s.B * s.T;
+    const Attention a = {device_tensor(NULL, R, D, f),
+                         device_floats(NULL, R * s.H),
+                         device_tensor(qkv, R, 3 * D, f),
+                         s.T,
+                         s.H,
+                         scale,
+                         counted_cast(f)};
+    backend->attention_forward(backend, &a);
+    return a;
+}
+
+static Tensor backward(const Attention *a, const double *dout, Cast dscores) {
+    const Format f = a->out.cast.format;
+    const Tensor dqkv = device_tensor(NULL, a->qkv.rows, a->qkv.cols, f),
+                 gradient = device_tensor(dout, a->out.rows, a->out.cols, f);
+    backend->attention_backward(backend, &dqkv, dscores, &gradient, a);
+    return dqkv;
+}
+
+TEST(forward_and_backward_match_the_formulas) {
+    static const Shape SHAPES[] = {{5, 17, 3, 12},  {2, 1, 2, 5},    {1, 7, 4, 10}, {2, 64, 2, 32},
+                                   {1, 131, 2, 64}, {1, 70, 1, 128}, {1, 33, 1, 1}};
+    for (int i = 0; i < 3 * LENGTH(SHAPES); i++, rig_reset()) {
+        const Shape s = SHAPES[i / 3];
+        const Format f = STORAGE_FORMATS[i % 3];
+        const int64_t count = s.B * s.T * s.H * s.size;
+        const float scale = 2 / sqrtf((float)s.size);
+        const double *qkv = host_random(3 * count, 1, f), *dout = host_random(count, 1, f);
+        const Results want = reference(qkv, dout, s, scale);
+        const Attention a = forward(qkv, s, f, scale);
+        const Tensor dqkv = backward(&a, dout, counted_cast(f));
+        // Each probability is off by at most half an epsilon of itself, and they add up to 1 over |v| <= 1.
+        assert_tensor_near("out", &a.out, want.out, 1e-6 + epsilon_of(f) / 2);
+        assert_floats_near("logsumexp", a.logsumexp, s.B * s.H * s.T, want.logsumexp, 2e-6);
+        // The roundings of the output, the probabilities and the scores' gradient each add about as much.
+        assert_tensor_near("dqkv", &dqkv, want.dqkv, 4e-6 + 1.5 * epsilon_of(f));
+        if (f != FORMAT_FP32)
+            assert_int_equal(counts_of(a.probabilities).nonzero, s.B * s.H * s.T * (s.T + 1) / 2);
+    }
+}
+
+TEST(later_tokens_never_change_earlier_outputs) {
+    static const Shape SHAPES[] = {{1, 40, 3, 12}, {1, 40, 1, 32}};
+    for (int i = 0; i < 3 * LENGTH(SHAPES); i++, rig_reset()) {
+        const Shape s = SHAPES[i / 3];
+        const Format f = STORAGE_FORMATS[i % 3];
+        const int64_t D = s.H * s.size, kept = 21;
+        double *qkv = host_random(s.T * 3 * D, 1, f);
+        const Attention before = forward(qkv, s, f, 1);
+        for (int64_t j = kept * 3 * D; j < s.T * 3 * D; j++) qkv[j] = 49152;
+        const Attention after = forward(qkv, s, f, 1);
+        assert_memory_equal(tensor_values(&before.out), tensor_values(&after.out),
+                            (size_t)(kept * D) * sizeof(double));
+    }
+}
+
+TEST(scores_far_past_the_range_of_fp16_stay_finite) {
+    const Shape s = {1, 9, 1, 64};
+    double *qkv = host_zeros(s.T * 3 * 64);
+    for (int64_t i = 0; i < s.T * 3 * 64; i++) qkv[i] = 40; // q . k = 102,400
+    const Attention a = forward(qkv, s, FORMAT_FP16, 1);
+    assert_tensor_near("out", &a.out, qkv, 40 * epsilon_of(FORMAT_FP16));
+    const Tensor dqkv = backward(&a, host_random(s.T * 64, 0.01, FORMAT_FP16), counted_cast(FORMAT_FP16));
+    const double *gradient = tensor_values(&dqkv);
+    for (int64_t i = 0; i < s.T * 3 * 64; i++) assert_true(isfinite(gradient[i]));
+}
+
+TEST(a_tiny_gradient_underflows_at_the_scores) {
+    const Shape s = {1, 8, 1, 32};
+    const Attention a = forward(host_random(s.T * 96, 0x1p-10, FORMAT_FP16), s, FORMAT_FP16, 1);
+    const Cast dscores = counted_cast(FORMAT_FP16);
+    const Tensor dqkv = backward(&a, host_random(s.T * 32, 0x1p-20, FORMAT_FP16), dscores);
+    assert_true(counts_of(dscores).flushed >= 35); // all but the first query's, which is 0 in theory
+    assert_int_equal(counts_of(dscores).flushed, counts_of(dscores).nonzero);
+    // dq and dk reached their own cast as zeros: it saw only dv.
+    assert_true(counts_of(dqkv.cast).nonzero <= (uint64_t)s.T * 32);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        RIG_TEST(forward_and_backward_match_the_formulas),
+        RIG_TEST(later_tokens_never_change_earlier_outputs),
+        RIG_TEST(scores_far_past_the_range_of_fp16_stay_finite),
+        RIG_TEST(a_tiny_gradient_underflows_at_the_scores),
+    };
+    return rig_run("attention", tests, LENGTH(tests));
+}

@@ -1,0 +1,158 @@
+// The embedding, the two norms and the loss, against plain loops in double.
+#include "test/kernels/rig.h"
+
+static int32_t *random_tokens(int64_t count, int64_t vocab) {
+    int32_t *tokens = (int32_t *)host_zeros(count);
+    for (int64_t i = 0; i < count; i++) tokens[i] = (int32_t)rig_random_below((uint64_t)vocab);
+    return tokens;
+}
+
+static void check_embedding(int64_t B, int64_t T, int64_t D, int64_t V) {
+    const int64_t R = B * T;
+    const int32_t *tokens = random_tokens(R, V);
+    const Embedding e = {device_copy(tokens, R * 4), R, T, D, V, 1.5f};
+    const double *wte = host_random(V * D, 1, FORMAT_FP32), *wpe = host_random(T * D, 1, FORMAT_FP32);
+    const double *dout = host_random(R * D, 1, FORMAT_FP32);
+    double *want = host_zeros(R * D), *dwte = host_random(V * D, 1, FORMAT_FP32),
+           *dwpe = host_random(T * D, 1, FORMAT_FP32);
+    float *out = device_floats(NULL, R * D), *got_dwte = device_floats(dwte, V * D),
+          *got_dwpe = device_floats(dwpe, T * D);
+    backend->embed_forward(backend, out, device_floats(wte, V * D), device_floats(wpe, T * D), &e);
+    backend->embed_backward(backend, got_dwte, got_dwpe, device_floats(dout, R * D), &e);
+    for (int64_t i = 0; i < R * D; i++) {
+        const int64_t token = tokens[i / D] * D + i % D, position = i % (T * D);
+        want[i] = 1.5 * (wte[token] + wpe[position]);
+        dwte[token] += 1.5 * dout[i];
+        dwpe[position] += 1.5 * dout[i];
+    }
+    assert_floats_near("out", out, R * D, want, 2e-7);
+    assert_floats_near("dwte", got_dwte, V * D, dwte, 1e-5);
+    assert_floats_near("dwpe", got_dwpe, T * D, dwpe, 2e-6);
+}
+
+TEST(embedding) {
+    check_embedding(5, 17, 36, 65);
+    check_embedding(3, 100, 131, 7);
+    check_embedding(1, 1, 1, 1);
+}
+
+// y = (x - mean) * rstd, and dx from dy. Without `centred` it is the RMS norm.
+static void reference_norm(double *y, double *dx, const double *x, const double *dy, int64_t n, bool centred,
+                           double epsilon) {
+    double mean = 0, variance = 0, mean_dy = 0, mean_dy_y = 0;
+    for (int64_t i = 0; centred && i < n; i++) mean += x[i] / (double)n, mean_dy += dy[i] / (double)n;
+    for (int64_t i = 0; i < n; i++) variance += (x[i] - mean) * (x[i] - mean) / (double)n;
+    const double rstd = 1 / sqrt(variance + epsilon);
+    for (int64_t i = 0; i < n; i++) y[i] = (x[i] - mean) * rstd;
+    for (int64_t i = 0; i < n; i++) mean_dy_y += dy[i] * y[i] / (double)n;
+    for (int64_t i = 0; i < n; i++) dx[i] = rstd * (dy[i] - mean_dy - y[i] * mean_dy_y);
+}
+
+static void check_layernorm(int64_t R, int64_t D, Format f, bool accumulate, double offset) {
+    double *x = host_random(R * D, 2, FORMAT_FP32), *dresidual = host_random(R * D, 1, FORMAT_FP32);
+    for (int64_t i = 0; i < R * D; i++) x[i] = (float)(x[i] + offset);
+    const double *weight = host_random(D, 1, FORMAT_FP32), *bias = host_random(D, 1, FORMAT_FP32),
+                 *dout = host_random(R * D, 1, f);
+    double *dweight = host_random(D, 1, FORMAT_FP32), *dbias = host_random(D, 1, FORMAT_FP32);
+    const LayerNorm norm = {device_tensor(NULL, R, D, f), device_floats(NULL, R),   device_floats(NULL, R),
+                            device_floats(x, R * D),      device_floats(weight, D), device_floats(bias, D)};
+    const LayerNormGradients g = {device_floats(accumulate ? dresidual : NULL, R * D),
+                                  accumulate,
+                                  f == FORMAT_FP32 ? (Tensor){0} : device_tensor(NULL, R, D, f),
+                                  device_floats(dweight, D),
+                                  device_floats(dbias, D),
+                                  device_tensor(dout, R, D, f)};
+    backend->layernorm_forward(backend, &norm);
+    backend->layernorm_backward(backend, &g, &norm);
+
+    double *out = host_zeros(R * D), *y = host_zeros(D), *dy = host_zeros(D), *dx = host_zeros(D);
+    for (int64_t row = 0; row < R * D; row += D) {
+        for (int64_t i = 0; i < D; i++) dy[i] = dout[row + i] * weight[i];
+        reference_norm(y, dx, x + row, dy, D, true, 1e-5);
+        for (int64_t i = 0; i < D; i++) {
+            out[row + i] = y[i] * weight[i] + bias[i];
+            dresidual[row + i] = (accumulate ? dresidual[row + i] : 0) + dx[i];
+            dweight[i] += dout[row + i] * y[i];
+            dbias[i] += dout[row + i];
+        }
+    }
+    const double slack = 1e-6 + 3e-7 * offset; // the mean itself is rounded to fp32
+    assert_tensor_near("out", &norm.out, out, slack);
+    assert_floats_near("dresidual", g.dresidual, R * D, dresidual, slack);
+    assert_floats_near("dweight", g.dweight, D, dweight, slack * sqrt((double)R));
+    assert_floats_near("dbias", g.dbias, D, dbias, 1e-6 * sqrt((double)R));
+    if (g.narrowed.data) assert_tensor_near("narrowed", &g.narrowed, float_values(g.dresidual, R * D), 0);
+    rig_reset();
+}
+
+TEST(layernorm) {
+    for (int i = 0; i < LENGTH(STORAGE_FORMATS); i++) {
+        check_layernorm(85, 36, STORAGE_FORMATS[i], true, 0);
+        check_layernorm(203, 128, STORAGE_FORMATS[i], false, 0);
+        check_layernorm(3, 1, STORAGE_FORMATS[i], true, 0);
+        check_layernorm(9, 157, STORAGE_FORMATS[i], true, 0);
+    }
+}
+
+// As the mean square less the squared mean, this variance would be wrong by several times itself.
+TEST(layernorm_variance_does_not_cancel) { check_layernorm(5, 36, FORMAT_FP32, false, 10000); }
+
+TEST(qk_norm) {
+    enum { R = 85, D = 36, HEADS = 3, SIZE = D / HEADS, COUNT = R * 3 * D };
+    for (int i = 0; i < LENGTH(STORAGE_FORMATS); i++, rig_reset()) {
+        const Format f = STORAGE_FORMATS[i];
+        const double *x = host_random(COUNT, 3, f), *dy = host_random(COUNT, 1, f);
+        const Tensor qkv = device_tensor(x, R, 3 * D, f), dout = device_tensor(dy, R, 3 * D, f);
+        const Tensor out = device_tensor(NULL, R, 3 * D, f), dqkv = device_tensor(NULL, R, 3 * D, f);
+        backend->qk_norm_forward(backend, &out, &qkv, HEADS);
+        backend->qk_norm_backward(backend, &dqkv, &dout, &qkv, HEADS);
+        double *y = tensor_values(&qkv), *dx = tensor_values(&dout); // v passes through
+        for (int at = 0; at < COUNT; at += SIZE)
+            if (at % (3 * D) < 2 * D) reference_norm(y + at, dx + at, x + at, dy + at, SIZE, false, 1e-6);
+        assert_tensor_near("out", &out, y, 1e-6);
+        assert_tensor_near("dqkv", &dqkv, dx, 1e-6);
+    }
+}
+
+static void check_cross_entropy(int64_t R, int64_t V, Format f, double bound, bool in_place) {
+    const double *logits = host_random(R * V, bound, f), start = 5, loss_scale = 8;
+    const int32_t *targets = random_tokens(R, V);
+    CrossEntropy op = {device_copy(&start, sizeof start), {0},   device_tensor(logits, R, V, f),
+                       device_copy(targets, R * 4),       0.25f, device_floats(&loss_scale, 1)};
+    backend->cross_entropy(backend, &op); // the loss alone
+    op.dlogits = in_place ? op.logits : device_tensor(NULL, R, V, f);
+    backend->cross_entropy(backend, &op);
+
+    double *want = host_zeros(R * V), loss = 0, got;
+    for (int64_t r = 0; r < R; r++) {
+        const double *row = logits + r * V;
+        double largest = -INFINITY, sum = 0;
+        for (int64_t v = 0; v < V; v++) largest = fmax(largest, row[v]);
+        for (int64_t v = 0; v < V; v++) sum += exp(row[v] - largest);
+        for (int64_t v = 0; v < V; v++)
+            want[r * V + v] = 2 * (exp(row[v] - largest) / sum - (v == targets[r]));
+        loss += largest + log(sum) - row[targets[r]];
+    }
+    device_read(&got, op.loss_sum, sizeof got);
+    assert_near(got, start + 2 * loss, 4e-7 * loss);
+    assert_tensor_near("dlogits", &op.dlogits, want, 1e-6);
+    rig_reset();
+}
+
+TEST(cross_entropy) {
+    for (int i = 0; i < LENGTH(STORAGE_FORMATS); i++) {
+        check_cross_entropy(85, 65, STORAGE_FORMATS[i], 4, true);
+        check_cross_entropy(19, 1499, STORAGE_FORMATS[i], 4, false);
+        check_cross_entropy(9, 3, STORAGE_FORMATS[i], 12, true);    // exp(12) overflows fp16
+        check_cross_entropy(9, 257, STORAGE_FORMATS[i], 6e4, true); // and these overflow fp32
+        check_cross_entropy(2, 1, STORAGE_FORMATS[i], 4, false);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        RIG_TEST(embedding), RIG_TEST(layernorm),     RIG_TEST(layernorm_variance_does_not_cancel),
+        RIG_TEST(qk_norm),   RIG_TEST(cross_entropy),
+    };
+    return rig_run("layers", tests, LENGTH(tests));
+}

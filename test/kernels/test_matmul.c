@@ -1,0 +1,203 @@
+// Matmul and its epilogues against a plain loop in double.
+// The operands lie on a grid on which every sum is exact in fp32, so the rounded product must match to the
+// bit.
+#include "test/kernels/rig.h"
+
+typedef struct {
+    int64_t M, N, K;
+    SummedAxis a_axis, b_axis;
+    Format a, b, product;
+    Epilogue epilogue;
+    bool bias;
+} Case;
+
+static double *grid_values(int64_t count, Format format) {
+    double *values = host_zeros(count);
+    for (int64_t i = 0; i < count; i++)
+        values[i] = rounded(format, ((double)rig_random_below(181) - 90) / 128);
+    return values;
+}
+
+static Operand make_operand(double **values, int64_t outer, int64_t depth, SummedAxis axis, Format format,
+                            float dequantize) {
+    *values = grid_values(outer * depth, format); // as [outer, depth]
+    double *stored = host_zeros(outer * depth);
+    for (int64_t i = 0; i < outer; i++)
+        for (int64_t k = 0; k < depth; k++)
+            stored[axis == SUM_OVER_COLS ? i * depth + k : k * outer + i] = (*values)[i * depth + k];
+    Operand operand = {axis == SUM_OVER_COLS ? device_tensor(stored, outer, depth, format)
+                                             : device_tensor(stored, depth, outer, format),
+                       axis};
+    if (format_bytes(format) == 1) {
+        const DelayedScale scale = {.dequantize = dequantize};
+        operand.tensor.scale = device_copy(&scale, sizeof scale);
+        for (int64_t i = 0; i < outer * depth; i++) (*values)[i] *= dequantize;
+    }
+    return operand;
+}
+
+static double normal_cdf(double x) { return erfc(-x / sqrt(2)) / 2; }
+static double gelu(double x) { return x * normal_cdf(x); }
+static double gelu_slope(double x) { return normal_cdf(x) + x * exp(-x * x / 2) / sqrt(2 * PI); }
+
+static void check_matmul(Case c) {
+    const int64_t size = c.M * c.N;
+    double *a, *b, *product = host_zeros(size), *want = host_zeros(size);
+    const double *bias = c.bias ? grid_values(c.N, c.product) : host_zeros(c.N);
+    const Format wide = c.epilogue == EPILOGUE_ADD ? FORMAT_FP32 : c.product;
+    const double *aux = host_random(size, 3, wide);
+    Matmul m = {.epilogue = c.epilogue, .product = counted_cast(c.product)};
+    m.a = make_operand(&a, c.M, c.K, c.a_axis, c.a, 0.25f);
+    m.b = make_operand(&b, c.N, c.K, c.b_axis, c.b, 8);
+    if (c.bias) m.bias = device_tensor(bias, 1, c.N, c.product);
+    if (c.epilogue != EPILOGUE_STORE)
+        m.aux = device_tensor(c.epilogue == EPILOGUE_GELU ? NULL : aux, c.M, c.N, wide);
+    const bool in_place = c.epilogue == EPILOGUE_ADD && c.a_axis == SUM_OVER_ROWS; // as a weight gradient is
+    m.out = in_place ? m.aux : device_tensor(NULL, c.M, c.N, wide);
+    backend->matmul(backend, &m);
+
+    double largest = 0;
+    for (int64_t i = 0; i < size; i++) {
+        double sum = bias[i % c.N];
+        for (int64_t k = 0; k < c.K; k++) sum += a[i / c.N * c.K + k] * b[i % c.N * c.K + k];
+        const double p = product[i] = rounded(c.product, sum);
+        largest = fmax(largest, fabs(p));
+        want[i] = c.epilogue == EPILOGUE_STORE  ? p
+                  : c.epilogue == EPILOGUE_ADD  ? (float)(aux[i] + p)
+                  : c.epilogue == EPILOGUE_GELU ? gelu(p)
+                                                : p * gelu_slope(aux[i]);
+    }
+    const double slack = c.epilogue == EPILOGUE_GELU            ? 3e-7
+                         : c.epilogue == EPILOGUE_GELU_BACKWARD ? 4e-7 * largest
+                                                                : 0;
+    assert_tensor_near("out", &m.out, want, slack);
+    if (c.epilogue == EPILOGUE_GELU) assert_tensor_near("aux", &m.aux, product, 0);
+    rig_reset();
+}
+
+// The three products of a linear layer, in the formats of each recipe.
+static void check_linear(int64_t rows, int64_t in, int64_t out, Format input, Format gradient,
+                         Format product) {
+    for (Epilogue e = EPILOGUE_STORE; e <= EPILOGUE_GELU; e++)
+        check_matmul((Case){rows, out, in, SUM_OVER_COLS, SUM_OVER_ROWS, input, input, product, e, true});
+    check_matmul(
+        (Case){rows, in, out, SUM_OVER_COLS, SUM_OVER_COLS, gradient, input, product, EPILOGUE_STORE, false});
+    check_matmul((Case){rows, in, out, SUM_OVER_COLS, SUM_OVER_COLS, gradient, input, product,
+                        EPILOGUE_GELU_BACKWARD, false});
+    const Format weight_gradient = product == FORMAT_FP16 ? product : FORMAT_FP32;
+    check_matmul((Case){in, out, rows, SUM_OVER_ROWS, SUM_OVER_ROWS, input, gradient, weight_gradient,
+                        EPILOGUE_ADD, false});
+}
+
+TEST(linear_layers_of_the_odd_model_and_of_a_round_one) {
+    static const int64_t SHAPES[][3] = {
+        {85, 36, 108}, {85, 144, 36}, {85, 36, 65}, {7, 40, 257}, {64, 32, 96}};
+    for (int s = 0; s < LENGTH(SHAPES); s++) {
+        const int64_t *n = SHAPES[s];
+        for (int i = 0; i < LENGTH(STORAGE_FORMATS); i++)
+            check_linear(n[0], n[1], n[2], STORAGE_FORMATS[i], STORAGE_FORMATS[i], STORAGE_FORMATS[i]);
+        check_linear(n[0], n[1], n[2], FORMAT_E4M3, FORMAT_E5M2, FORMAT_BF16);
+    }
+}
+
+TEST(sizes_around_the_register_tile_in_every_layout) {
+    static const int64_t COLS[] = {1, 3, 8, 15, 16, 17, 31, 32, 33, 65};
+    int trial = 0;
+    for (int64_t M = 1; M <= 19; M++) {
+        for (int n = 0; n < LENGTH(COLS); n++, trial++) {
+            const Format f = STORAGE_FORMATS[trial % 3];
+            const SummedAxis a_axis = (SummedAxis)rig_random_below(2),
+                             b_axis = (SummedAxis)rig_random_below(2);
+            check_matmul((Case){M, COLS[n], 1 + trial % 11, a_axis, b_axis, f, f, f,
+                                (Epilogue)rig_random_below(4), trial % 7 < 3});
+        }
+    }
+}
+
+TEST(sizes_past_the_cache_blocks) {
+    check_matmul((Case){101, 70, 1030, SUM_OVER_COLS, SUM_OVER_ROWS, FORMAT_FP32, FORMAT_FP32, FORMAT_FP32,
+                        EPILOGUE_ADD, true});
+    check_matmul((Case){13, 1100, 520, SUM_OVER_COLS, SUM_OVER_COLS, FORMAT_BF16, FORMAT_BF16, FORMAT_BF16,
+                        EPILOGUE_GELU, true});
+    check_matmul((Case){9, 1030, 60, SUM_OVER_COLS, SUM_OVER_ROWS, FORMAT_FP16, FORMAT_FP16, FORMAT_FP16,
+                        EPILOGUE_STORE, true});
+    check_matmul((Case){200, 270, 101, SUM_OVER_ROWS, SUM_OVER_ROWS, FORMAT_FP16, FORMAT_FP16, FORMAT_FP16,
+                        EPILOGUE_ADD, false});
+    check_matmul((Case){20, 35, 1999, SUM_OVER_ROWS, SUM_OVER_ROWS, FORMAT_E4M3, FORMAT_E5M2, FORMAT_FP32,
+                        EPILOGUE_ADD, false});
+}
+
+// x as a column, times 1.
+static Matmul times_one(const double *x, int64_t count, Format product, Epilogue epilogue) {
+    const double one = 1;
+    return (Matmul){
+        .out = device_tensor(NULL, count, 1, product),
+        .aux = device_tensor(NULL, count, 1, product),
+        .a = {device_tensor(x, count, 1, product), SUM_OVER_COLS},
+        .b = {device_tensor(&one, 1, 1, product), SUM_OVER_ROWS},
+        .product = counted_cast(product),
+        .epilogue = epilogue,
+    };
+}
+
+TEST(gelu_keeps_its_relative_accuracy_in_the_tail_and_passes_non_finite_values_on) {
+    enum { COUNT = 2001 };
+    double *x = host_zeros(COUNT);
+    for (int i = 0; i < COUNT; i++) x[i] = (float)(i - 1000) / 100;
+    x[0] = NAN, x[1] = INFINITY, x[2] = -3e38f, x[3] = 3e38f;
+    const Matmul m = times_one(x, COUNT, FORMAT_FP32, EPILOGUE_GELU);
+    backend->matmul(backend, &m);
+    const double *got = tensor_values(&m.out);
+    assert_false(isfinite(got[0]) || isfinite(got[1]));
+    assert_exactly(got[2], 0);
+    assert_exactly(got[3], x[3]);
+    for (int i = 4; i < COUNT; i++)
+        assert_near(got[i], gelu(x[i]), fabs(gelu(x[i])) * 5e-7 * (1 + x[i] * x[i] / 2));
+}
+
+TEST(a_weight_gradient_that_underflows_or_overflows_fp16_is_counted) {
+    const double x[] = {0, 0x1p-13, 0x1p-5, 1, 0x1p15}, dy[] = {0x1p-13, 2}, zeros[10] = {0};
+    Matmul m = {.product = counted_cast(FORMAT_FP16), .epilogue = EPILOGUE_ADD};
+    m.a = (Operand){device_tensor(x, 1, 5, FORMAT_FP16), SUM_OVER_ROWS};
+    m.b = (Operand){device_tensor(dy, 1, 2, FORMAT_FP16), SUM_OVER_ROWS};
+    m.out = m.aux = device_tensor(zeros, 5, 2, FORMAT_FP32);
+    backend->matmul(backend, &m);
+    assert_tensor_near("dweight", &m.out,
+                       (const double[]){0, 0, 0, 0x1p-12, 0x1p-18, 0x1p-4, 0x1p-13, 2, 4, INFINITY}, 0);
+    const CastCounts counts = counts_of(m.product);
+    assert_int_equal(counts.nonzero, 8);
+    assert_int_equal(counts.flushed, 1);
+    assert_int_equal(counts.subnormal, 1);
+    assert_int_equal(counts.overflowed, 1);
+}
+
+TEST(column_sums_are_rounded_once_and_added) {
+    static const int64_t SHAPES[][2] = {{85, 108}, {1, 1}, {1030, 65}, {64, 128}};
+    for (int s = 0; s < 3 * LENGTH(SHAPES); s++, rig_reset()) {
+        const int64_t rows = SHAPES[s / 3][0], cols = SHAPES[s / 3][1];
+        const Format f = STORAGE_FORMATS[s % 3];
+        const double *values = grid_values(rows * cols, f);
+        double *want = grid_values(cols, FORMAT_FP32);
+        const Tensor in = device_tensor(values, rows, cols, f);
+        float *sums = device_floats(want, cols);
+        backend->column_sums(backend, sums, counted_cast(f), &in);
+        for (int64_t c = 0; c < cols; c++) {
+            double sum = 0;
+            for (int64_t r = 0; r < rows; r++) sum += values[r * cols + c];
+            want[c] += rounded(f, sum);
+        }
+        assert_floats_near("sums", sums, cols, want, 0);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        RIG_TEST(linear_layers_of_the_odd_model_and_of_a_round_one),
+        RIG_TEST(sizes_around_the_register_tile_in_every_layout),
+        RIG_TEST(sizes_past_the_cache_blocks),
+        RIG_TEST(gelu_keeps_its_relative_accuracy_in_the_tail_and_passes_non_finite_values_on),
+        RIG_TEST(a_weight_gradient_that_underflows_or_overflows_fp16_is_counted),
+        RIG_TEST(column_sums_are_rounded_once_and_added),
+    };
+    return rig_run("matmul", tests, LENGTH(tests));
+}

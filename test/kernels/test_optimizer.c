@@ -1,0 +1,124 @@
+// The end of a step: gradient statistics, the decision, and AdamW against its formula in double.
+#include "test/kernels/rig.h"
+
+static GradientStats stats_of(const double *gradients, int64_t count) {
+    GradientStats stats = {1, 2, 3, 4}, *on_device = device_copy(&stats, sizeof stats);
+    backend->gradient_stats(backend, on_device, device_floats(gradients, count), count);
+    device_read(&stats, on_device, sizeof stats);
+    return stats;
+}
+
+TEST(statistics_count_negative_zero_but_no_subnormal_and_no_padding) {
+    enum { COUNT = 30011 };
+    double *g = host_random(COUNT, 1, FORMAT_FP32);
+    g[0] = g[COUNT - 1] = 0, g[5] = -0.0, g[6] = 1e-45, g[9000] = NAN, g[9001] = INFINITY,
+    g[COUNT - 2] = -INFINITY;
+    const GradientStats stats = stats_of(g, COUNT);
+    assert_int_equal(stats.zeros, 3);
+    assert_int_equal(stats.nans, 1);
+    assert_int_equal(stats.infinities, 2);
+    assert_true(isnan(stats.sum_squares));
+}
+
+TEST(the_norm_survives_squares_outside_fp32) {
+    static const double BOUNDS[] = {1e-30, 1, 1e30};
+    for (int b = 0; b < LENGTH(BOUNDS); b++) {
+        const double *g = host_random(9001, BOUNDS[b], FORMAT_FP32);
+        double want = 0;
+        for (int i = 0; i < 9001; i++) want += g[i] * g[i];
+        assert_near(stats_of(g, 9001).sum_squares, want, 1e-12 * want);
+    }
+}
+
+static const StepRules RULES = {
+    .schedule = {.lr = 0.01, .warmup = 4},
+    .scaler = {true, 2, 0.5f, 1000},
+    .weight_decay = 0.1,
+    .adam_epsilon = 1e-3,
+    .clip_norm = 20,
+};
+
+static StepBlock step_block(const SiteState *sites, int count) {
+    const StepState first = {.scaler.scale = 8};
+    const DelayedScale scale = {.format = FORMAT_E4M3};
+    return (StepBlock){device_copy(&first, sizeof first), device_copy(sites, count * (int64_t)sizeof *sites),
+                       device_copy(&scale, sizeof scale), count};
+}
+
+static StepRecord finish(const StepBlock *block) {
+    StepRecord record;
+    backend->finish_step(backend, block, &RULES);
+    device_read(&record, &block->step->record, sizeof record);
+    return record;
+}
+
+TEST(adamw_unscales_clips_and_leaves_no_trace_of_a_skipped_step) {
+    enum { COUNT = 20003 };
+    const StepBlock block = step_block(&(SiteState){.scale_index = -1}, 1);
+    double *w = host_random(COUNT, 1, FORMAT_FP32), *m = host_zeros(COUNT), *v = host_zeros(COUNT), scale = 8;
+    float *got_w = device_floats(w, COUNT), *got_m = device_floats(m, COUNT),
+          *got_v = device_floats(v, COUNT);
+    for (int step = 1, update = 0; step <= 4; step++) {
+        const int32_t overflow = step == 2;
+        const double *g = host_random(COUNT, step, FORMAT_FP32); // only the later ones are clipped
+        float *gradients = device_floats(g, COUNT);
+        backend->inject_overflow(backend, gradients + 77, device_copy(&overflow, sizeof overflow));
+        backend->gradient_stats(backend, &block.step->gradients, gradients, COUNT);
+        const StepRecord record = finish(&block);
+        backend->adamw(backend, got_w, got_m, got_v, gradients, COUNT, block.step);
+        assert_int_equal(record.skipped, overflow);
+        assert_exactly(record.loss_scale, scale);
+        if (overflow) {
+            scale /= 2;
+            continue;
+        }
+        double norm = 0;
+        for (int i = 0; i < COUNT; i++) norm = hypot(norm, g[i] / scale);
+        assert_near(record.grad_norm, norm, 1e-9);
+        const double lr = 0.01 * ++update / 4, factor = fmin(1, 20 / (norm + 1e-6)) / scale;
+        for (int i = 0; i < COUNT; i++) {
+            m[i] = 0.9 * m[i] + 0.1 * g[i] * factor;
+            v[i] = 0.999 * v[i] + 0.001 * pow(g[i] * factor, 2);
+            w[i] -= lr * (0.1 * w[i] +
+                          m[i] / (1 - pow(0.9, update)) / (sqrt(v[i] / (1 - pow(0.999, update))) + 1e-3));
+        }
+    }
+    assert_floats_near("weights", got_w, COUNT, w, 3e-7);
+    assert_floats_near("m", got_m, COUNT, m, 2e-8);
+    assert_floats_near("v", got_v, COUNT, v, 1e-10);
+}
+
+TEST(a_saturated_infinity_skips_the_step_and_stays_out_of_the_history) {
+    for (uint64_t nonfinite = 0; nonfinite < 2; nonfinite++) {
+        const SiteState sites[] = {
+            {{.nonzero = 100, .flushed = 10, .overflowed = 7}, true, -1},
+            {{.nonzero = 50,
+              .flushed = 5,
+              .overflowed = 3,
+              .nonfinite = nonfinite,
+              .amax_bits = float_bits(7)},
+             false,
+             0},
+        };
+        const StepBlock block = step_block(sites, 2);
+        const StepRecord record = finish(&block);
+        assert_int_equal(record.skipped, nonfinite);
+        assert_int_equal(record.gradient_casts, 100);
+        assert_int_equal(record.gradient_flushes, 10);
+        assert_int_equal(record.saturations, 3);
+        DelayedScale scale;
+        device_read(&scale, block.scales, sizeof scale);
+        assert_exactly(scale.scale, nonfinite ? 0 : 64);
+        assert_int_equal(finish(&block).gradient_casts, 0); // the counts were cleared
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        RIG_TEST(statistics_count_negative_zero_but_no_subnormal_and_no_padding),
+        RIG_TEST(the_norm_survives_squares_outside_fp32),
+        RIG_TEST(adamw_unscales_clips_and_leaves_no_trace_of_a_skipped_step),
+        RIG_TEST(a_saturated_infinity_skips_the_step_and_stays_out_of_the_history),
+    };
+    return rig_run("optimizer", tests, LENGTH(tests));
+}
