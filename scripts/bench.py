@@ -100,7 +100,7 @@ def race(args: argparse.Namespace, model: str) -> list[Contender]:
 
 def ratio(numerator: Contender, denominator: Contender) -> str:
     """The median over the rounds, with the quartiles."""
-    ratios = [a / b for a, b in zip(numerator.turns, denominator.turns, strict=True)]
+    ratios = [a / b for a, b in zip(numerator.turns, denominator.turns)]
     low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
     return f"{middle:.2f} ({low:.2f}-{high:.2f})"
 

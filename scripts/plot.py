@@ -8,6 +8,7 @@ import math
 import sys
 import zlib
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 from runs import Run, RunError, read_runs
@@ -69,11 +70,11 @@ def draw_run(column: list[Axes], run: Run, dash: str) -> Line2D:
         (line,) = axes.plot(steps, values, color=colour, linewidth=width, linestyle=dash)
         line.set_drawstyle("steps-post" if key == "loss_scale" else "default")
         line.set_marker("o" if len(steps) == 1 else "")
-        marks = {"marker": "x", "s": 30 + 12 * width, "color": colour, "zorder": 3, "clip_on": False}
+        mark = partial(axes.scatter, marker="x", s=30 + 12 * width, color=colour, zorder=3, clip_on=False)
         on_line = [i for i in skipped if math.isfinite(values[i])]
-        axes.scatter([steps[i] for i in on_line], [values[i] for i in on_line], **marks)
+        mark([steps[i] for i in on_line], [values[i] for i in on_line])
         at_top = [steps[i] for i in skipped if not math.isfinite(values[i])]  # there is no value to mark
-        axes.scatter(at_top, [1] * len(at_top), transform=axes.get_xaxis_transform(), **marks)
+        mark(at_top, [1] * len(at_top), transform=axes.get_xaxis_transform())
     return line
 
 

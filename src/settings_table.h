@@ -20,10 +20,10 @@ typedef struct {
     const char *key;
     size_t offset;
     Kind kind;
+    unsigned traits;
     const char *value;    // its name in --help; for a choice, the choices
     const char *fallback; // the default; in brackets, a description of one that is worked out later
     double min, max;
-    unsigned traits;
     const char *help;
     const char *heading; // of the --help section that starts here
 } Setting;

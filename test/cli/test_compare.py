@@ -30,7 +30,7 @@ def test_the_default_is_five_recipes_at_two_shrinks(train):
 
 def test_the_summary_agrees_with_the_logs(train):
     flags = "--recipes fp16_scaler,fp32 --shrinks 1 --seeds 2 --seed 5 --steps 60 --inject overflow@9 --json"
-    result = train(f"{flags} --loss-scale {2**22}", command="compare")
+    result = train(f"{flags} --loss-scale {2**28}", command="compare")
     rows = rows_of(result)
     assert json.loads(result.stdout) == {"runs": rows}
     assert [row["seed"] for row in rows] == [5, 5, 6, 6]

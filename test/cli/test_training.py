@@ -86,7 +86,7 @@ def test_tiny_gradients_underflow_in_fp16_alone(train):
         "--grad-clip 0.01",
         "--loss-shrink 1e-6",
         "--loss-scale 1",
-        "--growth-interval 2",
+        "--growth-interval 2 --growth-factor 1.7",  # a power of two would change no bit
         "--qk-norm",
         "--no-attn-scale",
         "--embed-gain 2",

@@ -1,4 +1,4 @@
-"""train_gpt against an independent PyTorch model, from the same weights and batches. Run by `make crosscheck`."""
+"""train_gpt against an independent PyTorch model, from the same weights and batches."""
 
 import dataclasses
 import math
@@ -43,7 +43,7 @@ def train(tmp_path, model, flags):
 
 
 def our_gradients(tmp_path, model, flags):
-    """With an epsilon far above any gradient, and the same learning rate times 2^20, Adam's step is 2^20 g."""
+    """With an epsilon far above any gradient, and a learning rate of 2^20 times it, Adam steps by 2^20 g."""
     run = train(
         tmp_path, model, f"{flags} --steps 1 --weight-decay 0 --adam-eps {2**30} --lr {2**50} --eval-every 0"
     )
