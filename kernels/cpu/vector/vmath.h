@@ -8,7 +8,7 @@
 // These functions are long chains of dependent operations, so they work on several vectors in lockstep:
 // the processor's window is too short to overlap one chain with the next by itself.
 enum { WAYS = 4 };
-#define EACH_WAY(w) UNROLLED for (int w = 0; (w) < ways; (w)++)
+#define EACH_WAY(w) UNROLLED for (int(w) = 0; (w) < ways; (w)++)
 
 // Adding this rounds a number to an integer n, and leaves n + 127 in the low bits of the sum.
 #define EXPONENT_SHIFTER (0x1.8p23f + F32_BIAS)
