@@ -7,12 +7,20 @@ endif
 .DELETE_ON_ERROR:
 
 PREFIX ?= /usr/local
+# Some shells leave the tilde of PREFIX=~/.local as it is.
+ifneq ($(filter ~ ~/%,$(firstword $(PREFIX))),)
+override PREFIX := $(HOME)$(patsubst ~%,%,$(PREFIX))
+endif
+ifneq ($(filter ~/%,$(firstword $(DATA))),)
+override DATA := $(HOME)$(patsubst ~%,%,$(DATA))
+endif
 PYTHON := .venv/bin/python
 TORCH_PYTHON ?= .venv-torch/bin/python
 TINY_SHAKESPEARE := data/tinyshakespeare.txt
 
 include make/build.mk
 include make/test.mk
+include make/test_cuda.mk
 include make/package.mk
 
 .PHONY: all help setup data run compare bench crosscheck clean
@@ -56,7 +64,7 @@ bench: ## time a step beside PyTorch's (BENCH_FLAGS=--help)
 crosscheck: ## compare losses and gradients with an independent PyTorch model
 	@scripts/setup.sh build $(if $(filter file,$(origin TORCH_PYTHON)),torch)
 	@$(MAKE) all
-	@$(CHOOSE_TEXT); DATA="$$text" $(TORCH_PYTHON) -m pytest -q -s test/crosscheck
+	@$(CHOOSE_TEXT); CUDA_VISIBLE_DEVICES= DATA="$$text" $(TORCH_PYTHON) -m pytest -q -s test/crosscheck
 
 clean: ## remove what was built; results and downloads stay
 	rm -rf build dist train_gpt

@@ -14,29 +14,38 @@ static bool evaluates(const Trainer *trainer, int64_t step) {
 
 static bool stop_for_skips(const Run *run, const StepReport *last, Error *error) {
     const char *cause =
-        !isfinite(last->loss)
-            ? "the forward pass overflows, which no loss scale can help; try a lower --lr, or bf16"
-        : injection_hits(run->trainer.settings->inject, last->step)
-            ? "--inject makes a gradient infinite"
-            : "the backward pass overflows; try a lower --loss-scale or --loss-shrink, or bf16";
+        !isfinite(last->loss) ? "the forward pass overflows, which no loss scale can help; try a lower --lr"
+        : injection_hits(run->trainer.settings->inject, last->step) ? "--inject makes a gradient infinite"
+        : run->trainer.model.recipe->loss_scaler
+            ? "the backward pass overflows; try a lower --loss-scale or --loss-shrink"
+            : "the backward pass overflows; try a lower --loss-shrink or --lr";
     return FAIL(error, STATUS_SAFEGUARD,
                 "stopped at step %" PRId64 " after %" PRId64 " skipped steps in a row (--max-skips): %s",
                 last->step, run->summary->skips_in_a_row, cause);
+}
+
+// A GPU stays busy if the next step is queued before this one's record is read. That is safe unless something
+// may need the weights as this step leaves them.
+static bool may_run_ahead(const Run *run, int64_t step) {
+    const Trainer *t = &run->trainer;
+    return t->backend->asynchronous && step < t->settings->steps && !evaluates(t, step) &&
+           run->summary->skips_in_a_row + 1 < t->settings->max_skips && !interrupt_requested();
 }
 
 static bool training_loop(Run *run, Error *error) {
     Trainer *trainer = &run->trainer;
     const Settings *settings = trainer->settings;
     double started = seconds_now();
-    for (int64_t step = 1;; step++) {
-        trainer_feed(trainer, step);
-        trainer_compute_gradients(trainer); // forward and backward, in the recipe's formats
-        trainer_update(trainer);            // count the gradients, then skip or apply AdamW
+    for (int64_t step = 1, launched = 0;; step++) {
+        // Forward and backward in the recipe's formats; count the gradients; skip, or apply AdamW.
+        if (launched < step) trainer_launch(trainer, ++launched);
+        if (may_run_ahead(run, step)) trainer_launch(trainer, ++launched);
         StepRecord record;
-        if (!trainer_read_record(trainer, &record, error)) return false;
+        if (!trainer_collect(trainer, step, &record, error)) return false;
 
         StepReport report = step_report(step, &record, trainer->batch_tokens, trainer->model.parameter_count,
                                         seconds_now() - started);
+        report.counted = trainer_counts(trainer, step);
         report.evaluated = evaluates(trainer, step);
         if (report.evaluated && !trainer_evaluate(trainer, &report.val_loss, error)) return false;
         started = seconds_now(); // a step's time includes logging the one before it, but no evaluation
@@ -44,7 +53,7 @@ static bool training_loop(Run *run, Error *error) {
 
         if (step == settings->steps) return true;
         if (run->summary->skips_in_a_row >= settings->max_skips) return stop_for_skips(run, &report, error);
-        if (interrupt_requested())
+        if (interrupt_requested() && launched == step)
             return FAIL(error, STATUS_INTERRUPTED, "interrupted after step %" PRId64, step);
     }
 }
@@ -53,7 +62,9 @@ static const struct {
     const char *name;
     Command command;
     bool (*run)(Settings *, TrainingLoop, Error *);
-} COMMANDS[] = {{"train", COMMAND_TRAIN, command_train}, {"compare", COMMAND_COMPARE, command_compare}};
+} COMMANDS[] = {{"train", COMMAND_TRAIN, command_train},
+                {"compare", COMMAND_COMPARE, command_compare},
+                {"bench", COMMAND_BENCH, command_bench}};
 
 static bool has_flag(char **arguments, const char *flag) {
     while (*arguments && strcmp(*arguments, flag) != 0) arguments++;
@@ -76,7 +87,8 @@ static bool dispatch(char **arguments, Error *error) {
         return settings_parse(&settings, COMMANDS[i].command, arguments, error) &&
                COMMANDS[i].run(&settings, training_loop, error);
     }
-    return BAD_INPUT(error, "unknown command '%s'; the commands are train and compare, see --help", name);
+    return BAD_INPUT(error, "unknown command '%s'; the commands are train, compare and bench, see --help",
+                     name);
 }
 
 int main(int argc, char **argv) {

@@ -13,7 +13,14 @@
 
 #define LAYERNORM_EPSILON 1e-5f
 #define QK_NORM_EPSILON 1e-6f
-enum { ARENA_ALIGNMENT = 256 };
+enum { ARENA_ALIGNMENT = 256, REPLAY_KEYS = 2, MAILBOXES = 2 };
+
+typedef struct {
+    Tensor out;         // [R, D]
+    float *mean, *rstd; // [R]: written by forward, read by backward
+    const float *input; // [R, D]
+    const float *weight, *bias;
+} LayerNorm;
 
 // What becomes of p, the rounded product. `out` and `aux` are rounded by their own casts when written.
 typedef enum {
@@ -30,6 +37,7 @@ typedef struct {
     Tensor bias; // [1, N], or none
     Cast product;
     Epilogue epilogue;
+    const LayerNorm *norm; // after EPILOGUE_ADD, the forward pass of a norm whose input is `out`; or NULL
 } Matmul;
 
 // out[r] = gain * (token_table[tokens[r]] + position_table[r % T])
@@ -38,13 +46,6 @@ typedef struct {
     int64_t rows, context, width, vocab;
     float gain;
 } Embedding;
-
-typedef struct {
-    Tensor out;         // [R, D]
-    float *mean, *rstd; // [R]: written by forward, read by backward
-    const float *input; // [R, D]
-    const float *weight, *bias;
-} LayerNorm;
 
 typedef struct {
     float *dresidual;       // [R, D]: the input's gradient
@@ -73,6 +74,23 @@ typedef struct {
     const float *loss_scale;
 } CrossEntropy;
 
+// Parameters `first` to `first + count - 1`, as the matmuls read them: in a 16-bit format with no scale.
+typedef struct {
+    int64_t first, count;
+    void *data;
+    Format format;
+} NarrowCopy;
+
+// Applies step->adam, unless the step was skipped, and rounds the new weights into their copies.
+typedef struct {
+    float *weights, *m, *v; // [count]
+    const float *gradients;
+    int64_t count;
+    const StepState *step;
+    const NarrowCopy *copies; // in ascending order
+    int64_t copy_count;
+} AdamW;
+
 // The step state, as pointers into one block.
 typedef struct {
     StepState *step;
@@ -92,10 +110,15 @@ struct Backend {
     const char *device;    // as --device spells it
     char isa[32];          // the instruction set in use
     char description[160]; // for a person
-    int threads;
-    int64_t memory_bytes; // the most that `reserve` could get
+    int threads;           // of the CPU; 0 on another device
+    int64_t memory_bytes;  // the most that `reserve` could get
+    bool asynchronous;     // operations return before they have run
+    bool transposes_fp8;   // its matmuls are faster if fp8 tensors have their transposed copies
+    int64_t count_every;   // how many steps apart it is worth counting the unscaled casts
 
     void (*close)(Backend *);
+    // Whether matmuls of that format run in a wider one's arithmetic.
+    bool (*emulates)(const Backend *, Format);
 
     // One arena at a time: `bytes` of zeros for the caller, and `scratch_bytes` behind them for the back end.
     int64_t (*scratch_bytes)(const Backend *, const Extents *);
@@ -105,6 +128,14 @@ struct Backend {
     void (*upload)(Backend *, void *to, const void *host, int64_t bytes);
     bool (*download)(Backend *, void *host, const void *from, int64_t bytes, Error *);
     void (*zero)(Backend *, void *memory, int64_t bytes);
+    // A download in two halves, so that more work can be queued in between. `collect` waits only for its
+    // post.
+    void (*post)(Backend *, int mailbox, const StepRecord *from);
+    bool (*collect)(Backend *, int mailbox, StepRecord *host, Error *);
+    // Has the effect of work(argument), which may not upload or download. Until `release`, the work of one
+    // key must always be the same operations on the same operands: a back end may record it once and replay
+    // that.
+    void (*replay)(Backend *, int key, void (*work)(void *), void *argument);
 
     // Rounds `in` to out's format. If out has a scale, it multiplies by that first and saturates.
     void (*quantize)(Backend *, const Tensor *out, const Tensor *in);
@@ -132,10 +163,10 @@ struct Backend {
     void (*gradient_stats)(Backend *, GradientStats *, const float *gradients, int64_t count);
     // Applies the rules of numerics/step.h: writes the record, moves the scales, clears the counts.
     void (*finish_step)(Backend *, const StepBlock *, const StepRules *);
-    // Applies step->adam, unless the step was skipped.
-    void (*adamw)(Backend *, float *weights, float *m, float *v, const float *gradients, int64_t count,
-                  const StepState *step);
+    void (*adamw)(Backend *, const AdamW *);
 };
 
 // `isa` is "auto" or an instruction set's name; `threads` is 0 for all the cores that the process may use.
 bool cpu_backend_open(Backend **, const char *isa, int threads, Error *);
+// `index` counts the visible GPUs.
+bool cuda_backend_open(Backend **, int index, Error *);

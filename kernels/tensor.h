@@ -16,7 +16,12 @@ typedef struct {
     int64_t rows, cols;
     Cast cast;
     DelayedScale *scale; // if set, `quantize` wrote the tensor and a value is element * scale->dequantize
+    void *transposed;    // if set, `quantize` also writes a [cols, padded_depth(rows)] copy here, padded with
+                         // zeros
 } Tensor;
+
+// fp8 tensor cores sum along rows only, 16 bytes at a time.
+NUMERIC int64_t padded_depth(int64_t depth) { return round_up(depth, 16); }
 
 // One side of a matmul: a tensor, and which of its axes the product sums over.
 typedef enum { SUM_OVER_COLS, SUM_OVER_ROWS } SummedAxis;
@@ -25,9 +30,14 @@ typedef struct {
     SummedAxis axis;
 } Operand;
 
-static inline Tensor fp32_tensor(float *data, int64_t rows, int64_t cols) {
-    const Tensor tensor = {data, rows, cols, {FORMAT_FP32, NULL}, NULL};
+static inline Tensor tensor_of(void *data, int64_t rows, int64_t cols, Cast cast) {
+    const Tensor tensor = {data, rows, cols, cast, NULL, NULL};
     return tensor;
+}
+
+static inline Tensor fp32_tensor(float *data, int64_t rows, int64_t cols) {
+    const Cast none = {FORMAT_FP32, NULL};
+    return tensor_of(data, rows, cols, none);
 }
 
 static inline void *tensor_at(const Tensor *t, int64_t row, int64_t col) {

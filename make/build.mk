@@ -18,6 +18,11 @@ else
 HOST_LIBS += -Wl,-rpath,'$$ORIGIN/../lib' # where `make dist` puts cJSON
 endif
 
+ifneq ($(wildcard .offline),)
+export CPPFLAGS += -isystem .offline/include
+PROJECT_LDFLAGS += -L.offline/lib -Wl,-rpath,$(CURDIR)/.offline/lib
+endif
+
 # kernels/cpu/vector/ is compiled once per instruction set. All else is baseline code, which picks one at run time.
 ISAS := portable $(if $(filter x86_64%,$(MACHINE)),avx2 avx512) $(if $(filter aarch64% arm64%,$(MACHINE)),neon)
 ISA_FLAGS_avx2 := -mavx2 -mfma -mf16c
@@ -32,24 +37,26 @@ HOST_OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(wildcard src/*.c src/commands/*.c)
 COMPILE = $(CC) $(PROJECT_CFLAGS) $(CPPFLAGS) $(CFLAGS) -MMD -MP -c
 LINK = $(CC) $(CFLAGS) $(PROJECT_LDFLAGS) $(LDFLAGS)
 
+include make/cuda.mk
+
 .PHONY: FORCE
 train_gpt: $(BUILD)/train_gpt FORCE
 	@cmp -s $< $@ || { rm -f $@ && cp $< $@; }
 
-$(BUILD)/train_gpt: $(BUILD)/train_gpt.o $(HOST_OBJECTS) $(CPU_OBJECTS)
-	@$(LINK) $^ $(HOST_LIBS) $(LDLIBS) -o $@
+$(BUILD)/train_gpt: $(BUILD)/train_gpt.o $(HOST_OBJECTS) $(CPU_OBJECTS) $(CUDA_OBJECTS)
+	@$(LINK) $^ $(HOST_LIBS) $(CUDA_LIBS) $(LDLIBS) -o $@
 	@echo "Built $@"
 
 # Holds the command line, so that another compiler or other flags rebuild everything.
 $(BUILD)/flags: FORCE
 	@mkdir -p $(@D)
-	@flags='$(COMPILE) $(LINK) $(LDLIBS)'; [ "$$flags" = "$$(cat $@ 2>/dev/null)" ] || \
+	@flags='$(COMPILE) $(LINK) $(LDLIBS) $(CUDA_COMMAND)'; [ "$$flags" = "$$(cat $@ 2>/dev/null)" ] || \
 	    { CC='$(CC)' scripts/setup.sh $(SETUP_CHECK) && echo "Compiling in $(@D) ..." && echo "$$flags" > $@; }
 SETUP_CHECK ?= --check build
 
 $(BUILD)/%.o: %.c $(BUILD)/flags
 	@mkdir -p $(@D)
-	@$(COMPILE) $< -o $@
+	@$(COMPILE) $(CUDA_CFLAGS) $< -o $@
 
 define VECTOR_RULE
 $(BUILD)/$(1)/%.o: kernels/cpu/vector/%.c $(BUILD)/flags

@@ -8,8 +8,8 @@ RIG_OBJECTS := $(BUILD)/test/kernels/rig.o $(BUILD)/test/kernels/cpu_backends.o 
 $(KERNEL_TESTS): %: %.o $(RIG_OBJECTS) $(CPU_OBJECTS)
 	@$(LINK) $^ -lcmocka -lm -o $@
 
-$(HOST_TESTS): %: %.o $(HOST_OBJECTS) $(CPU_OBJECTS)
-	@$(LINK) $^ -lcmocka $(HOST_LIBS) $(LDLIBS) -o $@
+$(HOST_TESTS): %: %.o $(HOST_OBJECTS) $(CPU_OBJECTS) $(CUDA_OBJECTS)
+	@$(LINK) $^ -lcmocka $(HOST_LIBS) $(CUDA_LIBS) $(LDLIBS) -o $@
 
 # A test program's output is shown whole if it fails, and otherwise as one line per back end.
 %.run: % FORCE
@@ -20,15 +20,17 @@ test: ## set up, build and run the tests
 	@scripts/setup.sh build plot test
 	@$(MAKE) all run-tests
 
+PYTEST_PARALLEL := --numprocesses auto --maxprocesses 4
+
 run-kernel-tests: $(KERNEL_TESTS:=.run)
 
 run-tests: run-kernel-tests $(HOST_TESTS:=.run) $(BUILD)/train_gpt
-	@TRAIN_GPT=$(BUILD)/train_gpt $(PYTHON) -m pytest -q test/cli $(PYTEST_FLAGS)
+	@CUDA_VISIBLE_DEVICES= TRAIN_GPT=$(BUILD)/train_gpt $(PYTHON) -m pytest -q test/cli $(PYTEST_PARALLEL) $(PYTEST_FLAGS)
 
 SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 test-sanitize: ## the tests under AddressSanitizer and UBSan
 	@scripts/setup.sh build plot test
-	@$(MAKE) BUILD=build/sanitize CFLAGS='$(SANITIZE)' PYTEST_FLAGS='-m "not release_only"' run-tests
+	@$(MAKE) BUILD=build/sanitize CFLAGS='$(SANITIZE)' CUDA=0 PYTEST_FLAGS='-m "not release_only"' run-tests
 
 ARM_ROOT := build/arm64-root/usr
 test-neon: ## the kernel tests for 64-bit Arm, under qemu-user (Debian)
@@ -43,8 +45,8 @@ test-exhaustive: $(BUILD)/test/kernels/test_quantize ## the vector casts on all 
 C_FILES = $(shell find train_gpt.* kernels src test -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 
 lint: ## clang-format, clang-tidy, shellcheck, ruff and mypy
-	@scripts/setup.sh build plot test lint
-	clang-format --dry-run --Werror $(C_FILES)
+	@scripts/setup.sh build plot test lint simulator
+	@clang-format --dry-run --Werror $(C_FILES)
 	shellcheck .ci/run scripts/*.sh data/*.sh
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
@@ -53,10 +55,14 @@ lint: ## clang-format, clang-tidy, shellcheck, ruff and mypy
 
 # The vector code is checked as the best instruction set of the machine that it is linted on.
 TIDY_ISA := $(if $(filter avx2,$(ISAS)),avx2,$(lastword $(ISAS)))
-tidy: $(patsubst %,%.tidy,$(filter %.c,$(C_FILES)))
-%.c.tidy: FORCE
-	@out=$$(clang-tidy --quiet $*.c -- $(PROJECT_CFLAGS) -DISA=$(TIDY_ISA) -DISA_$(TIDY_ISA) \
-	    $(ISA_FLAGS_$(TIDY_ISA)) 2>&1) || { echo "$$out"; exit 1; }
+# CUDA sources are checked as the simulator compiles them, and only where the toolkit's headers are.
+TIDY_FILES = $(filter %.c %.cu %.cpp,$(if $(NVCC),$(C_FILES),$(filter-out %.cu kernels/cuda/% test/cuda/%,$(C_FILES))))
+tidy: $(TIDY_FILES:=.tidy)
+TIDY_FLAGS.c = $(PROJECT_CFLAGS) $(CUDA_INCLUDE) -DISA=$(TIDY_ISA) -DISA_$(TIDY_ISA) $(ISA_FLAGS_$(TIDY_ISA))
+TIDY_FLAGS.cpp = $(SIMULATOR_FLAGS)
+TIDY_FLAGS.cu = $(SIMULATOR_FLAGS) $(AS_KERNEL)
+%.tidy: FORCE
+	@out=$$(clang-tidy --quiet $* -- $(TIDY_FLAGS$(suffix $*)) 2>&1) || { echo "$$out"; exit 1; }
 
 format: ## rewrite the sources as the formatters want them
 	clang-format -i $(C_FILES)

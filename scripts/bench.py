@@ -24,8 +24,12 @@ RECIPES = ("fp32", "fp16", "fp16_scaler", "bf16", "fp8")
 MODELS = {
     "default": {"layers": 4, "heads": 4, "width": 128, "context": 64, "batch": 32},
     "large": {"layers": 6, "heads": 6, "width": 384, "context": 256, "batch": 8},
+    "gpt2": {"layers": 12, "heads": 12, "width": 768, "context": 1024, "batch": 16, "vocab-size": 50304},
 }
-STEPS_PER_TURN = {"default": 4, "large": 1}
+CPU_STEPS_PER_TURN = {"default": 4, "large": 1, "gpt2": 1}
+# On a GPU a turn is timed by its mean, so that it includes our counted steps.
+GPU_STEPS_PER_TURN = 40
+PYTORCH_GPU_LOG_EVERY = 10
 WARM_UP_STEPS = 3
 PYTORCH = "PyTorch"
 # Keeps glibc from handing PyTorch's tensors back to the kernel after each step, which costs it page faults.
@@ -37,7 +41,7 @@ class Contender:
     name: str
     process: subprocess.Popen[bytes]
     folder: Path
-    turns: list[float] = field(default_factory=list)  # the median step of each, in ms
+    turns: list[float] = field(default_factory=list)  # the typical step of each, in ms
     peak_mb: float = 0
 
     def step_times(self) -> list[float]:
@@ -45,9 +49,11 @@ class Contender:
         lines = log.read_text().split("\n")[:-1] if log.exists() else []
         return [json.loads(line)["step_ms"] for line in lines]
 
-    def advance(self, steps: int) -> list[float]:
+    def advance(self, steps: int, spoiled: int = 1) -> list[float]:
         """Lets it run until it has logged that many whole steps, and returns their times."""
-        first = len(self.step_times()) + 1  # the step that it was stopped in has the pause in its time
+        first = (
+            len(self.step_times()) + spoiled
+        )  # the steps that it was stopped in have the pause in their time
         self.process.send_signal(signal.SIGCONT)
         while len(times := self.step_times()) < first + steps:
             if self.process.poll() is not None:
@@ -75,15 +81,19 @@ def running(name: str, command: list[str], folder: Path, environment: dict[str, 
 
 def race(args: argparse.Namespace, model: str) -> list[Contender]:
     vocabulary = len(set(args.data.read_text(encoding="utf-8-sig")))
-    sizes = {**MODELS[model], "vocab-size": vocabulary, "steps": 10**6, "threads": args.threads}
-    flags = [f"--{flag}={value}" for flag, value in sizes.items()]
-    ours = [str(args.program), *flags, f"--data={args.data}", "--device=cpu", "--eval-every=0"]
+    sizes = {"vocab-size": vocabulary, **MODELS[model], "steps": 10**6, "threads": args.threads}
+    flags = [f"--{flag}={value}" for flag, value in sizes.items()] + [f"--device={args.device}"]
+    ours = [str(args.program), *flags, f"--data={args.data}", "--eval-every=0"]
     peer = [sys.executable, str(Path(__file__).with_name("torch_gpt.py")), *flags]
+    on_gpu = args.device == "cuda"
+    if on_gpu:
+        peer += ["--bf16", f"--log-every={PYTORCH_GPU_LOG_EVERY}"]
     entries = [(PYTORCH, peer, PYTORCH_ENVIRONMENT)]
-    if args.all_pytorch:
+    if args.all_pytorch and not on_gpu:
         entries.append((f"{PYTORCH}, default malloc", peer, {}))
+    if args.all_pytorch:
         entries.append((f"{PYTORCH}, compiled", [*peer, "--compile"], PYTORCH_ENVIRONMENT))
-    entries += [(recipe, [*ours, f"--recipe={recipe}"], {}) for recipe in RECIPES]
+    entries += [(recipe, [*ours, f"--recipe={recipe}"], {}) for recipe in args.recipes]
 
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         contenders = [
@@ -93,7 +103,11 @@ def race(args: argparse.Namespace, model: str) -> list[Contender]:
         for number in range(args.rounds):
             print(f"{model} model: round {number + 1} of {args.rounds}", end="\r", file=sys.stderr)
             for contender in contenders if number % 2 else reversed(contenders):
-                contender.turns.append(statistics.median(contender.advance(STEPS_PER_TURN[model])))
+                contender.turns.append(
+                    statistics.mean(contender.advance(GPU_STEPS_PER_TURN, PYTORCH_GPU_LOG_EVERY))
+                    if on_gpu
+                    else statistics.median(contender.advance(CPU_STEPS_PER_TURN[model]))
+                )
         print(file=sys.stderr)
     return contenders
 
@@ -108,12 +122,12 @@ def ratio(numerator: Contender, denominator: Contender) -> str:
 def print_table(model: str, contenders: list[Contender]) -> None:
     peers = [c for c in contenders if c.name.startswith(PYTORCH)]
     best_peer = min(peers, key=lambda c: statistics.median(c.turns))
-    fp32 = next(c for c in contenders if c.name == "fp32")
+    base = contenders[len(peers)]
     print(f"{model} model: " + ", ".join(f"{key} {value}" for key, value in MODELS[model].items()))
-    print(f"{'':24} {'ms/step':>8} {'speed / PyTorch':>18} {'time / our fp32':>18} {'peak MB':>8}")
+    print(f"{'':24} {'ms/step':>8} {'speed / PyTorch':>18} {'time / our ' + base.name:>18} {'peak MB':>8}")
     for c in contenders:
         step = statistics.median(c.turns)
-        print(f"{c.name:24} {step:8.1f} {ratio(best_peer, c):>18} {ratio(c, fp32):>18} {c.peak_mb:8.0f}")
+        print(f"{c.name:24} {step:8.2f} {ratio(best_peer, c):>18} {ratio(c, base):>18} {c.peak_mb:8.0f}")
     print(flush=True)
 
 
@@ -121,7 +135,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=Path("train_gpt").absolute())
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["default", "large"])
+    parser.add_argument("--recipes", nargs="+", default=RECIPES)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="on cuda PyTorch uses bf16")
     parser.add_argument("--rounds", type=int, default=15)
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     parser.add_argument("--threads", type=int, default=cores)

@@ -30,7 +30,7 @@ class Run:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig", errors="replace")
     except (OSError, UnicodeError) as error:
         raise RunError(f"cannot read {path}: {error}") from error
 

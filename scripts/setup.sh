@@ -1,7 +1,7 @@
 #!/bin/sh
 # Installs what is missing for the named purposes, saying so first. Where it cannot, it prints the command.
 #
-#   scripts/setup.sh [--check] [build] [plot] [test] [lint] [neon] [torch]
+#   scripts/setup.sh [--check] [build] [plot] [test] [lint] [neon] [simulator] [torch]
 #
 # With --check it installs nothing. Python packages go into .venv, and PyTorch into .venv-torch.
 set -eu
@@ -40,6 +40,11 @@ find_missing() {
         has qemu-aarch64 || missing qemu-user '' qemu-user
         has aarch64-linux-gnu-gcc || missing gcc-aarch64-linux-gnu '' gcc-aarch64-linux-gnu
         [ -d /usr/aarch64-linux-gnu/include ] || missing libc6-dev-arm64-cross '' ''
+        ;;
+    simulator)
+        has g++ || missing g++ '' gcc-c++
+        echo 'int main(void) {}' | ${CC:-cc} -x c - -lboost_context -o /dev/null 2>/dev/null ||
+            missing libboost-context-dev boost boost-devel
         ;;
     torch) has micromamba || need_python ;;
     *) say "setup.sh: unknown purpose '$1'" && exit 2 ;;
@@ -115,7 +120,7 @@ install_system_packages
 for purpose; do
     case $purpose in
     plot) pip_install .venv 'matplotlib>=3.7' ;;
-    test) pip_install .venv 'pytest>=7' 'safetensors>=0.4' ;;
+    test) pip_install .venv 'pytest>=7' 'pytest-xdist>=3' 'safetensors>=0.4' ;;
     lint) pip_install .venv ruff==0.17.8 mypy==2.5.0 ;;
     neon) unpack_arm_cmocka ;;
     torch) install_pytorch ;;

@@ -99,24 +99,33 @@ def main() -> None:
         parser.add_argument(f"--{flag}", type=int, required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--log-every", type=int, default=1, help="steps that share one measurement")
+    parser.add_argument("--bf16", action="store_true", help="use autocast")
     args = parser.parse_args()
 
     torch.set_num_threads(args.threads)
-    model = Gpt(Shape(args.layers, args.heads, args.width, args.context, args.vocab_size))
+    model = Gpt(Shape(args.layers, args.heads, args.width, args.context, args.vocab_size)).to(args.device)
     loss_of = torch.compile(model) if args.compile else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
     args.out.mkdir(parents=True, exist_ok=True)
     with (args.out / "log.jsonl").open("w") as log:
         started = time.perf_counter()
         for step in range(1, args.steps + 1):
-            tokens = torch.randint(args.vocab_size, (args.batch, args.context + 1))
+            tokens = torch.randint(args.vocab_size, (args.batch, args.context + 1), device=args.device)
             optimizer.zero_grad()
-            loss = loss_of(tokens[:, :-1], tokens[:, 1:])
+            with torch.autocast(args.device, torch.bfloat16, enabled=args.bf16):
+                loss = loss_of(tokens[:, :-1], tokens[:, 1:])
             loss.backward()
             optimizer.step()
-            previous, started = started, time.perf_counter()
-            line = {"step": step, "loss": loss.item(), "step_ms": 1000 * (started - previous)}
-            print(json.dumps(line), file=log, flush=True)
+            if step % args.log_every == 0:  # reading the loss makes the host wait for a GPU
+                value = loss.item()
+                previous, started = started, time.perf_counter()
+                step_ms = 1000 * (started - previous) / args.log_every
+                for logged in range(step - args.log_every + 1, step + 1):
+                    print(
+                        json.dumps({"step": logged, "loss": value, "step_ms": step_ms}), file=log, flush=True
+                    )
 
 
 if __name__ == "__main__":

@@ -10,10 +10,10 @@ enum { MAX_VALIDATION_WINDOWS = 256 };
 
 static bool read_tokens(Dataset *data, Vocabulary *vocabulary, const Settings *settings, Error *error) {
     if (!settings_given(settings, settings->data) && !path_exists(settings->data))
-        return BAD_INPUT(
-            error,
-            "%s is missing: get it with `make data` or data/get_tinyshakespeare.sh, or pass --data FILE",
-            settings->data);
+        return BAD_INPUT(error,
+                         "%s is missing: pass --data FILE, or download it with `make data` (once installed, "
+                         "with share/amp.c/data/get_tinyshakespeare.sh)",
+                         settings->data);
     Bytes text;
     if (!file_read(&text, settings->data, (size_t)2 << 30, "2 GiB", error)) return false;
     unsigned char digest[SHA256_DIGEST_LENGTH];
@@ -36,6 +36,14 @@ bool dataset_open(Dataset *data, Vocabulary *vocabulary, const Settings *setting
                      " needs %" PRId64 "%s",
                      settings->data, data->train_count, data->context, data->context + 1,
                      count > data->context ? "; --val-fraction 0 would free the held-out ones" : "");
+}
+
+void dataset_make_random(Dataset *data, int64_t vocab, int64_t context) {
+    const int64_t count = context + (1 << 20);
+    *data = (Dataset){{allocate((size_t)count, sizeof(uint16_t)), count}, count, context, ""};
+    for (int64_t i = 0; i < count; i++)
+        data->tokens.ids[i] =
+            (uint16_t)(random_bits(0, (uint64_t)i) % (uint64_t)min_i64(vocab, MAX_CHARACTERS));
 }
 
 void dataset_close(Dataset *data) { free(data->tokens.ids); }

@@ -18,6 +18,8 @@ typedef struct {
 } Batch;
 
 bool dataset_open(Dataset *, Vocabulary *, const Settings *, Error *);
+// Uniform random tokens below `vocab`, for benchmarks.
+void dataset_make_random(Dataset *, int64_t vocab, int64_t context);
 void dataset_close(Dataset *);
 
 // Batch `index`, from 0. It depends on nothing but the data order, the seed and the index.

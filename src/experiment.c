@@ -5,13 +5,24 @@
 
 #include "src/settings_table.h"
 
+// `auto` takes a GPU if there is one, unless the CPU's instruction set is named.
+static bool open_backend(Backend **backend, const Settings *s, Error *error) {
+    const bool names_isa = strcmp(s->isa, "auto") != 0;
+    if (strcmp(s->device, "cuda") == 0) {
+        if (names_isa && settings_source(s, s->isa) >= settings_source(s, s->device))
+            return BAD_INPUT(error, "--isa %s is the CPU's, and has no use with --device cuda", s->isa);
+        return cuda_backend_open(backend, 0, error);
+    }
+    if (strcmp(s->device, "auto") == 0 && !names_isa && cuda_backend_open(backend, 0, error)) return true;
+    return cpu_backend_open(backend, s->isa, (int)s->threads, error);
+}
+
 static bool open_device(Experiment *e, Settings *s, Error *error) {
-    if (strcmp(s->device, "cuda") == 0)
-        return BAD_INPUT(error, "--device cuda: this program was built without a CUDA back end");
-    if (!cpu_backend_open(&e->backend, s->isa, (int)s->threads, error)) return false;
+    if (!open_backend(&e->backend, s, error)) return false;
     snprintf(s->device, sizeof s->device, "%s", e->backend->device);
     snprintf(s->isa, sizeof s->isa, "%s", e->backend->isa);
     s->threads = e->backend->threads;
+    if (!settings_given(s, &s->count_every)) s->count_every = e->backend->count_every;
     return true;
 }
 
@@ -56,18 +67,36 @@ static void make_absolute(Text path) {
     memcpy(path, absolute.text, sizeof(Text));
 }
 
+static bool check_heads(const Settings *s, Error *error) {
+    return s->width % s->heads == 0 ||
+           BAD_INPUT(error, "--heads %" PRId64 " does not divide --width %" PRId64, s->heads, s->width);
+}
+
+static ModelConfig config_of(const Settings *s) {
+    return (ModelConfig){s->layers,     s->heads,   s->width,      s->context,
+                         s->vocab_size, s->qk_norm, s->attn_scale, s->embed_gain};
+}
+
+bool experiment_open_without_data(Experiment *e, Settings *s, Error *error) {
+    enum { TINY_SHAKESPEARE_CHARACTERS = 65 };
+    *e = (Experiment){0};
+    if (s->vocab_size == 0) s->vocab_size = TINY_SHAKESPEARE_CHARACTERS;
+    e->config = config_of(s);
+    dataset_make_random(&e->data, s->vocab_size, s->context);
+    return check_heads(s, error) && open_device(e, s, error);
+}
+
 bool experiment_open(Experiment *e, Settings *s, Error *error) {
     *e = (Experiment){.vocabulary.bytes = strcmp(s->tokenizer, "bytes") == 0};
     if (!open_device(e, s, error) || (*s->init && !open_init(e, s, error))) return false;
-    if (s->width % s->heads != 0)
-        return BAD_INPUT(error, "--heads %" PRId64 " does not divide --width %" PRId64, s->heads, s->width);
-    if (!dataset_open(&e->data, &e->vocabulary, s, error)) return false;
+    if (!check_heads(s, error) || !dataset_open(&e->data, &e->vocabulary, s, error)) return false;
     if (s->vocab_size == 0) s->vocab_size = e->vocabulary.size;
     if (s->vocab_size < e->vocabulary.size)
-        return BAD_INPUT(error, "--vocab-size %" PRId64 " is below the tokenizer's %" PRId64, s->vocab_size,
-                         e->vocabulary.size);
-    e->config = (ModelConfig){s->layers,     s->heads,   s->width,      s->context,
-                              s->vocab_size, s->qk_norm, s->attn_scale, s->embed_gain};
+        return BAD_INPUT(
+            error, "--vocab-size %" PRId64 "%s is below the tokenizer's %" PRId64 "; give at least that",
+            s->vocab_size, settings_source(s, &s->vocab_size) == FROM_FILE ? ", set in the config file," : "",
+            e->vocabulary.size);
+    e->config = config_of(s);
     make_absolute(s->data);
     if (!*s->init) return true;
     make_absolute(s->init);
@@ -85,13 +114,15 @@ void experiment_announce(const Experiment *e, const Settings *s) {
     const ModelConfig *c = &e->config;
     const int64_t held_out = e->data.tokens.count - e->data.train_count;
     fprintf(stderr, "device  %s\n", e->backend->description);
-    fprintf(stderr, "data    %s: %" PRId64 " tokens to train on, %" PRId64 " held out\n", s->data,
-            e->data.train_count, held_out);
+    if (*e->data.sha256)
+        fprintf(stderr, "data    %s: %" PRId64 " tokens to train on, %" PRId64 " held out\n", s->data,
+                e->data.train_count, held_out);
     fprintf(stderr,
             "model   %" PRId64 " parameters: %" PRId64 " layers, %" PRId64 " heads, width %" PRId64
             ", context %" PRId64 ", vocabulary %" PRId64 "\n",
             parameter_total(c), c->layers, c->heads, c->width, c->context, c->vocab);
-    if (s->val_fraction > 0 && s->eval_every > 0 && dataset_validation_windows(&e->data) == 0)
+    if (*e->data.sha256 && s->val_fraction > 0 && s->eval_every > 0 &&
+        dataset_validation_windows(&e->data) == 0)
         fprintf(stderr, "note    no validation loss: the held-out text is shorter than one context; raise "
                         "--val-fraction\n");
 }

@@ -15,6 +15,8 @@ typedef struct {
 // Reads and checks every input, and writes what it settles (sizes, device, paths) back into the settings.
 // Close the experiment even if this fails.
 bool experiment_open(Experiment *, Settings *, Error *);
+// The same with random tokens and random weights.
+bool experiment_open_without_data(Experiment *, Settings *, Error *);
 void experiment_close(Experiment *);
 
 // Says on stderr what will be trained, on what and where.

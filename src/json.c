@@ -7,6 +7,7 @@
 static bool parse_object(cJSON **json, Bytes bytes, const char *path, Error *error) {
     if (strlen(bytes.data) != bytes.size)
         return BAD_INPUT(error, "%s is not UTF-8 text; save it as UTF-8", path);
+    if (!bytes.data[strspn(bytes.data, " \t\r\n")]) return BAD_INPUT(error, "%s is empty", path);
     const char *stop = bytes.data;
     *json = cJSON_ParseWithOpts(bytes.data, &stop, true);
     if (cJSON_IsObject(*json)) return true;
@@ -16,9 +17,10 @@ static bool parse_object(cJSON **json, Bytes bytes, const char *path, Error *err
     }
     int line = 1;
     for (const char *c = bytes.data; c < stop; c++) line += *c == '\n';
-    return BAD_INPUT(
-        error, "%s is not valid JSON, at line %d (JSON has no comments, single quotes or trailing commas)",
-        path, line);
+    return BAD_INPUT(error,
+                     "%s is not valid JSON, at line %d (JSON has no comments, single quotes or trailing "
+                     "commas, and \\ is written \\\\)",
+                     path, line);
 }
 
 bool json_read_object(cJSON **json, const char *path, Error *error) {

@@ -13,5 +13,15 @@ bool json_write_file(const char *path, cJSON *, Error *);
 bool json_write_line(FILE *, cJSON *);
 void json_print(cJSON *);
 
+static inline cJSON *json_member(const cJSON *object, const char *key) {
+    return cJSON_GetObjectItemCaseSensitive(object, key);
+}
+
+static inline cJSON *json_append_object(cJSON *array) {
+    cJSON *object = cJSON_CreateObject();
+    cJSON_AddItemToArray(array, object);
+    return object;
+}
+
 // The value of a whole number from 0 to 2^53, or -1 for anything else.
 int64_t json_count(const cJSON *);

@@ -5,7 +5,7 @@ static const Tensor NONE = {0};
 
 // A cast or a tensor as this pass uses it.
 static Cast pass_cast(const Pass *pass, Cast cast) {
-    if (!pass->training) cast.counts = NULL;
+    if (!pass->counting) cast.counts = NULL;
     return cast;
 }
 
@@ -22,29 +22,30 @@ static Tensor residual(const Pass *pass, float *data) {
 // Makes the operand from its source, where they differ. The source says how many rows there are.
 static Tensor quantized(const Pass *pass, Tensor source, Tensor operand) {
     operand.rows = source.rows;
-    operand.cast = pass_cast(pass, operand.cast);
+    if (!(operand.scale && pass->training)) operand.cast = pass_cast(pass, operand.cast);
     if (operand.data != source.data) pass->backend->quantize(pass->backend, &operand, &source);
     return operand;
 }
 
-static void cast_linear(const Pass *pass, const Linear *l) {
-    quantized(pass, l->weight.source, l->weight.operand);
-    quantized(pass, l->bias.source, l->bias.operand);
+static void cast_linear(const Pass *pass, const Linear *l, bool copies_are_fresh) {
+    if (l->weight.operand.scale || !copies_are_fresh) quantized(pass, l->weight.source, l->weight.operand);
+    if (!copies_are_fresh) quantized(pass, l->bias.source, l->bias.operand);
 }
 
-void model_cast_weights(const Pass *pass) {
+void model_cast_weights(const Pass *pass, bool copies_are_fresh) {
     const Model *m = pass->model;
     for (const Layer *layer = m->layers; layer < m->layers + m->config.layers; layer++) {
-        cast_linear(pass, &layer->qkv);
-        cast_linear(pass, &layer->attn_proj);
-        cast_linear(pass, &layer->fc);
-        cast_linear(pass, &layer->mlp_proj);
+        cast_linear(pass, &layer->qkv, copies_are_fresh);
+        cast_linear(pass, &layer->attn_proj, copies_are_fresh);
+        cast_linear(pass, &layer->fc, copies_are_fresh);
+        cast_linear(pass, &layer->mlp_proj, copies_are_fresh);
     }
-    cast_linear(pass, &m->head);
+    cast_linear(pass, &m->head, copies_are_fresh);
 }
 
-// out = epilogue(input . weight + bias, aux)
-static void linear_forward(const Pass *pass, const Linear *l, Epilogue epilogue, Tensor out, Tensor aux) {
+// out = epilogue(input . weight + bias, aux), and then `norm` unless it is NULL
+static void linear_forward(const Pass *pass, const Linear *l, Epilogue epilogue, Tensor out, Tensor aux,
+                           const LayerNorm *norm) {
     const Matmul matmul = {
         .out = pass_tensor(pass, out),
         .aux = pass_tensor(pass, aux),
@@ -53,6 +54,7 @@ static void linear_forward(const Pass *pass, const Linear *l, Epilogue epilogue,
         .bias = l->bias.operand,
         .product = pass_cast(pass, l->output.cast),
         .epilogue = epilogue,
+        .norm = norm,
     };
     pass->backend->matmul(pass->backend, &matmul);
 }
@@ -62,7 +64,7 @@ static void linear_forward(const Pass *pass, const Linear *l, Epilogue epilogue,
 static void linear_backward(const Pass *pass, const Linear *l, Epilogue epilogue, Tensor out, Tensor aux) {
     Backend *backend = pass->backend;
     const Tensor unquantized = pass_tensor(pass, l->grad_output.source);
-    backend->column_sums(backend, l->dbias, l->grad_bias, &unquantized);
+    backend->column_sums(backend, l->dbias, pass_cast(pass, l->grad_bias), &unquantized);
 
     const Tensor grad_output = quantized(pass, unquantized, l->grad_output.operand);
     const Tensor input = pass_tensor(pass, l->input.operand);
@@ -72,7 +74,7 @@ static void linear_backward(const Pass *pass, const Linear *l, Epilogue epilogue
         .aux = dweight,
         .a = {l->out_major ? grad_output : input, SUM_OVER_ROWS},
         .b = {l->out_major ? input : grad_output, SUM_OVER_ROWS},
-        .product = l->grad_weight,
+        .product = pass_cast(pass, l->grad_weight),
         .epilogue = EPILOGUE_ADD,
     };
     backend->matmul(backend, &for_weight);
@@ -82,7 +84,7 @@ static void linear_backward(const Pass *pass, const Linear *l, Epilogue epilogue
         .aux = pass_tensor(pass, aux),
         .a = {grad_output, SUM_OVER_COLS},
         .b = {l->weight.operand, l->out_major ? SUM_OVER_ROWS : SUM_OVER_COLS},
-        .product = l->grad_input.cast,
+        .product = pass_cast(pass, l->grad_input.cast),
         .epilogue = epilogue,
     };
     backend->matmul(backend, &for_input);
@@ -94,9 +96,12 @@ static LayerNorm layernorm_of(const Pass *pass, const Norm *norm, const Linear *
         pass_tensor(pass, fed->input.source), norm->mean, norm->rstd, norm->input, norm->weight, norm->bias};
 }
 
-static void norm_forward(const Pass *pass, const Norm *norm, const Linear *fed) {
-    const LayerNorm op = layernorm_of(pass, norm, fed);
-    pass->backend->layernorm_forward(pass->backend, &op);
+// Adds the output of a branch's last layer to the residual stream, and applies the stream's next norm.
+static void end_branch(const Pass *pass, const Linear *last, const Norm *start, const Norm *next,
+                       const Linear *fed) {
+    const LayerNorm norm = layernorm_of(pass, next, fed);
+    linear_forward(pass, last, EPILOGUE_ADD, residual(pass, next->input), residual(pass, start->input),
+                   &norm);
 }
 
 // Goes back through `fed` and its norm into the residual stream's gradient. `earlier` is the layer whose
@@ -136,20 +141,18 @@ static Embedding embedding_of(const Pass *pass) {
     return (Embedding){pass->inputs, pass->rows, c->context, c->width, c->vocab, (float)c->embed_gain};
 }
 
-static void layer_forward(const Pass *pass, const Layer *l, float *out) {
+// From the output of the layer's first norm to that of `next`, the norm that follows the layer.
+static void layer_forward(const Pass *pass, const Layer *l, const Norm *next, const Linear *fed) {
     Backend *backend = pass->backend;
     const Attention attention = attention_of(pass, l);
     const Tensor qkv = pass_tensor(pass, l->qkv.output);
-    norm_forward(pass, &l->ln_1, &l->qkv);
-    linear_forward(pass, &l->qkv, EPILOGUE_STORE, qkv, NONE);
+    linear_forward(pass, &l->qkv, EPILOGUE_STORE, qkv, NONE, NULL);
     if (pass->model->config.qk_norm) backend->qk_norm_forward(backend, &attention.qkv, &qkv, attention.heads);
     backend->attention_forward(backend, &attention);
-    linear_forward(pass, &l->attn_proj, EPILOGUE_ADD, residual(pass, l->ln_2.input),
-                   residual(pass, l->ln_1.input));
+    end_branch(pass, &l->attn_proj, &l->ln_1, &l->ln_2, &l->fc);
 
-    norm_forward(pass, &l->ln_2, &l->fc);
-    linear_forward(pass, &l->fc, EPILOGUE_GELU, l->mlp_proj.input.source, l->fc.output);
-    linear_forward(pass, &l->mlp_proj, EPILOGUE_ADD, residual(pass, out), residual(pass, l->ln_2.input));
+    linear_forward(pass, &l->fc, EPILOGUE_GELU, l->mlp_proj.input.source, l->fc.output, NULL);
+    end_branch(pass, &l->mlp_proj, &l->ln_2, next, fed);
 }
 
 static void layer_backward(const Pass *pass, const Layer *l, const Linear *earlier) {
@@ -162,7 +165,7 @@ static void layer_backward(const Pass *pass, const Layer *l, const Linear *earli
                  dinput = pass_tensor(pass, l->attn_grad_input);
     const Tensor qkv = pass_tensor(pass, l->qkv.output), dqkv = pass_tensor(pass, l->qkv.grad_output.source);
     linear_backward(pass, &l->attn_proj, EPILOGUE_STORE, dout, NONE);
-    backend->attention_backward(backend, &dinput, l->grad_scores, &dout, &attention);
+    backend->attention_backward(backend, &dinput, pass_cast(pass, l->grad_scores), &dout, &attention);
     if (pass->model->config.qk_norm)
         backend->qk_norm_backward(backend, &dqkv, &dinput, &qkv, attention.heads);
     norm_and_linear_backward(pass, &l->ln_1, &l->qkv, earlier);
@@ -172,12 +175,13 @@ void model_forward(const Pass *pass) {
     Backend *backend = pass->backend;
     const Model *m = pass->model;
     const Embedding embedding = embedding_of(pass);
-    backend->embed_forward(backend, m->layers[0].ln_1.input, m->wte, m->wpe, &embedding);
-    for (int64_t i = 0; i < m->config.layers; i++)
-        layer_forward(pass, &m->layers[i],
-                      i + 1 < m->config.layers ? m->layers[i + 1].ln_1.input : m->ln_f.input);
-    norm_forward(pass, &m->ln_f, &m->head);
-    linear_forward(pass, &m->head, EPILOGUE_STORE, m->head.output, NONE);
+    const Layer *layer = m->layers, *last = layer + m->config.layers - 1;
+    const LayerNorm first_norm = layernorm_of(pass, &layer->ln_1, &layer->qkv);
+    backend->embed_forward(backend, layer->ln_1.input, m->wte, m->wpe, &embedding);
+    backend->layernorm_forward(backend, &first_norm);
+    for (; layer < last; layer++) layer_forward(pass, layer, &layer[1].ln_1, &layer[1].qkv);
+    layer_forward(pass, last, &m->ln_f, &m->head);
+    linear_forward(pass, &m->head, EPILOGUE_STORE, m->head.output, NONE, NULL);
 
     const CrossEntropy loss = {
         .loss_sum = pass->loss_sum,

@@ -40,11 +40,13 @@ typedef struct {
 // Tensors that live only briefly share memory with their kind in all layers.
 typedef enum {
     SHARED_INPUT,        // a linear layer's input, until it is quantized
+    SHARED_OPERAND,      // a quantized input, where the backward pass reads its transposed copy instead
     SHARED_GRAD_BRANCH,  // the residual stream's gradient, rounded for a branch
     SHARED_GRAD_WIDE,    // of qkv and of the MLP's hidden layer
     SHARED_GRAD_NORMED,  // of the QK norm's output
     SHARED_GRAD_INPUT,   // of a linear layer's input
     SHARED_GRAD_OPERAND, // a quantized gradient
+    SHARED_GRAD_TRANSPOSED,
     SHARED_KINDS,
 } SharedKind;
 
@@ -64,6 +66,8 @@ typedef struct {
 
     StepBlock state;
     int64_t scale_count;
+    NarrowCopy *copies; // of the parameters that are rounded without a scale
+    int64_t copy_count;
     int64_t shared_bytes[SHARED_KINDS];
 } Model;
 
@@ -74,6 +78,7 @@ typedef struct {
     const int32_t *inputs, *targets; // [rows]
     int64_t rows;
     bool training;         // otherwise the pass leaves no gradient and no count
+    bool counting;         // otherwise only the scaled casts count, which need it for their scales
     float gradient_factor; // on the gradient of each token's loss, besides the loss scale
     double *loss_sum;      // the tokens' losses are added to it
 } Pass;
@@ -85,8 +90,9 @@ Extents model_extents(const Model *);
 // Call it with a measuring arena first. Once it has memory, it also sets up the sites' state there.
 void model_plan(Model *, Arena *, Backend *);
 
-// Rounds the master weights to what the matmuls read. Needed after each change of them.
-void model_cast_weights(const Pass *);
+// Rounds the master weights to what the matmuls read. Needed after each change of them, but for the
+// narrow copies where AdamW has already written those.
+void model_cast_weights(const Pass *, bool copies_are_fresh);
 void model_forward(const Pass *);
 // Adds to the gradients.
 void model_backward(const Pass *);

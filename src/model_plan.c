@@ -10,7 +10,7 @@ typedef struct {
     Backend *backend;
     Parameter parameter; // the latest one taken from the table
     void *shared[SHARED_KINDS];
-    int64_t site_count, scale_count;
+    int64_t site_count, scale_count, copy_count;
 } Planner;
 
 #define PRIVATE SHARED_KINDS // in place of a kind: the tensor has memory of its own
@@ -58,9 +58,9 @@ static Cast plan_cast(Planner *p, const char *prefix, const char *role) {
 
 static Tensor plan_tensor(Planner *p, Cast cast, int64_t rows, int64_t cols, SharedKind kind) {
     const int64_t bytes = saturating_multiply(rows, cols * format_bytes(cast.format));
-    if (kind == PRIVATE) return (Tensor){arena_take(p->arena, bytes, 1), rows, cols, cast, NULL};
+    if (kind == PRIVATE) return tensor_of(arena_take(p->arena, bytes, 1), rows, cols, cast);
     p->model->shared_bytes[kind] = max_i64(p->model->shared_bytes[kind], bytes);
-    return (Tensor){p->shared[kind], rows, cols, cast, NULL};
+    return tensor_of(p->shared[kind], rows, cols, cast);
 }
 
 static Tensor plan_activation(Planner *p, const char *prefix, const char *role, int64_t cols,
@@ -70,17 +70,20 @@ static Tensor plan_activation(Planner *p, const char *prefix, const char *role, 
 
 // Values that are rounded on their way into something else, and never stored.
 static Tensor plan_unstored(Planner *p, const char *prefix, const char *role, int64_t cols) {
-    return (Tensor){NULL, p->model->max_rows, cols, plan_cast(p, prefix, role), NULL};
+    return tensor_of(NULL, p->model->max_rows, cols, plan_cast(p, prefix, role));
 }
 
-// Adds the quantized copy, where the recipe scales the site.
+// Adds the quantized copy, where the recipe scales the site, and that one's transposed copy where it pays.
 static MatmulInput plan_operand(Planner *p, Tensor source, const char *prefix, const char *role,
-                                SharedKind kind) {
+                                SharedKind kind, SharedKind transposed_kind) {
     const SiteFormats formats = formats_at(p, prefix, role);
     if (formats.scaling == SCALING_NONE) return (MatmulInput){source, source};
     const int64_t index = p->scale_count++;
     Tensor operand =
         plan_tensor(p, counted_cast(p, formats.operand, role, index), source.rows, source.cols, kind);
+    if (p->backend->transposes_fp8)
+        operand.transposed =
+            plan_tensor(p, operand.cast, padded_depth(source.rows), source.cols, transposed_kind).data;
     if (placing(p)) {
         operand.scale = &p->model->state.scales[index];
         const DelayedScale initial = {.dequantize = 1, .format = formats.operand};
@@ -103,9 +106,12 @@ static MatmulInput plan_cast_parameter(Planner *p, const char *role, float **gra
     const char *prefix = p->parameter.prefix;
     const SiteFormats formats = formats_at(p, prefix, role);
     if (formats.scaling != SCALING_NONE || formats.stored == FORMAT_FP32)
-        return plan_operand(p, master, prefix, role, PRIVATE);
-    return (MatmulInput){master,
-                         plan_tensor(p, plan_cast(p, prefix, role), master.rows, master.cols, PRIVATE)};
+        return plan_operand(p, master, prefix, role, PRIVATE, PRIVATE);
+    const Tensor narrow = plan_tensor(p, plan_cast(p, prefix, role), master.rows, master.cols, PRIVATE);
+    const NarrowCopy copy = {p->parameter.offset, parameter_size(&p->parameter), narrow.data, formats.stored};
+    if (placing(p)) p->backend->upload(p->backend, &p->model->copies[p->copy_count], &copy, sizeof copy);
+    p->copy_count++;
+    return (MatmulInput){master, narrow};
 }
 
 static Norm plan_norm(Planner *p) {
@@ -133,7 +139,7 @@ static Tensor plan_grad_output(Planner *p, const char *prefix, const Tensor *out
     if ((wiring & ENDS_BRANCH) && cast.format == FORMAT_FP32)
         return fp32_tensor(p->model->dresidual, rows, cols);
     if ((wiring & MAKES_LOGITS) && cast.format == output->cast.format)
-        return (Tensor){output->data, rows, cols, cast, NULL};
+        return tensor_of(output->data, rows, cols, cast);
     return plan_tensor(p, cast, rows, cols, wiring & ENDS_BRANCH ? SHARED_GRAD_BRANCH : SHARED_GRAD_WIDE);
 }
 
@@ -147,12 +153,13 @@ static Linear plan_linear(Planner *p, unsigned wiring) {
     const bool input_is_brief =
         formats_at(p, prefix, "input").scaling != SCALING_NONE && !(wiring & KEEPS_INPUT);
     const Tensor input = plan_activation(p, prefix, "input", in, input_is_brief ? SHARED_INPUT : PRIVATE);
-    l.input = plan_operand(p, input, prefix, "input", PRIVATE);
+    l.input = plan_operand(p, input, prefix, "input", p->backend->transposes_fp8 ? SHARED_OPERAND : PRIVATE,
+                           PRIVATE);
     l.output = wiring & ENDS_BRANCH ? plan_unstored(p, prefix, "output", out)
                                     : plan_activation(p, prefix, "output", out, PRIVATE);
 
     l.grad_output = plan_operand(p, plan_grad_output(p, prefix, &l.output, wiring), prefix, "grad_output",
-                                 SHARED_GRAD_OPERAND);
+                                 SHARED_GRAD_OPERAND, SHARED_GRAD_TRANSPOSED);
     l.grad_input = wiring & AFTER_GELU ? plan_unstored(p, prefix, "grad_input", in)
                                        : plan_activation(p, prefix, "grad_input", in, SHARED_GRAD_INPUT);
     l.grad_weight = plan_cast(p, prefix, "grad_weight");
@@ -199,6 +206,7 @@ static void plan_common(Planner *p) {
     m->state.step = ARENA_ARRAY(p->arena, StepState, 1);
     m->state.sites = ARENA_ARRAY(p->arena, SiteState, m->state.site_count);
     m->state.scales = ARENA_ARRAY(p->arena, DelayedScale, m->scale_count);
+    m->copies = ARENA_ARRAY(p->arena, NarrowCopy, m->copy_count);
     m->weights = ARENA_ARRAY(p->arena, float, m->parameter_count);
     m->gradients = ARENA_ARRAY(p->arena, float, m->parameter_count);
     m->dresidual = ARENA_ARRAY(p->arena, float, saturating_multiply(m->max_rows, m->config.width));
@@ -212,5 +220,6 @@ void model_plan(Model *model, Arena *arena, Backend *backend) {
     plan_layers(&p);
     model->state.site_count = p.site_count;
     model->scale_count = p.scale_count;
+    model->copy_count = p.copy_count;
     if (!placing(&p)) plan_common(&p);
 }

@@ -30,7 +30,7 @@ static Row row_of(const RunSummary *run, const Judgement *judgement) {
     SET_FIGURE(SCALE, "%.9g", run->loss_scale);
     SET_FIGURE(SPEED, "%.0f", summary_tokens_per_s(run));
     if (!judgement) return row;
-    SET_FIGURE(GAP, "%+.3f", judgement->gap);
+    SET_FIGURE(GAP, "%+.3f", fabs(judgement->gap) < 5e-4 ? 0 : judgement->gap);
     if (run->status == STATUS_DONE)
         SET(VERDICT, "%s", verdict_name(judgement->verdict));
     else

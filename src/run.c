@@ -17,6 +17,8 @@ void interrupts_catch(void) {
                                      .sa_flags = (int)(SA_RESETHAND | SA_RESTART)};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
+    if (signal(SIGHUP, SIG_IGN) != SIG_IGN) sigaction(SIGHUP, &action, NULL); // unless under nohup
+    signal(SIGPIPE, SIG_IGN); // a reader of the progress that has gone is no reason to lose the run
     signal(SIGXFSZ, SIG_IGN); // a file-size limit is then a failed write, like a full disk
 }
 

@@ -22,6 +22,7 @@ bool run_execute(RunSummary *, TrainingLoop loop, const Experiment *, const Sett
 // Sends a step to the log, the summary and the progress display.
 bool run_report(Run *, const StepReport *, Error *);
 
-// From this call on, the first SIGINT or SIGTERM only asks the run to stop, and a second ends the process.
+// From this call on, the first SIGINT, SIGTERM or SIGHUP only asks the run to stop, and a second ends the
+// process.
 void interrupts_catch(void);
 bool interrupt_requested(void);

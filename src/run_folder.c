@@ -2,7 +2,7 @@
 
 #include <dirent.h>
 #include <errno.h>
-#include <fnmatch.h>
+#include <inttypes.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
@@ -57,15 +57,34 @@ static bool remove_results(const char *folder, const Experiment *e, Error *error
     return true;
 }
 
-// A comparison's runs are in folders that it named itself. Left behind, they would be plotted with the new
-// ones.
+Path compared_run_name(const char *recipe, double loss_shrink, int64_t seed) {
+    Path name;
+    snprintf(name.text, PATH_SIZE, "%s_shrink%.15g_seed%" PRId64, recipe, loss_shrink, seed);
+    return name;
+}
+
+// Whether the folder still has the name that a comparison gave it. A copy that was set aside has not.
+static bool is_compared_run(const char *folder, const char *name) {
+    cJSON *run;
+    Error unreadable;
+    if (!json_read_object(&run, path_join(folder, RUN_FILE).text, &unreadable)) return false;
+    const char *recipe = cJSON_GetStringValue(json_member(run, "recipe"));
+    const double shrink = cJSON_GetNumberValue(json_member(run, "loss_shrink"));
+    const bool named_so =
+        recipe &&
+        strcmp(name, compared_run_name(recipe, shrink, json_count(json_member(run, "seed"))).text) == 0;
+    cJSON_Delete(run);
+    return named_so;
+}
+
+// Left behind, an old comparison's runs would be plotted with the new ones.
 static bool remove_compared_runs(const char *folder, const Experiment *e, Error *error) {
     DIR *listing = opendir(folder);
     if (!listing) return write_failed(folder, error);
     bool removed = true;
     for (const struct dirent *entry; removed && (entry = readdir(listing));) {
         const Path run = path_join(folder, entry->d_name);
-        if (fnmatch(COMPARED_RUN_PATTERN, entry->d_name, 0) != 0 || !path_is_folder(run.text)) continue;
+        if (!is_compared_run(run.text, entry->d_name)) continue;
         removed = remove_results(run.text, e, error);
         rmdir(run.text); // only if that left it empty
     }

@@ -10,8 +10,7 @@
 #define SUMMARY_FILE "summary.json"
 
 // The folder of a comparison's run, from its recipe, shrink and seed.
-#define COMPARED_RUN_NAME "%s_shrink%.15g_seed%" PRId64
-#define COMPARED_RUN_PATTERN "*_shrink[0-9]*_seed[0-9]*"
+Path compared_run_name(const char *recipe, double loss_shrink, int64_t seed);
 
 // Makes the folder of --out, or a new one under out/ named after `label`, and gives its absolute path.
 // One that holds results is refused, or with --overwrite cleared of them; other files are never touched.

@@ -30,7 +30,7 @@ static bool check_extents(const Safetensors *file, Error *error) {
     const cJSON *entry;
     cJSON_ArrayForEach (entry, file->header) {
         if (strcmp(entry->string, "__metadata__") == 0) continue;
-        const cJSON *offsets = cJSON_GetObjectItemCaseSensitive(entry, "data_offsets");
+        const cJSON *offsets = json_member(entry, "data_offsets");
         const int64_t begin = json_count(cJSON_GetArrayItem(offsets, 0)),
                       end = json_count(cJSON_GetArrayItem(offsets, 1));
         if (begin < 0 || end < begin)
@@ -78,19 +78,19 @@ static bool find_format(Format *format, const char *dtype) {
 }
 
 bool safetensors_find(StoredTensor *tensor, const Safetensors *file, const char *name, Error *error) {
-    const cJSON *entry = cJSON_GetObjectItemCaseSensitive(file->header, name);
+    const cJSON *entry = json_member(file->header, name);
     if (!entry) return BAD_INPUT(error, "%s has no tensor %s", file->path.text, name);
-    if (!find_format(&tensor->format, cJSON_GetStringValue(cJSON_GetObjectItemCaseSensitive(entry, "dtype"))))
+    if (!find_format(&tensor->format, cJSON_GetStringValue(json_member(entry, "dtype"))))
         return BAD_INPUT(error, "%s: tensor %s is not F32, F16 or BF16", file->path.text, name);
 
-    const cJSON *shape = cJSON_GetObjectItemCaseSensitive(entry, "shape");
+    const cJSON *shape = json_member(entry, "shape");
     tensor->rank = cJSON_GetArraySize(shape);
     tensor->rows = tensor->rank == 2 ? json_count(cJSON_GetArrayItem(shape, 0)) : 1;
     tensor->cols = json_count(cJSON_GetArrayItem(shape, tensor->rank - 1));
     if (tensor->rank > 2 || tensor->rows < 0 || tensor->cols < 0)
         return BAD_INPUT(error, "%s: tensor %s is neither a vector nor a matrix", file->path.text, name);
 
-    const cJSON *offsets = cJSON_GetObjectItemCaseSensitive(entry, "data_offsets");
+    const cJSON *offsets = json_member(entry, "data_offsets");
     const int64_t begin = json_count(cJSON_GetArrayItem(offsets, 0)),
                   end = json_count(cJSON_GetArrayItem(offsets, 1));
     int64_t bytes;
@@ -102,8 +102,8 @@ bool safetensors_find(StoredTensor *tensor, const Safetensors *file, const char 
 }
 
 const char *safetensors_metadata(const Safetensors *file, const char *key) {
-    const cJSON *metadata = cJSON_GetObjectItemCaseSensitive(file->header, "__metadata__");
-    return cJSON_GetStringValue(cJSON_GetObjectItemCaseSensitive(metadata, key));
+    const cJSON *metadata = json_member(file->header, "__metadata__");
+    return cJSON_GetStringValue(json_member(metadata, key));
 }
 
 void stored_tensor_read(float *values, const StoredTensor *tensor, int64_t first, int64_t count) {

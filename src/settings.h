@@ -5,7 +5,7 @@
 
 #include "src/json.h"
 
-typedef enum { COMMAND_TRAIN = 1, COMMAND_COMPARE = 2 } Command;
+typedef enum { COMMAND_TRAIN = 1, COMMAND_COMPARE = 2, COMMAND_BENCH = 4 } Command;
 
 // A later source wins.
 typedef enum { FROM_DEFAULT, FROM_FILE, FROM_FLAG } Source;
@@ -30,7 +30,7 @@ typedef struct {
 
     Text recipe, inject;
     double loss_shrink, loss_scale, growth_factor, backoff_factor;
-    int64_t growth_interval, max_skips;
+    int64_t growth_interval, max_skips, count_every;
 
     Text device, isa;
     int64_t threads;
@@ -40,6 +40,9 @@ typedef struct {
 
     Text recipes, shrinks;
     int64_t seeds;
+
+    double seconds, peak_tflops;
+    int64_t matmul_size;
 
     Source sources[MAX_SETTINGS]; // by row of the table
 } Settings;
@@ -57,6 +60,10 @@ bool settings_parse(Settings *, Command, char **arguments, Error *);
 // Checks the settings against each other, and fills in the defaults that depend on others.
 // `loss_scaler` says whether the recipe, or any recipe of a comparison, has one.
 bool settings_resolve(Settings *, bool loss_scaler, Error *);
+
+// Whether the setting of a single run stands in for its list. Both from one source is a contradiction.
+bool settings_single_wins(bool *wins, const Settings *, const void *single, const void *list,
+                          const char *names, Error *);
 
 // Sets a number from one item of a list, within the range of `member`'s row. `flag` is the list's.
 bool settings_set_item(Settings *, double *member, const char *item, const char *flag, Error *);

@@ -104,7 +104,10 @@ static const Setting *nearest_setting(const char *typed) {
 }
 
 static bool check_command(const Setting *s, Command command, const char *where, Error *error) {
-    return setting_in_command(s, command) || BAD_INPUT(error, "%s belongs to `train_gpt compare`", where);
+    const char *owner = s->commands & COMMAND_TRAIN     ? "train"
+                        : s->commands & COMMAND_COMPARE ? "compare"
+                                                        : "bench";
+    return setting_in_command(s, command) || BAD_INPUT(error, "%s belongs to `train_gpt %s`", where, owner);
 }
 
 // A JSON array of names or numbers is the list that a flag spells with commas.
@@ -135,6 +138,11 @@ static bool set_from_json(Settings *settings, const Setting *s, const cJSON *val
         return set_number(settings, s, value->valuedouble, where, error);
     }
     if (s->kind == KIND_LIST && cJSON_IsArray(value)) return set_from_array(settings, s, value, where, error);
+    if (s->kind == KIND_LIST && cJSON_IsNumber(value)) {
+        char number[32];
+        snprintf(number, sizeof number, "%.15g", value->valuedouble);
+        return set_from_text(settings, s, number, where, error);
+    }
     if (!cJSON_IsString(value))
         return BAD_INPUT(error, "%s must be %s", where,
                          s->kind == KIND_LIST ? "a list or a string" : "a string");
@@ -154,7 +162,8 @@ static bool apply_config(Settings *settings, Command command, const cJSON *confi
         snprintf(where, sizeof where, "%s: \"%s\"", path, s->key);
         if (cJSON_GetObjectItemCaseSensitive(config, s->key) != value)
             return BAD_INPUT(error, "%s appears twice", where);
-        if (cJSON_IsNull(value)) continue;
+        // A run's config is also what a benchmark of that run takes.
+        if (cJSON_IsNull(value) || (command == COMMAND_BENCH && !setting_in_command(s, command))) continue;
         if (!check_command(s, command, where, error) || !set_from_json(settings, s, value, where, error))
             return false;
         settings->sources[s - SETTINGS] = FROM_FILE;

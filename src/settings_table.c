@@ -19,19 +19,20 @@
 
 #define MANY 999999999999999.0 // every whole number up to it survives JSON's 15 digits
 #define HUGE_FLOAT 1e38
+#define RUNS (COMMAND_TRAIN | COMMAND_COMPARE)
 
 // clang-format off
 const Setting SETTINGS[] = {
     {TEXT(data, "FILE", "data/tinyshakespeare.txt"), .heading = "Data",
-     .help = "training text"},
+     .commands = RUNS, .help = "training text"},
     {CHOICE(tokenizer, "char|bytes", "char"),
-     .help = "the UTF-8 text's characters, or the file's bytes"},
+     .commands = RUNS, .help = "the UTF-8 text's characters, or the file's bytes"},
     {CHOICE(data_order, "random|sequential", "random"),
-     .help = "where the rows of a batch start"},
+     .commands = RUNS, .help = "where the rows of a batch start"},
     {NUMBER(val_fraction, "0.1", 0, 1), .traits = BELOW_MAX,
-     .help = "share of the text, at its end, that is held out"},
+     .commands = RUNS, .help = "share of the text, at its end, that is held out"},
     {INTEGER(eval_every, "100", 0, MANY),
-     .help = "evaluate on every Nth step and the last; 0 for never"},
+     .commands = RUNS, .help = "evaluate on every Nth step and the last; 0 for never"},
 
     {INTEGER(layers, "4", 1, 1 << 14), .heading = "Model",
      .help = "transformer blocks"},
@@ -50,10 +51,10 @@ const Setting SETTINGS[] = {
     {NUMBER(embed_gain, "1", 0, HUGE_FLOAT), .traits = ABOVE_MIN,
      .help = "multiply the sum of the embeddings"},
     {TEXT(init, "PATH", "[random weights]"), .traits = OPTIONAL,
-     .help = "start from a .safetensors file or a run's folder"},
+     .commands = RUNS, .help = "start from a .safetensors file or a run's folder"},
 
     {INTEGER(steps, "600", 1, MANY), .heading = "Training",
-     .help = "optimizer steps, skipped ones included"},
+     .commands = RUNS, .help = "optimizer steps, skipped ones included"},
     {INTEGER(batch, "32", 1, 1 << 24),
      .help = "sequences per optimizer step"},
     {INTEGER(grad_accum, "1", 1, 1 << 24),
@@ -90,30 +91,40 @@ const Setting SETTINGS[] = {
     {NUMBER(backoff_factor, "0.5", 0, 1), .traits = NEEDS_SCALER | ABOVE_MIN | BELOW_MAX,
      .help = "on the scale after an overflow"},
     {INTEGER(max_skips, "50", 1, MANY),
-     .help = "skipped steps in a row that end the run"},
+     .commands = RUNS, .help = "skipped steps in a row that end the run"},
     {LIST(inject, "overflow@STEP[,...]", "[none]"), .traits = OPTIONAL,
-     .help = "put an infinity into a gradient; STEP may be FIRST-LAST"},
+     .commands = RUNS, .help = "put an infinity into a gradient; STEP may be FIRST-LAST"},
+    {INTEGER(count_every, "[CPU 1, GPU 20]", 1, MANY),
+     .help = "count the casts' underflow on steps 1-10 and every Nth"},
 
     {CHOICE(device, "auto|cpu|cuda", "auto"), .heading = "Machine",
      .help = "where to train"},
-    {INTEGER(threads, "[the usable cores]", 1, 1024),
+    {INTEGER(threads, "[the usable cores]", 1, 1024), .traits = CPU_ONLY,
      .help = "CPU threads; the results do not depend on it"},
-    {CHOICE(isa, "auto|avx512|avx2|neon|portable", "auto"),
+    {CHOICE(isa, "auto|avx512|avx2|neon|portable", "auto"), .traits = CPU_ONLY,
      .help = "the CPU's instruction set"},
 
     {TEXT(out, "DIR", "[a new folder under out/]"), .traits = UNRECORDED, .heading = "Output",
-     .help = "where the results go"},
+     .commands = RUNS, .help = "where the results go"},
     {BOOLEAN(overwrite, "off"), .traits = UNRECORDED,
-     .help = "replace the run that is in that folder"},
+     .commands = RUNS, .help = "replace the run that is in that folder"},
     {BOOLEAN(json, "off"), .traits = UNRECORDED,
      .help = "print JSON instead of a table"},
 
-    {LIST(recipes, "A,B", "fp32,fp16,fp16_scaler,bf16,fp8"), .traits = COMPARE_ONLY, .heading = "Comparison",
+    {LIST(recipes, "A,B", "fp32,fp16,fp16_scaler,bf16,fp8"), .heading = "Comparison",
+     .commands = COMMAND_COMPARE | COMMAND_BENCH,
      .help = "with --recipe NAME instead, fp32 and that one"},
-    {LIST(shrinks, "X,Y", "1,1e-3"), .traits = COMPARE_ONLY,
+    {LIST(shrinks, "X,Y", "1,1e-3"), .commands = COMMAND_COMPARE,
      .help = "with --loss-shrink X instead, only that one"},
-    {INTEGER(seeds, "1", 1, 1000), .traits = COMPARE_ONLY,
+    {INTEGER(seeds, "1", 1, 1000), .commands = COMMAND_COMPARE,
      .help = "seeds, counting up from --seed"},
+
+    {NUMBER(seconds, "2", 0, 3600), .commands = COMMAND_BENCH, .heading = "Benchmark",
+     .help = "the least time that each measurement takes"},
+    {INTEGER(matmul_size, "[by the speed, up to 8192]", 16, 1 << 15), .commands = COMMAND_BENCH,
+     .help = "of the square matrices"},
+    {NUMBER(peak_tflops, "[the measured matmul]", 0, HUGE_FLOAT), .traits = ABOVE_MIN,
+     .commands = COMMAND_BENCH, .help = "the rate that counts as 100% utilization"},
 };
 // clang-format on
 const int SETTING_COUNT = sizeof SETTINGS / sizeof *SETTINGS;
@@ -147,12 +158,16 @@ static void print_row(const Setting *s) {
 void settings_print_help(Command command) {
     puts("Usage: train_gpt [train] [FLAGS]    train one model\n"
          "       train_gpt compare [FLAGS]    train one per recipe, shrink and seed, and compare them\n"
+         "       train_gpt bench [FLAGS]      time matmuls per format, and a model's steps per recipe\n"
          "       train_gpt --version\n\n"
          "  --config FILE.json         settings as JSON (--loss-shrink is \"loss_shrink\"); flags win over "
          "it");
+    const char *heading = NULL;
     for (const Setting *s = SETTINGS; s < SETTINGS + SETTING_COUNT; s++) {
+        if (s->heading) heading = s->heading;
         if (!setting_in_command(s, command)) continue;
-        if (s->heading) printf("\n%s\n", s->heading);
+        if (heading) printf("\n%s\n", heading);
+        heading = NULL;
         print_row(s);
     }
     puts("\nRecipes");

@@ -10,7 +10,7 @@ enum {
     BELOW_MAX = 1 << 1,
     NEEDS_SCALER = 1 << 2,
     NEEDS_COSINE = 1 << 3,
-    COMPARE_ONLY = 1 << 4,
+    CPU_ONLY = 1 << 4,
     PER_RUN = 1 << 5,    // a comparison varies it, so its own config leaves it out
     UNRECORDED = 1 << 6, // about the output, not the run
     OPTIONAL = 1 << 7,   // text that may be empty
@@ -20,7 +20,8 @@ typedef struct {
     const char *key;
     size_t offset;
     Kind kind;
-    unsigned traits;
+    uint16_t traits;
+    uint16_t commands;    // that take it; 0 for all
     const char *value;    // its name in --help; for a choice, the choices
     const char *fallback; // the default; in brackets, a description of one that is worked out later
     double min, max;
@@ -40,5 +41,5 @@ Flag setting_flag(const Setting *);
 const Setting *setting_of(const Settings *, const void *member);
 
 static inline bool setting_in_command(const Setting *s, Command command) {
-    return command == COMMAND_COMPARE || !(s->traits & COMPARE_ONLY);
+    return !s->commands || (s->commands & command);
 }

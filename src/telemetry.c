@@ -31,8 +31,8 @@ cJSON *step_report_to_json(const StepReport *report) {
     cJSON_AddNumberToObject(line, "loss_scale", r->loss_scale);
     cJSON_AddBoolToObject(line, "skipped", r->skipped);
     cJSON_AddNumberToObject(line, "grad_norm", r->grad_norm);
-    cJSON_AddNumberToObject(line, "flushed_fraction",
-                            r->gradient_casts ? (double)r->gradient_flushes / (double)r->gradient_casts : 0);
+    const double flushed = r->gradient_casts ? (double)r->gradient_flushes / (double)r->gradient_casts : 0;
+    cJSON_AddNumberToObject(line, "flushed_fraction", report->counted ? flushed : NAN);
     cJSON_AddNumberToObject(line, "saturated_count", (double)r->saturations);
     cJSON_AddNumberToObject(line, "lr", r->lr);
     cJSON_AddNumberToObject(line, "step_ms", round(report->seconds * 1e7) / 1e4);

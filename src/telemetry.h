@@ -10,6 +10,7 @@ typedef struct {
     double loss, zero_grad_fraction;
     int64_t tokens;
     double seconds;
+    bool counted; // all casts were, and not only the scaled ones
     bool evaluated;
     double val_loss;
 } StepReport;

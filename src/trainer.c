@@ -99,7 +99,12 @@ static Pass pass_over(const Trainer *t, int64_t first, int64_t count, double *lo
     };
 }
 
+bool trainer_counts(const Trainer *t, int64_t step) {
+    return step <= ALWAYS_COUNTED_STEPS || step % t->settings->count_every == 0;
+}
+
 void trainer_feed(Trainer *t, int64_t step) {
+    t->counting = trainer_counts(t, step);
     dataset_train_batch(host_batch(t, t->settings->batch), &t->experiment->data, t->settings, step - 1);
     t->host_feed[2 * t->batch_tokens] = injection_hits(t->settings->inject, step);
     send_feed(t);
@@ -113,8 +118,9 @@ void trainer_compute_gradients(Trainer *t) {
         const int64_t first = s->batch * part / s->grad_accum, end = s->batch * (part + 1) / s->grad_accum;
         Pass pass = pass_over(t, first, end - first, &m->state.step->loss_sum);
         pass.training = true;
+        pass.counting = t->counting;
         pass.gradient_factor = (float)(s->loss_shrink / (double)t->batch_tokens);
-        if (part == 0) model_cast_weights(&pass);
+        if (part == 0) model_cast_weights(&pass, !t->counting); // counting needs a cast of its own
         model_forward(&pass);
         model_backward(&pass);
     }
@@ -126,12 +132,33 @@ void trainer_update(Trainer *t) {
     Model *m = &t->model;
     backend->gradient_stats(backend, &m->state.step->gradients, m->gradients, m->parameter_count);
     backend->finish_step(backend, &m->state, &t->rules);
-    backend->adamw(backend, m->weights, t->adam_m, t->adam_v, m->gradients, m->parameter_count,
-                   m->state.step);
+    const AdamW update = {
+        .weights = m->weights,
+        .m = t->adam_m,
+        .v = t->adam_v,
+        .gradients = m->gradients,
+        .count = m->parameter_count,
+        .step = m->state.step,
+        .copies = m->copies,
+        .copy_count =
+            t->settings->count_every > 1 ? m->copy_count : 0, // else the next step casts them anyway
+    };
+    backend->adamw(backend, &update);
 }
 
-bool trainer_read_record(Trainer *t, StepRecord *record, Error *error) {
-    return t->backend->download(t->backend, record, &t->model.state.step->record, sizeof *record, error);
+static void compute_and_update(void *trainer) {
+    trainer_compute_gradients(trainer);
+    trainer_update(trainer);
+}
+
+void trainer_launch(Trainer *t, int64_t step) {
+    trainer_feed(t, step);
+    t->backend->replay(t->backend, t->counting, compute_and_update, t);
+    t->backend->post(t->backend, (int)(step % MAILBOXES), &t->model.state.step->record);
+}
+
+bool trainer_collect(Trainer *t, int64_t step, StepRecord *record, Error *error) {
+    return t->backend->collect(t->backend, (int)(step % MAILBOXES), record, error);
 }
 
 bool trainer_evaluate(Trainer *t, double *loss, Error *error) {
@@ -143,7 +170,7 @@ bool trainer_evaluate(Trainer *t, double *loss, Error *error) {
         dataset_validation_batch(host_batch(t, count), data, first);
         send_feed(t);
         const Pass pass = pass_over(t, 0, count, t->validation_loss_sum);
-        if (first == 0) model_cast_weights(&pass);
+        if (first == 0) model_cast_weights(&pass, false);
         model_forward(&pass);
     }
     if (!t->backend->download(t->backend, loss, t->validation_loss_sum, sizeof *loss, error)) return false;

@@ -11,13 +11,16 @@ static bool diverged(const RunSummary *run) {
            !(summary_final_loss(run) <= 1.1 * run->first_loss + VERDICT_MARGIN);
 }
 
+static bool mostly_skipped(const RunSummary *run) { return 2 * run->skipped_steps > run->steps; }
+
 Judgement judge(const RunSummary *run, const RunSummary *baseline) {
     if (cut_short(run)) return (Judgement){NAN, VERDICT_UNCLEAR};
     const bool comparable = baseline && !cut_short(baseline);
     const double gap = comparable ? summary_final_loss(run) - summary_final_loss(baseline) : NAN;
     if (diverged(run)) return (Judgement){gap, VERDICT_DIVERGED};
     if (!comparable || diverged(baseline)) return (Judgement){gap, VERDICT_UNCLEAR};
-    return (Judgement){gap, gap > VERDICT_MARGIN ? VERDICT_WORSE : VERDICT_OK};
+    if (gap > VERDICT_MARGIN) return (Judgement){gap, VERDICT_WORSE};
+    return (Judgement){gap, mostly_skipped(run) || mostly_skipped(baseline) ? VERDICT_UNCLEAR : VERDICT_OK};
 }
 
 const char *verdict_name(Verdict verdict) {

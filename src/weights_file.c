@@ -64,16 +64,12 @@ bool weights_have_description(const Safetensors *file) {
     return safetensors_metadata(file, VERSION_KEY) != NULL;
 }
 
-static const cJSON *member(const cJSON *object, const char *key) {
-    return cJSON_GetObjectItemCaseSensitive(object, key);
-}
-
 static bool parse_vocabulary(Vocabulary *vocabulary, const cJSON *model) {
-    const char *tokenizer = cJSON_GetStringValue(member(model, "tokenizer"));
+    const char *tokenizer = cJSON_GetStringValue(json_member(model, "tokenizer"));
     if (!tokenizer) return false;
     *vocabulary = (Vocabulary){.bytes = strcmp(tokenizer, "bytes") == 0};
     if (vocabulary->bytes) return true;
-    const cJSON *list = member(model, "code_points"), *item;
+    const cJSON *list = json_member(model, "code_points"), *item;
     const int size = cJSON_GetArraySize(list);
     if (strcmp(tokenizer, "char") != 0 || size == 0 || size > MAX_CHARACTERS) return false;
     vocabulary->code_points = allocate((size_t)size, sizeof *vocabulary->code_points);
@@ -89,18 +85,18 @@ static bool parse_vocabulary(Vocabulary *vocabulary, const cJSON *model) {
 
 static bool parse_config(ModelConfig *c, const cJSON *model) {
     *c = (ModelConfig){
-        .layers = json_count(member(model, "layers")),
-        .heads = json_count(member(model, "heads")),
-        .width = json_count(member(model, "width")),
-        .context = json_count(member(model, "context")),
-        .vocab = json_count(member(model, "vocab_size")),
-        .qk_norm = cJSON_IsTrue(member(model, "qk_norm")),
-        .attn_scale = cJSON_IsTrue(member(model, "attn_scale")),
-        .embed_gain = cJSON_GetNumberValue(member(model, "embed_gain")),
+        .layers = json_count(json_member(model, "layers")),
+        .heads = json_count(json_member(model, "heads")),
+        .width = json_count(json_member(model, "width")),
+        .context = json_count(json_member(model, "context")),
+        .vocab = json_count(json_member(model, "vocab_size")),
+        .qk_norm = cJSON_IsTrue(json_member(model, "qk_norm")),
+        .attn_scale = cJSON_IsTrue(json_member(model, "attn_scale")),
+        .embed_gain = cJSON_GetNumberValue(json_member(model, "embed_gain")),
     };
     return c->layers > 0 && c->heads > 0 && c->width > 0 && c->context > 0 && c->vocab > 0 &&
-           c->embed_gain > 0 && c->embed_gain <= FLT_MAX && cJSON_IsBool(member(model, "qk_norm")) &&
-           cJSON_IsBool(member(model, "attn_scale"));
+           c->embed_gain > 0 && c->embed_gain <= FLT_MAX && cJSON_IsBool(json_member(model, "qk_norm")) &&
+           cJSON_IsBool(json_member(model, "attn_scale"));
 }
 
 bool weights_read_description(ModelConfig *config, Vocabulary *vocabulary, const Safetensors *file,

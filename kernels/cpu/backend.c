@@ -120,6 +120,24 @@ static void zero(Backend *backend, void *memory, int64_t bytes) {
     memset(memory, 0, (size_t)bytes);
 }
 
+static void post(Backend *backend, int mailbox, const StepRecord *from) {
+    as_cpu(backend)->mailboxes[mailbox] = *from;
+}
+
+static bool collect(Backend *backend, int mailbox, StepRecord *host, Error *error) {
+    return download(backend, host, &as_cpu(backend)->mailboxes[mailbox], sizeof *host, error);
+}
+
+static void replay(Backend *backend, int key, void (*work)(void *), void *argument) {
+    (void)backend, (void)key;
+    work(argument);
+}
+
+static bool emulates(const Backend *backend, Format format) {
+    (void)backend;
+    return format != FORMAT_FP32;
+}
+
 bool cpu_backend_open(Backend **backend, const char *isa_name, int threads, Error *error) {
     const Isa *isa = NULL;
     if (!choose_isa(&isa, isa_name, error)) return false;
@@ -134,13 +152,18 @@ bool cpu_backend_open(Backend **backend, const char *isa_name, int threads, Erro
         .device = "cpu",
         .threads = threads,
         .memory_bytes = machine_memory_bytes(),
+        .count_every = 1,
         .close = close_cpu,
+        .emulates = emulates,
         .scratch_bytes = scratch_bytes,
         .reserve = reserve,
         .release = release,
         .upload = upload,
         .download = download,
         .zero = zero,
+        .post = post,
+        .collect = collect,
+        .replay = replay,
     };
     snprintf(cpu->base.isa, sizeof cpu->base.isa, "%s", isa->name);
     snprintf(cpu->base.description, sizeof cpu->base.description, "cpu (%s, %d thread%s)", isa->name, threads,

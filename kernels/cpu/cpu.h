@@ -12,6 +12,7 @@ typedef struct {
     float *shared;     // scratch for one operation, seen by all its tasks
     float *per_thread; // scratch for one task: [threads, thread_floats]
     int64_t shared_floats, thread_floats;
+    StepRecord mailboxes[MAILBOXES];
 } Cpu;
 
 static inline Cpu *as_cpu(Backend *backend) { return (Cpu *)backend; }

@@ -17,6 +17,7 @@ typedef enum {
 
 typedef enum {
     FORMAT_FP32 = FORMAT_OF(8, 23, SPECIALS_IEEE),
+    FORMAT_TF32 = FORMAT_OF(8, 10, SPECIALS_IEEE), // of a matmul's operands only, and stored as fp32
     FORMAT_FP16 = FORMAT_OF(5, 10, SPECIALS_IEEE),
     FORMAT_BF16 = FORMAT_OF(8, 7, SPECIALS_IEEE),
     FORMAT_E4M3 = FORMAT_OF(4, 3, SPECIALS_NAN_ONLY),
@@ -27,8 +28,19 @@ NUMERIC int format_mantissa_bits(Format f) { return (int)f & 0xFF; }
 NUMERIC int format_exponent_bits(Format f) { return (int)f >> 8 & 0xFF; }
 NUMERIC bool format_has_infinity(Format f) { return (int)f >> 16 == SPECIALS_IEEE; }
 NUMERIC int format_bits(Format f) { return 1 + format_exponent_bits(f) + format_mantissa_bits(f); }
-NUMERIC int64_t format_bytes(Format f) { return (format_bits(f) + 7) / 8; }
+NUMERIC int64_t format_bytes(Format f) { return format_bits(f) > 16 ? 4 : (format_bits(f) + 7) / 8; }
 NUMERIC int format_bias(Format f) { return (1 << (format_exponent_bits(f) - 1)) - 1; }
+
+static inline const char *format_name(Format f) {
+    switch (f) {
+    case FORMAT_FP32: return "fp32";
+    case FORMAT_TF32: return "tf32";
+    case FORMAT_FP16: return "fp16";
+    case FORMAT_BF16: return "bf16";
+    case FORMAT_E4M3: return "e4m3";
+    default: return "e5m2";
+    }
+}
 
 // The NaN that every cast produces, as NVIDIA's do: all ones, no sign. It is also the mask of a magnitude.
 NUMERIC uint32_t format_nan_code(Format f) { return (1u << (format_bits(f) - 1)) - 1; }
@@ -100,7 +112,7 @@ NUMERIC float format_round(Format f, float value, bool saturate) {
 
 // Element `index` of an array stored in format `f`.
 NUMERIC float format_load(Format f, const void *array, int64_t index) {
-    if (f == FORMAT_FP32) return ((const float *)array)[index];
+    if (format_bytes(f) == 4) return ((const float *)array)[index];
     if (format_bytes(f) == 2) return format_decode(f, ((const uint16_t *)array)[index]);
     return format_decode(f, ((const uint8_t *)array)[index]);
 }

@@ -10,6 +10,7 @@ typedef struct {
     float scale;                  // from the history; 0 until that has held a positive amax
     Format format;
     int32_t next;                   // the slot of `history` that the next step takes
+    uint32_t largest;               // of `history`
     uint32_t history[AMAX_HISTORY]; // amaxes, as bits
 } DelayedScale;
 
@@ -28,9 +29,13 @@ NUMERIC float delayed_scale_choose(const DelayedScale *s, uint32_t own_amax_bits
 }
 
 NUMERIC void delayed_scale_record(DelayedScale *s, uint32_t amax_bits) {
+    const bool largest_leaves = s->history[s->next] == s->largest;
     s->history[s->next] = amax_bits;
     s->next = (s->next + 1) % AMAX_HISTORY;
-    uint32_t largest = 0;
-    for (int i = 0; i < AMAX_HISTORY; i++) largest = s->history[i] > largest ? s->history[i] : largest;
+    uint32_t largest = amax_bits;
+    if (largest < s->largest && !largest_leaves) largest = s->largest;
+    if (largest < s->largest) // the scan is rare, which matters where one GPU thread does it
+        for (int i = 0; i < AMAX_HISTORY; i++) largest = s->history[i] > largest ? s->history[i] : largest;
+    s->largest = largest;
     s->scale = scale_for_amax(s->format, float_from_bits(largest), s->scale);
 }

@@ -24,6 +24,13 @@ typedef struct {
     double sum_squares;
 } GradientStats;
 
+NUMERIC void gradient_stats_add(GradientStats *sum, const GradientStats *part) {
+    sum->zeros += part->zeros;
+    sum->nans += part->nans;
+    sum->infinities += part->infinities;
+    sum->sum_squares += part->sum_squares;
+}
+
 // One counted cast of the model.
 typedef struct {
     CastCounts counts; // of the step in progress

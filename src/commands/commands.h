@@ -5,3 +5,4 @@
 
 bool command_train(Settings *, TrainingLoop, Error *);
 bool command_compare(Settings *, TrainingLoop, Error *);
+bool command_bench(Settings *, TrainingLoop, Error *);

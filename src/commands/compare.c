@@ -3,18 +3,14 @@
 #include <stdlib.h>
 
 #include "src/commands/commands.h"
+#include "src/recipe_list.h"
 #include "src/results_table.h"
 #include "src/run_folder.h"
 
-#define BASELINE "fp32"
-
-enum { MAX_ITEMS = 32 };
-
 typedef struct {
-    const Recipe *recipes[MAX_ITEMS];
+    RecipeList recipes;
     double shrinks[MAX_ITEMS];
-    int recipe_count, shrink_count;
-    bool any_scaler;
+    int shrink_count;
 
     Path folder;
     RunSummary *runs; // in groups of one shrink and seed
@@ -22,39 +18,9 @@ typedef struct {
     int finished, total;
 } Comparison;
 
-// Whether the setting of a single run stands in for the list. Both from one source is a contradiction.
-static bool single_wins(bool *wins, const Settings *s, const void *single, const void *list,
-                        const char *names, Error *error) {
-    *wins = settings_source(s, single) > settings_source(s, list);
-    if (!settings_given(s, single) || settings_source(s, single) != settings_source(s, list)) return true;
-    return BAD_INPUT(error, "give %s, not both", names);
-}
-
-static bool parse_recipes(Comparison *c, Settings *s, Error *error) {
-    bool single;
-    const Recipe *recipe;
-    if (!single_wins(&single, s, s->recipe, s->recipes, "--recipe or --recipes", error)) return false;
-    if (single) {
-        if (!recipe_find(&recipe, s->recipe, error)) return false;
-        snprintf(s->recipes, sizeof s->recipes, "%s%s",
-                 strcmp(recipe->name, BASELINE) != 0 ? BASELINE "," : "", recipe->name);
-    }
-    Text item;
-    for (const char *cursor = s->recipes; list_next(&cursor, item);) {
-        if (!recipe_find(&recipe, item, error)) return false;
-        for (int i = 0; i < c->recipe_count; i++)
-            if (c->recipes[i] == recipe) return BAD_INPUT(error, "--recipes names %s twice", recipe->name);
-        if (c->recipe_count == MAX_ITEMS)
-            return BAD_INPUT(error, "--recipes takes at most %d items", MAX_ITEMS);
-        c->recipes[c->recipe_count++] = recipe;
-        c->any_scaler |= recipe->loss_scaler;
-    }
-    return true;
-}
-
 static bool parse_shrinks(Comparison *c, Settings *s, Error *error) {
     bool single;
-    if (!single_wins(&single, s, &s->loss_shrink, s->shrinks, "--loss-shrink or --shrinks", error))
+    if (!settings_single_wins(&single, s, &s->loss_shrink, s->shrinks, "--loss-shrink or --shrinks", error))
         return false;
     if (single) snprintf(s->shrinks, sizeof s->shrinks, "%.15g", s->loss_shrink);
     Text item;
@@ -71,8 +37,8 @@ static bool parse_shrinks(Comparison *c, Settings *s, Error *error) {
 }
 
 static const RunSummary *baseline_of(const Comparison *c, int run) {
-    const int group = run - run % c->recipe_count;
-    for (int i = group; i < min_i64(c->finished, group + c->recipe_count); i++)
+    const int group = run - run % c->recipes.count;
+    for (int i = group; i < min_i64(c->finished, group + c->recipes.count); i++)
         if (strcmp(c->runs[i].recipe, BASELINE) == 0) return &c->runs[i];
     return NULL;
 }
@@ -92,15 +58,15 @@ static cJSON *summarize(Comparison *c) {
 
 // A run that dies is a row of the table, not a failure of the comparison.
 static void run_next(Comparison *c, const Experiment *e, const Settings *shared, TrainingLoop loop) {
-    const int index = c->finished++, group = index / c->recipe_count;
-    const Recipe *recipe = c->recipes[index % c->recipe_count];
+    const int index = c->finished++, group = index / c->recipes.count;
+    const Recipe *recipe = c->recipes.items[index % c->recipes.count];
     Settings s = *shared;
     s.loss_shrink = c->shrinks[group / s.seeds];
     s.seed += group % s.seeds;
     snprintf(s.recipe, sizeof s.recipe, "%s", recipe->name);
-    char name[128], label[96];
-    snprintf(name, sizeof name, COMPARED_RUN_NAME, recipe->name, s.loss_shrink, s.seed);
-    snprintf(s.out, sizeof s.out, "%s", path_join(c->folder.text, name).text);
+    char label[96];
+    snprintf(s.out, sizeof s.out, "%s",
+             path_join(c->folder.text, compared_run_name(recipe->name, s.loss_shrink, s.seed).text).text);
     snprintf(label, sizeof label, "%d/%d %s, shrink %g:", index + 1, c->total, recipe->name, s.loss_shrink);
 
     RunSummary *run = &c->runs[index];
@@ -115,11 +81,11 @@ static void run_next(Comparison *c, const Experiment *e, const Settings *shared,
 }
 
 static bool run_all(Comparison *c, const Experiment *e, const Settings *s, TrainingLoop loop, Error *error) {
-    for (int i = 0; i < c->recipe_count; i++)
-        if (!trainer_check_memory(e, s, c->recipes[i], error)) return false;
+    for (int i = 0; i < c->recipes.count; i++)
+        if (!trainer_check_memory(e, s, c->recipes.items[i], error)) return false;
     if (!folder_claim(&c->folder, s, e, "compare", error) ||
         !json_write_file(path_join(c->folder.text, COMPARE_FILE).text,
-                         settings_to_json(s, COMMAND_COMPARE, c->any_scaler), error))
+                         settings_to_json(s, COMMAND_COMPARE, c->recipes.any_scaler), error))
         return false;
     experiment_announce(e, s);
     fprintf(stderr, "out     %s\n", c->folder.text);
@@ -141,10 +107,10 @@ static bool run_all(Comparison *c, const Experiment *e, const Settings *s, Train
 
 bool command_compare(Settings *s, TrainingLoop loop, Error *error) {
     Comparison c = {0};
-    if (!parse_recipes(&c, s, error) || !parse_shrinks(&c, s, error) ||
-        !settings_resolve(s, c.any_scaler, error))
+    if (!recipe_list_parse(&c.recipes, s, error) || !parse_shrinks(&c, s, error) ||
+        !settings_resolve(s, c.recipes.any_scaler, error))
         return false;
-    c.total = c.recipe_count * c.shrink_count * (int)s->seeds;
+    c.total = c.recipes.count * c.shrink_count * (int)s->seeds;
     c.runs = allocate((size_t)c.total, sizeof *c.runs);
     c.judgements = allocate((size_t)c.total, sizeof *c.judgements);
     Experiment experiment;

@@ -1,6 +1,7 @@
 """`train_gpt compare`: its runs, its summary, its verdicts and its table."""
 
 import json
+import shutil
 import statistics
 from pathlib import Path
 
@@ -91,3 +92,17 @@ def test_compare_json_repeats_the_comparison_and_overwriting_leaves_no_old_run(t
     train("--recipes fp32", command="compare", out=first.out, status=2)
     train("--recipes fp32 --shrinks 1 --overwrite", command="compare", out=first.out)
     assert [path.parent.name for path in first.out.glob("*/*.jsonl")] == ["fp32_shrink1_seed0"]
+
+
+def test_overwrite_leaves_a_copy_that_was_set_aside(train):
+    first = train("--recipes fp32 --shrinks 1", command="compare")
+    run = first.out / "fp32_shrink1_seed0"
+    kept = shutil.copytree(run, first.out / "old_fp32_shrink1_seed0")
+    train("--recipes bf16 --shrinks 1 --overwrite", command="compare", out=first.out)
+    assert not run.exists()
+    assert (kept / "model.safetensors").exists()
+
+
+def test_runs_that_mostly_skipped_are_not_ok(train):
+    rows = rows_of(train("--recipe bf16 --shrinks 1 --inject overflow@2-5", command="compare"))
+    assert [row["verdict"] for row in rows] == ["unclear", "unclear"]

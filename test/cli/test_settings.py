@@ -39,6 +39,8 @@ from program import ODD_MODEL, ROOT, execute
         ("--inject 3", "--inject"),
         ("--inject overflow@2,", "--inject"),
         ("--seeds 2", "compare"),
+        ("--seconds 2", "bench"),
+        ("--schedule cosine --warmup 4 --decay-steps 3", "ends the cosine before"),
         ("--config missing.json", "missing.json"),
     ],
 )
@@ -49,7 +51,7 @@ def test_bad_flags_are_refused(refused, flags, cause):
 def test_a_device_or_an_instruction_set_that_is_not_there(refused, train):
     other = "avx2" if train().json("run.json")["isa"] == "neon" else "neon"
     assert "cannot run it" in refused(f"--isa {other}")
-    assert "--device cuda" in refused("--device cuda", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "no use with --device cuda" in refused("--device cuda --isa portable")
 
 
 @pytest.mark.parametrize(
@@ -137,3 +139,18 @@ def test_awkward_names_stay_text(train, tmp_path, text):
     run = train("--json --data", data, out=tmp_path / "deep/er 100%s")
     assert run.json("run.json")["data"] == str(data.resolve())
     assert json.loads(run.stdout)["dir"] == str(run.out.resolve())
+
+
+def test_a_run_repeats_in_a_recipe_without_its_scaler(train):
+    config = train("--recipe fp16_scaler").out / "run.json"
+    assert train("--recipe bf16 --config", config).outcome == train("--recipe bf16").outcome
+
+
+def test_counting_less_often_changes_nothing_but_the_count(train):
+    for recipe in ("fp16", "fp8"):
+        flags = f"--recipe {recipe} --steps 16 --loss-shrink 1e-3 --inject overflow@12 --count-every"
+        (always, weights), (seldom, same_weights) = train(flags, 1).outcome, train(flags, 7).outcome
+        for line in always:
+            if line["step"] > 10 and line["step"] != 14:
+                line["flushed_fraction"] = None
+        assert (seldom, same_weights) == (always, weights)

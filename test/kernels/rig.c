@@ -1,6 +1,12 @@
 #include "test/kernels/rig.h"
 
 #include <stdlib.h>
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes) ((void)0)
+#endif
 
 #include "kernels/numerics/random.h"
 
@@ -37,6 +43,8 @@ static void place_guard(char *at) {
     char pattern[GUARD];
     memset(pattern, GUARD_BYTE, GUARD);
     backend->upload(backend, at, pattern, GUARD);
+    device_read(pattern, at, 1);          // the upload has to happen first
+    ASAN_POISON_MEMORY_REGION(at, GUARD); // catches reads too
     assert_true(rig.guard_count < 2 * MAX_BLOCKS);
     rig.guards[rig.guard_count++] = at;
 }
@@ -57,11 +65,13 @@ void device_read(void *host, const void *from, int64_t bytes) {
 }
 
 static void free_all(void) {
+    ASAN_UNPOISON_MEMORY_REGION(rig.arena, (size_t)rig.used);
     while (rig.host_count > 0) free(rig.host[--rig.host_count]);
     rig.used = rig.guard_count = 0;
 }
 
 void rig_reset(void) {
+    ASAN_UNPOISON_MEMORY_REGION(rig.arena, (size_t)rig.used);
     for (int i = 0; i < rig.guard_count; i++) {
         unsigned char found[GUARD];
         device_read(found, rig.guards[i], GUARD);
@@ -87,12 +97,12 @@ Tensor device_tensor(const double *values, int64_t rows, int64_t cols, Format fo
     void *codes = host_bytes(bytes);
     for (int64_t i = 0; i < rows * cols; i++) {
         const float value = values ? (float)values[i] : NAN;
-        if (format == FORMAT_FP32)
+        if (format_bytes(format) == 4)
             ((float *)codes)[i] = value;
         else
             format_store_code(format, codes, i, format_encode(format, value, false));
     }
-    return (Tensor){device_copy(codes, bytes), rows, cols, counted_cast(format), NULL};
+    return tensor_of(device_copy(codes, bytes), rows, cols, counted_cast(format));
 }
 
 float *device_floats(const double *values, int64_t count) {
@@ -143,7 +153,7 @@ int rig_teardown(__attribute__((unused)) void **state) {
 
 int rig_run(const char *group, const struct CMUnitTest *tests, size_t count) {
     const Extents extents = {
-        .rows = 2100, .context = 200, .width = 160, .heads = 1, .vocab = 1500, .widest_layer = 1100};
+        .rows = 2100, .context = 200, .width = 320, .heads = 2, .vocab = 1500, .widest_layer = 1100};
     int failures = 0;
     const char *name;
     for (int index = 0; test_backend_open(index, &backend, &name); index++) {

@@ -74,8 +74,9 @@ static Tensor backward(const Attention *a, const double *dout, Cast dscores) {
 }
 
 TEST(forward_and_backward_match_the_formulas) {
-    static const Shape SHAPES[] = {{5, 17, 3, 12},  {2, 1, 2, 5},    {1, 7, 4, 10}, {2, 64, 2, 32},
-                                   {1, 131, 2, 64}, {1, 70, 1, 128}, {1, 33, 1, 1}};
+    static const Shape SHAPES[] = {{5, 17, 3, 12}, {2, 1, 2, 5},    {1, 7, 4, 10},
+                                   {2, 64, 2, 32}, {1, 131, 2, 64}, {1, 70, 1, 128},
+                                   {1, 33, 1, 1},  {2, 150, 1, 32}, {1, 67, 1, 150}};
     for (int i = 0; i < 3 * LENGTH(SHAPES); i++, rig_reset()) {
         const Shape s = SHAPES[i / 3];
         const Format f = STORAGE_FORMATS[i % 3];

@@ -33,6 +33,7 @@ static void check_embedding(int64_t B, int64_t T, int64_t D, int64_t V) {
 TEST(embedding) {
     check_embedding(5, 17, 36, 65);
     check_embedding(3, 100, 131, 7);
+    check_embedding(2, 9, 300, 5);
     check_embedding(1, 1, 1, 1);
 }
 
@@ -90,7 +91,8 @@ TEST(layernorm) {
         check_layernorm(85, 36, STORAGE_FORMATS[i], true, 0);
         check_layernorm(203, 128, STORAGE_FORMATS[i], false, 0);
         check_layernorm(3, 1, STORAGE_FORMATS[i], true, 0);
-        check_layernorm(9, 157, STORAGE_FORMATS[i], true, 0);
+        check_layernorm(300, 8, STORAGE_FORMATS[i], true, 0);
+        check_layernorm(9, 291, STORAGE_FORMATS[i], true, 0);
     }
 }
 
@@ -142,7 +144,7 @@ static void check_cross_entropy(int64_t R, int64_t V, Format f, double bound, bo
 TEST(cross_entropy) {
     for (int i = 0; i < LENGTH(STORAGE_FORMATS); i++) {
         check_cross_entropy(85, 65, STORAGE_FORMATS[i], 4, true);
-        check_cross_entropy(19, 1499, STORAGE_FORMATS[i], 4, false);
+        check_cross_entropy(35, 1499, STORAGE_FORMATS[i], 4, false);
         check_cross_entropy(9, 3, STORAGE_FORMATS[i], 12, true);    // exp(12) overflows fp16
         check_cross_entropy(9, 257, STORAGE_FORMATS[i], 6e4, true); // and these overflow fp32
         check_cross_entropy(2, 1, STORAGE_FORMATS[i], 4, false);

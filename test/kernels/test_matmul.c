@@ -127,6 +127,100 @@ TEST(sizes_past_the_cache_blocks) {
                         EPILOGUE_ADD, false});
 }
 
+// On a GPU these go in slices, since the product is larger than the scratch memory that the rig asks for.
+TEST(a_product_of_many_slices) {
+    check_matmul((Case){1700, 1450, 2, SUM_OVER_COLS, SUM_OVER_COLS, FORMAT_FP16, FORMAT_FP16, FORMAT_FP16,
+                        EPILOGUE_STORE, true});
+    check_matmul((Case){1700, 1450, 3, SUM_OVER_ROWS, SUM_OVER_ROWS, FORMAT_E4M3, FORMAT_E5M2, FORMAT_BF16,
+                        EPILOGUE_STORE, false});
+}
+
+TEST(operands_of_unlike_formats) {
+    static const Format PAIRS[][2] = {{FORMAT_E5M2, FORMAT_E5M2},
+                                      {FORMAT_BF16, FORMAT_FP16},
+                                      {FORMAT_E4M3, FORMAT_BF16},
+                                      {FORMAT_TF32, FORMAT_TF32}};
+    for (int i = 0; i < LENGTH(PAIRS); i++)
+        check_matmul((Case){19, 32, 48, SUM_OVER_COLS, SUM_OVER_COLS, PAIRS[i][0], PAIRS[i][1], FORMAT_FP32,
+                            EPILOGUE_STORE, true});
+}
+
+// Large enough for a library to want its tensor cores, where 1 + 2^-12 would become 1.
+TEST(fp32_is_not_tf32) {
+    enum { SIZE = 256 };
+    double *values = host_zeros(SIZE * SIZE), *identity = host_zeros(SIZE * SIZE);
+    for (int i = 0; i < SIZE * SIZE; i++) values[i] = 1 + 0x1p-12, identity[i] = i % (SIZE + 1) == 0;
+    const Matmul m = {
+        .out = device_tensor(NULL, SIZE, SIZE, FORMAT_FP32),
+        .a = {device_tensor(values, SIZE, SIZE, FORMAT_FP32), SUM_OVER_COLS},
+        .b = {device_tensor(identity, SIZE, SIZE, FORMAT_FP32), SUM_OVER_ROWS},
+        .product = {FORMAT_FP32, NULL},
+    };
+    backend->matmul(backend, &m);
+    assert_tensor_near("out", &m.out, values, 0);
+}
+
+// A tensor that `quantize` made, with its transposed copy where the back end wants one.
+static Tensor quantized(const double *values, int64_t rows, int64_t cols, Format format, float scale) {
+    const DelayedScale state = {.format = format, .scale = scale};
+    const Tensor source = device_tensor(values, rows, cols, FORMAT_BF16);
+    Tensor t = device_tensor(NULL, rows, cols, format);
+    t.scale = device_copy(&state, sizeof state);
+    if (backend->transposes_fp8) t.transposed = device_tensor(NULL, cols, padded_depth(rows), format).data;
+    backend->quantize(backend, &t, &source);
+    return t;
+}
+
+TEST(quantized_operands_are_summed_along_either_axis_with_their_own_scales) {
+    static const int64_t SHAPES[][3] = {{85, 36, 108}, {64, 32, 96}, {130, 80, 7}, {48, 144, 85}};
+    for (int trial = 0; trial < 4 * LENGTH(SHAPES); trial++, rig_reset()) {
+        const int64_t M = SHAPES[trial / 4][0], N = SHAPES[trial / 4][1], K = SHAPES[trial / 4][2];
+        const bool a_rows = trial & 1, b_rows = trial & 2; // summed over rows
+        const double *a = grid_values(M * K, FORMAT_E5M2), *b = grid_values(N * K, FORMAT_E4M3);
+        const Matmul m = {
+            .out = device_tensor(NULL, M, N, FORMAT_FP32),
+            .a = {quantized(a, a_rows ? K : M, a_rows ? M : K, FORMAT_E5M2, 1024), (SummedAxis)a_rows},
+            .b = {quantized(b, b_rows ? K : N, b_rows ? N : K, FORMAT_E4M3, 8), (SummedAxis)b_rows},
+            .product = {FORMAT_FP32, NULL},
+        };
+        backend->matmul(backend, &m);
+        double *want = host_zeros(M * N);
+        for (int64_t i = 0; i < M * N; i++)
+            for (int64_t k = 0; k < K; k++)
+                want[i] +=
+                    a[a_rows ? k * M + i / N : i / N * K + k] * b[b_rows ? k * N + i % N : i % N * K + k];
+        assert_tensor_near("out", &m.out, want, 0);
+    }
+}
+
+TEST(a_norm_that_rides_on_the_sum_gives_the_bits_of_a_separate_one) {
+    enum { R = 21, K = 9, D = 300 };
+    for (int i = 0; i < LENGTH(STORAGE_FORMATS); i++, rig_reset()) {
+        const Format f = STORAGE_FORMATS[i];
+        const double *weight = host_random(D, 1, FORMAT_FP32);
+        Matmul m = {
+            .aux = device_tensor(host_random(R * D, 1, FORMAT_FP32), R, D, FORMAT_FP32),
+            .a = {device_tensor(grid_values(R * K, f), R, K, f), SUM_OVER_COLS},
+            .b = {device_tensor(grid_values(K * D, f), K, D, f), SUM_OVER_ROWS},
+            .product = {f, NULL},
+            .epilogue = EPILOGUE_ADD,
+        };
+        LayerNorm norms[2];
+        for (int fused = 0; fused < 2; fused++) {
+            m.out = device_tensor(NULL, R, D, FORMAT_FP32);
+            norms[fused] = (LayerNorm){device_tensor(NULL, R, D, f), device_floats(NULL, R),
+                                       device_floats(NULL, R),       m.out.data,
+                                       device_floats(weight, D),     device_floats(weight, D)};
+            m.norm = fused ? &norms[fused] : NULL;
+            backend->matmul(backend, &m);
+            if (!fused) backend->layernorm_forward(backend, &norms[fused]);
+        }
+        assert_tensor_near("sum", &m.out, float_values(norms[0].input, R * D), 0);
+        assert_tensor_near("norm", &norms[1].out, tensor_values(&norms[0].out), 0);
+        assert_floats_near("rstd", norms[1].rstd, R, float_values(norms[0].rstd, R), 0);
+    }
+}
+
 // x as a column, times 1.
 static Matmul times_one(const double *x, int64_t count, Format product, Epilogue epilogue) {
     const double one = 1;
@@ -172,7 +266,7 @@ TEST(a_weight_gradient_that_underflows_or_overflows_fp16_is_counted) {
 }
 
 TEST(column_sums_are_rounded_once_and_added) {
-    static const int64_t SHAPES[][2] = {{85, 108}, {1, 1}, {1030, 65}, {64, 128}};
+    static const int64_t SHAPES[][2] = {{85, 108}, {1, 1}, {1030, 65}, {64, 128}, {40, 300}};
     for (int s = 0; s < 3 * LENGTH(SHAPES); s++, rig_reset()) {
         const int64_t rows = SHAPES[s / 3][0], cols = SHAPES[s / 3][1];
         const Format f = STORAGE_FORMATS[s % 3];
@@ -195,6 +289,11 @@ int main(void) {
         RIG_TEST(linear_layers_of_the_odd_model_and_of_a_round_one),
         RIG_TEST(sizes_around_the_register_tile_in_every_layout),
         RIG_TEST(sizes_past_the_cache_blocks),
+        RIG_TEST(a_product_of_many_slices),
+        RIG_TEST(operands_of_unlike_formats),
+        RIG_TEST(fp32_is_not_tf32),
+        RIG_TEST(quantized_operands_are_summed_along_either_axis_with_their_own_scales),
+        RIG_TEST(a_norm_that_rides_on_the_sum_gives_the_bits_of_a_separate_one),
         RIG_TEST(gelu_keeps_its_relative_accuracy_in_the_tail_and_passes_non_finite_values_on),
         RIG_TEST(a_weight_gradient_that_underflows_or_overflows_fp16_is_counted),
         RIG_TEST(column_sums_are_rounded_once_and_added),

@@ -58,6 +58,12 @@ TEST(adamw_unscales_clips_and_leaves_no_trace_of_a_skipped_step) {
     double *w = host_random(COUNT, 1, FORMAT_FP32), *m = host_zeros(COUNT), *v = host_zeros(COUNT), scale = 8;
     float *got_w = device_floats(w, COUNT), *got_m = device_floats(m, COUNT),
           *got_v = device_floats(v, COUNT);
+    const Tensor narrow[] = {device_tensor(NULL, 1, 3, FORMAT_BF16),
+                             device_tensor(NULL, 1, 4099, FORMAT_FP16),
+                             device_tensor(NULL, 1, 12003, FORMAT_BF16)};
+    const NarrowCopy copies[] = {{2, 3, narrow[0].data, FORMAT_BF16},
+                                 {5, 4099, narrow[1].data, FORMAT_FP16},
+                                 {8000, 12003, narrow[2].data, FORMAT_BF16}};
     for (int step = 1, update = 0; step <= 4; step++) {
         const int32_t overflow = step == 2;
         const double *g = host_random(COUNT, step, FORMAT_FP32); // only the later ones are clipped
@@ -65,7 +71,8 @@ TEST(adamw_unscales_clips_and_leaves_no_trace_of_a_skipped_step) {
         backend->inject_overflow(backend, gradients + 77, device_copy(&overflow, sizeof overflow));
         backend->gradient_stats(backend, &block.step->gradients, gradients, COUNT);
         const StepRecord record = finish(&block);
-        backend->adamw(backend, got_w, got_m, got_v, gradients, COUNT, block.step);
+        backend->adamw(backend, &(AdamW){got_w, got_m, got_v, gradients, COUNT, block.step,
+                                         device_copy(copies, sizeof copies), LENGTH(copies)});
         assert_int_equal(record.skipped, overflow);
         assert_exactly(record.loss_scale, scale);
         if (overflow) {
@@ -84,6 +91,8 @@ TEST(adamw_unscales_clips_and_leaves_no_trace_of_a_skipped_step) {
         }
     }
     assert_floats_near("weights", got_w, COUNT, w, 3e-7);
+    for (int i = 0; i < LENGTH(copies); i++)
+        assert_tensor_near("narrow copy", &narrow[i], float_values(got_w, COUNT) + copies[i].first, 0);
     assert_floats_near("m", got_m, COUNT, m, 2e-8);
     assert_floats_near("v", got_v, COUNT, v, 1e-10);
 }

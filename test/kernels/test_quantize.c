@@ -11,8 +11,8 @@ static DelayedScale *device_scale(Format format, float scale) {
 static void check_cast(Format f, const float *values, int64_t count, float scale) {
     const Tensor in = fp32_tensor(device_copy(values, count * 4), 1, count);
     void *codes = host_zeros(count);
-    const Tensor out = {device_copy(codes, count * format_bytes(f)), 1, count, counted_cast(f),
-                        scale != 0 ? device_scale(f, scale) : NULL};
+    Tensor out = tensor_of(device_copy(codes, count * format_bytes(f)), 1, count, counted_cast(f));
+    out.scale = scale != 0 ? device_scale(f, scale) : NULL;
     backend->quantize(backend, &out, &in);
     device_read(codes, out.data, count * format_bytes(f));
 
@@ -92,7 +92,7 @@ TEST(every_code_widens_exactly) {
         const int64_t count = 1 << format_bits(f);
         void *codes = host_zeros(count);
         for (int64_t code = 0; code < count; code++) format_store_code(f, codes, code, (uint32_t)code);
-        const Tensor in = {device_copy(codes, count * format_bytes(f)), 1, count, {f, NULL}, NULL};
+        const Tensor in = tensor_of(device_copy(codes, count * format_bytes(f)), 1, count, (Cast){f, NULL});
         const Tensor out = device_tensor(NULL, 1, count, FORMAT_FP32);
         backend->quantize(backend, &out, &in);
         const double *got = tensor_values(&out);

@@ -7,6 +7,7 @@
 // Calls `function(format, ...)` with the format as a constant.
 #define WITH_FORMAT(format, function, ...)                                                                   \
     switch (format) {                                                                                        \
+    case FORMAT_TF32: /* it is stored as fp32 */                                                             \
     case FORMAT_FP32: function(FORMAT_FP32, __VA_ARGS__); break;                                             \
     case FORMAT_FP16: function(FORMAT_FP16, __VA_ARGS__); break;                                             \
     case FORMAT_BF16: function(FORMAT_BF16, __VA_ARGS__); break;                                             \

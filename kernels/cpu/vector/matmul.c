@@ -174,4 +174,5 @@ void cpu_matmul(Backend *backend, const Matmul *matmul) {
         run_tall(&job, matmul->out.cols);
     else
         run_deep(&job, matmul->out.cols);
+    if (matmul->norm) cpu_layernorm_forward(backend, matmul->norm);
 }

@@ -40,5 +40,4 @@ void cpu_cross_entropy(Backend *, const CrossEntropy *);
 void cpu_inject_overflow(Backend *, float *gradient, const int32_t *wanted);
 void cpu_gradient_stats(Backend *, GradientStats *, const float *gradients, int64_t count);
 void cpu_finish_step(Backend *, const StepBlock *, const StepRules *);
-void cpu_adamw(Backend *, float *weights, float *m, float *v, const float *gradients, int64_t count,
-               const StepState *);
+void cpu_adamw(Backend *, const AdamW *);

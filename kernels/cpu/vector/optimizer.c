@@ -54,12 +54,7 @@ void cpu_gradient_stats(Backend *backend, GradientStats *stats, const float *gra
     const StatsJob job = {gradients, split_rows(count, 1), partials};
     pool_run(as_cpu(backend)->pool, stats_task, &job, job.split.tasks);
     *stats = (GradientStats){0};
-    for (int64_t task = 0; task < job.split.tasks; task++) {
-        stats->zeros += partials[task].zeros;
-        stats->infinities += partials[task].infinities;
-        stats->nans += partials[task].nans;
-        stats->sum_squares += partials[task].sum_squares;
-    }
+    for (int64_t task = 0; task < job.split.tasks; task++) gradient_stats_add(stats, &partials[task]);
 }
 
 void cpu_finish_step(Backend *backend, const StepBlock *block, const StepRules *rules) {
@@ -92,9 +87,14 @@ static void adam_task(const void *argument, int64_t task, int thread) {
                  split_end(job->split, task) - at, job->step);
 }
 
-void cpu_adamw(Backend *backend, float *weights, float *m, float *v, const float *gradients, int64_t count,
-               const StepState *step) {
-    if (step->record.skipped) return;
-    const AdamJob job = {weights, m, v, gradients, step->adam, split_rows(count, 1)};
+void cpu_adamw(Backend *backend, const AdamW *op) {
+    if (op->step->record.skipped) return;
+    const AdamJob job = {op->weights, op->m, op->v, op->gradients, op->step->adam, split_rows(op->count, 1)};
     pool_run(as_cpu(backend)->pool, adam_task, &job, job.split.tasks);
+    for (int64_t i = 0; i < op->copy_count; i++) {
+        const NarrowCopy *copy = &op->copies[i];
+        const Tensor master = fp32_tensor(op->weights + copy->first, 1, copy->count),
+                     narrow = tensor_of(copy->data, 1, copy->count, (Cast){copy->format, NULL});
+        cpu_quantize(backend, &narrow, &master);
+    }
 }

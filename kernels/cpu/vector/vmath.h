@@ -2,13 +2,13 @@
 #pragma once
 
 #include "kernels/cpu/vector/simd.h"
-
-#define LN2 0.693147180559945309
+#include "kernels/numerics/gelu.h"
 
 // These functions are long chains of dependent operations, so they work on several vectors in lockstep:
 // the processor's window is too short to overlap one chain with the next by itself.
 enum { WAYS = 4 };
-#define EACH_WAY(w) UNROLLED for (int(w) = 0; (w) < ways; (w)++)
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares its argument
+#define EACH_WAY(w) UNROLLED for (int w = 0; w < ways; w++)
 
 // Adding this rounds a number to an integer n, and leaves n + 127 in the low bits of the sum.
 #define EXPONENT_SHIFTER (0x1.8p23f + F32_BIAS)
@@ -39,20 +39,19 @@ INLINE void vexp(vfloat *x, const int ways) {
     vexp_reduced(x, shifted, 1, ways);
 }
 
-// For a = |x|: bell = exp(-a^2 / 2), and ratio = Phi(-a) / bell as a polynomial in 1 / (1 + 0.35 a).
-// Going through the tail keeps GELU's relative accuracy for negative x, where 1 + erf cancels.
+// For a = |x|: bell = exp(-a^2 / 2), and ratio = Phi(-a) / bell.
 INLINE void vnormal_tail(vfloat *ratio, vfloat *bell, const vfloat *x, const int ways) {
-    static const float series[] = {0.0458325713f, -0.189131439f, 0.218319444f, 0.003314438f,
-                                   0.145430792f,  0.136425842f,  0.139808423f};
+    static const float series[] = NORMAL_TAIL_SERIES;
     vfloat t[WAYS], shifted[WAYS];
     // In base 2 the reduction needs no multiplication, and x^2 is rounded either way.
     EACH_WAY(w) bell[w] = vmax(vsplat(-F32_BIAS), x[w] * (float)(-0.5 / LN2) * x[w]);
     EACH_WAY(w) shifted[w] = bell[w] + EXPONENT_SHIFTER;
     EACH_WAY(w) bell[w] -= shifted[w] - EXPONENT_SHIFTER;
-    EACH_WAY(w) t[w] = 1 / vfma((vfloat)vmagnitude(x[w]), vsplat(0.35f), vsplat(1));
+    EACH_WAY(w) t[w] = 1 / vfma((vfloat)vmagnitude(x[w]), vsplat(NORMAL_TAIL_SLOPE), vsplat(1));
     vexp_reduced(bell, shifted, LN2, ways);
     EACH_WAY(w) ratio[w] = vsplat(series[0]);
-    UNROLLED for (int i = 1; i < 7; i++) EACH_WAY(w) ratio[w] = vfma(ratio[w], t[w], vsplat(series[i]));
+    UNROLLED for (int i = 1; i < NORMAL_TAIL_TERMS; i++) EACH_WAY(w) ratio[w] =
+        vfma(ratio[w], t[w], vsplat(series[i]));
     EACH_WAY(w) ratio[w] *= t[w];
 }
 
@@ -68,7 +67,7 @@ INLINE void vgelu_slope(vfloat *x, const int ways) {
     vfloat ratio[WAYS], bell[WAYS];
     vnormal_tail(ratio, bell, x, ways);
     EACH_WAY(w) {
-        const vfloat left = vfma((vfloat)vmagnitude(x[w]), vsplat(-0.398942280f), ratio[w]) * bell[w];
+        const vfloat left = vfma((vfloat)vmagnitude(x[w]), vsplat(-NORMAL_PEAK), ratio[w]) * bell[w];
         x[w] = vselect(x[w] < 0, left, 1 - left);
     }
 }

@@ -7,7 +7,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[1]
 PROGRAM = ROOT / os.environ.get("TRAIN_GPT", "train_gpt")
 RECIPES = ["fp32", "fp16", "fp16_scaler", "bf16", "fp8"]
 ODD_MODEL = "--layers 2 --width 36 --heads 3 --context 17 --batch 5"

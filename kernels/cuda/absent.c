@@ -1,0 +1,7 @@
+// Takes the place of the CUDA back end in a build without it.
+#include "kernels/backend.h"
+
+bool cuda_backend_open(Backend **backend, int index, Error *error) {
+    (void)backend, (void)index;
+    return BAD_INPUT(error, "--device cuda: this program was built without CUDA; `make CUDA=1` needs nvcc");
+}

@@ -1,0 +1,106 @@
+// What the files of the CUDA back end share. It is valid as C and as CUDA.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+#include <math.h> // before the C headers below, which would include it with C linkage
+#include <string.h>
+extern "C" {
+#endif
+
+#include "kernels/backend.h"
+
+enum { STAGING_SLOTS = 4, STAGING_BYTES = 4 << 20 };
+
+typedef struct {
+    char slots[STAGING_SLOTS][STAGING_BYTES]; // what `upload` has queued
+    StepRecord mailboxes[MAILBOXES];
+} Pinned;
+
+// Device memory for one operation at a time.
+typedef struct {
+    float *product, *staged_a, *staged_b; // of a matmul; matrix_floats each
+    int64_t matrix_floats;
+    void *partials; // of a reduction, or a value per row or token
+    void *blas_workspace;
+} Scratch;
+
+enum {
+    BLAS_WORKSPACE_BYTES = 32 << 20,
+    MAX_PARTIALS = 1024, // blocks of a reduction over a whole tensor
+    MAX_STRIPS = 128,    // of rows, in a reduction down the columns
+};
+
+typedef struct Blas Blas;
+
+typedef struct {
+    Backend base;
+    int multiprocessors;
+    int capability;   // 90 for sm_90
+    int shared_bytes; // the most that a block can have
+    cudaStream_t stream;
+    Blas *blas;
+
+    void *arena;
+    Scratch scratch;
+
+    Pinned *pinned;
+    cudaEvent_t slot_sent[STAGING_SLOTS], posted[MAILBOXES];
+    int next_slot;
+
+    bool warmed_up[REPLAY_KEYS];
+    cudaGraphExec_t graphs[REPLAY_KEYS];
+
+    // Operations return nothing. The first failure is kept, later work is dropped, and the next wait reports
+    // it.
+    Error failure;
+} Gpu;
+
+static inline Gpu *as_gpu(Backend *backend) { return (Gpu *)backend; }
+static inline bool gpu_healthy(const Gpu *gpu) { return gpu->failure.status == STATUS_DONE; }
+
+// Each returns whether the GPU is still healthy.
+bool gpu_fail(Gpu *, const char *what, const char *cause);
+bool gpu_check(Gpu *, cudaError_t, const char *what);
+bool gpu_report(const Gpu *, Error *);
+#define GPU_TRY(gpu, call) (gpu_healthy(gpu) && gpu_check(gpu, call, #call))
+#define GPU_DO(gpu, call) ((void)(gpu_healthy(gpu) && gpu_check(gpu, call, #call)))
+
+// memory.c
+bool gpu_open_transfers(Gpu *);
+void gpu_close_transfers(Gpu *);
+int64_t gpu_scratch_bytes(const Backend *, const Extents *);
+bool gpu_reserve(Backend *, void **arena, int64_t bytes, const Extents *, Error *);
+void gpu_free_arena(Gpu *);
+void gpu_upload(Backend *, void *to, const void *host, int64_t bytes);
+bool gpu_download(Backend *, void *host, const void *from, int64_t bytes, Error *);
+void gpu_zero(Backend *, void *memory, int64_t bytes);
+void gpu_post(Backend *, int mailbox, const StepRecord *from);
+bool gpu_collect(Backend *, int mailbox, StepRecord *host, Error *);
+
+// The operations of backend.h.
+void gpu_quantize(Backend *, const Tensor *out, const Tensor *in);
+void gpu_matmul(Backend *, const Matmul *);
+void gpu_column_sums(Backend *, float *sums, Cast product, const Tensor *in);
+void gpu_embed_forward(Backend *, float *out, const float *token_table, const float *position_table,
+                       const Embedding *);
+void gpu_embed_backward(Backend *, float *dtoken_table, float *dposition_table, const float *dout,
+                        const Embedding *);
+void gpu_layernorm_forward(Backend *, const LayerNorm *);
+void gpu_layernorm_backward(Backend *, const LayerNormGradients *, const LayerNorm *);
+void gpu_qk_norm_forward(Backend *, const Tensor *out, const Tensor *qkv, int64_t heads);
+void gpu_qk_norm_backward(Backend *, const Tensor *dqkv, const Tensor *dout, const Tensor *qkv,
+                          int64_t heads);
+void gpu_attention_forward(Backend *, const Attention *);
+void gpu_attention_backward(Backend *, const Tensor *dqkv, Cast dscores, const Tensor *dout,
+                            const Attention *);
+void gpu_cross_entropy(Backend *, const CrossEntropy *);
+void gpu_inject_overflow(Backend *, float *gradient, const int32_t *wanted);
+void gpu_gradient_stats(Backend *, GradientStats *, const float *gradients, int64_t count);
+void gpu_finish_step(Backend *, const StepBlock *, const StepRules *);
+void gpu_adamw(Backend *, const AdamW *);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,71 @@
+// Launching a kernel, finding one's place in it, and reductions in a fixed order.
+#pragma once
+
+#include "kernels/cuda/hardware.cuh"
+
+enum { WARP = 32, BLOCK = 256, BLOCK_WARPS = BLOCK / WARP };
+constexpr unsigned ALL_LANES = 0xFFFFFFFFu;
+
+struct Grid {
+    dim3 blocks;
+    int threads = BLOCK, shared_bytes = 0;
+};
+
+// Keeps the arguments out of the deduction, so that they convert to the kernel's own types.
+template <typename T> struct Exactly { using Type = T; };
+
+template <typename... Parameters>
+static void launch_named(Gpu *gpu, const char *name, void (*kernel)(Parameters...), Grid grid,
+                         typename Exactly<Parameters>::Type... arguments) {
+    if (!gpu_healthy(gpu)) return;
+    gpu_check(gpu,
+              launch_kernel<Parameters...>(kernel, grid.blocks, dim3(grid.threads), grid.shared_bytes,
+                                           gpu->stream, arguments...),
+              name);
+}
+#define LAUNCH(gpu, ...) launch_named(gpu, __func__, __VA_ARGS__)
+
+// For a kernel that strides over its items: a few waves of blocks, so that none is left with a long tail.
+static inline Grid grid_for(const Gpu *gpu, int64_t items, int64_t per_block = BLOCK) {
+    return {dim3((unsigned)min_i64(ceil_div(items, per_block), 32 * (int64_t)gpu->multiprocessors))};
+}
+
+// For a reduction with a partial result per block. It depends on the size alone, as the sum's order must.
+static inline Grid grid_of_partials(int64_t items, int64_t per_block) {
+    return {dim3((unsigned)min_i64(ceil_div(items, per_block), MAX_PARTIALS))};
+}
+
+DEVICE int lane() { return (int)threadIdx.x % WARP; }
+DEVICE int warp() { return (int)threadIdx.x / WARP; }
+
+// The grid as groups of GROUP threads: this thread's group, and how many there are.
+template <int GROUP = 1> DEVICE int64_t grid_index() {
+    return ((int64_t)blockIdx.x * BLOCK + threadIdx.x) / GROUP;
+}
+template <int GROUP = 1> DEVICE int64_t grid_size() { return (int64_t)gridDim.x * (BLOCK / GROUP); }
+
+struct Sum {
+    template <typename T> MEMBER T operator()(T a, T b) const { return a + b; }
+};
+
+struct Max {
+    MEMBER float operator()(float a, float b) const { return fmaxf(a, b); }
+    MEMBER uint32_t operator()(uint32_t a, uint32_t b) const { return a > b ? a : b; }
+};
+
+// Over each group of GROUP neighbouring threads, which all get the result. A group is a part of a warp, which
+// must all call, or else the whole block.
+template <int GROUP, typename T, typename Combine> DEVICE T reduce(T value, Combine combine) {
+    UNROLLED for (int distance = (GROUP < WARP ? GROUP : WARP) / 2; distance > 0; distance /= 2) {
+        value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    }
+    if constexpr (GROUP > WARP) {
+        __shared__ T of_warp[GROUP / WARP];
+        __syncthreads(); // the previous reduction has been read
+        if (lane() == 0) of_warp[warp()] = value;
+        __syncthreads();
+        value = of_warp[0];
+        UNROLLED for (int w = 1; w < GROUP / WARP; w++) value = combine(value, of_warp[w]);
+    }
+    return value;
+}

@@ -1,0 +1,103 @@
+// All that only nvcc can compile: the launch, dynamic shared memory and inline PTX.
+// The simulator defines this guard, and a host twin of each function, in test/cuda/simulator/twins.h.
+#ifndef AMPC_HARDWARE
+#define AMPC_HARDWARE
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include "kernels/cuda/gpu.h"
+
+#define DEVICE static __device__ __forceinline__
+#define MEMBER __device__ __forceinline__
+#define KERNEL(threads) static __global__ __launch_bounds__(threads) void
+#define UNROLLED _Pragma("unroll")
+
+template <typename... Parameters>
+static cudaError_t launch_kernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes,
+                                 cudaStream_t stream, Parameters... arguments) {
+    if (shared_bytes > 48 << 10) {
+        const cudaError_t status =
+            cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+        if (status != cudaSuccess) return status;
+    }
+    void *addresses[] = {&arguments...};
+    return cudaLaunchKernel((const void *)kernel, grid, block, addresses, shared_bytes, stream);
+}
+
+DEVICE void *dynamic_shared() {
+    extern __shared__ uint4 memory[];
+    return memory;
+}
+
+DEVICE uint32_t shared_address(const void *pointer) { return (uint32_t)__cvta_generic_to_shared(pointer); }
+
+// Starts a copy of 4 or 16 bytes from global to shared memory. If not `valid`, it reads nothing and writes
+// zeros.
+template <int BYTES> DEVICE void copy_async(void *shared, const void *global, bool valid) {
+#if __CUDA_ARCH__ >= 800
+    const size_t from = __cvta_generic_to_global(global);
+    if constexpr (BYTES == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(from),
+                     "r"(valid ? 16 : 0)
+                     : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(shared)), "l"(from),
+                     "r"(valid ? 4 : 0)
+                     : "memory");
+#else
+    if constexpr (BYTES == 16)
+        *(uint4 *)shared = valid ? *(const uint4 *)global : uint4{};
+    else
+        *(uint32_t *)shared = valid ? *(const uint32_t *)global : 0;
+#endif
+}
+
+// Waits for this thread's own copies. Other threads see them after a barrier.
+DEVICE void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// Four 8x8 tiles of 16-bit values. Lanes 8j to 8j+7 give the rows of tile j. Register j gets that tile's row
+// lane / 4 at columns 2 (lane % 4) and the next, or if TRANSPOSED, that column at those rows.
+template <bool TRANSPOSED> DEVICE void load_tiles(uint32_t (&r)[4], const void *row) {
+    if constexpr (TRANSPOSED)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                     : "r"(shared_address(row))
+                     : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                     : "r"(shared_address(row))
+                     : "memory");
+}
+
+// c[16, 8] += a[16, 16] . b[16, 8], in the fragments of PTX's mma.m16n8k16.
+template <Format F> DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+#define MMA(type)                                                                                            \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                              \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                           \
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                            \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (F == FORMAT_FP16)
+        MMA("f16");
+    else
+        MMA("bf16");
+#undef MMA
+#else // sm_75 sums 8 at a time, and has no bf16
+    if constexpr (F != FORMAT_FP16) __trap();
+    UNROLLED for (int half = 0; half < 2; half++) {
+        asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+                     "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                     : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+    }
+#endif
+}
+
+#endif

@@ -1,0 +1,34 @@
+// The kernels on either side of the library's product.
+#pragma once
+
+#include "kernels/cuda/blas.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// Copies an operand of `outer` x `depth` into a [padded_outer, padded_depth(depth)] matrix of `format`, which
+// must hold its values exactly. The padding is zero.
+void gpu_stage_operand(Gpu *, void *to, Format format, int64_t padded_outer, const BlasOperand *,
+                       int64_t outer, int64_t depth);
+
+// Rows `first` to `first + rows - 1` of a matmul's product.
+typedef struct {
+    const void *data;
+    int64_t first, rows, stride;
+    Format format;
+    bool finished;                  // it has its scales, its bias and its rounding already
+    const float *a_scale, *b_scale; // otherwise, the scales that it still lacks, or NULL
+} ProductSlice;
+
+// Finishes the slice, and applies the matmul's epilogue but not its norm. With `count_only` it writes
+// nothing.
+void gpu_matmul_epilogue(Gpu *, const Matmul *, const ProductSlice *, bool count_only);
+
+// norm->input = residual + branch, and then the norm's forward pass.
+void gpu_residual_layernorm(Gpu *, const LayerNorm *, float *sum, const float *residual,
+                            const Tensor *branch);
+
+#ifdef __cplusplus
+}
+#endif

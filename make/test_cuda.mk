@@ -1,0 +1,61 @@
+# The CUDA back end's tests: compiled and simulated without a GPU, or run on one.
+.PHONY: test-cuda test-cuda-compiles run-simulated-tests test-mutations gpu-test-programs gpu-check offline-libraries
+
+OPERATION_TESTS := $(filter-out test_numerics,$(notdir $(KERNEL_TESTS)))
+
+# The same sources, for a C++ compiler and the simulator.
+SIMULATOR_FLAGS = -std=c++17 -I. $(CUDA_INCLUDE) -ffp-contract=off -fno-math-errno -fno-strict-aliasing \
+                  -Wall -Wextra $(if $(WERROR),-Werror)
+AS_KERNEL := -x c++ -include test/cuda/simulator/twins.h
+SIMULATED_OBJECTS := $(CUDA_KERNELS:%=$(BUILD)/simulated/%.o) $(CUDA_HOST_OBJECTS) \
+                     $(patsubst %,$(BUILD)/simulated/%.o,$(wildcard test/cuda/simulator/*.cpp))
+SIMULATOR_LIBS = $(CUBLAS_LIBS) -lboost_context -lstdc++
+
+$(BUILD)/simulated/%.o: % $(BUILD)/flags
+	@mkdir -p $(@D)
+	@$(CXX) $(SIMULATOR_FLAGS) $(CFLAGS) $(if $(filter %.cu,$<),$(AS_KERNEL)) -MMD -MP -c $< -o $@
+
+SIMULATED_TESTS := $(OPERATION_TESTS:%=$(BUILD)/simulated/%)
+$(SIMULATED_TESTS): $(BUILD)/simulated/%: $(BUILD)/test/kernels/%.o $(BUILD)/test/kernels/rig.o \
+                    $(BUILD)/test/cuda/simulated_backends.o $(SIMULATED_OBJECTS)
+	@$(LINK) $^ -lcmocka -lm $(SIMULATOR_LIBS) -o $@
+
+$(BUILD)/simulated/train_gpt: $(BUILD)/train_gpt.o $(HOST_OBJECTS) $(CPU_OBJECTS) $(SIMULATED_OBJECTS)
+	@$(LINK) $^ $(HOST_LIBS) $(SIMULATOR_LIBS) $(LDLIBS) -o $@
+
+GPU_TESTS := $(OPERATION_TESTS:%=$(BUILD)/gpu/%)
+$(GPU_TESTS): $(BUILD)/gpu/%: $(BUILD)/test/kernels/%.o $(BUILD)/test/kernels/rig.o \
+              $(BUILD)/test/cuda/real_backend.o $(CUDA_OBJECTS)
+	@mkdir -p $(@D)
+	@$(LINK) $^ -lcmocka -lm $(CUDA_LIBS) -o $@
+
+run-simulated-tests: $(SIMULATED_TESTS:=.run) $(BUILD)/simulated/train_gpt
+	@TRAIN_GPT=$(BUILD)/simulated/train_gpt $(PYTHON) -m pytest -q test/cuda/test_device.py \
+	    test/cuda/test_simulated.py $(PYTEST_PARALLEL)
+
+test-cuda: ## the CUDA back end without a GPU: nvcc's build, and the simulator under the sanitizers
+	@scripts/setup.sh build plot test simulator
+	@$(MAKE) test-cuda-compiles
+	@$(MAKE) BUILD=build/sanitize CFLAGS='$(SANITIZE)' CUDA=0 run-simulated-tests
+
+# With WERROR, a register spill is an error.
+test-cuda-compiles:
+	@$(MAKE) BUILD=build/cuda CUDA=1 WERROR=1 CFLAGS=-O1 build/cuda/train_gpt
+	@TRAIN_GPT=build/cuda/train_gpt $(PYTHON) -m pytest -q test/cuda/test_without_driver.py
+
+test-mutations: ## break each barrier, some strides and some scales, and expect the simulator to notice (minutes)
+	@scripts/setup.sh build plot test simulator
+	$(PYTHON) test/cuda/mutations.py
+
+gpu-test-programs: $(GPU_TESTS) $(BUILD)/train_gpt
+
+gpu-check: ## everything that needs a real GPU, offline and within 8 minutes, into one report
+	@python3 scripts/gpu_check.py $(if $(DATA),--data "$$DATA") $(GPU_CHECK_FLAGS)
+
+# A machine without a network may lack these libraries. The build prefers this folder wherever it exists.
+OFFLINE_LIBRARIES := cjson cmocka crypto
+offline-libraries: ## copy this machine's cJSON, cmocka and libcrypto into .offline/, to carry to another
+	@scripts/setup.sh build test
+	mkdir -p .offline/include .offline/lib
+	cp -r /usr/include/cjson /usr/include/cmocka*.h /usr/include/openssl /usr/include/$(MACHINE)/openssl .offline/include
+	cp -P $(OFFLINE_LIBRARIES:%=/usr/lib/$(MACHINE)/lib%.so*) .offline/lib

@@ -1,0 +1,18 @@
+// The recipes of a command that takes several.
+#pragma once
+
+#include "src/recipe.h"
+#include "src/settings.h"
+
+#define BASELINE "fp32"
+
+enum { MAX_ITEMS = 32 };
+
+typedef struct {
+    const Recipe *items[MAX_ITEMS];
+    int count;
+    bool any_scaler;
+} RecipeList;
+
+// From --recipes, or from --recipe, which stands for the baseline and that one.
+bool recipe_list_parse(RecipeList *, Settings *, Error *);

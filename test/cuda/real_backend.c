@@ -1,0 +1,13 @@
+// The CUDA back end on this machine's GPU. Without one, the test fails.
+#include <stdlib.h>
+
+#include "test/kernels/rig.h"
+
+bool test_backend_open(int index, Backend **opened, const char **name) {
+    if (index > 0) return false;
+    *name = "cuda";
+    Error error;
+    if (cuda_backend_open(opened, 0, &error)) return true;
+    puts(error.message);
+    exit(1);
+}

@@ -1,0 +1,223 @@
+// cuBLASLt's product, as its documentation defines it, and its refusals.
+// The descriptors are the real library's, which need no GPU and check each attribute's size themselves.
+#include <cublasLt.h>
+#include <vector>
+
+#include "kernels/numerics/format.h"
+#include "test/cuda/simulator/simulator.h"
+
+namespace {
+
+template <typename T, typename Object, typename Attribute>
+T read(cublasStatus_t (*getter)(Object, Attribute, void *, size_t, size_t *), Object object,
+       Attribute attribute) {
+    T value{};
+    size_t written = 0;
+    if (getter(object, attribute, &value, sizeof value, &written) != CUBLAS_STATUS_SUCCESS)
+        simulator::fault("cuBLASLt refuses to read an attribute");
+    return value;
+}
+
+Format format_of(int32_t type) {
+    switch (type) {
+    case CUDA_R_32F: return FORMAT_FP32;
+    case CUDA_R_16F: return FORMAT_FP16;
+    case CUDA_R_16BF: return FORMAT_BF16;
+    case CUDA_R_8F_E4M3: return FORMAT_E4M3;
+    case CUDA_R_8F_E5M2: return FORMAT_E5M2;
+    default: simulator::fault("a data type that the stand-in for cuBLASLt lacks");
+    }
+}
+
+// Column-major.
+struct Layout {
+    Format format;
+    int64_t rows, cols, ld;
+
+    explicit Layout(cublasLtMatrixLayout_t l)
+        : format(format_of(read<int32_t>(cublasLtMatrixLayoutGetAttribute, l, CUBLASLT_MATRIX_LAYOUT_TYPE))),
+          rows(read<int64_t>(cublasLtMatrixLayoutGetAttribute, l, CUBLASLT_MATRIX_LAYOUT_ROWS)),
+          cols(read<int64_t>(cublasLtMatrixLayoutGetAttribute, l, CUBLASLT_MATRIX_LAYOUT_COLS)),
+          ld(read<int64_t>(cublasLtMatrixLayoutGetAttribute, l, CUBLASLT_MATRIX_LAYOUT_LD)) {}
+
+    bool is_fp8() const { return format_bytes(format) == 1; }
+    bool holds(const void *data, uint64_t alignment) const {
+        return (uintptr_t)data % alignment == 0 &&
+               simulator::is_device_memory(data, ((cols - 1) * ld + rows) * format_bytes(format));
+    }
+};
+
+struct Problem {
+    Layout a, b, c, d;
+    bool a_transposed, b_transposed;
+    int32_t compute, scale_type, bias_type;
+    uint32_t epilogue;
+    const void *bias;
+    const float *a_scale, *b_scale;
+    int64_t m, n, k;
+
+    Problem(cublasLtMatmulDesc_t op, cublasLtMatrixLayout_t A, cublasLtMatrixLayout_t B,
+            cublasLtMatrixLayout_t C, cublasLtMatrixLayout_t D)
+        : a(A), b(B), c(C), d(D) {
+        const auto get = cublasLtMatmulDescGetAttribute;
+        a_transposed = read<int32_t>(get, op, CUBLASLT_MATMUL_DESC_TRANSA) == CUBLAS_OP_T;
+        b_transposed = read<int32_t>(get, op, CUBLASLT_MATMUL_DESC_TRANSB) == CUBLAS_OP_T;
+        compute = read<int32_t>(get, op, CUBLASLT_MATMUL_DESC_COMPUTE_TYPE);
+        scale_type = read<int32_t>(get, op, CUBLASLT_MATMUL_DESC_SCALE_TYPE);
+        bias_type = read<int32_t>(get, op, CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE);
+        epilogue = read<uint32_t>(get, op, CUBLASLT_MATMUL_DESC_EPILOGUE);
+        bias = read<const void *>(get, op, CUBLASLT_MATMUL_DESC_BIAS_POINTER);
+        a_scale = (const float *)read<const void *>(get, op, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER);
+        b_scale = (const float *)read<const void *>(get, op, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER);
+        m = d.rows, n = d.cols, k = a_transposed ? a.rows : a.cols;
+    }
+
+    Format bias_format() const { return a.is_fp8() && d.format != FORMAT_FP16 ? FORMAT_BF16 : d.format; }
+
+    bool consistent() const {
+        for (const Layout *l : {&a, &b, &c, &d})
+            if (l->ld < l->rows) return false;
+        return (a_transposed ? a.cols : a.rows) == m && (b_transposed ? b.rows : b.cols) == n &&
+               (b_transposed ? b.cols : b.rows) == k && c.rows == m && c.cols == n &&
+               (epilogue == CUBLASLT_EPILOGUE_BIAS) == (bias != nullptr);
+    }
+
+    bool fp8_supported() const {
+        const int64_t out_bytes = format_bytes(d.format);
+        return simulator::setting("SIMULATED_SM", 90) >= 89 && b.is_fp8() && a_transposed && !b_transposed &&
+               (a.format == FORMAT_E4M3 || b.format == FORMAT_E4M3) && compute == CUBLAS_COMPUTE_32F &&
+               (k | a.ld | b.ld | m * out_bytes | c.ld * out_bytes | d.ld * out_bytes) % 16 == 0 &&
+               ((uintptr_t)a_scale | (uintptr_t)b_scale | (uintptr_t)bias) % 16 == 0;
+    }
+
+    bool supported() const {
+        if (scale_type != CUDA_R_32F || c.format != d.format || d.is_fp8()) return false;
+        if (bias && bias_type >= 0 && format_of(bias_type) != bias_format()) return false;
+        if (a.is_fp8()) return fp8_supported();
+        if (a.format != b.format || a_scale || b_scale) return false;
+        if (a.format == FORMAT_FP32) return d.format == FORMAT_FP32;
+        return compute == CUBLAS_COMPUTE_32F && (d.format == a.format || d.format == FORMAT_FP32) &&
+               (a.format != FORMAT_BF16 || simulator::setting("SIMULATED_SM", 90) >= 80);
+    }
+
+    // As [outer, k]. Any compute type but the pedantic one is taken to allow tf32.
+    std::vector<float> values(const Layout &l, const void *data, bool k_along_column, int64_t outer) const {
+        const bool tf32 = l.format == FORMAT_FP32 && compute != CUBLAS_COMPUTE_32F_PEDANTIC;
+        std::vector<float> all(outer * k);
+        for (int64_t i = 0; i < outer; i++) {
+            for (int64_t j = 0; j < k; j++) {
+                const float value = format_load(l.format, data, k_along_column ? i * l.ld + j : j * l.ld + i);
+                all[i * k + j] = tf32 ? format_round(FORMAT_TF32, value, false) : value;
+            }
+        }
+        return all;
+    }
+
+    void multiply(float alpha, const void *A, const void *B, float beta, const void *C, void *D,
+                  int64_t depth) const {
+        const std::vector<float> left = values(a, A, a_transposed, m), right = values(b, B, !b_transposed, n);
+        for (int64_t col = 0; col < n; col++) {
+            for (int64_t row = 0; row < m; row++) {
+                double sum = 0;
+                for (int64_t j = 0; j < depth; j++) sum += (double)left[row * k + j] * right[col * k + j];
+                float value = (float)(sum * alpha * (a_scale ? *a_scale : 1) * (b_scale ? *b_scale : 1));
+                if (bias) value += format_load(bias_format(), bias, row);
+                if (beta != 0) value += beta * format_load(c.format, C, col * c.ld + row);
+                if (d.format == FORMAT_FP32)
+                    ((float *)D)[col * d.ld + row] = value;
+                else
+                    format_store_code(d.format, D, col * d.ld + row, format_encode(d.format, value, false));
+            }
+        }
+    }
+};
+
+// The words of an algorithm. One may rely on all the alignment that the preferences promised.
+enum { ID, SPLITS, WORKSPACE, ALIGNMENTS };
+
+} // namespace
+
+#define MAY_FAIL_BLAS()                                                                                      \
+    if (simulator::call_fails(__func__)) return CUBLAS_STATUS_EXECUTION_FAILED
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t *lightHandle) {
+    MAY_FAIL_BLAS();
+    *lightHandle = (cublasLtHandle_t) new char;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t lightHandle) {
+    delete (char *)lightHandle;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+// Its first choice is the algorithm that is known to go wrong when its splits do not divide k.
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*lightHandle*/,
+                                              cublasLtMatmulDesc_t operationDesc,
+                                              cublasLtMatrixLayout_t Adesc, cublasLtMatrixLayout_t Bdesc,
+                                              cublasLtMatrixLayout_t Cdesc, cublasLtMatrixLayout_t Ddesc,
+                                              cublasLtMatmulPreference_t preference, int requestedAlgoCount,
+                                              cublasLtMatmulHeuristicResult_t heuristicResultsArray[],
+                                              int *returnAlgoCount) {
+    MAY_FAIL_BLAS();
+    if (simulator::capturing()) simulator::fault("an algorithm is chosen during a capture");
+    const auto get = cublasLtMatmulPreferenceGetAttribute;
+    if (read<uint32_t>(get, preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK) &
+        ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE)
+        simulator::fault("the preferences allow partial sums in the output's type");
+    const Problem problem(operationDesc, Adesc, Bdesc, Cdesc, Ddesc);
+    if (!problem.consistent()) return CUBLAS_STATUS_INVALID_VALUE;
+    if (!problem.supported()) return CUBLAS_STATUS_NOT_SUPPORTED;
+
+    cublasLtMatmulHeuristicResult_t result = {};
+    result.algo.data[WORKSPACE] = read<uint64_t>(get, preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES);
+    uint64_t *alignment = &result.algo.data[ALIGNMENTS];
+    for (const auto attribute :
+         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+          CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+        *alignment = read<uint32_t>(get, preference, attribute);
+        if (*alignment++ < 16 && problem.a.is_fp8()) return CUBLAS_STATUS_NOT_SUPPORTED;
+    }
+    *returnAlgoCount = requestedAlgoCount < 2 ? requestedAlgoCount : 2;
+    for (int i = 0; i < *returnAlgoCount; i++) {
+        result.algo.data[ID] = i == 0 ? 66 : 1;
+        result.algo.data[SPLITS] = i == 0 ? 3 : 1;
+        heuristicResultsArray[i] = result;
+    }
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t *algo,
+                                                    cublasLtMatmulAlgoConfigAttributes_t attr, void *buf,
+                                                    size_t sizeInBytes, size_t *sizeWritten) {
+    MAY_FAIL_BLAS();
+    if (sizeInBytes != sizeof(int32_t) ||
+        (attr != CUBLASLT_ALGO_CONFIG_ID && attr != CUBLASLT_ALGO_CONFIG_SPLITK_NUM))
+        return CUBLAS_STATUS_INVALID_VALUE;
+    *(int32_t *)buf = (int32_t)algo->data[attr == CUBLASLT_ALGO_CONFIG_ID ? ID : SPLITS];
+    *sizeWritten = sizeInBytes;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDesc_t computeDesc,
+                              const void *alpha, const void *A, cublasLtMatrixLayout_t Adesc, const void *B,
+                              cublasLtMatrixLayout_t Bdesc, const void *beta, const void *C,
+                              cublasLtMatrixLayout_t Cdesc, void *D, cublasLtMatrixLayout_t Ddesc,
+                              const cublasLtMatmulAlgo_t *algo, void *workspace, size_t workspaceSizeInBytes,
+                              cudaStream_t stream) {
+    MAY_FAIL_BLAS();
+    const Problem p(computeDesc, Adesc, Bdesc, Cdesc, Ddesc);
+    if (!p.consistent() || (C == D && p.c.ld != p.d.ld)) return CUBLAS_STATUS_INVALID_VALUE;
+    if (!p.supported()) return CUBLAS_STATUS_NOT_SUPPORTED;
+    const uint64_t *alignment = &algo->data[ALIGNMENTS];
+    if (!p.a.holds(A, alignment[0]) || !p.b.holds(B, alignment[1]) || !p.c.holds(C, alignment[2]) ||
+        !p.d.holds(D, alignment[3]) || workspaceSizeInBytes < algo->data[WORKSPACE] ||
+        (uintptr_t)workspace % 256 || !simulator::is_device_memory(workspace, workspaceSizeInBytes))
+        return CUBLAS_STATUS_INVALID_VALUE;
+    if (p.a.is_fp8() && simulator::call_fails("cublasLtMatmul_on_fp8")) return CUBLAS_STATUS_EXECUTION_FAILED;
+
+    const float host_alpha = *(const float *)alpha, host_beta = *(const float *)beta;
+    const int64_t depth = p.k - p.k % (int64_t)algo->data[SPLITS];
+    simulator::enqueue(stream, [=] { p.multiply(host_alpha, A, B, host_beta, C, D, depth); });
+    return CUBLAS_STATUS_SUCCESS;
+}

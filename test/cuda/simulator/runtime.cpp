@@ -1,0 +1,166 @@
+// The CUDA runtime's devices, memory and launches.
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <string>
+#include <sys/mman.h>
+
+#include "test/cuda/simulator/simulator.h"
+
+namespace {
+
+using Ranges = std::map<const char *, size_t>;
+Ranges device_memory, pinned_memory;
+constexpr size_t TOTAL_MEMORY = size_t{4} << 30, FENCE = 1 << 16;
+
+bool inside(const Ranges &ranges, const void *pointer, size_t bytes) {
+    auto range = ranges.upper_bound((const char *)pointer);
+    return range-- != ranges.begin() && (const char *)pointer + bytes <= range->first + range->second;
+}
+
+int capability() { return (int)simulator::setting("SIMULATED_SM", 90); }
+
+size_t shared_memory_limit() {
+    const int sm = capability();
+    return size_t{1024} * (sm < 80 ? 64 : sm == 80 ? 163 : sm < 90 ? 99 : 227);
+}
+
+struct Calls {
+    std::map<std::string, int64_t> by_name;
+    int64_t total = 0;
+    ~Calls() {
+        if (!simulator::setting("SIMULATED_REPORT", 0)) return;
+        for (const auto &[name, count] : by_name)
+            fprintf(stderr, "simulator: %s %ld\n", name.c_str(), (long)count);
+    }
+} calls;
+
+} // namespace
+
+namespace simulator {
+
+int64_t setting(const char *name, int64_t fallback) {
+    const char *text = getenv(name);
+    return text ? strtoll(text, nullptr, 10) : fallback;
+}
+
+void fault(const char *what) {
+    fprintf(stderr, "simulator: %s (block %u, thread %u)\n", what, block_index.x, thread_index.x);
+    abort();
+}
+
+bool call_fails(const char *name) {
+    calls.by_name[name]++;
+    return ++calls.total == setting("SIMULATED_FAILURE", 0);
+}
+
+bool is_device_memory(const void *pointer, size_t bytes) { return inside(device_memory, pointer, bytes); }
+
+void set_device_memory_access(bool allowed) {
+    if (!allowed && setting("SIMULATED_UNGUARDED", 0)) return;
+    for (const auto &[start, bytes] : device_memory)
+        mprotect((void *)start, bytes, allowed ? PROT_READ | PROT_WRITE : PROT_NONE);
+}
+
+cudaError_t launch(cudaStream_t stream, dim3 grid, dim3 block, int shared_bytes,
+                   const std::function<void()> &thread) {
+    if (call_fails("cudaLaunchKernel")) return cudaErrorLaunchFailure;
+    if (grid.x < 1 || grid.y < 1 || grid.y > 65535 || grid.z != 1 || block.x < 1 || block.x > 1024 ||
+        block.y * block.z != 1 || (size_t)shared_bytes > shared_memory_limit())
+        return cudaErrorInvalidConfiguration;
+    return enqueue(stream, [=] { run_grid(grid, block, shared_bytes, thread); });
+}
+
+} // namespace simulator
+
+const char *cudaGetErrorString(cudaError_t error) {
+    static char text[48];
+    snprintf(text, sizeof text, "simulated CUDA error %d", error);
+    return text;
+}
+
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+cudaError_t cudaDriverGetVersion(int *driverVersion) {
+    *driverVersion = CUDART_VERSION;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int *count) {
+    MAY_FAIL();
+    *count = (int)simulator::setting("SIMULATED_GPUS", 1);
+    return *count ? cudaSuccess : cudaErrorNoDevice;
+}
+
+cudaError_t cudaSetDevice(int device) {
+    MAY_FAIL();
+    return device < simulator::setting("SIMULATED_GPUS", 1) ? cudaSuccess : cudaErrorInvalidDevice;
+}
+
+// With one multiprocessor, even small tensors make the kernels stride over their grids.
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *prop, int device) {
+    MAY_FAIL();
+    *prop = {};
+    snprintf(prop->name, sizeof prop->name, "simulated GPU %d", device);
+    prop->major = capability() / 10;
+    prop->minor = capability() % 10;
+    prop->multiProcessorCount = 1;
+    prop->sharedMemPerBlockOptin = shared_memory_limit();
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
+    MAY_FAIL();
+    *free = *total = TOTAL_MEMORY;
+    return cudaSuccess;
+}
+
+// It starts as NaN, between two fences that fault.
+cudaError_t cudaMalloc(void **devPtr, size_t size) {
+    MAY_FAIL();
+    if (size > (size_t)simulator::setting("SIMULATED_MEMORY", TOTAL_MEMORY)) return cudaErrorMemoryAllocation;
+    void *mapping = mmap(nullptr, size + 2 * FENCE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED) return cudaErrorMemoryAllocation;
+    char *start = (char *)mapping + FENCE;
+    device_memory[start] = size;
+    simulator::set_device_memory_access(true);
+    memset(*devPtr = start, 0xFF, size);
+    simulator::set_device_memory_access(false);
+    return cudaSuccess;
+}
+
+cudaError_t cudaFree(void *devPtr) {
+    simulator::synchronize_device();
+    munmap((char *)devPtr - FENCE, device_memory.at((char *)devPtr) + 2 * FENCE);
+    device_memory.erase((char *)devPtr);
+    return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned /*flags*/) {
+    MAY_FAIL();
+    pinned_memory[(char *)(*pHost = malloc(size))] = size;
+    return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void *ptr) {
+    simulator::synchronize_device();
+    pinned_memory.erase((char *)ptr);
+    free(ptr);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t stream) {
+    MAY_FAIL();
+    if (!inside(device_memory, devPtr, count)) return cudaErrorInvalidValue;
+    return simulator::enqueue(stream, [=] { memset(devPtr, value, count); });
+}
+
+// Stricter than the runtime, which would stage an upload from pageable memory and so make the host wait.
+cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+    MAY_FAIL();
+    const bool valid = inside(kind == cudaMemcpyHostToDevice ? pinned_memory : device_memory, src, count) &&
+                       inside(device_memory, dst, count) == (kind != cudaMemcpyDeviceToHost);
+    return valid ? simulator::enqueue(stream, [=] { memcpy(dst, src, count); }) : cudaErrorInvalidValue;
+}

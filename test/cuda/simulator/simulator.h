@@ -1,0 +1,60 @@
+// A GPU on the CPU, for tests: it runs the real kernel sources, and stands in for the runtime and cuBLASLt.
+// It shows wrong indices, missing barriers and waits, and calls that the libraries refuse. It cannot show
+// races between blocks, speed, or what the libraries really do.
+//
+// The environment describes the machine:
+//   SIMULATED_SM       compute capability [90]
+//   SIMULATED_GPUS     how many [1]
+//   SIMULATED_MEMORY   bytes that cudaMalloc can give [all that it reports]
+//   SIMULATED_REVERSE  1 runs blocks, warps, lanes and streams in the opposite order [0]
+//   SIMULATED_FAILURE  the number of the runtime or cuBLASLt call that fails, from 1 [none]
+//   SIMULATED_UNGUARDED 1 lets the host touch device memory, which makes waits much cheaper [0]
+//   SIMULATED_REPORT   1 prints how often each call was made, at exit [0]
+#pragma once
+
+#include <cstdint>
+#include <cuda_runtime_api.h>
+#include <functional>
+
+namespace simulator {
+
+int64_t setting(const char *name, int64_t fallback);
+[[noreturn]] void fault(const char *what);
+
+// runtime.cpp
+// Counts a call, and says whether it is the one that fails.
+bool call_fails(const char *name);
+cudaError_t launch(cudaStream_t, dim3 grid, dim3 block, int shared_bytes,
+                   const std::function<void()> &thread);
+bool is_device_memory(const void *pointer, size_t bytes);
+
+// streams.cpp
+// Work runs as late as it can: only when the host waits for something that depends on it.
+cudaError_t enqueue(cudaStream_t, std::function<void()> work);
+void synchronize_device();
+bool capturing();
+// Outside of queued work, the host faults on device memory.
+void set_device_memory_access(bool allowed);
+
+// threads.cpp
+void run_grid(dim3 grid, dim3 block, int shared_bytes, const std::function<void()> &thread);
+
+struct alignas(16) Offer {
+    unsigned char bytes[48];
+};
+
+// For the thread that is running.
+extern uint3 thread_index, block_index;
+extern dim3 grid_dimensions;
+void block_barrier();
+// Waits until the whole warp has made the same `kind` of call, and returns the 32 lanes' offers.
+const Offer *warp_exchange(int kind, const void *offer, size_t bytes);
+void *dynamic_shared();
+void start_copy(void *to, const void *from, size_t bytes);
+void finish_copies();
+
+} // namespace simulator
+
+// Opens a function of the runtime.
+#define MAY_FAIL()                                                                                           \
+    if (simulator::call_fails(__func__)) return cudaErrorLaunchFailure

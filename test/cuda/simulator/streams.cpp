@@ -1,0 +1,194 @@
+// Streams, events and graphs, as one graph of dependencies that is run lazily.
+#include <deque>
+#include <set>
+#include <vector>
+
+#include "test/cuda/simulator/simulator.h"
+
+namespace {
+
+struct Node {
+    std::function<void()> work;
+    Node *after[2] = {};
+    CUgraph_st *graph = nullptr; // that it was captured into
+    bool done = false;
+};
+
+} // namespace
+
+struct CUgraph_st {
+    std::vector<Node *> nodes;
+    Node *last = nullptr;
+    bool spoiled = false;
+};
+
+struct CUgraphExec_st {
+    CUgraph_st graph;
+};
+
+struct CUstream_st {
+    Node *last = nullptr;
+    Node *last_captured = nullptr; // set while it is part of the capture
+};
+
+struct CUevent_st {
+    Node *node = nullptr;
+};
+
+namespace {
+
+std::deque<Node> nodes;
+std::set<cudaStream_t> streams;
+CUgraph_st *capture;
+
+Node *append(cudaStream_t stream, std::function<void()> work, Node *also_after = nullptr) {
+    if (!streams.count(stream)) simulator::fault("work for the default stream, or for one that is destroyed");
+    Node *&last = stream->last_captured ? stream->last_captured : stream->last;
+    last = &nodes.emplace_back(
+        Node{std::move(work), {last, also_after}, stream->last_captured ? capture : nullptr});
+    if (last->graph) capture->nodes.push_back(last);
+    return last;
+}
+
+// The node, after all that it depends on. With `dry` it only marks them.
+void run(Node *target, bool dry = false) {
+    const int first = simulator::setting("SIMULATED_REVERSE", 0) != 0;
+    for (std::vector<Node *> stack = {target}; !stack.empty();) {
+        Node *node = stack.back();
+        if (!node || node->done) {
+            stack.pop_back();
+        } else if (node->after[first] && !node->after[first]->done) {
+            stack.push_back(node->after[first]);
+        } else if (node->after[1 - first] && !node->after[1 - first]->done) {
+            stack.push_back(node->after[1 - first]);
+        } else {
+            if (node->work && !dry) node->work();
+            if (!node->graph) node->work = nullptr;
+            node->done = true;
+        }
+    }
+}
+
+cudaError_t wait_for(Node *node) {
+    if (capture) {
+        capture->spoiled = true;
+        return cudaErrorStreamCaptureUnsupported;
+    }
+    simulator::set_device_memory_access(true);
+    run(node);
+    simulator::set_device_memory_access(false);
+    return cudaSuccess;
+}
+
+} // namespace
+
+namespace simulator {
+
+cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
+    append(stream, std::move(work));
+    return cudaSuccess;
+}
+
+void synchronize_device() {
+    for (cudaStream_t stream : streams) wait_for(stream->last);
+}
+
+bool capturing() { return capture != nullptr; }
+
+} // namespace simulator
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned /*flags*/) {
+    MAY_FAIL();
+    streams.insert(*pStream = new CUstream_st);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+    streams.erase(stream);
+    delete stream;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    MAY_FAIL();
+    return wait_for(stream->last);
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+    MAY_FAIL();
+    const bool captured = event->node && event->node->graph;
+    if (captured && event->node->graph != capture) return cudaErrorCapturedEvent;
+    if (stream->last_captured && !captured) return cudaErrorStreamCaptureIsolation;
+    if (captured && !stream->last_captured) stream->last_captured = event->node;
+    append(stream, nullptr, event->node);
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned /*flags*/) {
+    MAY_FAIL();
+    *event = new CUevent_st;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+    delete event;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    MAY_FAIL();
+    event->node = stream->last_captured ? stream->last_captured : stream->last;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    MAY_FAIL();
+    return event->node && event->node->graph ? cudaErrorCapturedEvent : wait_for(event->node);
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
+    MAY_FAIL();
+    if (capture) return cudaErrorIllegalState;
+    capture = new CUgraph_st;
+    stream->last_captured = &nodes.emplace_back(Node{nullptr, {}, capture});
+    return cudaSuccess;
+}
+
+// All that was captured has to lead to the end of the first stream.
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *pGraph) {
+    if (!capture) return cudaErrorIllegalState;
+    cudaError_t status = capture->spoiled ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
+    run(capture->last = stream->last_captured, true);
+    for (const Node *node : capture->nodes)
+        if (!node->done) status = cudaErrorStreamCaptureUnjoined;
+    for (cudaStream_t each : streams) each->last_captured = nullptr;
+    *pGraph = status == cudaSuccess ? capture : nullptr;
+    if (!*pGraph) delete capture;
+    capture = nullptr;
+    return status;
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *pGraphExec, cudaGraph_t graph,
+                                          unsigned long long /*flags*/) {
+    MAY_FAIL();
+    *pGraphExec = new CUgraphExec_st{*graph};
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream) {
+    MAY_FAIL();
+    return simulator::enqueue(stream, [graph = graphExec->graph] {
+        for (Node *node : graph.nodes) node->done = false;
+        run(graph.last);
+    });
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+    delete graph;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graphExec) {
+    delete graphExec;
+    return cudaSuccess;
+}

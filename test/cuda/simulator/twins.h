@@ -1,0 +1,120 @@
+// What lets a C++ compiler take a .cu file: CUDA's built-ins, and a host twin of all of
+// kernels/cuda/hardware.cuh. The casts are not here: they are the toolkit's own, which also run on the host.
+#ifndef AMPC_HARDWARE
+#define AMPC_HARDWARE
+
+#define __shared__ static // NOLINT(bugprone-reserved-identifier): one block runs at a time
+
+#include <cstring>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include "kernels/cuda/gpu.h"
+#include "test/cuda/simulator/simulator.h"
+
+#define DEVICE static inline
+#define MEMBER inline
+#define KERNEL(threads) static void
+#define UNROLLED
+
+#define threadIdx simulator::thread_index
+#define blockIdx simulator::block_index
+#define gridDim simulator::grid_dimensions
+
+using simulator::dynamic_shared;
+
+namespace twins {
+
+enum { SYNC, SHUFFLE, BALLOT, LOAD_TILES, MMA };
+
+inline unsigned lane() { return threadIdx.x % 32; }
+
+// What each lane of the warp offered.
+template <typename T> struct Lanes {
+    const simulator::Offer *offers;
+    Lanes(int kind, const T &mine) : offers(simulator::warp_exchange(kind, &mine, sizeof mine)) {
+        static_assert(sizeof(T) <= sizeof(simulator::Offer));
+    }
+    const T &operator[](unsigned lane) const { return *(const T *)&offers[lane]; }
+};
+
+} // namespace twins
+
+// NOLINTBEGIN(bugprone-reserved-identifier)
+inline void __syncthreads() { simulator::block_barrier(); }
+inline void __syncwarp() { const twins::Lanes<char> lanes(twins::SYNC, 0); }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
+
+template <typename T> T __shfl_xor_sync(unsigned /*all lanes*/, T value, int distance) {
+    return twins::Lanes<T>(twins::SHUFFLE, value)[twins::lane() ^ distance];
+}
+
+inline unsigned __ballot_sync(unsigned /*all lanes*/, bool vote) {
+    const twins::Lanes<bool> votes(twins::BALLOT, vote);
+    unsigned bits = 0;
+    for (unsigned lane = 0; lane < 32; lane++) bits |= (unsigned)votes[lane] << lane;
+    return bits;
+}
+// NOLINTEND(bugprone-reserved-identifier)
+
+// Integers only, and nothing is returned: either would make a result depend on the order of the blocks.
+inline void atomicAdd(unsigned long long *sum, unsigned long long value) { *sum += value; }
+inline void atomicMin(unsigned long long *least, unsigned long long value) {
+    *least = std::min(*least, value);
+}
+inline void atomicMax(uint32_t *most, uint32_t value) { *most = std::max(*most, value); }
+
+template <typename... Parameters>
+static cudaError_t launch_kernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes,
+                                 cudaStream_t stream, Parameters... arguments) {
+    static_assert((sizeof(Parameters) + ...) <= 4096);
+    return simulator::launch(stream, grid, block, shared_bytes, [=] { kernel(arguments...); });
+}
+
+template <int BYTES> void copy_async(void *shared, const void *global, bool valid) {
+    simulator::start_copy(shared, valid ? global : nullptr, BYTES);
+}
+
+inline void wait_for_copies() { simulator::finish_copies(); }
+
+// The layouts below are those of the PTX ISA, with g = lane / 4 and t = lane % 4.
+template <bool TRANSPOSED> void load_tiles(uint32_t (&r)[4], const void *row) {
+    struct Row {
+        uint16_t at[8];
+    };
+    if ((uintptr_t)row % 16 != 0) simulator::fault("ldmatrix on a misaligned row");
+    const twins::Lanes<Row> rows(twins::LOAD_TILES, *(const Row *)row);
+    const unsigned g = twins::lane() / 4, t = twins::lane() % 4;
+    for (unsigned tile = 0; tile < 4; tile++) {
+        r[tile] = 0;
+        for (unsigned half = 0; half < 2; half++) {
+            const uint32_t code =
+                TRANSPOSED ? rows[8 * tile + 2 * t + half].at[g] : rows[8 * tile + g].at[2 * t + half];
+            r[tile] |= code << 16 * half;
+        }
+    }
+}
+
+// Half h of A's register r is row g + 8 (r % 2), column 2 t + h + 8 (r / 2); of B's, k = 2 t + h + 8 r, n =
+// g. C's register r is row g + 8 (r / 2), column 2 t + r % 2.
+template <Format F> void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    struct Fragments {
+        float a[4][2], b[2][2];
+    } mine;
+    for (int half = 0; half < 2; half++) {
+        for (int r = 0; r < 4; r++) mine.a[r][half] = format_decode(F, a[r] >> 16 * half & 0xFFFF);
+        for (int r = 0; r < 2; r++) mine.b[r][half] = format_decode(F, (r ? b1 : b0) >> 16 * half & 0xFFFF);
+    }
+    const twins::Lanes<Fragments> lanes(twins::MMA, mine);
+    for (unsigned r = 0; r < 4; r++) {
+        const unsigned row = twins::lane() / 4 + 8 * (r / 2), col = 2 * (twins::lane() % 4) + r % 2;
+        double sum = c[r];
+        for (unsigned k = 0; k < 16; k++)
+            sum += (double)lanes[row % 8 * 4 + k % 8 / 2].a[row / 8 + k / 8 * 2][k % 2] *
+                   lanes[col * 4 + k % 8 / 2].b[k / 8][k % 2];
+        c[r] = (float)sum;
+    }
+}
+
+#endif

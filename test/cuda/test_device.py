@@ -1,0 +1,72 @@
+"""Whole runs on the CUDA back end, simulated or real, beside the CPU's."""
+
+import pytest
+
+from program import RECIPES, execute, strict_json
+
+# Head size 32 and sizes that fp8 takes as they are; and sizes that nothing takes.
+ROUND = "--layers 1 --width 32 --heads 1 --context 16 --batch 2"
+ODD = "--layers 1 --width 20 --heads 2 --context 7 --batch 3 --grad-accum 2 --qk-norm --vocab-size 37"
+QUICK = "--val-fraction 0.003 --grad-clip 1"
+# The sums are in another order, so now and then a rounding falls the other way: a tenth of an epsilon or so.
+TOLERANCES = {"fp32": 1e-5, "fp16": 3e-4, "fp16_scaler": 3e-4, "bf16": 2e-3, "fp8": 2e-2}
+
+
+def assert_follows(gpu, cpu, tolerance):
+    assert gpu.json("run.json")["about"]["device"] == "cuda"
+    assert gpu.column("step") == cpu.column("step")
+    assert gpu.column("loss") == pytest.approx(cpu.column("loss"), abs=tolerance)
+    assert gpu.log[-1]["val_loss"] == pytest.approx(cpu.log[-1]["val_loss"], abs=tolerance)
+    norms = ([line["grad_norm"] for line in run.log if not line["skipped"]] for run in (gpu, cpu))
+    assert next(norms) == pytest.approx(next(norms), rel=5 * tolerance)
+    for key in ("loss_scale", "skipped", "lr"):
+        assert gpu.column(key) == pytest.approx(cpu.column(key))
+
+
+@pytest.mark.parametrize("model", [ROUND, ODD], ids=["round", "odd"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_it_follows_the_cpu(train, recipe, model):
+    """Steps 1 and 11 run as they are, 2 and 12 are captured, and the others are replayed."""
+    flags = f"--recipe {recipe} --steps 14 --warmup 3 --inject overflow@4 --eval-every 5 {QUICK} --device"
+    cpu = train(flags, "cpu", model=model)
+    assert_follows(train(flags, "cuda", model=model), cpu, TOLERANCES[recipe])
+    assert cpu.log[-1]["loss"] < cpu.log[0]["loss"] - 10 * TOLERANCES[recipe]
+
+
+def test_it_sees_the_underflow_that_the_cpu_sees(train):
+    flags = f"--recipe fp16 --steps 2 --loss-shrink 2e-5 {QUICK} --device"
+    gpu, cpu = (train(flags, device, model=ROUND) for device in ("cuda", "cpu"))
+    for key in ("zero_grad_fraction", "flushed_fraction"):
+        assert cpu.log[0][key] > 0.2
+        assert gpu.column(key) == pytest.approx(cpu.column(key), abs=0.01)
+
+
+@pytest.mark.parametrize("recipe", ["fp16", "fp8"])
+def test_the_bits_depend_on_neither_the_run_nor_the_counting(train, recipe):
+    flags = f"--device cuda --recipe {recipe} --steps 13 {QUICK} --count-every"
+    always, seldom = train(flags, 1, model=ROUND), train(flags, 20, model=ROUND)
+    assert (seldom.column("loss"), seldom.weights) == (always.column("loss"), always.weights)
+    assert [value is None for value in seldom.column("flushed_fraction")] == [False] * 10 + [True] * 3
+
+
+def test_a_safeguard_stops_it_before_the_queued_step(train):
+    flags = f"--device cuda --recipe fp32 --eval-every 0 {QUICK}"
+    stopped = train(f"{flags} --inject overflow@3-4 --max-skips 2", status=3, model=ROUND)
+    assert stopped.column("step") == [1, 2, 3, 4]
+    assert stopped.weights == train(f"{flags} --steps 2", model=ROUND).weights
+
+
+def test_a_run_of_one_device_repeats_on_the_other(train):
+    gpu = train(f"--device cuda --recipe fp32 --steps 2 {QUICK}", model=ROUND)
+    cpu = train("--device cpu --steps 2 --config", gpu.out / "run.json", model="")
+    assert_follows(train("--device cuda --steps 2 --config", cpu.out / "run.json", model=""), cpu, 1e-5)
+
+
+def test_a_comparison_and_a_benchmark_reuse_the_device(train):
+    flags = f"--device cuda --recipes fp32,bf16 --shrinks 1 --steps 3 {QUICK}"
+    rows = train(flags, command="compare", model=ROUND).json("summary.json")["runs"]
+    assert [row["verdict"] for row in rows] == ["ok", "ok"]
+    flags = f"bench --device cuda --recipes fp8 --seconds 0 --matmul-size 32 --count-every 2 --json {ROUND}"
+    report = strict_json(execute(flags.split(), None).stdout)
+    assert report["device"].startswith("cuda") and len(report["matmuls"]) == 5
+    assert report["recipes"][0]["tokens_per_s"] > 0

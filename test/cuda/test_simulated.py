@@ -1,0 +1,73 @@
+"""What only a simulated GPU can show: other chips, failures, and which calls a step makes."""
+
+import os
+import random
+import re
+
+import pytest
+
+from test_device import ODD, QUICK, ROUND, TOLERANCES, assert_follows
+
+
+def machine(**settings):
+    return os.environ | {f"SIMULATED_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def calls(train, flags, **settings):
+    result = train(f"--device cuda {QUICK} {flags}", model=ROUND, env=machine(report=1, **settings))
+    return {name: int(count) for name, count in re.findall(r"simulator: (\w+) (\d+)", result.stderr)}
+
+
+@pytest.mark.parametrize(
+    ("sm", "recipe", "model", "notice"),
+    [
+        (75, "bf16", ROUND, "bf16 and fp8 are emulated"),
+        (75, "fp8", ODD, "bf16 and fp8 are emulated"),
+        (80, "fp8", ROUND, "; fp8 is emulated"),
+    ],
+)
+def test_an_older_gpu_emulates_and_says_so(train, sm, recipe, model, notice):
+    flags = f"--recipe {recipe} --steps 3 {QUICK}"
+    gpu = train(flags, model=model, env=machine(sm=sm))
+    assert notice in gpu.stderr
+    assert_follows(gpu, train(f"{flags} --device cpu", model=model), TOLERANCES[recipe])
+
+
+def test_the_order_of_blocks_warps_and_lanes_changes_no_bit(train):
+    flags = f"--device cuda --recipe fp8 --steps 3 {QUICK}"
+    assert train(flags, model=ROUND).outcome == train(flags, model=ROUND, env=machine(reverse=1)).outcome
+
+
+def test_a_later_step_is_one_graph_and_two_copies(train):
+    shorter, longer = (calls(train, f"--recipe fp8 --eval-every 0 --steps {steps}") for steps in (12, 15))
+    per_step = {name: (longer[name] - shorter[name]) / 3 for name in longer if longer[name] != shorter[name]}
+    assert per_step == {
+        "cudaGraphLaunch": 1,
+        "cudaMemcpyAsync": 2,
+        "cudaEventRecord": 2,
+        "cudaEventSynchronize": 2,
+    }
+    # Three products of four layers: directly and as a probe in two counted steps, and directly in two others.
+    # The probe leaves out the weight gradients, which are not rounded.
+    assert longer["cublasLtMatmul_on_fp8"] == 2 * (12 + 8) + 2 * 12
+
+
+def test_without_a_gpu_auto_takes_the_cpu_and_cuda_says_why(train):
+    assert train(env=machine(gpus=0)).json("run.json")["about"]["device"] == "cpu"
+    assert "no usable GPU" in train("--device cuda", status=1, env=machine(gpus=0)).stderr
+    assert "sm_70" in train("--device cuda", status=1, env=machine(sm=70)).stderr
+
+
+def test_out_of_memory_names_the_need_and_the_flag(train):
+    stderr = train("--device cuda", status=1, env=machine(memory=1000)).stderr
+    assert re.search(r"out of memory: the run needs \d{8} bytes .* --grad-accum", stderr)
+    stderr = train("--device cuda --batch 1000000", status=2).stderr
+    assert re.search(r"needs \d+ bytes .* the cuda has 3.5 GiB; raise --grad-accum", stderr)
+
+
+def test_any_call_that_fails_ends_the_run_with_its_name(train):
+    flags = "--recipe bf16 --steps 2 --eval-every 0"
+    total = sum(calls(train, flags).values()) - 2  # the last two are clean-up, after the run is saved
+    for number in [*range(1, 16), *random.Random(0).sample(range(16, total), 20), total]:
+        failed = train(f"--device cuda {QUICK} {flags}", model=ROUND, status=1, env=machine(failure=number))
+        assert re.search(r"train_gpt: (the GPU failed at \w+|no usable GPU): ", failed.stderr), number

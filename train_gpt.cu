@@ -1,0 +1,149 @@
+// The CUDA back end's entry: the device, its stream, the step as a graph, and the table of operations.
+// The kernels are in kernels/cuda/.
+#include <stdlib.h>
+
+#include "kernels/cuda/blas.h"
+#include "kernels/cuda/grid.cuh"
+
+enum { OLDEST_CAPABILITY = 75, FIRST_WITH_BF16 = 80, FIRST_WITH_FP8 = 89 };
+
+// For the graphs, and for the kernels that the driver and cuBLASLt load on first use.
+constexpr int64_t SPARE_BYTES = 512 << 20;
+
+static bool emulates(const Backend *backend, Format format) {
+    const int capability = ((const Gpu *)backend)->capability;
+    if (format == FORMAT_BF16 || format == FORMAT_TF32) return capability < FIRST_WITH_BF16;
+    return format_bytes(format) == 1 && capability < FIRST_WITH_FP8;
+}
+
+static void capture(Gpu *gpu, cudaGraphExec_t *executable, void (*work)(void *), void *argument) {
+    if (!GPU_TRY(gpu, cudaStreamBeginCapture(gpu->stream, cudaStreamCaptureModeThreadLocal))) return;
+    work(argument);
+    cudaGraph_t graph = nullptr;
+    gpu_check(gpu, cudaStreamEndCapture(gpu->stream, &graph), "cudaStreamEndCapture");
+    GPU_DO(gpu, cudaGraphInstantiateWithFlags(executable, graph, 0));
+    if (graph) gpu_check(gpu, cudaGraphDestroy(graph), "cudaGraphDestroy");
+}
+
+// The first time, the work runs as it is: that chooses the algorithms and loads the kernels, outside a
+// capture.
+static void replay(Backend *backend, int key, void (*work)(void *), void *argument) {
+    Gpu *gpu = as_gpu(backend);
+    if (!gpu->warmed_up[key]) {
+        gpu->warmed_up[key] = true;
+        return work(argument);
+    }
+    if (!gpu->graphs[key]) capture(gpu, &gpu->graphs[key], work, argument);
+    GPU_DO(gpu, cudaGraphLaunch(gpu->graphs[key], gpu->stream));
+}
+
+static void release(Backend *backend) {
+    Gpu *gpu = as_gpu(backend);
+    if (gpu->stream) gpu_check(gpu, cudaStreamSynchronize(gpu->stream), "cudaStreamSynchronize");
+    for (int key = 0; key < REPLAY_KEYS; key++) {
+        if (gpu->graphs[key]) gpu_check(gpu, cudaGraphExecDestroy(gpu->graphs[key]), "cudaGraphExecDestroy");
+        gpu->graphs[key] = nullptr;
+        gpu->warmed_up[key] = false;
+    }
+    gpu_free_arena(gpu);
+}
+
+static void close_gpu(Backend *backend) {
+    Gpu *gpu = as_gpu(backend);
+    release(backend);
+    blas_close(gpu);
+    gpu_close_transfers(gpu);
+    if (gpu->stream) gpu_check(gpu, cudaStreamDestroy(gpu->stream), "cudaStreamDestroy");
+    free(gpu);
+}
+
+static void fill_table(Backend *b) {
+    b->close = close_gpu;
+    b->emulates = emulates;
+    b->scratch_bytes = gpu_scratch_bytes;
+    b->reserve = gpu_reserve;
+    b->release = release;
+    b->upload = gpu_upload;
+    b->download = gpu_download;
+    b->zero = gpu_zero;
+    b->post = gpu_post;
+    b->collect = gpu_collect;
+    b->replay = replay;
+    b->quantize = gpu_quantize;
+    b->matmul = gpu_matmul;
+    b->column_sums = gpu_column_sums;
+    b->embed_forward = gpu_embed_forward;
+    b->embed_backward = gpu_embed_backward;
+    b->layernorm_forward = gpu_layernorm_forward;
+    b->layernorm_backward = gpu_layernorm_backward;
+    b->qk_norm_forward = gpu_qk_norm_forward;
+    b->qk_norm_backward = gpu_qk_norm_backward;
+    b->attention_forward = gpu_attention_forward;
+    b->attention_backward = gpu_attention_backward;
+    b->cross_entropy = gpu_cross_entropy;
+    b->inject_overflow = gpu_inject_overflow;
+    b->gradient_stats = gpu_gradient_stats;
+    b->finish_step = gpu_finish_step;
+    b->adamw = gpu_adamw;
+}
+
+static bool find_device(cudaDeviceProp *properties, int index, Error *error) {
+    int count = 0, driver = 0;
+    cudaError_t status = cudaGetDeviceCount(&count);
+    if (status == cudaErrorInsufficientDriver) {
+        if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
+            return FAIL(error, STATUS_SYSTEM, "no usable GPU: no NVIDIA driver is installed");
+        return FAIL(error, STATUS_SYSTEM,
+                    "no usable GPU: the driver is for CUDA %d.%d, and this build needs %d", driver / 1000,
+                    driver % 1000 / 10, CUDART_VERSION / 1000);
+    }
+    if (status == cudaSuccess && index >= count)
+        return FAIL(error, STATUS_SYSTEM, "no usable GPU: number %d is wanted, and %d are visible", index,
+                    count);
+    if (status == cudaSuccess) status = cudaGetDeviceProperties(properties, index);
+    if (status != cudaSuccess)
+        return FAIL(error, STATUS_SYSTEM, "no usable GPU: %s", cudaGetErrorString(status));
+    return 10 * properties->major + properties->minor >= OLDEST_CAPABILITY ||
+           FAIL(error, STATUS_SYSTEM, "no usable GPU: the %s is sm_%d%d, and the oldest that works is sm_%d",
+                properties->name, properties->major, properties->minor, OLDEST_CAPABILITY);
+}
+
+static void describe(Gpu *gpu, const cudaDeviceProp *properties) {
+    Backend *b = &gpu->base;
+    gpu->capability = 10 * properties->major + properties->minor;
+    gpu->multiprocessors = properties->multiProcessorCount;
+    gpu->shared_bytes = (int)properties->sharedMemPerBlockOptin;
+    b->device = "cuda";
+    b->asynchronous = true;
+    b->transposes_fp8 = !emulates(b, FORMAT_E4M3);
+    b->count_every = 20; // a counted step repeats its products, and takes about twice as long
+    snprintf(b->isa, sizeof b->isa, "sm_%d", gpu->capability);
+    snprintf(b->description, sizeof b->description, "cuda (%.64s, %s%s)", properties->name, b->isa,
+             emulates(b, FORMAT_BF16)   ? "; bf16 and fp8 are emulated"
+             : emulates(b, FORMAT_E4M3) ? "; fp8 is emulated"
+                                        : "");
+}
+
+// A build for other GPUs shows here, before a run has begun.
+KERNEL(1) first_kernel(int) {}
+
+bool cuda_backend_open(Backend **backend, int index, Error *error) {
+    cudaDeviceProp properties;
+    if (!find_device(&properties, index, error)) return false;
+    Gpu *gpu = (Gpu *)calloc(1, sizeof *gpu);
+    if (!gpu) return FAIL(error, STATUS_SYSTEM, "the host is out of memory");
+    fill_table(&gpu->base);
+    describe(gpu, &properties);
+    size_t free_bytes = 0, total_bytes = 0;
+    GPU_DO(gpu, cudaSetDevice(index));
+    GPU_DO(gpu, cudaStreamCreateWithFlags(&gpu->stream, cudaStreamNonBlocking));
+    LAUNCH(gpu, first_kernel, {dim3(1), 1}, 0);
+    if (gpu_open_transfers(gpu) && blas_open(gpu)) GPU_DO(gpu, cudaMemGetInfo(&free_bytes, &total_bytes));
+    gpu->base.memory_bytes = max_i64(0, (int64_t)free_bytes - SPARE_BYTES);
+    if (gpu_report(gpu, error)) {
+        *backend = &gpu->base;
+        return true;
+    }
+    close_gpu(&gpu->base);
+    return false;
+}
