@@ -20,7 +20,7 @@ from pathlib import Path
 
 BUILD = "build/gpu-check"
 PROGRAM = f"{BUILD}/train_gpt"
-OPERATIONS = ("quantize", "matmul", "attention", "layers", "optimizer")
+OPERATIONS = ("transfers", "quantize", "matmul", "attention", "layers", "optimizer")
 TAIL_LINES = 60
 
 

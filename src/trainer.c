@@ -66,7 +66,7 @@ bool trainer_open(Trainer *t, const Experiment *e, const Settings *s, const Reci
     plan(t, &(Arena){.base = memory});
     t->host_feed = allocate((size_t)feed_length(t), sizeof *t->host_feed);
     t->rules = rules_of(s, recipe);
-    const StepState first = {.scaler.scale = recipe->loss_scaler ? (float)s->loss_scale : 1};
+    const StepState first = {.scaler.scale = recipe->loss_scaler ? (float)s->loss_scale : 1, .lr_factor = 1};
     t->backend->upload(t->backend, t->model.state.step, &first, sizeof first);
     return weights_load(t->backend, t->model.weights, &e->config, e->init.header ? &e->init : NULL,
                         (uint64_t)s->seed, error);

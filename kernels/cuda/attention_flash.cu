@@ -9,7 +9,7 @@ template <typename Tiles> struct ForwardMemory {
     typename Tiles::Streamed k[2], v[2];
 };
 
-template <Format F, int SIZE> KERNEL(FLASH_THREADS) forward(Attention a) {
+template <Format F, int SIZE> KERNEL(FLASH_THREADS, SIZE <= 64 ? 3 : 2) forward(Attention a) {
     using Tiles = Flash<F, SIZE>;
     constexpr int STREAMED = Tiles::STREAMED;
     auto &shared = *(ForwardMemory<Tiles> *)dynamic_shared();
@@ -73,7 +73,7 @@ template <typename Tiles> struct QueryMemory {
     typename Tiles::Streamed k[2], v[2];
 };
 
-template <Format F, int SIZE> KERNEL(FLASH_THREADS) query_gradients(AttentionJob job) {
+template <Format F, int SIZE> KERNEL(FLASH_THREADS, 2) query_gradients(AttentionJob job) {
     using Tiles = Flash<F, SIZE>;
     constexpr int STREAMED = Tiles::STREAMED;
     auto &shared = *(QueryMemory<Tiles> *)dynamic_shared();
@@ -121,7 +121,7 @@ template <typename Tiles> struct KeyMemory {
 };
 
 // The scores are transposed here: a row is a key, and a column a query.
-template <Format F, int SIZE> KERNEL(FLASH_THREADS) key_gradients(AttentionJob job) {
+template <Format F, int SIZE> KERNEL(FLASH_THREADS, 2) key_gradients(AttentionJob job) {
     using Tiles = Flash<F, SIZE>;
     constexpr int STREAMED = Tiles::STREAMED;
     auto &shared = *(KeyMemory<Tiles> *)dynamic_shared();

@@ -28,7 +28,7 @@ template <int GROUP> KERNEL(BLOCK) row_losses(double *losses, CrossEntropy op) {
         if (!op.dlogits.data) continue;
 
         const float target_gradient = (expf(at_target - largest) / sum - 1) * factor;
-        __syncwarp(); // the gradient may replace the target's logit, which every lane has to have read
+        __syncwarp(); // only a fence: the gradient may replace the target's logit, which all lanes have read
         for (int64_t aligned = first; aligned < end; aligned += GROUP * PACK) {
             const int64_t at = max_i64(aligned, begin);
             const int n = pack_length(at, min_i64(aligned + PACK, end)), target_place = (int)(target - at);

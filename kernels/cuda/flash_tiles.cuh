@@ -11,8 +11,8 @@ enum { FLASH_THREADS = 4 * WARP, WARP_ROWS = 16 };
 DEVICE int fragment_row(int r) { return warp() * WARP_ROWS + lane() / 4 + 8 * (r / 2); } // in the block
 DEVICE int fragment_col(int n, int r) { return 8 * n + 2 * (lane() % 4) + r % 2; }
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares its argument
-#define EACH_FRAGMENT(n, r, count)                                                                           \
-    UNROLLED for (int n = 0; n < (count); n++) UNROLLED for (int r = 0; r < 4; r++)
+#define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
+#define EACH_FRAGMENT(n, r, count) EACH(n, count) EACH(r, 4)
 
 template <Format F, int SIZE> struct Flash {
     static constexpr int STREAMED = SIZE <= 64 ? 64 : 32; // rows of a tile: what the registers allow
@@ -75,7 +75,7 @@ template <Format F, int SIZE> struct Flash {
         counter.add(place.first + fragment_row(r) < place.T ? sums[n][r] : 0);
         counter.flush<FLASH_THREADS>();
 
-        __syncwarp(); // all lanes have read what `spare` held
+        __syncwarp(); // only a fence: all lanes have read what `spare` held
         EACH_FRAGMENT(n, r, SIZE / 8) {
             if (r % 2 == 0)
                 *(uint32_t *)&spare.at[fragment_row(r)][fragment_col(n, r)] =

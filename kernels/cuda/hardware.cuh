@@ -11,7 +11,8 @@
 
 #define DEVICE static __device__ __forceinline__
 #define MEMBER __device__ __forceinline__
-#define KERNEL(threads) static __global__ __launch_bounds__(threads) void
+#define KERNEL(...)                                                                                          \
+    static __global__ __launch_bounds__(__VA_ARGS__) void // threads, and blocks per multiprocessor
 #define UNROLLED _Pragma("unroll")
 
 template <typename... Parameters>

@@ -51,6 +51,7 @@ typedef struct {
 
 typedef struct {
     LossScaler scaler;
+    double lr_factor;        // on the schedule: 1, until a rewind lowers it
     int64_t updates;         // Adam's step count
     double loss_sum;         // of the step in progress
     GradientStats gradients; // likewise
@@ -76,7 +77,7 @@ NUMERIC void step_decide(StepState *state, StepRecord record, const StepRules *r
     record.gradients = state->gradients;
     record.loss_scale = state->scaler.scale;
     record.grad_norm = sqrt(state->gradients.sum_squares) / record.loss_scale;
-    record.lr = schedule_lr(&rules->schedule, state->updates + 1);
+    record.lr = schedule_lr(&rules->schedule, state->updates + 1) * state->lr_factor;
     record.skipped |= !(record.grad_norm <= FLT_MAX); // infinite, NaN, or infinite once unscaled
     if (!record.skipped) {
         state->adam = adam_step(++state->updates, record.lr, rules->weight_decay, rules->adam_epsilon);

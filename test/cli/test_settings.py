@@ -65,7 +65,7 @@ def test_a_device_or_an_instruction_set_that_is_not_there(refused, train):
         (b'{"lr": 1, "lr": 2}', "twice"),
         (b'{"lr": 1,\n}', "line 2"),
         (b"{} {}", "not valid JSON"),
-        (b"", "not valid JSON"),
+        (b"", "is empty"),
         (b"[1]", "one JSON object"),
         (b'{"loss_scale": 8}', "loss scaler"),
         ("{}".encode("utf-16"), "UTF-8"),
@@ -108,7 +108,11 @@ def test_help_run_json_and_the_manual_list_the_same_settings(train):
         "json",
     }
     manual = (ROOT / "docs/settings-and-logs.md").read_text()
-    assert [flag for flag in flags_of("compare") if f"`--{flag}" not in manual] == []
+    assert [
+        flag
+        for flag in flags_of("compare") | flags_of("bench") | flags_of("train")
+        if f"`--{flag}" not in manual
+    ] == []
 
 
 @pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.json")))

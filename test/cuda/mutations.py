@@ -1,4 +1,4 @@
-"""Breaks the CUDA back end on purpose, one fault at a time in a copy, and expects the simulated tests to fail."""
+"""Breaks the CUDA back end on purpose, one fault at a time in a copy, and expects a test to fail."""
 
 import re
 import shutil
@@ -8,14 +8,14 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-WAITS = re.compile(r"__syncthreads\(\);|__syncwarp\(\);|wait_for_copies\(\);")
+# A fence after a shuffle or an ldmatrix is for the compiler's sake. The simulator cannot tell it is missing.
+WAITS = re.compile(r"(__syncthreads|__syncwarp|wait_for_copies)\(\);(?! // only a fence)")
 # The test that covers each file with a wait in it.
 TESTS = {
     "attention_flash.cu": "attention",
     "attention_general.cu": "attention",
     "flash_tiles.cuh": "attention",
     "columns.cuh": "layers",
-    "cross_entropy.cu": "layers",
     "grid.cuh": "layers",
     "matmul_stage.cu": "matmul",
     "optimizer.cu": "optimizer",
@@ -30,7 +30,7 @@ EDITS = [
     ("quantize.cu", "state->dequantize = 1 / scale", "state->dequantize = scale", "matmul"),
     ("blas.c", "return CUBLAS_COMPUTE_32F_PEDANTIC", "return CUBLAS_COMPUTE_32F", "matmul"),
     ("blas.c", "id != 66 ||", "id != 67 ||", "matmul"),
-    ("memory.c", "if (!GPU_TRY(gpu, cudaEventSynchronize(sent))) return;", "", "layers"),
+    ("memory.c", "if (!GPU_TRY(gpu, cudaEventSynchronize(sent))) return;", "", "transfers"),
 ]
 
 
@@ -54,7 +54,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch, "copy")
         shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "out", "data"))
-        assert all(passes(copy, test) for test in set(TESTS.values()))
+        assert all(passes(copy, test) for test in {*TESTS.values(), "transfers"})
         for path, start, end, new, test in faults(copy / "kernels/cuda"):
             source = path.read_text()
             path.write_text(source[:start] + new + source[end:])

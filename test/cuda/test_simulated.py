@@ -5,7 +5,6 @@ import random
 import re
 
 import pytest
-
 from test_device import ODD, QUICK, ROUND, TOLERANCES, assert_follows
 
 

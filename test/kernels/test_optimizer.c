@@ -39,7 +39,7 @@ static const StepRules RULES = {
 };
 
 static StepBlock step_block(const SiteState *sites, int count) {
-    const StepState first = {.scaler.scale = 8};
+    const StepState first = {.scaler.scale = 8, .lr_factor = 1};
     const DelayedScale scale = {.format = FORMAT_E4M3};
     return (StepBlock){device_copy(&first, sizeof first), device_copy(sites, count * (int64_t)sizeof *sites),
                        device_copy(&scale, sizeof scale), count};

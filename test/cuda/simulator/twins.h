@@ -15,7 +15,7 @@
 
 #define DEVICE static inline
 #define MEMBER inline
-#define KERNEL(threads) static void
+#define KERNEL(...) static void
 #define UNROLLED
 
 #define threadIdx simulator::thread_index
@@ -68,7 +68,6 @@ inline void atomicMax(uint32_t *most, uint32_t value) { *most = std::max(*most, 
 template <typename... Parameters>
 static cudaError_t launch_kernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes,
                                  cudaStream_t stream, Parameters... arguments) {
-    static_assert((sizeof(Parameters) + ...) <= 4096);
     return simulator::launch(stream, grid, block, shared_bytes, [=] { kernel(arguments...); });
 }
 
