@@ -56,10 +56,11 @@ run compare:
 	./train_gpt compare --config configs/compare.json --steps $(STEPS) --data "$$text" --out $$out && \
 	$(PYTHON) scripts/plot.py $$out --out $$out/plot.png
 
-bench: ## time a step beside PyTorch's (BENCH_FLAGS=--help)
+bench: ## time a step beside PyTorch's, and on two ranks (BENCH_FLAGS=--help)
 	@scripts/setup.sh build $(if $(filter file,$(origin TORCH_PYTHON)),torch)
 	@$(MAKE) all
-	@$(CHOOSE_TEXT); $(TORCH_PYTHON) scripts/bench.py --data "$$text" $(BENCH_FLAGS)
+	@$(CHOOSE_TEXT); $(TORCH_PYTHON) scripts/bench.py --data "$$text" $(BENCH_FLAGS) && \
+	    { ! command -v mpirun >/dev/null || $(TORCH_PYTHON) scripts/bench_ranks.py --data "$$text"; }
 
 crosscheck: ## compare losses and gradients with an independent PyTorch model
 	@scripts/setup.sh build $(if $(filter file,$(origin TORCH_PYTHON)),torch)

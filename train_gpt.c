@@ -4,58 +4,95 @@
 
 #include "src/commands/commands.h"
 #include "src/injection.h"
+#include "src/interrupts.h"
+#include "src/ranks.h"
 #include "src/version.h"
 
-static bool evaluates(const Trainer *trainer, int64_t step) {
-    const Settings *s = trainer->settings;
-    return s->eval_every > 0 && (step % s->eval_every == 0 || step == s->steps) &&
-           dataset_validation_windows(&trainer->experiment->data) > 0;
+static bool is_due(int64_t every, int64_t step, const Settings *s) {
+    return every > 0 && (step % every == 0 || step == s->steps);
 }
 
-static bool stop_for_skips(const Run *run, const StepReport *last, Error *error) {
-    const char *cause =
-        !isfinite(last->loss) ? "the forward pass overflows, which no loss scale can help; try a lower --lr"
-        : injection_hits(run->trainer.settings->inject, last->step) ? "--inject makes a gradient infinite"
-        : run->trainer.model.recipe->loss_scaler
-            ? "the backward pass overflows; try a lower --loss-scale or --loss-shrink"
-            : "the backward pass overflows; try a lower --loss-shrink or --lr";
-    return FAIL(error, STATUS_SAFEGUARD,
-                "stopped at step %" PRId64 " after %" PRId64 " skipped steps in a row (--max-skips): %s",
-                last->step, run->summary->skips_in_a_row, cause);
+static bool evaluates(const Trainer *t, int64_t step) {
+    return is_due(t->settings->eval_every, step, t->settings) &&
+           dataset_validation_windows(&t->experiment->data) > 0;
+}
+
+static bool gets_spike(const Trainer *t, int64_t step) {
+    return step > t->course.rewound_from && injection_hits(t->settings->inject, INJECT_SPIKE, step, ANY_RANK);
 }
 
 // A GPU stays busy if the next step is queued before this one's record is read. That is safe unless something
 // may need the weights as this step leaves them.
-static bool may_run_ahead(const Run *run, int64_t step) {
-    const Trainer *t = &run->trainer;
-    return t->backend->asynchronous && step < t->settings->steps && !evaluates(t, step) &&
-           run->summary->skips_in_a_row + 1 < t->settings->max_skips && !interrupt_requested();
+static bool may_run_ahead(const Trainer *t, int64_t step) {
+    const Settings *s = t->settings;
+    const bool may_stop = t->course.skips_in_a_row + 1 >= s->max_skips ||
+                          (s->rewind_on_spike && t->course.rewinds >= s->max_rewinds);
+    return t->backend->asynchronous && step < s->steps && !may_stop && !evaluates(t, step) &&
+           !is_due(s->checkpoint_every, step, s) && !gets_spike(t, step + 1) && !trainer_asks_for_amaxes(t);
 }
 
-static bool training_loop(Run *run, Error *error) {
-    Trainer *trainer = &run->trainer;
-    const Settings *settings = trainer->settings;
-    double started = seconds_now();
-    for (int64_t step = 1, launched = 0;; step++) {
-        // Forward and backward in the recipe's formats; count the gradients; skip, or apply AdamW.
-        if (launched < step) trainer_launch(trainer, ++launched);
-        if (may_run_ahead(run, step)) trainer_launch(trainer, ++launched);
-        StepRecord record;
-        if (!trainer_collect(trainer, step, &record, error)) return false;
+// Waits for a step that has been launched, and evaluates the result if that is due.
+static bool finish_step(StepReport *report, Trainer *t, int64_t step, double started, Error *error) {
+    StepRecord record;
+    if (!trainer_collect(t, step, &record, error)) return false;
+    *report = step_report(step, &record, t->batch_tokens, t->model.parameter_count, seconds_now() - started);
+    report->counted = trainer_counts(t, step);
+    report->bytes_sent = exchange_bytes_sent(&t->exchange, model_state_bytes(&t->model));
+    report->evaluated = evaluates(t, step);
+    course_advance(&t->course, t->settings, report->loss, record.skipped);
+    return !report->evaluated || trainer_evaluate(t, &report->val_loss, error);
+}
 
-        StepReport report = step_report(step, &record, trainer->batch_tokens, trainer->model.parameter_count,
-                                        seconds_now() - started);
-        report.counted = trainer_counts(trainer, step);
-        report.evaluated = evaluates(trainer, step);
-        if (report.evaluated && !trainer_evaluate(trainer, &report.val_loss, error)) return false;
-        started = seconds_now(); // a step's time includes logging the one before it, but no evaluation
+static bool stop_for_skips(const Trainer *t, const StepReport *last, Error *error) {
+    const char *cause = !isfinite(last->loss)
+                            ? "the forward pass overflows, which no loss scale can help; try a lower --lr"
+                        : injection_hits(t->settings->inject, INJECT_OVERFLOW, last->step, ANY_RANK)
+                            ? "--inject makes a gradient infinite"
+                        : t->model.recipe->loss_scaler
+                            ? "the backward pass overflows; try a lower --loss-scale or --loss-shrink"
+                            : "the backward pass overflows; try a lower --loss-shrink or --lr";
+    return FAIL(error, STATUS_SAFEGUARD,
+                "stopped at step %" PRId64 " after %" PRId64 " skipped steps in a row (--max-skips): %s",
+                last->step, t->course.skips_in_a_row, cause);
+}
+
+// Every rank runs it, and takes the same turns: each depends only on figures that all ranks share.
+static bool training_loop(Run *run, Error *error) {
+    Trainer *t = &run->trainer;
+    const Settings *s = t->settings;
+    bool interrupted = false;
+    double started =
+        seconds_now(); // a step's time includes logging the one before, but no evaluation or save
+    for (int64_t launched = t->course.step; t->course.step < s->steps;) {
+        const int64_t step = t->course.step + 1;
+        if (gets_spike(t, step) && !trainer_inject_spike(t, error)) return false;
+        // Forward and backward in the recipe's formats; count the gradients; skip, or apply AdamW.
+        if (launched < step) trainer_launch(t, ++launched);
+        if (!interrupted && may_run_ahead(t, step)) trainer_launch(t, ++launched);
+        StepReport report;
+        if (!finish_step(&report, t, step, started, error)) return false;
+        started = seconds_now();
         if (!run_report(run, &report, error)) return false;
 
-        if (step == settings->steps) return true;
-        if (run->summary->skips_in_a_row >= settings->max_skips) return stop_for_skips(run, &report, error);
-        if (interrupt_requested() && launched == step)
-            return FAIL(error, STATUS_INTERRUPTED, "interrupted after step %" PRId64, step);
+        if (s->rewind_on_spike && course_is_lost(&t->course, report.loss)) {
+            if (!run_rewind(run, report.loss, error)) return false;
+            launched = t->course.step;
+            started = seconds_now();
+            continue;
+        }
+        const bool last = step == s->steps;
+        if (!last && t->course.skips_in_a_row >= s->max_skips) return stop_for_skips(t, &report, error);
+        interrupted = interrupt_requested();
+        const bool stopping = interrupted && launched == step && !last;
+        if (stopping || is_due(s->checkpoint_every, step, s)) {
+            if (!run_checkpoint(run, error)) return false;
+            started = seconds_now();
+        }
+        if (stopping)
+            return FAIL(error, STATUS_INTERRUPTED, "interrupted after step %" PRId64 "; --resume %s goes on",
+                        step, run->journal.summary->dir.text);
     }
+    return true;
 }
 
 static const struct {
@@ -76,15 +113,15 @@ static bool dispatch(char **arguments, Error *error) {
     for (size_t i = 0; i < sizeof COMMANDS / sizeof *COMMANDS; i++) {
         if (strcmp(name, COMMANDS[i].name) != 0) continue;
         if (has_flag(arguments, "--help") || has_flag(arguments, "-h")) {
-            settings_print_help(COMMANDS[i].command);
+            if (ranks_leads()) settings_print_help(COMMANDS[i].command);
             return true;
         }
         if (has_flag(arguments, "--version")) {
-            puts("amp.c " AMPC_VERSION);
+            if (ranks_leads()) puts("amp.c " AMPC_VERSION);
             return true;
         }
         Settings settings;
-        return settings_parse(&settings, COMMANDS[i].command, arguments, error) &&
+        return ranks_agree(settings_parse(&settings, COMMANDS[i].command, arguments, error), error) &&
                COMMANDS[i].run(&settings, training_loop, error);
     }
     return BAD_INPUT(error, "unknown command '%s'; the commands are train, compare and bench, see --help",
@@ -93,11 +130,10 @@ static bool dispatch(char **arguments, Error *error) {
 
 int main(int argc, char **argv) {
     Error error;
-    if (dispatch(argv + (argc > 0), &error) &&
-        ((fflush(stdout) == 0 && !ferror(stdout)) || write_failed("standard output", &error)))
-        return STATUS_DONE;
-    for (char *c = error.message; *c; c++) // a name taken from a file or a flag must not break the line
-        if ((unsigned char)*c < ' ') *c = '?';
-    fprintf(stderr, "train_gpt: %s\n", error.message);
-    return (int)error.status;
+    const bool done = ranks_start(&error) && dispatch(argv + (argc > 0), &error) &&
+                      ((fflush(stdout) == 0 && !ferror(stdout)) || write_failed("standard output", &error));
+    if (!done && ranks_leads()) fprintf(stderr, "train_gpt: %s\n", error_line(&error));
+    fflush(stdout);
+    ranks_finish();
+    return done ? STATUS_DONE : (int)error.status;
 }

@@ -1,6 +1,7 @@
 // The CUDA back end's entry: the device, its stream, the step as a graph, and the table of operations.
 // The kernels are in kernels/cuda/.
 #include <stdlib.h>
+#include <utility>
 
 #include "kernels/cuda/blas.h"
 #include "kernels/cuda/grid.cuh"
@@ -37,6 +38,24 @@ static void replay(Backend *backend, int key, void (*work)(void *), void *argume
     GPU_DO(gpu, cudaGraphLaunch(gpu->graphs[key], gpu->stream));
 }
 
+static void follow(Gpu *gpu, cudaStream_t later, cudaStream_t earlier) {
+    GPU_DO(gpu, cudaEventRecord(gpu->handover, earlier));
+    GPU_DO(gpu, cudaStreamWaitEvent(later, gpu->handover, 0));
+}
+
+static void aside(Backend *backend, void (*work)(void *), void *argument) {
+    Gpu *gpu = as_gpu(backend);
+    follow(gpu, gpu->other_stream, gpu->stream);
+    std::swap(gpu->stream, gpu->other_stream);
+    work(argument);
+    std::swap(gpu->stream, gpu->other_stream);
+}
+
+static void rejoin(Backend *backend) {
+    Gpu *gpu = as_gpu(backend);
+    follow(gpu, gpu->stream, gpu->other_stream);
+}
+
 static void release(Backend *backend) {
     Gpu *gpu = as_gpu(backend);
     if (gpu->stream) gpu_check(gpu, cudaStreamSynchronize(gpu->stream), "cudaStreamSynchronize");
@@ -51,9 +70,11 @@ static void release(Backend *backend) {
 static void close_gpu(Backend *backend) {
     Gpu *gpu = as_gpu(backend);
     release(backend);
+    gpu_disconnect(gpu);
     blas_close(gpu);
     gpu_close_transfers(gpu);
     if (gpu->stream) gpu_check(gpu, cudaStreamDestroy(gpu->stream), "cudaStreamDestroy");
+    if (gpu->other_stream) gpu_check(gpu, cudaStreamDestroy(gpu->other_stream), "cudaStreamDestroy");
     free(gpu);
 }
 
@@ -66,6 +87,10 @@ static void fill_table(Backend *b) {
     b->upload = gpu_upload;
     b->download = gpu_download;
     b->zero = gpu_zero;
+    b->copy = gpu_copy;
+    b->connect = gpu_connect;
+    b->aside = aside;
+    b->rejoin = rejoin;
     b->post = gpu_post;
     b->collect = gpu_collect;
     b->replay = replay;
@@ -81,6 +106,9 @@ static void fill_table(Backend *b) {
     b->attention_forward = gpu_attention_forward;
     b->attention_backward = gpu_attention_backward;
     b->cross_entropy = gpu_cross_entropy;
+    b->sum_rows = gpu_sum_rows;
+    b->encode_wire = gpu_encode_wire;
+    b->decode_wire = gpu_decode_wire;
     b->inject_overflow = gpu_inject_overflow;
     b->gradient_stats = gpu_gradient_stats;
     b->finish_step = gpu_finish_step;
@@ -98,8 +126,8 @@ static bool find_device(cudaDeviceProp *properties, int index, Error *error) {
                     driver % 1000 / 10, CUDART_VERSION / 1000);
     }
     if (status == cudaSuccess && index >= count)
-        return FAIL(error, STATUS_SYSTEM, "no usable GPU: number %d is wanted, and %d are visible", index,
-                    count);
+        return FAIL(error, STATUS_SYSTEM,
+                    "no usable GPU: this machine's rank %d needs its own, and %d are visible", index, count);
     if (status == cudaSuccess) status = cudaGetDeviceProperties(properties, index);
     if (status != cudaSuccess)
         return FAIL(error, STATUS_SYSTEM, "no usable GPU: %s", cudaGetErrorString(status));
@@ -137,6 +165,9 @@ bool cuda_backend_open(Backend **backend, int index, Error *error) {
     size_t free_bytes = 0, total_bytes = 0;
     GPU_DO(gpu, cudaSetDevice(index));
     GPU_DO(gpu, cudaStreamCreateWithFlags(&gpu->stream, cudaStreamNonBlocking));
+    // Below 0 is more urgent, and is clamped to what the GPU has: a collective should not queue behind a
+    // matmul.
+    GPU_DO(gpu, cudaStreamCreateWithPriority(&gpu->other_stream, cudaStreamNonBlocking, -1));
     LAUNCH(gpu, first_kernel, {dim3(1), 1}, 0);
     if (gpu_open_transfers(gpu) && blas_open(gpu)) GPU_DO(gpu, cudaMemGetInfo(&free_bytes, &total_bytes));
     gpu->base.memory_bytes = max_i64(0, (int64_t)free_bytes - SPARE_BYTES);

@@ -7,8 +7,10 @@
 
 #include <stddef.h>
 
+#include "kernels/collectives.h"
 #include "kernels/error.h"
 #include "kernels/numerics/step.h"
+#include "kernels/numerics/wire.h"
 #include "kernels/tensor.h"
 
 #define LAYERNORM_EPSILON 1e-5f
@@ -97,6 +99,7 @@ typedef struct {
     SiteState *sites;
     DelayedScale *scales;
     int64_t site_count;
+    Peers peers;
 } StepBlock;
 
 // The largest sizes that the operations will meet, from which a back end sizes its scratch memory.
@@ -107,16 +110,19 @@ typedef struct {
 
 typedef struct Backend Backend;
 struct Backend {
-    const char *device;    // as --device spells it
-    char isa[32];          // the instruction set in use
-    char description[160]; // for a person
-    int threads;           // of the CPU; 0 on another device
-    int64_t memory_bytes;  // the most that `reserve` could get
-    bool asynchronous;     // operations return before they have run
-    bool transposes_fp8;   // its matmuls are faster if fp8 tensors have their transposed copies
-    int64_t count_every;   // how many steps apart it is worth counting the unscaled casts
+    const char *device;       // as --device spells it
+    char isa[32];             // the instruction set in use
+    char description[160];    // for a person
+    int threads;              // of the CPU; 0 on another device
+    int64_t memory_bytes;     // the most that `reserve` could get
+    bool asynchronous;        // operations return before they have run
+    bool transposes_fp8;      // its matmuls are faster if fp8 tensors have their transposed copies
+    int64_t count_every;      // how many steps apart it is worth counting the unscaled casts
+    Collectives *collectives; // on its own memory; NULL until `connect`
 
     void (*close)(Backend *);
+    // Joins the other ranks' back ends, by way of collectives on host memory.
+    bool (*connect)(Backend *, Collectives *host, Error *);
     // Whether matmuls of that format run in a wider one's arithmetic.
     bool (*emulates)(const Backend *, Format);
 
@@ -128,6 +134,7 @@ struct Backend {
     void (*upload)(Backend *, void *to, const void *host, int64_t bytes);
     bool (*download)(Backend *, void *host, const void *from, int64_t bytes, Error *);
     void (*zero)(Backend *, void *memory, int64_t bytes);
+    void (*copy)(Backend *, void *to, const void *from, int64_t bytes);
     // A download in two halves, so that more work can be queued in between. `collect` waits only for its
     // post.
     void (*post)(Backend *, int mailbox, const StepRecord *from);
@@ -136,6 +143,10 @@ struct Backend {
     // key must always be the same operations on the same operands: a back end may record it once and replay
     // that.
     void (*replay)(Backend *, int key, void (*work)(void *), void *argument);
+    // Lets work(argument) run after all earlier operations, but beside the later ones, until `rejoin`.
+    // It may use the collectives, `copy`, `sum_rows` and unscaled casts.
+    void (*aside)(Backend *, void (*work)(void *), void *argument);
+    void (*rejoin)(Backend *);
 
     // Rounds `in` to out's format. If out has a scale, it multiplies by that first and saturates.
     void (*quantize)(Backend *, const Tensor *out, const Tensor *in);
@@ -158,6 +169,11 @@ struct Backend {
                                const Attention *);
     void (*cross_entropy)(Backend *, const CrossEntropy *);
 
+    // sums[N] = the sum of in's few rows, in order
+    void (*sum_rows)(Backend *, float *sums, const Tensor *in);
+    void (*encode_wire)(Backend *, WireBlock *, const float *values, int64_t blocks);
+    void (*decode_wire)(Backend *, uint16_t *bf16, const WireBlock *, int64_t blocks);
+
     // *gradient = infinity, if *wanted is not 0.
     void (*inject_overflow)(Backend *, float *gradient, const int32_t *wanted);
     void (*gradient_stats)(Backend *, GradientStats *, const float *gradients, int64_t count);
@@ -166,7 +182,7 @@ struct Backend {
     void (*adamw)(Backend *, const AdamW *);
 };
 
-// `isa` is "auto" or an instruction set's name; `threads` is 0 for all the cores that the process may use.
+// `isa` is "auto" or an instruction set's name.
 bool cpu_backend_open(Backend **, const char *isa, int threads, Error *);
 // `index` counts the visible GPUs.
 bool cuda_backend_open(Backend **, int index, Error *);

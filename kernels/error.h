@@ -27,6 +27,13 @@ __attribute__((format(printf, 3, 4))) static inline void error_set(Error *error,
     error->status = status;
 }
 
+// The message, made safe to print: a name taken from a file or a flag must not break the line.
+static inline const char *error_line(Error *error) {
+    for (char *c = error->message; *c; c++)
+        if ((unsigned char)*c < ' ') *c = '?';
+    return error->message;
+}
+
 // For `return FAIL(error, STATUS_..., "...")` in a function that returns whether it succeeded.
 #define FAIL(...) (error_set(__VA_ARGS__), false)
 #define BAD_INPUT(error, ...) FAIL(error, STATUS_BAD_INPUT, __VA_ARGS__)

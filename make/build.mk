@@ -18,6 +18,18 @@ else
 HOST_LIBS += -Wl,-rpath,'$$ORIGIN/../lib' # where `make dist` puts cJSON
 endif
 
+# MPI is built in where it is found. MPI=0 leaves it out. The compiler wrapper is only asked for its flags.
+MPICC ?= mpicc
+MPI_COMMAND := $(if $(filter 0,$(MPI)),,$(shell $(MPICC) -show 2>/dev/null))
+ifneq ($(MPI_COMMAND),)
+MPI_CFLAGS := -DAMPC_MPI $(patsubst -I%,-isystem %,$(filter -I%,$(MPI_COMMAND)))
+MPI_LIBS := $(filter -L% -l% -Wl%,$(MPI_COMMAND))
+HOST_LIBS += $(MPI_LIBS)
+else ifeq ($(MPI),1)
+$(error MPI=1 needs $(MPICC): `make setup` installs Open MPI)
+endif
+$(BUILD)/src/ranks_mpi.o: FILE_CFLAGS = $(MPI_CFLAGS)
+
 ifneq ($(wildcard .offline),)
 export CPPFLAGS += -isystem .offline/include
 PROJECT_LDFLAGS += -L.offline/lib -Wl,-rpath,$(CURDIR)/.offline/lib
@@ -50,13 +62,13 @@ $(BUILD)/train_gpt: $(BUILD)/train_gpt.o $(HOST_OBJECTS) $(CPU_OBJECTS) $(CUDA_O
 # Holds the command line, so that another compiler or other flags rebuild everything.
 $(BUILD)/flags: FORCE
 	@mkdir -p $(@D)
-	@flags='$(COMPILE) $(LINK) $(LDLIBS) $(CUDA_COMMAND)'; [ "$$flags" = "$$(cat $@ 2>/dev/null)" ] || \
+	@flags='$(COMPILE) $(LINK) $(LDLIBS) $(MPI_LIBS) $(CUDA_COMMAND) $(NCCL_CFLAGS)'; [ "$$flags" = "$$(cat $@ 2>/dev/null)" ] || \
 	    { CC='$(CC)' scripts/setup.sh $(SETUP_CHECK) && echo "Compiling in $(@D) ..." && echo "$$flags" > $@; }
 SETUP_CHECK ?= --check build
 
 $(BUILD)/%.o: %.c $(BUILD)/flags
 	@mkdir -p $(@D)
-	@$(COMPILE) $(CUDA_CFLAGS) $< -o $@
+	@$(COMPILE) $(FILE_CFLAGS) $< -o $@
 
 define VECTOR_RULE
 $(BUILD)/$(1)/%.o: kernels/cpu/vector/%.c $(BUILD)/flags

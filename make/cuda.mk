@@ -3,7 +3,7 @@ NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc
 FOUND_ARCHS := $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
                               awk '/^[0-9]+\.[0-9]$$/ && $$1 >= 7.5 { print $$1 * 10 }'))
 CUDA ?= $(if $(and $(NVCC),$(FOUND_ARCHS)),1,0)
-CUDA_HOME ?= $(abspath $(dir $(realpath $(NVCC)))..)
+TOOLKIT := $(abspath $(dir $(realpath $(NVCC)))..)
 
 # Machine code for each, and PTX of the last for later chips. So is a GPU that this nvcc does not know served.
 CUDA_ARCHS ?= $(or $(and $(FOUND_ARCHS),$(filter $(FOUND_ARCHS),$(shell $(NVCC) --list-gpu-arch | tr -dc '0-9\n'))),75 80 90)
@@ -11,10 +11,14 @@ GENCODE = $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(a
           -gencode arch=compute_$(lastword $(CUDA_ARCHS)),code=compute_$(lastword $(CUDA_ARCHS))
 
 # Toolkits keep their files in lib64, in lib, or under targets/. A distribution's are on the default paths.
-CUDA_ROOTS = $(filter-out /usr,$(CUDA_HOME)) $(wildcard $(CUDA_HOME)/targets/*)
+CUDA_ROOTS = $(filter-out /usr,$(TOOLKIT)) $(wildcard $(TOOLKIT)/targets/*)
 CUDA_INCLUDE = $(addprefix -isystem ,$(wildcard $(CUDA_ROOTS:=/include)))
-CUDA_LIB_DIR = $(firstword $(dir $(wildcard $(CUDA_ROOTS:=/lib64/libcublasLt.so) $(CUDA_ROOTS:=/lib/libcublasLt.so))))
-CUBLAS_LIBS = $(foreach dir,$(CUDA_LIB_DIR),-L$(dir) -Wl,-rpath,$(dir)) -lcublasLt
+CUDA_LIB_DIRS = $(wildcard $(CUDA_ROOTS:=/lib64) $(CUDA_ROOTS:=/lib))
+CUBLAS_LIBS = $(foreach dir,$(CUDA_LIB_DIRS),-L$(dir) -Wl,-rpath,$(dir)) -lcublasLt
+
+# NCCL is built in where its header is, beside the toolkit's or on the default paths. NCCL=0 leaves it out.
+NCCL ?= $(if $(wildcard $(CUDA_ROOTS:=/include/nccl.h) /usr/include/nccl.h),1,0)
+NCCL_CFLAGS := $(if $(filter 1,$(NCCL)),-DAMPC_NCCL)
 
 # As on the CPU: no fast math, no flush to zero, and no fused multiply-add that the source does not spell out.
 NVCC_FLAGS = -std=c++17 -O3 -lineinfo -I. -fmad=false -ftz=false -prec-div=true -prec-sqrt=true $(GENCODE) \
@@ -22,14 +26,14 @@ NVCC_FLAGS = -std=c++17 -O3 -lineinfo -I. -fmad=false -ftz=false -prec-div=true 
 
 CUDA_KERNELS := train_gpt.cu $(wildcard kernels/cuda/*.cu)
 CUDA_HOST_OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(filter-out %/absent.c,$(wildcard kernels/cuda/*.c)))
-$(CUDA_HOST_OBJECTS): CUDA_CFLAGS = $(CUDA_INCLUDE)
+$(CUDA_HOST_OBJECTS): FILE_CFLAGS = $(CUDA_INCLUDE) $(NCCL_CFLAGS)
 
 ifeq ($(CUDA),1)
 ifeq ($(NVCC),)
 $(error CUDA=1 needs nvcc: install the CUDA toolkit (12 or later), or give NVCC=PATH)
 endif
 CUDA_OBJECTS := $(CUDA_KERNELS:%=$(BUILD)/%.o) $(CUDA_HOST_OBJECTS)
-CUDA_LIBS := $(CUBLAS_LIBS) -lcudart_static -ldl -lrt -lstdc++
+CUDA_LIBS := $(CUBLAS_LIBS) $(if $(NCCL_CFLAGS),-lnccl) -lcudart_static -ldl -lrt -lstdc++
 CUDA_COMMAND := $(NVCC) $(NVCC_FLAGS)
 else
 CUDA_OBJECTS := $(BUILD)/kernels/cuda/absent.o

@@ -11,6 +11,10 @@ $(KERNEL_TESTS): %: %.o $(RIG_OBJECTS) $(CPU_OBJECTS)
 $(HOST_TESTS): %: %.o $(HOST_OBJECTS) $(CPU_OBJECTS) $(CUDA_OBJECTS)
 	@$(LINK) $^ -lcmocka $(HOST_LIBS) $(CUDA_LIBS) $(LDLIBS) -o $@
 
+# The program as a machine without MPI builds it.
+$(BUILD)/without_mpi: src/ranks_mpi.c $(BUILD)/train_gpt.o $(filter-out %/ranks_mpi.o,$(HOST_OBJECTS)) $(CPU_OBJECTS) $(CUDA_OBJECTS)
+	@$(LINK) $(PROJECT_CFLAGS) $(CPPFLAGS) $^ $(filter-out $(MPI_LIBS),$(HOST_LIBS)) $(CUDA_LIBS) $(LDLIBS) -o $@
+
 # A test program's output is shown whole if it fails, and otherwise as one line per back end.
 %.run: % FORCE
 	@$(EMULATOR) $< > $<.log 2>&1 || { cat $<.log; exit 1; }
@@ -24,7 +28,7 @@ PYTEST_PARALLEL := --numprocesses auto --maxprocesses 4
 
 run-kernel-tests: $(KERNEL_TESTS:=.run)
 
-run-tests: run-kernel-tests $(HOST_TESTS:=.run) $(BUILD)/train_gpt
+run-tests: run-kernel-tests $(HOST_TESTS:=.run) $(BUILD)/train_gpt $(BUILD)/without_mpi
 	@CUDA_VISIBLE_DEVICES= TRAIN_GPT=$(BUILD)/train_gpt $(PYTHON) -m pytest -q test/cli $(PYTEST_PARALLEL) $(PYTEST_FLAGS)
 
 SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
@@ -58,7 +62,7 @@ TIDY_ISA := $(if $(filter avx2,$(ISAS)),avx2,$(lastword $(ISAS)))
 # CUDA sources are checked as the simulator compiles them, and only where the toolkit's headers are.
 TIDY_FILES = $(filter %.c %.cu %.cpp,$(if $(NVCC),$(C_FILES),$(filter-out %.cu kernels/cuda/% test/cuda/%,$(C_FILES))))
 tidy: $(TIDY_FILES:=.tidy)
-TIDY_FLAGS.c = $(PROJECT_CFLAGS) $(CUDA_INCLUDE) -DISA=$(TIDY_ISA) -DISA_$(TIDY_ISA) $(ISA_FLAGS_$(TIDY_ISA))
+TIDY_FLAGS.c = $(PROJECT_CFLAGS) $(CUDA_INCLUDE) $(MPI_CFLAGS) $(NCCL_CFLAGS) -DISA=$(TIDY_ISA) -DISA_$(TIDY_ISA) $(ISA_FLAGS_$(TIDY_ISA))
 TIDY_FLAGS.cpp = $(SIMULATOR_FLAGS)
 TIDY_FLAGS.cu = $(SIMULATOR_FLAGS) $(AS_KERNEL)
 %.tidy: FORCE

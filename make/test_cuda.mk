@@ -4,12 +4,12 @@
 OPERATION_TESTS := $(filter-out test_numerics,$(notdir $(KERNEL_TESTS)))
 
 # The same sources, for a C++ compiler and the simulator.
-SIMULATOR_FLAGS = -std=c++17 -I. $(CUDA_INCLUDE) -ffp-contract=off -fno-math-errno -fno-strict-aliasing \
-                  -Wall -Wextra $(if $(WERROR),-Werror)
+SIMULATOR_FLAGS = -std=c++17 -I. $(CUDA_INCLUDE) $(MPI_CFLAGS) -DOMPI_SKIP_MPICXX \
+                  -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra $(if $(WERROR),-Werror)
 AS_KERNEL := -x c++ -include test/cuda/simulator/twins.h
 SIMULATED_OBJECTS := $(CUDA_KERNELS:%=$(BUILD)/simulated/%.o) $(CUDA_HOST_OBJECTS) \
-                     $(patsubst %,$(BUILD)/simulated/%.o,$(wildcard test/cuda/simulator/*.cpp))
-SIMULATOR_LIBS = $(CUBLAS_LIBS) -lboost_context -lstdc++
+                     $(patsubst %,$(BUILD)/simulated/%.o,$(filter-out $(if $(NCCL_CFLAGS),,%/nccl.cpp),$(wildcard test/cuda/simulator/*.cpp)))
+SIMULATOR_LIBS = $(CUBLAS_LIBS) $(MPI_LIBS) -lboost_context -lstdc++
 
 $(BUILD)/simulated/%.o: % $(BUILD)/flags
 	@mkdir -p $(@D)
@@ -30,8 +30,8 @@ $(GPU_TESTS): $(BUILD)/gpu/%: $(BUILD)/test/kernels/%.o $(BUILD)/test/kernels/ri
 	@$(LINK) $^ -lcmocka -lm $(CUDA_LIBS) -o $@
 
 run-simulated-tests: $(SIMULATED_TESTS:=.run) $(BUILD)/simulated/train_gpt
-	@TRAIN_GPT=$(BUILD)/simulated/train_gpt $(PYTHON) -m pytest -q test/cuda/test_device.py \
-	    test/cuda/test_simulated.py $(PYTEST_PARALLEL)
+	@GPUS=2 SIMULATED_GPUS=2 TRAIN_GPT=$(BUILD)/simulated/train_gpt $(PYTHON) -m pytest -q $(PYTEST_PARALLEL) \
+	    test/cuda/test_device.py test/cuda/test_simulated.py test/cuda/test_nccl.py $(PYTEST_FLAGS)
 
 test-cuda: ## the CUDA back end without a GPU: nvcc's build, and the simulator under the sanitizers
 	@scripts/setup.sh build plot test simulator
@@ -41,6 +41,7 @@ test-cuda: ## the CUDA back end without a GPU: nvcc's build, and the simulator u
 # With WERROR, a register spill is an error.
 test-cuda-compiles:
 	@$(MAKE) BUILD=build/cuda CUDA=1 WERROR=1 CFLAGS=-O1 build/cuda/train_gpt
+	@! ldd build/cuda/train_gpt | grep -q libboost && ldd build/cuda/train_gpt | grep -q libnccl
 	@TRAIN_GPT=build/cuda/train_gpt $(PYTHON) -m pytest -q test/cuda/test_without_driver.py
 
 test-mutations: ## break each barrier, some strides and some scales, and expect the simulator to notice (minutes)

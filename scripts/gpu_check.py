@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import importlib.util
 import os
 import shutil
@@ -20,7 +21,7 @@ from pathlib import Path
 
 BUILD = "build/gpu-check"
 PROGRAM = f"{BUILD}/train_gpt"
-OPERATIONS = ("transfers", "quantize", "matmul", "attention", "layers", "optimizer")
+OPERATIONS = ("transfers", "quantize", "matmul", "attention", "layers", "optimizer", "wire")
 TAIL_LINES = 60
 
 
@@ -59,6 +60,7 @@ def stages(data: str, scratch: Path) -> list[Stage]:
         Stage(
             "runs beside the CPU's", [python, "-m", "pytest", "-q", "test/cuda/test_device.py"], 90, "pytest"
         ),
+        Stage("NCCL on every GPU", [python, "-m", "pytest", "-q", "test/cuda/test_nccl.py"], 90, "mpirun"),
         Stage(
             "the comparison",
             [PROGRAM, "compare", "--device=cuda", f"--data={data}", f"--out={comparison}"],
@@ -88,13 +90,25 @@ def stages(data: str, scratch: Path) -> list[Stage]:
     ]
 
 
+@functools.cache
+def gpu_count() -> int:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return len(visible.split(","))
+    return max(1, subprocess.getoutput("nvidia-smi --list-gpus").count("GPU "))
+
+
 def run(stage: Stage, seconds_left: float) -> Outcome:
     if stage.needs and not (shutil.which(stage.needs) or importlib.util.find_spec(stage.needs)):
         return Outcome(stage, f"skipped: no {stage.needs}")
     if seconds_left <= 0:
         return Outcome(stage, "FAILED: no time was left")
     started = time.monotonic()
-    environment = os.environ | {"TRAIN_GPT": PROGRAM, "MAKEFLAGS": "", "MAKELEVEL": "0"}
+    environment = os.environ | {
+        "TRAIN_GPT": PROGRAM,
+        "MAKEFLAGS": "",
+        "MAKELEVEL": "0",
+        "GPUS": str(gpu_count()),
+    }
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         try:
             process = subprocess.Popen(

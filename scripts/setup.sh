@@ -29,7 +29,11 @@ find_missing() {
         need_python
         { has curl && has openssl; } || missing 'curl ca-certificates openssl' curl 'curl openssl'
         ;;
-    test) has_header cmocka.h || missing libcmocka-dev cmocka libcmocka-devel ;;
+    test)
+        has_header cmocka.h || missing libcmocka-dev cmocka libcmocka-devel
+        { has mpirun && mpicc -show >/dev/null 2>&1 && [ -d "$(mpicc --showme:incdirs 2>/dev/null | cut -d' ' -f1)/" ]; } ||
+            missing 'libopenmpi-dev openmpi-bin' open-mpi openmpi-devel
+        ;;
     lint)
         has clang || missing clang llvm clang
         has clang-format || missing clang-format clang-format clang-tools-extra

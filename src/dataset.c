@@ -57,14 +57,17 @@ static void fill_row(Batch batch, int64_t row, const Dataset *data, int64_t star
     }
 }
 
-void dataset_train_batch(Batch batch, const Dataset *data, const Settings *settings, int64_t index) {
+void dataset_train_batch(Batch batch, const Dataset *data, const Settings *settings, uint64_t first_row,
+                         int64_t reordering) {
     const bool sequential = strcmp(settings->data_order, "sequential") == 0;
-    const uint64_t key = random_key((uint64_t)settings->seed, STREAM_DATA_ORDER);
     const uint64_t count = (uint64_t)data->train_count, context = (uint64_t)data->context;
+    uint64_t key = random_key((uint64_t)settings->seed, STREAM_DATA_ORDER);
+    if (reordering > 0) key = random_key(key, (uint64_t)reordering);
+    const uint64_t shift = reordering > 0 ? 1 + key % (count - 1) : 0;
     for (int64_t row = 0; row < batch.rows; row++) {
-        const uint64_t number = (uint64_t)index * (uint64_t)batch.rows + (uint64_t)row;
-        const uint64_t start =
-            sequential ? number % count * context % count : random_bits(key, number) % (count - context);
+        const uint64_t number = first_row + (uint64_t)row;
+        const uint64_t start = sequential ? (number % count * context + shift) % count
+                                          : random_bits(key, number) % (count - context);
         fill_row(batch, row, data, (int64_t)start, data->train_count);
     }
 }

@@ -22,8 +22,9 @@ bool dataset_open(Dataset *, Vocabulary *, const Settings *, Error *);
 void dataset_make_random(Dataset *, int64_t vocab, int64_t context);
 void dataset_close(Dataset *);
 
-// Batch `index`, from 0. It depends on nothing but the data order, the seed and the index.
-void dataset_train_batch(Batch, const Dataset *, const Settings *, int64_t index);
+// Rows `first_row` onwards of the endless sequence of all batches. A row depends on nothing but its number,
+// the data order, the seed and `reordering`, which is 0 until a rewind asks for other batches.
+void dataset_train_batch(Batch, const Dataset *, const Settings *, uint64_t first_row, int64_t reordering);
 
 // The evenly spaced held-out windows: 256 at most, and none if less than one is held out.
 int64_t dataset_validation_windows(const Dataset *);

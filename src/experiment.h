@@ -12,12 +12,20 @@ typedef struct {
     Safetensors init; // has no header without --init
 } Experiment;
 
-// Reads and checks every input, and writes what it settles (sizes, device, paths) back into the settings.
-// Close the experiment even if this fails.
-bool experiment_open(Experiment *, Settings *, Error *);
+// What a resumed run has to agree with.
+typedef struct {
+    const Safetensors *checkpoint; // or NULL; it takes the place of --init
+    const char *data_sha256;       // or ""
+} Past;
+
+// Collective. Reads and checks every input, and writes what it settles (sizes, device, paths) back into the
+// settings. `past` may be NULL. Close the experiment even if this fails.
+bool experiment_open(Experiment *, Settings *, const Past *, Error *);
 // The same with random tokens and random weights.
 bool experiment_open_without_data(Experiment *, Settings *, Error *);
 void experiment_close(Experiment *);
 
-// Says on stderr what will be trained, on what and where.
-void experiment_announce(const Experiment *, const Settings *);
+// Says on stderr what will be trained, on what and where. `folder` may be NULL.
+void experiment_announce(const Experiment *, const Settings *, const char *folder);
+// Adds the same to the "about" of a run's record.
+void experiment_describe(cJSON *about, const Experiment *);

@@ -1,6 +1,8 @@
 #include "src/files.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -63,9 +65,17 @@ bool write_failed(const char *path, Error *error) {
 
 bool atomic_file_open(AtomicFile *file, const char *path, Error *error) {
     file->path = path_of(path, "", "");
-    file->temporary = path_of(path, ".", "tmp");
+    file->temporary = path_of(path, "", TEMPORARY_SUFFIX);
     file->stream = fopen(file->temporary.text, "wb");
     return file->stream || write_failed(path, error);
+}
+
+// Makes a rename last through a power cut, on the file systems that can.
+static void sync_folder_of(Path file) {
+    const int folder = open(dirname(file.text), O_RDONLY);
+    if (folder < 0) return;
+    fsync(folder);
+    close(folder);
 }
 
 bool atomic_file_commit(AtomicFile *file, Error *error) {
@@ -75,6 +85,7 @@ bool atomic_file_commit(AtomicFile *file, Error *error) {
         atomic_file_discard(file);
         return false;
     }
+    sync_folder_of(file->path);
     return fclose(file->stream) == 0 || write_failed(file->path.text, error);
 }
 

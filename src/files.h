@@ -30,7 +30,9 @@ bool file_read(Bytes *, const char *path, size_t limit, const char *limit_text, 
 // Sets the error from errno, and returns false.
 bool write_failed(const char *path, Error *);
 
-// A file that appears whole or not at all: it is written under another name and renamed.
+#define TEMPORARY_SUFFIX ".tmp"
+
+// A file that appears whole or not at all: it is written under another name, synced and renamed.
 typedef struct {
     FILE *stream;
     Path path, temporary;

@@ -1,11 +1,15 @@
-// The list of --inject: "overflow@4,overflow@9", or "overflow@4,9", or with ranges, "overflow@4-9".
+// --inject: faults on purpose, to show and test the safeguards.
+// A list of KIND@STEP, KIND@FIRST-LAST or overflow@STEP/RANK. An item without a kind has that of the one
+// before.
 #pragma once
 
 #include <stdint.h>
 
 #include "kernels/error.h"
 
-bool injection_check(const char *list, Error *);
+typedef enum { INJECT_OVERFLOW, INJECT_SPIKE, INJECT_KINDS } InjectionKind;
+enum { ANY_RANK = -1 };
 
-// For a list that has passed the check.
-bool injection_hits(const char *list, int64_t step);
+// `rank_count` is ANY_RANK where a rank that is not there is no mistake.
+bool injection_check(const char *list, int rank_count, Error *);
+bool injection_hits(const char *list, InjectionKind, int64_t step, int rank);

@@ -55,6 +55,14 @@ bool json_write_line(FILE *stream, cJSON *json) { return write_text(stream, json
 
 void json_print(cJSON *json) { write_text(stdout, json, true); }
 
+cJSON *json_exact_number(double value) {
+    if (!isfinite(value)) return cJSON_CreateNull();
+    char digits[32];
+    snprintf(digits, sizeof digits, "%.15g", value);
+    if (strtod(digits, NULL) != value) snprintf(digits, sizeof digits, "%.17g", value);
+    return cJSON_CreateRaw(digits);
+}
+
 int64_t json_count(const cJSON *json) {
     if (!cJSON_IsNumber(json)) return -1;
     const double value = json->valuedouble;

@@ -23,5 +23,8 @@ static inline cJSON *json_append_object(cJSON *array) {
     return object;
 }
 
+// cJSON settles for 15 digits when they are nearly right. This reads back as the same bits, or is null.
+cJSON *json_exact_number(double);
+
 // The value of a whole number from 0 to 2^53, or -1 for anything else.
 int64_t json_count(const cJSON *);

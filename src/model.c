@@ -23,24 +23,14 @@ static Tensor residual(const Pass *pass, float *data) {
 static Tensor quantized(const Pass *pass, Tensor source, Tensor operand) {
     operand.rows = source.rows;
     if (!(operand.scale && pass->training)) operand.cast = pass_cast(pass, operand.cast);
+    if (operand.scale && pass->amaxes_to) exchange_amax(pass->amaxes_to, operand, &source);
     if (operand.data != source.data) pass->backend->quantize(pass->backend, &operand, &source);
     return operand;
 }
 
-static void cast_linear(const Pass *pass, const Linear *l, bool copies_are_fresh) {
-    if (l->weight.operand.scale || !copies_are_fresh) quantized(pass, l->weight.source, l->weight.operand);
-    if (!copies_are_fresh) quantized(pass, l->bias.source, l->bias.operand);
-}
-
 void model_cast_weights(const Pass *pass, bool copies_are_fresh) {
-    const Model *m = pass->model;
-    for (const Layer *layer = m->layers; layer < m->layers + m->config.layers; layer++) {
-        cast_linear(pass, &layer->qkv, copies_are_fresh);
-        cast_linear(pass, &layer->attn_proj, copies_are_fresh);
-        cast_linear(pass, &layer->fc, copies_are_fresh);
-        cast_linear(pass, &layer->mlp_proj, copies_are_fresh);
-    }
-    cast_linear(pass, &m->head, copies_are_fresh);
+    for (const MatmulInput *c = pass->model->casts; c < pass->model->casts + pass->model->cast_count; c++)
+        if (c->operand.scale || !copies_are_fresh) quantized(pass, c->source, c->operand);
 }
 
 // out = epilogue(input . weight + bias, aux), and then `norm` unless it is NULL
@@ -197,8 +187,11 @@ void model_forward(const Pass *pass) {
 void model_backward(const Pass *pass) {
     const Model *m = pass->model;
     norm_and_linear_backward(pass, &m->ln_f, &m->head, &m->layers[m->config.layers - 1].mlp_proj);
-    for (int64_t i = m->config.layers - 1; i >= 0; i--)
+    for (int64_t i = m->config.layers - 1; i >= 0; i--) {
         layer_backward(pass, &m->layers[i], i > 0 ? &m->layers[i - 1].mlp_proj : NULL);
+        if (pass->gradients_to)
+            exchange_gradients(pass->gradients_to, m->layers[i].ln_1.dweight - m->gradients);
+    }
     const Embedding embedding = embedding_of(pass);
     pass->backend->embed_backward(pass->backend, m->dwte, m->dwpe, m->dresidual, &embedding);
 }

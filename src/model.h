@@ -2,7 +2,7 @@
 // The recipe shows only in the formats of the tensors and casts below. The passes never ask which it is.
 #pragma once
 
-#include "src/arena.h"
+#include "src/exchange.h"
 #include "src/parameters.h"
 #include "src/recipe.h"
 
@@ -13,7 +13,7 @@ typedef struct {
 
 typedef struct {
     MatmulInput input;        // [R, in]
-    MatmulInput weight, bias; // the source is the fp32 master
+    MatmulInput weight, bias; // the source is in the model's `weights`
     bool out_major;           // the weight is [out, in], not [in, out]
     Tensor output;            // [R, out]; without data where it goes straight into the residual stream
     MatmulInput grad_output;
@@ -56,7 +56,11 @@ typedef struct {
     int64_t max_rows; // of one pass
 
     int64_t parameter_count;
-    float *weights, *gradients; // all parameters, in the order of their table
+    // All parameters, in the order of their table, and any padding: the master, or what ranks gathered of it.
+    Tensor weights;
+    float *gradients;
+    MatmulInput *casts; // of the parameters that the passes read in another format
+    int64_t cast_count, cast_bytes;
     const float *wte, *wpe;
     float *dwte, *dwpe;
     Layer *layers;
@@ -66,7 +70,8 @@ typedef struct {
 
     StepBlock state;
     int64_t scale_count;
-    NarrowCopy *copies; // of the parameters that are rounded without a scale
+    char (*scaled_sites)[64]; // the name of each scale
+    NarrowCopy *copies;       // of the parameters that are rounded without a scale
     int64_t copy_count;
     int64_t shared_bytes[SHARED_KINDS];
 } Model;
@@ -77,15 +82,20 @@ typedef struct {
     const Model *model;
     const int32_t *inputs, *targets; // [rows]
     int64_t rows;
-    bool training;         // otherwise the pass leaves no gradient and no count
-    bool counting;         // otherwise only the scaled casts count, which need it for their scales
-    float gradient_factor; // on the gradient of each token's loss, besides the loss scale
-    double *loss_sum;      // the tokens' losses are added to it
+    bool training;             // otherwise the pass leaves no gradient and no count
+    bool counting;             // otherwise only the scaled casts count, which need it for their scales
+    float gradient_factor;     // on the gradient of each token's loss, besides the loss scale
+    double *loss_sum;          // the tokens' losses are added to it
+    Exchange *gradients_to;    // if set, it is told of each layer whose gradients are complete
+    const Exchange *amaxes_to; // if set, scaled casts ask it for the amax of all ranks
 } Pass;
 
-void model_create(Model *, const ModelConfig *, const Recipe *, int64_t max_sequences);
+void model_create(Model *, const ModelConfig *, const Recipe *, int64_t max_sequences, Format weights_format,
+                  int64_t padded_count);
 void model_destroy(Model *);
 Extents model_extents(const Model *);
+// Of the step state and the sites, which lie in one piece.
+int64_t model_state_bytes(const Model *);
 
 // Call it with a measuring arena first. Once it has memory, it also sets up the sites' state there.
 void model_plan(Model *, Arena *, Backend *);

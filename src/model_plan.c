@@ -15,17 +15,31 @@ typedef struct {
 
 #define PRIVATE SHARED_KINDS // in place of a kind: the tensor has memory of its own
 
-void model_create(Model *model, const ModelConfig *config, const Recipe *recipe, int64_t max_sequences) {
+void model_create(Model *model, const ModelConfig *config, const Recipe *recipe, int64_t max_sequences,
+                  Format weights_format, int64_t padded_count) {
+    const size_t most_per_kind = 12 * ((size_t)config->layers + 1); // parameters, or operands
     *model = (Model){
         .config = *config,
         .recipe = recipe,
         .max_rows = max_sequences * config->context,
         .parameter_count = parameter_total(config),
+        .weights = tensor_of(NULL, 1, padded_count, (Cast){weights_format, NULL}),
         .layers = allocate((size_t)config->layers, sizeof(Layer)),
+        .casts = allocate(most_per_kind, sizeof *model->casts),
+        .scaled_sites = allocate(most_per_kind, sizeof *model->scaled_sites),
     };
 }
 
-void model_destroy(Model *model) { free(model->layers); }
+void model_destroy(Model *model) {
+    free(model->layers);
+    free(model->casts);
+    free(model->scaled_sites);
+}
+
+int64_t model_state_bytes(const Model *model) {
+    return round_up(sizeof(StepState), ARENA_ALIGNMENT) +
+           model->state.site_count * (int64_t)sizeof(SiteState);
+}
 
 Extents model_extents(const Model *model) {
     const ModelConfig *c = &model->config;
@@ -47,6 +61,7 @@ static Cast counted_cast(Planner *p, Format format, const char *role, int64_t sc
     if (!placing(p)) return (Cast){format, NULL};
     SiteState *site = &p->model->state.sites[index];
     const SiteState initial = {.of_gradient = strncmp(role, "grad_", 5) == 0,
+                               .of_parameter = strcmp(role, "weight") == 0 || strcmp(role, "bias") == 0,
                                .scale_index = (int32_t)scale_index};
     p->backend->upload(p->backend, site, &initial, sizeof initial);
     return (Cast){format, &site->counts};
@@ -79,6 +94,7 @@ static MatmulInput plan_operand(Planner *p, Tensor source, const char *prefix, c
     const SiteFormats formats = formats_at(p, prefix, role);
     if (formats.scaling == SCALING_NONE) return (MatmulInput){source, source};
     const int64_t index = p->scale_count++;
+    snprintf(p->model->scaled_sites[index], sizeof *p->model->scaled_sites, "%s.%s", prefix, role);
     Tensor operand =
         plan_tensor(p, counted_cast(p, formats.operand, role, index), source.rows, source.cols, kind);
     if (p->backend->transposes_fp8)
@@ -97,28 +113,49 @@ static Tensor next_parameter(Planner *p, float **gradient) {
     const Parameter *row = &p->parameter;
     parameter_next(&p->parameter, &p->model->config);
     *gradient = placing(p) ? p->model->gradients + row->offset : NULL;
-    return fp32_tensor(placing(p) ? p->model->weights + row->offset : NULL, row->rows, row->cols);
+    const Tensor *all = &p->model->weights;
+    return tensor_of(placing(p) ? tensor_at(all, 0, row->offset) : NULL, row->rows, row->cols, all->cast);
 }
 
-// A parameter is rounded once, from its master, whichever kind of cast it gets.
+static MatmulInput add_cast(Planner *p, MatmulInput cast) {
+    const Tensor *t = &cast.operand;
+    const int64_t copies = format_bytes(t->cast.format) == 1 && p->backend->transposes_fp8 ? 2 : 1;
+    p->model->cast_bytes += copies * t->rows * t->cols * format_bytes(t->cast.format);
+    return p->model->casts[p->model->cast_count++] = cast;
+}
+
+// A parameter is rounded once, from the model's weights, whichever kind of cast it gets.
 static MatmulInput plan_cast_parameter(Planner *p, const char *role, float **gradient) {
-    const Tensor master = next_parameter(p, gradient);
+    const Tensor source = next_parameter(p, gradient);
     const char *prefix = p->parameter.prefix;
     const SiteFormats formats = formats_at(p, prefix, role);
-    if (formats.scaling != SCALING_NONE || formats.stored == FORMAT_FP32)
-        return plan_operand(p, master, prefix, role, PRIVATE, PRIVATE);
-    const Tensor narrow = plan_tensor(p, plan_cast(p, prefix, role), master.rows, master.cols, PRIVATE);
-    const NarrowCopy copy = {p->parameter.offset, parameter_size(&p->parameter), narrow.data, formats.stored};
-    if (placing(p)) p->backend->upload(p->backend, &p->model->copies[p->copy_count], &copy, sizeof copy);
-    p->copy_count++;
-    return (MatmulInput){master, narrow};
+    if (formats.scaling != SCALING_NONE)
+        return add_cast(p, plan_operand(p, source, prefix, role, PRIVATE, PRIVATE));
+    if (formats.stored == source.cast.format) return (MatmulInput){source, source};
+    const Tensor copy = plan_tensor(p, plan_cast(p, prefix, role), source.rows, source.cols, PRIVATE);
+    if (source.cast.format == FORMAT_FP32) {
+        const NarrowCopy entry = {p->parameter.offset, parameter_size(&p->parameter), copy.data,
+                                  formats.stored};
+        if (placing(p))
+            p->backend->upload(p->backend, &p->model->copies[p->copy_count], &entry, sizeof entry);
+        p->copy_count++;
+    }
+    return add_cast(p, (MatmulInput){source, copy});
+}
+
+// The embeddings and the norms read fp32.
+static const float *plan_wide_parameter(Planner *p, float **gradient) {
+    const Tensor source = next_parameter(p, gradient);
+    if (source.cast.format == FORMAT_FP32) return source.data;
+    const Tensor wide = plan_tensor(p, (Cast){FORMAT_FP32, NULL}, source.rows, source.cols, PRIVATE);
+    return add_cast(p, (MatmulInput){source, wide}).operand.data;
 }
 
 static Norm plan_norm(Planner *p) {
     const int64_t rows = p->model->max_rows;
     Norm norm;
-    norm.weight = next_parameter(p, &norm.dweight).data;
-    norm.bias = next_parameter(p, &norm.dbias).data;
+    norm.weight = plan_wide_parameter(p, &norm.dweight);
+    norm.bias = plan_wide_parameter(p, &norm.dbias);
     norm.input = ARENA_ARRAY(p->arena, float, saturating_multiply(rows, p->model->config.width));
     norm.mean = ARENA_ARRAY(p->arena, float, rows);
     norm.rstd = ARENA_ARRAY(p->arena, float, rows);
@@ -184,8 +221,8 @@ static void plan_attention(Planner *p, Layer *layer, int number) {
 
 static void plan_layers(Planner *p) {
     Model *m = p->model;
-    m->wte = next_parameter(p, &m->dwte).data;
-    m->wpe = next_parameter(p, &m->dwpe).data;
+    m->wte = plan_wide_parameter(p, &m->dwte);
+    m->wpe = plan_wide_parameter(p, &m->dwpe);
     for (int i = 0; i < m->config.layers; i++) {
         Layer *layer = &m->layers[i];
         layer->ln_1 = plan_norm(p);
@@ -207,8 +244,8 @@ static void plan_common(Planner *p) {
     m->state.sites = ARENA_ARRAY(p->arena, SiteState, m->state.site_count);
     m->state.scales = ARENA_ARRAY(p->arena, DelayedScale, m->scale_count);
     m->copies = ARENA_ARRAY(p->arena, NarrowCopy, m->copy_count);
-    m->weights = ARENA_ARRAY(p->arena, float, m->parameter_count);
-    m->gradients = ARENA_ARRAY(p->arena, float, m->parameter_count);
+    m->weights.data = arena_take(p->arena, m->weights.cols, format_bytes(m->weights.cast.format));
+    m->gradients = ARENA_ARRAY(p->arena, float, m->weights.cols);
     m->dresidual = ARENA_ARRAY(p->arena, float, saturating_multiply(m->max_rows, m->config.width));
     for (int kind = 0; kind < SHARED_KINDS; kind++)
         p->shared[kind] = arena_take(p->arena, m->shared_bytes[kind], 1);
@@ -216,6 +253,7 @@ static void plan_common(Planner *p) {
 
 void model_plan(Model *model, Arena *arena, Backend *backend) {
     Planner p = {.model = model, .arena = arena, .backend = backend};
+    model->cast_count = model->cast_bytes = 0;
     if (placing(&p)) plan_common(&p);
     plan_layers(&p);
     model->state.site_count = p.site_count;

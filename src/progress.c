@@ -22,7 +22,7 @@ static void draw_bar(const Progress *p, const StepReport *report, double now) {
     static const char FULL[] = "================", EMPTY[] = "                ";
     const int width = sizeof FULL - 1, filled = (int)((double)report->step / (double)p->steps * width);
     const double steps_left = (double)(p->steps - report->step) + (double)p->steps_after;
-    const double left = ceil((now - p->started) / (double)report->step * steps_left);
+    const double left = ceil((now - p->started) / (double)p->steps_shown * steps_left);
     char line[256];
     snprintf(line, sizeof line, "%s [%.*s%.*s] %" PRId64 "/%" PRId64 " loss %.3f, %.0f:%02.0f left", p->label,
              filled, FULL, width - filled, EMPTY, report->step, p->steps, report->loss, floor(left / 60),
@@ -48,10 +48,15 @@ static void print_line(const Progress *p, const StepReport *report) {
 void progress_show(Progress *p, const StepReport *report) {
     const double now = seconds_now();
     const bool notable = report->record.skipped || report->evaluated || report->step == p->steps;
-    const bool due = now - p->last_shown >= (p->terminal ? 0.1 : 5) || report->step == 1;
+    const bool due = now - p->last_shown >= (p->terminal ? 0.1 : 5) || p->steps_shown == 0;
+    p->steps_shown++;
     if (notable || (due && !p->terminal)) print_line(p, report);
     if (p->terminal && (notable || due)) draw_bar(p, report, now);
     if (notable || due) p->last_shown = now;
+}
+
+void progress_note(const Progress *p, const char *message) {
+    fprintf(stderr, "%s%s %s\n", p->terminal ? CLEAR_LINE : "", p->label, message);
 }
 
 void progress_end(const Progress *p) {

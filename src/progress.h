@@ -5,12 +5,14 @@
 
 typedef struct {
     char label[96];
-    int64_t steps;
-    int64_t steps_after; // of the runs that follow this one, for the time left
+    int64_t steps, steps_shown; // the last step, and how many have been taken since `started`
+    int64_t steps_after;        // of the runs that follow this one, for the time left
     bool terminal;
     double started, last_shown;
 } Progress;
 
 Progress progress_begin(const char *label, int64_t steps, int64_t steps_after);
 void progress_show(Progress *, const StepReport *);
+// A line of its own.
+void progress_note(const Progress *, const char *message);
 void progress_end(const Progress *);

@@ -1,70 +1,65 @@
 #include "src/run.h"
 
-#include <signal.h>
-#include <stdatomic.h>
+#include <inttypes.h>
 
-#include "src/run_folder.h"
+#include "src/ranks.h"
 
-static atomic_bool interrupted;
-
-static void note_interrupt(int number) {
-    (void)number;
-    interrupted = true;
+static bool record_step(Run *run, const StepReport *report, Error *error) {
+    const StepRecord *r = &report->record;
+    progress_show(&run->progress, report);
+    return journal_step(&run->journal, report, error) &&
+           (!r->skipped || journal_event(&run->journal, error, report->step, "skip",
+                                         "skipped the update: %" PRIu64 " infinite and %" PRIu64
+                                         " NaN gradients at loss scale %.10g",
+                                         r->gradients.infinities, r->gradients.nans, r->loss_scale));
 }
-
-void interrupts_catch(void) {
-    const struct sigaction action = {.sa_handler = note_interrupt,
-                                     .sa_flags = (int)(SA_RESETHAND | SA_RESTART)};
-    sigaction(SIGINT, &action, NULL);
-    sigaction(SIGTERM, &action, NULL);
-    if (signal(SIGHUP, SIG_IGN) != SIG_IGN) sigaction(SIGHUP, &action, NULL); // unless under nohup
-    signal(SIGPIPE, SIG_IGN); // a reader of the progress that has gone is no reason to lose the run
-    signal(SIGXFSZ, SIG_IGN); // a file-size limit is then a failed write, like a full disk
-}
-
-bool interrupt_requested(void) { return interrupted; }
 
 bool run_report(Run *run, const StepReport *report, Error *error) {
-    summary_add(run->summary, report);
-    progress_show(&run->progress, report);
-    return json_write_line(run->log, step_report_to_json(report)) ||
-           write_failed(path_join(run->summary->dir.text, LOG_FILE).text, error);
+    return ON_FIRST_RANK(record_step(run, report, error), error);
+}
+
+static bool write_run_file(const Run *run, const RunOrder *order, const Error *ending, Error *error) {
+    return ON_FIRST_RANK(folder_write_run(run->journal.summary, order->experiment, order->settings,
+                                          order->recipe->loss_scaler, run->trainer.course.step, ending,
+                                          error),
+                         error);
+}
+
+// A failure of the system is the ending to report, and the first one is its cause.
+static void note_failure(Error *ending, const Error *failure) {
+    if (ending->status != STATUS_SYSTEM) *ending = *failure;
 }
 
 // Leaves `ending` as it is if all goes well.
-static void train_and_save(Run *run, TrainingLoop loop, Error *ending) {
-    const Trainer *t = &run->trainer;
-    const Path log = path_join(run->summary->dir.text, LOG_FILE),
-               weights = path_join(run->summary->dir.text, WEIGHTS_FILE);
-    run->log = fopen(log.text, "w");
-    if (!run->log) {
-        write_failed(log.text, ending);
-        return;
-    }
-    loop(run, ending);
-    progress_end(&run->progress);
-    fclose(run->log); // every line has been flushed and checked
-    Error unsaved;
-    if (!weights_save(weights.text, t->backend, t->model.weights, &t->model.config,
-                      &t->experiment->vocabulary, &unsaved) &&
-        ending->status != STATUS_SYSTEM)
-        *ending = unsaved;
+static void train_and_save(Run *run, const RunOrder *order, Error *ending) {
+    Trainer *t = &run->trainer;
+    run->progress = progress_begin(order->label, order->settings->steps, order->steps_after);
+    order->loop(run, ending);
+    if (ranks_leads()) progress_end(&run->progress);
+    const ParameterArray master = trainer_array(t, t->master);
+    Error failure;
+    if (!trainer_wait(t, &failure) ||
+        !weights_save(path_join(run->journal.summary->dir.text, WEIGHTS_FILE).text, &master, &t->model.config,
+                      &t->experiment->vocabulary, &failure))
+        note_failure(ending, &failure);
 }
 
-bool run_execute(RunSummary *summary, TrainingLoop loop, const Experiment *e, const Settings *s,
-                 const Recipe *recipe, const char *label, int64_t steps_after, Error *error) {
-    Error ending = {STATUS_DONE, ""};
-    if (folder_write_run(summary, e, s, recipe->loss_scaler, NULL, &ending)) {
-        Run run = {.summary = summary};
-        if (trainer_open(&run.trainer, e, s, recipe, &ending)) {
-            run.progress = progress_begin(label, s->steps, steps_after);
-            train_and_save(&run, loop, &ending);
+bool run_execute(RunSummary *summary, const RunOrder *order, Error *error) {
+    Error ending = {STATUS_DONE, ""}, failure;
+    Run run = {.journal.summary = summary};
+    // A new run is on record from the start. A resumed one stays as it was unless it really goes on.
+    bool on_record = !order->resume && write_run_file(&run, order, NULL, &ending);
+    if (on_record || order->resume) {
+        if (trainer_open(&run.trainer, order->experiment, order->settings, order->recipe, &ending)) {
+            if (ranks_leads()) trainer_announce_memory(&run.trainer);
+            if (run_start(&run, order->resume, &ending) &&
+                (on_record || (on_record = write_run_file(&run, order, NULL, &ending))))
+                train_and_save(&run, order, &ending);
         }
+        journal_close(&run.journal);
         trainer_close(&run.trainer);
-        if (!folder_write_run(summary, e, s, recipe->loss_scaler, &ending, error) &&
-            ending.status != STATUS_SYSTEM)
-            ending = *error;
     }
+    if (on_record && !write_run_file(&run, order, &ending, &failure)) note_failure(&ending, &failure);
     *error = ending;
     summary->status = ending.status;
     return ending.status == STATUS_DONE;

@@ -1,28 +1,42 @@
 // One run from its first file to its last. The loop in between is in train_gpt.c.
+// Every function here is collective, and has the same result on all ranks.
 #pragma once
 
+#include "src/journal.h"
 #include "src/progress.h"
+#include "src/resume.h"
 #include "src/trainer.h"
 
 typedef struct {
     Trainer trainer;
-    RunSummary *summary;
+    Journal journal;
     Progress progress;
-    FILE *log;
 } Run;
 
 // Trains until the last step, or returns false with the reason for stopping short.
 typedef bool (*TrainingLoop)(Run *, Error *);
 
-// Runs `loop` in summary->dir, and leaves the log, the weights and run.json there, however the loop ends.
-// `steps_after` counts the steps of the runs that will follow this one.
-bool run_execute(RunSummary *, TrainingLoop loop, const Experiment *, const Settings *, const Recipe *,
-                 const char *label, int64_t steps_after, Error *);
+typedef struct {
+    TrainingLoop loop;
+    const Experiment *experiment;
+    const Settings *settings;
+    const Recipe *recipe;
+    const Resume *resume; // or NULL
+    const char *label;
+    int64_t steps_after; // of the runs that will follow this one
+} RunOrder;
 
-// Sends a step to the log, the summary and the progress display.
+// Runs the loop in summary->dir, and leaves the log, the weights and run.json there, however the loop ends.
+bool run_execute(RunSummary *, const RunOrder *, Error *);
+
+// Sends a step to the journal and the progress display.
 bool run_report(Run *, const StepReport *, Error *);
 
-// From this call on, the first SIGINT, SIGTERM or SIGHUP only asks the run to stop, and a second ends the
-// process.
-void interrupts_catch(void);
-bool interrupt_requested(void);
+// recovery.c
+
+// Saves the step that was finished last, and then prunes the older checkpoints.
+bool run_checkpoint(Run *, Error *);
+// Goes back to the last good checkpoint, or stops the run if the rewinds are used up.
+bool run_rewind(Run *, double bad_loss, Error *);
+// Loads the resumed checkpoint, or the first weights, and brings the folder into line with that step.
+bool run_start(Run *, const Resume *, Error *);

@@ -2,14 +2,21 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
-#include "src/version.h"
+#include "src/checkpoint_folder.h"
+#include "src/journal.h"
+#include "src/ranks.h"
 
-static const char *const RESULTS[] = {RUN_FILE, LOG_FILE, WEIGHTS_FILE, COMPARE_FILE, SUMMARY_FILE};
+#define LOCK_FILE ".lock"
+
+static const char *const RESULTS[] = {RUN_FILE,     LOG_FILE,     EVENTS_FILE, UNDONE_FILE,
+                                      WEIGHTS_FILE, COMPARE_FILE, SUMMARY_FILE};
 enum { RESULT_COUNT = sizeof RESULTS / sizeof *RESULTS };
 
 static bool cannot_create(const char *path, Error *error) {
@@ -46,9 +53,31 @@ static bool make_new_folder(Path *folder, const char *label, Error *error) {
     return true;
 }
 
+bool folder_lock(FolderLock *lock, const char *folder, Error *error) {
+    const Path path = path_join(folder, LOCK_FILE);
+    lock->descriptor = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (lock->descriptor < 0) return write_failed(path.text, error);
+    // Some cluster file systems have no locks, which is no reason to refuse them.
+    return flock(lock->descriptor, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK ||
+           BAD_INPUT(error, "%s is in use by another run", folder);
+}
+
+void folder_unlock(FolderLock *lock) {
+    if (lock->descriptor >= 0) close(lock->descriptor);
+    *lock = FOLDER_UNLOCKED;
+}
+
 // The weights that this command starts from stay until new ones replace them.
 static bool remove_results(const char *folder, const Experiment *e, Error *error) {
-    const Path init = path_absolute(e->init.path.text);
+    const Path init = path_absolute(e->init.path.text),
+               checkpoints = path_absolute(path_join(folder, CHECKPOINT_FOLDER).text);
+    if (path_is_folder(checkpoints.text)) { // first, so that no old checkpoint outlives its run.json
+        if (strncmp(init.text, path_join(checkpoints.text, "").text, strlen(checkpoints.text) + 1) == 0)
+            return BAD_INPUT(
+                error, "--overwrite would delete the checkpoint that --init names; choose another --out");
+        if (!checkpoints_prepare(folder, error) || !checkpoints_prune(folder, 0, error)) return false;
+        rmdir(checkpoints.text); // only if that left it empty
+    }
     for (int i = 0; i < RESULT_COUNT; i++) {
         const Path file = path_join(folder, RESULTS[i]);
         if (strcmp(path_absolute(file.text).text, init.text) == 0) continue;
@@ -85,45 +114,52 @@ static bool remove_compared_runs(const char *folder, const Experiment *e, Error 
     for (const struct dirent *entry; removed && (entry = readdir(listing));) {
         const Path run = path_join(folder, entry->d_name);
         if (!is_compared_run(run.text, entry->d_name)) continue;
-        removed = remove_results(run.text, e, error);
+        FolderLock lock;
+        removed = folder_lock(&lock, run.text, error) && remove_results(run.text, e, error);
+        if (removed) unlink(path_join(run.text, LOCK_FILE).text);
+        folder_unlock(&lock);
         rmdir(run.text); // only if that left it empty
     }
     closedir(listing);
     return removed;
 }
 
-static bool reuse_folder(const char *folder, bool overwrite, const Experiment *e, Error *error) {
-    if (!make_folders(folder, error)) return false;
-    for (int i = 0; i < RESULT_COUNT && !overwrite; i++)
-        if (path_exists(path_join(folder, RESULTS[i]).text))
-            return BAD_INPUT(error, "%s already holds a run (%s); choose another --out, or pass --overwrite",
-                             folder, RESULTS[i]);
+static bool clear_folder(const char *folder, bool overwrite, const Experiment *e, Error *error) {
+    const char *found = checkpoint_latest(folder, INT64_MAX) != NO_CHECKPOINT ? CHECKPOINT_FOLDER : NULL;
+    for (int i = RESULT_COUNT - 1; i >= 0; i--)
+        if (path_exists(path_join(folder, RESULTS[i]).text)) found = RESULTS[i];
+    if (!found) return true;
+    if (!overwrite)
+        return BAD_INPUT(error,
+                         "%s already holds a run (%s); choose another --out, or pass --overwrite or --resume",
+                         folder, found);
     if (path_exists(path_join(folder, COMPARE_FILE).text) && !remove_compared_runs(folder, e, error))
         return false;
     return remove_results(folder, e, error);
 }
 
-bool folder_claim(Path *folder, const Settings *s, const Experiment *e, const char *label, Error *error) {
+bool folder_claim(Path *folder, FolderLock *lock, const Settings *s, const Experiment *e, const char *label,
+                  Error *error) {
     snprintf(folder->text, PATH_SIZE, "%s", s->out);
-    if (!(*s->out ? reuse_folder(s->out, s->overwrite, e, error) : make_new_folder(folder, label, error)))
+    if (!ON_FIRST_RANK((*s->out ? make_folders(s->out, error) : make_new_folder(folder, label, error)) &&
+                           folder_lock(lock, folder->text, error) &&
+                           clear_folder(folder->text, s->overwrite, e, error),
+                       error))
         return false;
     *folder = path_absolute(folder->text);
+    ranks_share(folder, sizeof *folder, 0);
     return true;
 }
 
 bool folder_write_run(const RunSummary *run, const Experiment *e, const Settings *s, bool loss_scaler,
-                      const Error *ending, Error *error) {
+                      int64_t steps_done, const Error *ending, Error *error) {
     cJSON *json = settings_to_json(s, COMMAND_TRAIN, loss_scaler),
           *about = cJSON_AddObjectToObject(json, "about");
-    cJSON_AddStringToObject(about, "version", AMPC_VERSION);
-    cJSON_AddStringToObject(about, "data_sha256", e->data.sha256);
-    cJSON_AddStringToObject(about, "device", e->backend->device);
-    cJSON_AddStringToObject(about, "isa", e->backend->isa);
-    cJSON_AddNumberToObject(about, "parameters", (double)parameter_total(&e->config));
+    experiment_describe(about, e);
     cJSON_AddStringToObject(about, "ended", ending ? ending_name(ending->status) : "running");
     if (ending) {
         cJSON_AddNumberToObject(about, "status", ending->status);
-        cJSON_AddNumberToObject(about, "steps_done", (double)run->steps);
+        cJSON_AddNumberToObject(about, "steps_done", (double)steps_done);
         cJSON_AddNumberToObject(about, "skipped_steps", (double)run->skipped_steps);
         if (ending->status != STATUS_DONE) cJSON_AddStringToObject(about, "reason", ending->message);
     }

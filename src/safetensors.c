@@ -2,6 +2,8 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <openssl/sha.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -29,7 +31,7 @@ static bool check_extents(const Safetensors *file, Error *error) {
     uint64_t covered = 0;
     const cJSON *entry;
     cJSON_ArrayForEach (entry, file->header) {
-        if (strcmp(entry->string, "__metadata__") == 0) continue;
+        if (strcmp(entry->string, METADATA_KEY) == 0) continue;
         const cJSON *offsets = json_member(entry, "data_offsets");
         const int64_t begin = json_count(cJSON_GetArrayItem(offsets, 0)),
                       end = json_count(cJSON_GetArrayItem(offsets, 1));
@@ -63,6 +65,15 @@ void safetensors_close(Safetensors *file) {
     cJSON_Delete(file->header);
     if (file->mapping) munmap(file->mapping, file->size);
     *file = (Safetensors){0};
+}
+
+bool safetensors_verify(const Safetensors *file, Error *error) {
+    unsigned char digest[CHECKSUM_BYTES];
+    const unsigned char *bytes = file->mapping;
+    const size_t covered = file->size - CHECKSUM_BYTES;
+    return (file->data_size >= CHECKSUM_BYTES &&
+            memcmp(SHA256(bytes, covered, digest), bytes + covered, sizeof digest) == 0) ||
+           BAD_INPUT(error, "%s is damaged: its checksum does not match", file->path.text);
 }
 
 static bool find_format(Format *format, const char *dtype) {
@@ -102,7 +113,7 @@ bool safetensors_find(StoredTensor *tensor, const Safetensors *file, const char 
 }
 
 const char *safetensors_metadata(const Safetensors *file, const char *key) {
-    const cJSON *metadata = json_member(file->header, "__metadata__");
+    const cJSON *metadata = json_member(file->header, METADATA_KEY);
     return cJSON_GetStringValue(json_member(metadata, key));
 }
 
@@ -118,23 +129,20 @@ void stored_tensor_read(float *values, const StoredTensor *tensor, int64_t first
     }
 }
 
-void safetensors_describe(cJSON *header, int64_t *offset, const char *name, int rank, int64_t rows,
-                          int64_t cols) {
-    const int64_t end = *offset + rows * cols * 4;
+void safetensors_describe(cJSON *header, int64_t *offset, const char *name, const char *dtype, int rank,
+                          int64_t rows, int64_t cols) {
+    const int64_t end = *offset + rows * cols * (strtol(dtype + strcspn(dtype, "123456789"), NULL, 10) / 8);
     const double shape[] = {(double)rows, (double)cols}, offsets[] = {(double)*offset, (double)end};
     cJSON *entry = cJSON_AddObjectToObject(header, name);
-    cJSON_AddStringToObject(entry, "dtype", "F32");
+    cJSON_AddStringToObject(entry, "dtype", dtype);
     cJSON_AddItemToObject(entry, "shape", cJSON_CreateDoubleArray(shape + 2 - rank, rank));
     cJSON_AddItemToObject(entry, "data_offsets", cJSON_CreateDoubleArray(offsets, 2));
     *offset = end;
 }
 
-bool safetensors_write_header(FILE *stream, cJSON *header) {
-    char *text = cJSON_PrintUnformatted(header);
-    const uint64_t length = text ? (uint64_t)round_up((int64_t)strlen(text), 8) : 0; // spaces align the data
-    const bool written = text && fwrite(&length, LENGTH_BYTES, 1, stream) == 1 &&
-                         fprintf(stream, "%-*s", (int)length, text) >= 0;
+void safetensors_add_json(cJSON *header, const char *key, cJSON *value) {
+    char *text = cJSON_PrintUnformatted(value);
+    cJSON_AddStringToObject(json_member(header, METADATA_KEY), key, text);
     cJSON_free(text);
-    cJSON_Delete(header);
-    return written;
+    cJSON_Delete(value);
 }

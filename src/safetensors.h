@@ -7,6 +7,12 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "files are read and written in the machine's byte order");
 
+#define METADATA_KEY "__metadata__"
+
+// In a file with a checksum, the last tensor holds the SHA-256 of all bytes before its own.
+#define CHECKSUM_TENSOR "state.sha256"
+enum { CHECKSUM_BYTES = 32 };
+
 typedef struct {
     Path path;
     void *mapping;
@@ -27,6 +33,8 @@ typedef struct {
 // Close the file even if this fails.
 bool safetensors_open(Safetensors *, const char *path, Error *);
 void safetensors_close(Safetensors *);
+// The file must have a checksum, and match it.
+bool safetensors_verify(const Safetensors *, Error *);
 
 bool safetensors_find(StoredTensor *, const Safetensors *, const char *name, Error *);
 // NULL if there is no such text.
@@ -34,8 +42,8 @@ const char *safetensors_metadata(const Safetensors *, const char *key);
 // Elements `first` to `first + count - 1`, as fp32.
 void stored_tensor_read(float *values, const StoredTensor *, int64_t first, int64_t count);
 
-// Adds an fp32 tensor to a header, at `*offset` bytes into the data, and moves the offset past it.
-void safetensors_describe(cJSON *header, int64_t *offset, const char *name, int rank, int64_t rows,
-                          int64_t cols);
-// Writes all that comes before the data, and deletes the header.
-bool safetensors_write_header(FILE *, cJSON *header);
+// Adds a tensor to a header, at `*offset` bytes into the data, and moves the offset past it.
+void safetensors_describe(cJSON *header, int64_t *offset, const char *name, const char *dtype, int rank,
+                          int64_t rows, int64_t cols);
+// Adds a value to the header's metadata, as a string since they all must be, and deletes it.
+void safetensors_add_json(cJSON *header, const char *key, cJSON *value);

@@ -1,9 +1,9 @@
 // Settings once parsed: how they bear on each other, and their record in run.json.
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "src/injection.h"
+#include "src/ranks.h"
 #include "src/settings_table.h"
 
 Source settings_source(const Settings *settings, const void *member) {
@@ -19,26 +19,51 @@ bool settings_single_wins(bool *wins, const Settings *s, const void *single, con
 
 static bool is_cosine(const Settings *settings) { return strcmp(settings->schedule, "cosine") == 0; }
 
-// A setting that would do nothing is refused, not ignored.
+// What the settings with a certain trait need in order to do anything.
+typedef struct {
+    unsigned trait;
+    bool met;
+    Source chosen; // where it was settled
+    const char *text;
+} Need;
+
+enum { NEEDS = 4 };
+
+static void list_needs(Need *needs, const Settings *s, bool loss_scaler) {
+    const Source one = settings_source(s, s->recipe), several = settings_source(s, s->recipes);
+    const Need all[NEEDS] = {
+        {NEEDS_SCALER, loss_scaler, one > several ? one : several,
+         "a recipe with a loss scaler, such as fp16_scaler"},
+        {NEEDS_COSINE, is_cosine(s), settings_source(s, s->schedule), "--schedule cosine"},
+        {NEEDS_REWINDS, s->rewind_on_spike, settings_source(s, &s->rewind_on_spike), "--rewind-on-spike"},
+        {NEEDS_SHARDS, s->zero_stage == 1, settings_source(s, &s->zero_stage), "--zero-stage 1"},
+    };
+    memcpy(needs, all, sizeof all);
+}
+
+// A setting that would do nothing is refused, unless a later source turned off what it belongs to.
 static bool check_all_have_effect(const Settings *settings, bool loss_scaler, Error *error) {
+    Need needs[NEEDS];
+    list_needs(needs, settings, loss_scaler);
     for (const Setting *s = SETTINGS; s < SETTINGS + SETTING_COUNT; s++) {
         const Source source = settings->sources[s - SETTINGS];
-        if (source == FROM_DEFAULT) continue;
-        // A flag that turns a file's scaler or cosine off takes the file's settings for it along.
-        if ((s->traits & NEEDS_SCALER) && !loss_scaler &&
-            source >= settings_source(settings, settings->recipe) &&
-            source >= settings_source(settings, settings->recipes))
-            return BAD_INPUT(error, "%s%s needs a recipe with a loss scaler, such as fp16_scaler",
-                             setting_flag(s).text, source == FROM_FILE ? ", set in the config file," : "");
-        if ((s->traits & NEEDS_COSINE) && !is_cosine(settings) &&
-            source >= settings_source(settings, settings->schedule))
-            return BAD_INPUT(error, "%s needs --schedule cosine", setting_flag(s).text);
+        for (const Need *need = needs; source > FROM_SAVED && need < needs + NEEDS; need++)
+            if ((s->traits & need->trait) && !need->met && source >= need->chosen)
+                return BAD_INPUT(error, "%s%s needs %s", setting_flag(s).text,
+                                 source == FROM_FILE ? ", set in the config file," : "", need->text);
     }
     return true;
 }
 
 bool settings_resolve(Settings *s, bool loss_scaler, Error *error) {
-    if (!check_all_have_effect(s, loss_scaler, error) || !injection_check(s->inject, error)) return false;
+    const int rank_count = settings_source(s, s->inject) == FROM_SAVED ? ANY_RANK : ranks.count;
+    if (!check_all_have_effect(s, loss_scaler, error) || !injection_check(s->inject, rank_count, error))
+        return false;
+    if (s->rewind_on_spike && s->checkpoint_every == 0)
+        return BAD_INPUT(error, "--rewind-on-spike needs checkpoints; raise --checkpoint-every");
+    if (s->batch < ranks.count)
+        return BAD_INPUT(error, "--batch %" PRId64 " is fewer sequences than the %d ranks", s->batch,
+                         ranks.count);
     if (!settings_given(s, &s->decay_steps)) s->decay_steps = s->steps;
     if (!settings_given(s, &s->min_lr)) s->min_lr = s->lr / 10;
     if (is_cosine(s) && s->min_lr > s->lr)
@@ -54,27 +79,21 @@ bool settings_resolve(Settings *s, bool loss_scaler, Error *error) {
     return true;
 }
 
-// cJSON settles for 15 digits when they are nearly right. A setting has to read back as the same bits.
-static cJSON *exact_number(double value) {
-    char digits[32];
-    snprintf(digits, sizeof digits, "%.15g", value);
-    if (strtod(digits, NULL) != value) snprintf(digits, sizeof digits, "%.17g", value);
-    return cJSON_CreateRaw(digits);
-}
-
 static cJSON *value_to_json(const Setting *s, const void *member) {
     switch (s->kind) {
-    case KIND_INTEGER: return exact_number((double)*(const int64_t *)member);
-    case KIND_NUMBER: return exact_number(*(const double *)member);
+    case KIND_INTEGER: return json_exact_number((double)*(const int64_t *)member);
+    case KIND_NUMBER: return json_exact_number(*(const double *)member);
     case KIND_BOOLEAN: return cJSON_CreateBool(*(const bool *)member);
     default: return *(const char *)member ? cJSON_CreateString(member) : cJSON_CreateNull();
     }
 }
 
 cJSON *settings_to_json(const Settings *settings, Command command, bool loss_scaler) {
-    const unsigned left_out = UNRECORDED | (command == COMMAND_COMPARE ? PER_RUN : 0) |
-                              (loss_scaler ? 0 : NEEDS_SCALER) | (is_cosine(settings) ? 0 : NEEDS_COSINE) |
-                              (strcmp(settings->device, "cpu") == 0 ? 0 : CPU_ONLY);
+    Need needs[NEEDS];
+    list_needs(needs, settings, loss_scaler);
+    unsigned left_out = UNRECORDED | (command == COMMAND_COMPARE ? PER_RUN : 0) |
+                        (strcmp(settings->device, "cpu") == 0 ? 0 : CPU_ONLY);
+    for (const Need *need = needs; need < needs + NEEDS; need++) left_out |= need->met ? 0 : need->trait;
     cJSON *json = cJSON_CreateObject();
     for (const Setting *s = SETTINGS; s < SETTINGS + SETTING_COUNT; s++)
         if (setting_in_command(s, command) && !(s->traits & left_out))

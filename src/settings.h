@@ -7,8 +7,8 @@
 
 typedef enum { COMMAND_TRAIN = 1, COMMAND_COMPARE = 2, COMMAND_BENCH = 4 } Command;
 
-// A later source wins.
-typedef enum { FROM_DEFAULT, FROM_FILE, FROM_FLAG } Source;
+// A later source wins. The second is the run that is being resumed.
+typedef enum { FROM_DEFAULT, FROM_SAVED, FROM_FILE, FROM_FLAG } Source;
 
 enum { MAX_SETTINGS = 96 };
 
@@ -35,6 +35,14 @@ typedef struct {
     Text device, isa;
     int64_t threads;
 
+    int64_t checkpoint_every, checkpoint_keep, max_rewinds;
+    bool rewind_on_spike;
+    double spike_factor, rewind_lr_factor;
+    Text resume;
+
+    Text reduce_format, gather_format;
+    int64_t zero_stage;
+
     Text out;
     bool overwrite, json;
 
@@ -56,6 +64,10 @@ static inline bool settings_given(const Settings *settings, const void *member) 
 // Defaults, then the --config files, then the other flags. Each value is checked against its own range.
 // `arguments` ends with NULL.
 bool settings_parse(Settings *, Command, char **arguments, Error *);
+
+// Fills in what was not given from a resumed run's saved settings, and refuses a change to those that are
+// fixed.
+bool settings_adopt(Settings *, const cJSON *saved, const char *path, Error *);
 
 // Checks the settings against each other, and fills in the defaults that depend on others.
 // `loss_scaler` says whether the recipe, or any recipe of a comparison, has one.

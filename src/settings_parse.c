@@ -179,6 +179,33 @@ static bool read_config(Settings *settings, Command command, const char *path, E
     return applied;
 }
 
+static size_t size_of(const Setting *s) {
+    return s->kind == KIND_BOOLEAN ? sizeof(bool) : s->kind <= KIND_NUMBER ? sizeof(double) : sizeof(Text);
+}
+
+bool settings_adopt(Settings *settings, const cJSON *json, const char *path, Error *error) {
+    Settings saved = {0};
+    if (!apply_config(&saved, COMMAND_TRAIN, json, path, error)) return false;
+    for (const Setting *s = SETTINGS; s < SETTINGS + SETTING_COUNT; s++) {
+        if (saved.sources[s - SETTINGS] == FROM_DEFAULT || (s->traits & UNRECORDED)) continue;
+        void *mine = member_of(settings, s);
+        const void *theirs = member_of(&saved, s);
+        if (settings->sources[s - SETTINGS] == FROM_DEFAULT) {
+            memcpy(mine, theirs, size_of(s));
+            settings->sources[s - SETTINGS] = FROM_SAVED;
+        } else if ((s->traits & FIXED) &&
+                   (s->kind > KIND_BOOLEAN ? strcmp(mine, theirs) : memcmp(mine, theirs, size_of(s))) != 0) {
+            char *value = cJSON_PrintUnformatted(json_member(json, s->key));
+            error_set(error, STATUS_BAD_INPUT,
+                      "%s differs from the %.100s in %s, and a resumed run cannot change it",
+                      setting_flag(s).text, value ? value : "value", path);
+            cJSON_free(value);
+            return false;
+        }
+    }
+    return true;
+}
+
 // One flag, with its value. `setting` is NULL for --config.
 typedef struct {
     const Setting *setting;

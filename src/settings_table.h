@@ -14,6 +14,9 @@ enum {
     PER_RUN = 1 << 5,    // a comparison varies it, so its own config leaves it out
     UNRECORDED = 1 << 6, // about the output, not the run
     OPTIONAL = 1 << 7,   // text that may be empty
+    NEEDS_REWINDS = 1 << 8,
+    NEEDS_SHARDS = 1 << 9,
+    FIXED = 1 << 10, // a resumed run keeps it
 };
 
 typedef struct {

@@ -35,11 +35,29 @@ cJSON *step_report_to_json(const StepReport *report) {
     cJSON_AddNumberToObject(line, "flushed_fraction", report->counted ? flushed : NAN);
     cJSON_AddNumberToObject(line, "saturated_count", (double)r->saturations);
     cJSON_AddNumberToObject(line, "lr", r->lr);
+    cJSON_AddNumberToObject(line, "bytes_sent", (double)report->bytes_sent);
     cJSON_AddNumberToObject(line, "step_ms", round(report->seconds * 1e7) / 1e4);
     cJSON_AddNumberToObject(line, "tokens_per_s",
                             round((double)report->tokens / report->seconds * 100) / 100);
     if (report->evaluated) cJSON_AddNumberToObject(line, "val_loss", report->val_loss);
     return line;
+}
+
+StepReport step_report_from_json(const cJSON *line) {
+    const double seconds = cJSON_GetNumberValue(json_member(line, "step_ms")) / 1e3;
+    const double tokens = cJSON_GetNumberValue(json_member(line, "tokens_per_s")) * seconds;
+    return (StepReport){
+        .step = json_count(json_member(line, "step")),
+        .record = {.gradients.nans = (uint64_t)max_i64(0, json_count(json_member(line, "nan_count"))),
+                   .loss_scale = (float)cJSON_GetNumberValue(json_member(line, "loss_scale")),
+                   .skipped = cJSON_IsTrue(json_member(line, "skipped"))},
+        .loss = cJSON_GetNumberValue(json_member(line, "loss")),
+        .zero_grad_fraction = cJSON_GetNumberValue(json_member(line, "zero_grad_fraction")),
+        .tokens = tokens >= 0 && tokens < 0x1p53 ? llround(tokens) : 0,
+        .seconds = seconds,
+        .evaluated = json_member(line, "val_loss") != NULL,
+        .val_loss = cJSON_GetNumberValue(json_member(line, "val_loss")),
+    };
 }
 
 RunSummary summary_begin(const char *recipe, double loss_shrink, int64_t seed) {
@@ -51,13 +69,18 @@ RunSummary summary_begin(const char *recipe, double loss_shrink, int64_t seed) {
                         .loss_scale = NAN};
 }
 
+void summary_clear(RunSummary *s) {
+    const Path dir = s->dir;
+    *s = summary_begin(s->recipe, s->loss_shrink, s->seed);
+    s->dir = dir;
+}
+
 void summary_add(RunSummary *s, const StepReport *report) {
     if (s->steps == 0) s->first_loss = report->loss;
     s->recent_losses[s->steps % SUMMARY_WINDOW] = report->loss;
     s->recent_zero_fractions[s->steps % SUMMARY_WINDOW] = report->zero_grad_fraction;
     s->steps++;
     s->skipped_steps += report->record.skipped;
-    s->skips_in_a_row = report->record.skipped ? s->skips_in_a_row + 1 : 0;
     s->nan_count += report->record.gradients.nans;
     s->loss_scale = report->record.loss_scale;
     s->tokens += (double)report->tokens;

@@ -8,7 +8,7 @@ typedef struct {
     int64_t step;
     StepRecord record;
     double loss, zero_grad_fraction;
-    int64_t tokens;
+    int64_t tokens, bytes_sent;
     double seconds;
     bool counted; // all casts were, and not only the scaled ones
     bool evaluated;
@@ -17,6 +17,8 @@ typedef struct {
 
 StepReport step_report(int64_t step, const StepRecord *, int64_t tokens, int64_t parameters, double seconds);
 cJSON *step_report_to_json(const StepReport *);
+// As much of it as a summary needs. Its step is -1 if the line has none.
+StepReport step_report_from_json(const cJSON *);
 
 enum { SUMMARY_WINDOW = 50 };
 
@@ -28,7 +30,7 @@ typedef struct {
     Path dir;
     Status status; // how the run ended
 
-    int64_t steps, skipped_steps, skips_in_a_row;
+    int64_t steps, skipped_steps;
     uint64_t nan_count;
     double first_loss, val_loss, loss_scale;
     double tokens, seconds;
@@ -36,6 +38,8 @@ typedef struct {
 } RunSummary;
 
 RunSummary summary_begin(const char *recipe, double loss_shrink, int64_t seed);
+// Forgets the steps, and keeps which run it is.
+void summary_clear(RunSummary *);
 void summary_add(RunSummary *, const StepReport *);
 double summary_final_loss(const RunSummary *);
 double summary_zero_fraction(const RunSummary *);

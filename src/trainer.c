@@ -1,89 +1,21 @@
+// A step and an evaluation.
 #include "src/trainer.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "src/injection.h"
+#include "src/ranks.h"
 
-static int64_t feed_length(const Trainer *t) { return 2 * t->batch_tokens + 1; }
+#define SPIKE_FACTOR (-16.0f)
 
-static void plan(Trainer *t, Arena *arena) {
-    model_plan(&t->model, arena, t->backend);
-    t->adam_m = ARENA_ARRAY(arena, float, t->model.parameter_count);
-    t->adam_v = ARENA_ARRAY(arena, float, t->model.parameter_count);
-    t->validation_loss_sum = ARENA_ARRAY(arena, double, 1);
-    t->feed = ARENA_ARRAY(arena, int32_t, feed_length(t));
-}
-
-// Sets up the host's side and measures the rest. `arena_bytes` leaves out the back end's scratch.
-static bool measure(Trainer *t, int64_t *arena_bytes, const Experiment *e, const Settings *s,
-                    const Recipe *recipe, Error *error) {
-    *t = (Trainer){
-        .experiment = e, .settings = s, .backend = e->backend, .batch_tokens = s->batch * s->context};
-    model_create(&t->model, &e->config, recipe, ceil_div(s->batch, s->grad_accum));
-    Arena arena = {0};
-    plan(t, &arena);
-    const Extents extents = model_extents(&t->model);
-    *arena_bytes = arena.used;
-    t->bytes = saturating_add(arena.used, t->backend->scratch_bytes(t->backend, &extents));
-    if (t->bytes <= t->backend->memory_bytes) return true;
-    const bool parameters_fit = t->model.parameter_count < t->backend->memory_bytes / 16;
-    return BAD_INPUT(error,
-                     "a model of %" PRId64 " parameters needs %s%" PRId64
-                     " bytes (%.1f GiB) of memory in %s, and the %s has %.1f GiB; %s",
-                     t->model.parameter_count, t->bytes == INT64_MAX ? "more than " : "", t->bytes,
-                     (double)t->bytes / 0x1p30, recipe->name, t->backend->device,
-                     (double)t->backend->memory_bytes / 0x1p30,
-                     parameters_fit ? "raise --grad-accum, or lower --batch or --context"
-                                    : "lower --width or --layers");
-}
-
-bool trainer_check_memory(const Experiment *e, const Settings *s, const Recipe *recipe, Error *error) {
-    Trainer t;
-    int64_t arena_bytes;
-    const bool fits = measure(&t, &arena_bytes, e, s, recipe, error);
-    model_destroy(&t.model);
-    return fits;
-}
-
-static StepRules rules_of(const Settings *s, const Recipe *recipe) {
-    return (StepRules){
-        .schedule = {s->lr, s->min_lr, s->warmup, s->decay_steps, strcmp(s->schedule, "cosine") == 0},
-        .scaler = {recipe->loss_scaler, (float)s->growth_factor, (float)s->backoff_factor,
-                   s->growth_interval},
-        .weight_decay = s->weight_decay,
-        .adam_epsilon = s->adam_eps,
-        .clip_norm = s->grad_clip,
-    };
-}
-
-bool trainer_open(Trainer *t, const Experiment *e, const Settings *s, const Recipe *recipe, Error *error) {
-    int64_t arena_bytes;
-    if (!measure(t, &arena_bytes, e, s, recipe, error)) return false;
-    const Extents extents = model_extents(&t->model);
-    void *memory;
-    if (!t->backend->reserve(t->backend, &memory, arena_bytes, &extents, error)) return false;
-    plan(t, &(Arena){.base = memory});
-    t->host_feed = allocate((size_t)feed_length(t), sizeof *t->host_feed);
-    t->rules = rules_of(s, recipe);
-    const StepState first = {.scaler.scale = recipe->loss_scaler ? (float)s->loss_scale : 1, .lr_factor = 1};
-    t->backend->upload(t->backend, t->model.state.step, &first, sizeof first);
-    return weights_load(t->backend, t->model.weights, &e->config, e->init.header ? &e->init : NULL,
-                        (uint64_t)s->seed, error);
-}
-
-void trainer_close(Trainer *t) {
-    t->backend->release(t->backend);
-    model_destroy(&t->model);
-    free(t->host_feed);
-}
+static int64_t own_tokens(const Trainer *t) { return t->sequences * t->settings->context; }
 
 static Batch host_batch(const Trainer *t, int64_t rows) {
-    return (Batch){t->host_feed, t->host_feed + t->batch_tokens, rows};
+    return (Batch){t->host_feed, t->host_feed + own_tokens(t), rows};
 }
 
 static void send_feed(Trainer *t) {
-    t->backend->upload(t->backend, t->feed, t->host_feed, feed_length(t) * (int64_t)sizeof *t->feed);
+    t->backend->upload(t->backend, t->feed, t->host_feed, (2 * own_tokens(t) + 1) * (int64_t)sizeof *t->feed);
 }
 
 // A forward-only pass over `count` sequences of the feed.
@@ -93,7 +25,7 @@ static Pass pass_over(const Trainer *t, int64_t first, int64_t count, double *lo
         .backend = t->backend,
         .model = &t->model,
         .inputs = inputs,
-        .targets = inputs + t->batch_tokens,
+        .targets = inputs + own_tokens(t),
         .rows = count * t->settings->context,
         .loss_sum = loss_sum,
     };
@@ -103,47 +35,66 @@ bool trainer_counts(const Trainer *t, int64_t step) {
     return step <= ALWAYS_COUNTED_STEPS || step % t->settings->count_every == 0;
 }
 
+bool trainer_asks_for_amaxes(const Trainer *t) {
+    return t->backend->collectives && t->model.scale_count > 0 && t->course.updates == 0;
+}
+
 void trainer_feed(Trainer *t, int64_t step) {
+    const Settings *s = t->settings;
     t->counting = trainer_counts(t, step);
-    dataset_train_batch(host_batch(t, t->settings->batch), &t->experiment->data, t->settings, step - 1);
-    t->host_feed[2 * t->batch_tokens] = injection_hits(t->settings->inject, step);
+    const uint64_t first_row = (uint64_t)(step - 1) * (uint64_t)s->batch + (uint64_t)t->first_sequence;
+    dataset_train_batch(host_batch(t, t->sequences), &t->experiment->data, s, first_row, t->course.rewinds);
+    t->host_feed[2 * own_tokens(t)] = injection_hits(s->inject, INJECT_OVERFLOW, step, ranks.rank);
     send_feed(t);
+}
+
+// Counting needs a cast of its own, and a shard's update cannot write whole copies.
+static bool adamw_writes_copies(const Trainer *t) {
+    return t->settings->count_every > 1 && !t->exchange.sharded;
 }
 
 void trainer_compute_gradients(Trainer *t) {
     const Settings *s = t->settings;
     Model *m = &t->model;
     t->backend->zero(t->backend, m->gradients, m->parameter_count * (int64_t)sizeof *m->gradients);
-    for (int64_t part = 0; part < s->grad_accum; part++) {
-        const int64_t first = s->batch * part / s->grad_accum, end = s->batch * (part + 1) / s->grad_accum;
+    for (int64_t part = 0; part < t->parts; part++) {
+        const int64_t first = t->sequences * part / t->parts, end = t->sequences * (part + 1) / t->parts;
         Pass pass = pass_over(t, first, end - first, &m->state.step->loss_sum);
         pass.training = true;
         pass.counting = t->counting;
         pass.gradient_factor = (float)(s->loss_shrink / (double)t->batch_tokens);
-        if (part == 0) model_cast_weights(&pass, !t->counting); // counting needs a cast of its own
+        if (part == 0) model_cast_weights(&pass, adamw_writes_copies(t) && !t->counting);
+        if (trainer_asks_for_amaxes(t)) pass.amaxes_to = &t->exchange;
+        if (t->exchange.active && part == t->parts - 1) pass.gradients_to = &t->exchange;
         model_forward(&pass);
         model_backward(&pass);
     }
-    if (*s->inject) t->backend->inject_overflow(t->backend, m->gradients, t->feed + 2 * t->batch_tokens);
+    if (*s->inject) t->backend->inject_overflow(t->backend, m->gradients, t->feed + 2 * own_tokens(t));
+    if (t->exchange.active) exchange_finish_gradients(&t->exchange);
 }
 
+// Each rank counts its shard of the gradients. All decide from the same totals, and so decide alike.
 void trainer_update(Trainer *t) {
     Backend *backend = t->backend;
     Model *m = &t->model;
-    backend->gradient_stats(backend, &m->state.step->gradients, m->gradients, m->parameter_count);
-    backend->finish_step(backend, &m->state, &t->rules);
+    const Exchange *x = &t->exchange;
+    const float *own = x->active ? x->reduced : m->gradients;
+    const int64_t own_count = x->active ? shard_real_count(&x->sharding) : m->parameter_count;
+    if (own_count > 0) backend->gradient_stats(backend, &m->state.step->gradients, own, own_count);
+    const StepBlock block = x->active ? exchange_state(x, m->state, model_state_bytes(m)) : m->state;
+    backend->finish_step(backend, &block, &t->rules);
     const AdamW update = {
-        .weights = m->weights,
+        .weights = t->master,
         .m = t->adam_m,
         .v = t->adam_v,
-        .gradients = m->gradients,
-        .count = m->parameter_count,
+        .gradients = x->sharded ? own : m->gradients,
+        .count = x->sharded ? own_count : m->parameter_count,
         .step = m->state.step,
         .copies = m->copies,
-        .copy_count =
-            t->settings->count_every > 1 ? m->copy_count : 0, // else the next step casts them anyway
+        .copy_count = adamw_writes_copies(t) ? m->copy_count : 0,
     };
-    backend->adamw(backend, &update);
+    if (update.count > 0) backend->adamw(backend, &update);
+    if (x->sharded) exchange_weights(x, m->weights.data, t->master);
 }
 
 static void compute_and_update(void *trainer) {
@@ -153,27 +104,49 @@ static void compute_and_update(void *trainer) {
 
 void trainer_launch(Trainer *t, int64_t step) {
     trainer_feed(t, step);
-    t->backend->replay(t->backend, t->counting, compute_and_update, t);
+    if (trainer_asks_for_amaxes(t))
+        compute_and_update(t);
+    else
+        t->backend->replay(t->backend, t->counting, compute_and_update, t);
     t->backend->post(t->backend, (int)(step % MAILBOXES), &t->model.state.step->record);
 }
 
 bool trainer_collect(Trainer *t, int64_t step, StepRecord *record, Error *error) {
-    return t->backend->collect(t->backend, (int)(step % MAILBOXES), record, error);
+    return t->backend->collect(t->backend, (int)(step % MAILBOXES), record, error) || ranks_abort(error);
+}
+
+bool trainer_wait(Trainer *t, Error *error) {
+    char any;
+    return t->backend->download(t->backend, &any, t->feed, 1, error) || ranks_abort(error);
+}
+
+bool trainer_inject_spike(Trainer *t, Error *error) {
+    const int64_t first = t->model.ln_f.dweight - t->model.gradients, count = t->model.config.width;
+    const ParameterArray master = trainer_array(t, t->master);
+    float *weights = allocate((size_t)count, sizeof *weights);
+    const bool read = trainer_wait(t, error) && parameter_array_read(&master, first, weights, count, error);
+    ranks_share(weights, count * (int64_t)sizeof *weights, 0);
+    for (int64_t i = 0; i < count; i++) weights[i] *= SPIKE_FACTOR;
+    parameter_array_write(&master, first, weights, count);
+    free(weights);
+    return read && trainer_refresh_weights(t, error);
 }
 
 bool trainer_evaluate(Trainer *t, double *loss, Error *error) {
     const Dataset *data = &t->experiment->data;
     const int64_t windows = dataset_validation_windows(data), at_once = t->model.max_rows / data->context;
+    const int64_t begin = windows * ranks.rank / ranks.count, end = windows * (ranks.rank + 1) / ranks.count;
     t->backend->zero(t->backend, t->validation_loss_sum, sizeof(double));
-    for (int64_t first = 0; first < windows; first += at_once) {
-        const int64_t count = min_i64(at_once, windows - first);
+    for (int64_t first = begin; first < end; first += at_once) {
+        const int64_t count = min_i64(at_once, end - first);
         dataset_validation_batch(host_batch(t, count), data, first);
         send_feed(t);
         const Pass pass = pass_over(t, 0, count, t->validation_loss_sum);
-        if (first == 0) model_cast_weights(&pass, false);
+        if (first == begin) model_cast_weights(&pass, false);
         model_forward(&pass);
     }
-    if (!t->backend->download(t->backend, loss, t->validation_loss_sum, sizeof *loss, error)) return false;
-    *loss /= (double)(windows * data->context);
+    if (!t->backend->download(t->backend, loss, t->validation_loss_sum, sizeof *loss, error))
+        return ranks_abort(error);
+    *loss = ranks_sum(*loss) / (double)(windows * data->context);
     return true;
 }

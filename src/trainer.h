@@ -1,6 +1,8 @@
 // A model with its optimizer, in a back end's memory: one step, or one evaluation, at a time.
+// Under mpirun each rank has one, and makes the same calls.
 #pragma once
 
+#include "src/course.h"
 #include "src/experiment.h"
 #include "src/model.h"
 
@@ -11,22 +13,40 @@ typedef struct {
     const Settings *settings;
     Backend *backend;
     Model model;
+    Exchange exchange;
     StepRules rules;
-    float *adam_m, *adam_v;
+    Course course;
+    float *master, *adam_m,
+        *adam_v; // shards if the exchange says so; else `master` is the model's own weights
     double *validation_loss_sum;
+
+    int64_t batch_tokens;              // of all ranks
+    int64_t first_sequence, sequences; // this rank's share of a batch
+    int64_t parts;                     // of that share, as many on every rank
     // What the host sends for a step: the inputs, the targets, and whether to inject an overflow.
     int32_t *feed, *host_feed;
-    int64_t batch_tokens;
     bool counting; // in the step that was fed last
     int64_t bytes; // all that the run takes of the back end's memory
 } Trainer;
 
+// trainer_memory.c
+
 // Refuses a run that would not fit, without allocating for it.
 bool trainer_check_memory(const Experiment *, const Settings *, const Recipe *, Error *);
-
-// Close the trainer even if this fails.
+// Sets the run up at step 0, without weights. Close the trainer even if this fails.
 bool trainer_open(Trainer *, const Experiment *, const Settings *, const Recipe *, Error *);
 void trainer_close(Trainer *);
+// Says on stderr what each kind of state costs.
+void trainer_announce_memory(const Trainer *);
+
+// `data` is master, adam_m or adam_v.
+ParameterArray trainer_array(const Trainer *, float *data);
+// From --init, or at random.
+bool trainer_initialize_weights(Trainer *, Error *);
+// Brings all copies of the weights up to date with the master, and waits for the back end.
+bool trainer_refresh_weights(Trainer *, Error *);
+
+// trainer.c
 
 // Draws the batch of `step`, from 1, and sends it to the back end.
 void trainer_feed(Trainer *, int64_t step);
@@ -39,9 +59,15 @@ void trainer_update(Trainer *);
 // the next step may be launched before this one is collected.
 void trainer_launch(Trainer *, int64_t step);
 bool trainer_collect(Trainer *, int64_t step, StepRecord *, Error *);
+bool trainer_wait(Trainer *, Error *);
 
 // Whether all of that step's casts count what they do. It never changes the training's bits.
 bool trainer_counts(const Trainer *, int64_t step);
+// Until the first update, scaled casts ask the other ranks for their amax, which makes those steps different.
+bool trainer_asks_for_amaxes(const Trainer *);
+
+// Wrecks the last norm's weights, as one very bad update might.
+bool trainer_inject_spike(Trainer *, Error *);
 
 // The mean loss on the held-out windows. It leaves no trace in the training.
 bool trainer_evaluate(Trainer *, double *loss, Error *);

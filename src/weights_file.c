@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "src/tensor_writer.h"
+
 #define FORMAT_VERSION "1"
 #define VERSION_KEY "ampc_version"
 #define MODEL_KEY "ampc_model"
@@ -18,7 +20,7 @@ static cJSON *describe_model(const ModelConfig *config, const Vocabulary *vocabu
     cJSON_AddNumberToObject(model, "vocab_size", (double)config->vocab);
     cJSON_AddBoolToObject(model, "qk_norm", config->qk_norm);
     cJSON_AddBoolToObject(model, "attn_scale", config->attn_scale);
-    cJSON_AddNumberToObject(model, "embed_gain", config->embed_gain);
+    cJSON_AddItemToObject(model, "embed_gain", json_exact_number(config->embed_gain));
     cJSON_AddStringToObject(model, "tokenizer", vocabulary->bytes ? "bytes" : "char");
     if (!vocabulary->bytes)
         cJSON_AddItemToObject(
@@ -27,37 +29,39 @@ static cJSON *describe_model(const ModelConfig *config, const Vocabulary *vocabu
     return model;
 }
 
-static cJSON *make_header(const ModelConfig *config, const Vocabulary *vocabulary) {
-    cJSON *header = cJSON_CreateObject(), *model = describe_model(config, vocabulary);
-    cJSON *metadata = cJSON_AddObjectToObject(header, "__metadata__");
-    char *text = cJSON_PrintUnformatted(model); // metadata values must be strings
+typedef struct {
+    char text[96];
+} Name;
+
+static Name name_of(const char *prefix, const Parameter *p) {
+    Name name;
+    snprintf(name.text, sizeof name.text, "%s%s", prefix, p->name);
+    return name;
+}
+
+void weights_describe(cJSON *header, int64_t *bytes, const ModelConfig *config, const char *prefix) {
+    for (Parameter p = {0}; parameter_next(&p, config);)
+        safetensors_describe(header, bytes, name_of(prefix, &p).text, "F32", p.rank, p.rows, p.cols);
+}
+
+cJSON *weights_header(int64_t *bytes, const ModelConfig *config, const Vocabulary *vocabulary) {
+    cJSON *header = cJSON_CreateObject(), *metadata = cJSON_AddObjectToObject(header, METADATA_KEY);
     cJSON_AddStringToObject(metadata, "format", "pt");
     cJSON_AddStringToObject(metadata, VERSION_KEY, FORMAT_VERSION);
-    cJSON_AddStringToObject(metadata, MODEL_KEY, text);
-    cJSON_free(text);
-    cJSON_Delete(model);
-    int64_t offset = 0;
-    for (Parameter p = {0}; parameter_next(&p, config);)
-        safetensors_describe(header, &offset, p.name, p.rank, p.rows, p.cols);
+    safetensors_add_json(header, MODEL_KEY, describe_model(config, vocabulary));
+    *bytes = 0;
+    weights_describe(header, bytes, config, "");
     return header;
 }
 
-bool weights_save(const char *path, Backend *backend, const float *weights, const ModelConfig *config,
+bool weights_save(const char *path, const ParameterArray *weights, const ModelConfig *config,
                   const Vocabulary *vocabulary, Error *error) {
-    AtomicFile file;
-    if (!atomic_file_open(&file, path, error)) return false;
-    bool written =
-        safetensors_write_header(file.stream, make_header(config, vocabulary)) || write_failed(path, error);
-    const int64_t total = parameter_total(config);
-    for (int64_t at = 0; written && at < total; at += PIECE) {
-        float piece[PIECE];
-        const int64_t bytes = min_i64(PIECE, total - at) * (int64_t)sizeof *piece;
-        written = backend->download(backend, piece, weights + at, bytes, error) &&
-                  (fwrite(piece, (size_t)bytes, 1, file.stream) == 1 || write_failed(path, error));
-    }
-    if (written) return atomic_file_commit(&file, error);
-    atomic_file_discard(&file);
-    return false;
+    int64_t bytes;
+    cJSON *header = weights_header(&bytes, config, vocabulary);
+    TensorWriter writer;
+    tensor_writer_open(&writer, path, header, bytes, false);
+    tensor_writer_add_array(&writer, weights, parameter_total(config));
+    return tensor_writer_close(&writer, error);
 }
 
 bool weights_have_description(const Safetensors *file) {
@@ -125,14 +129,20 @@ static ShapeText shape_text(int rank, int64_t rows, int64_t cols) {
     return shape;
 }
 
+static bool find_tensor(StoredTensor *t, const Safetensors *file, const char *prefix, const Parameter *p,
+                        Error *error) {
+    const Name name = name_of(prefix, p);
+    if (!safetensors_find(t, file, name.text, error)) return false;
+    return (t->rank == p->rank && t->rows == p->rows && t->cols == p->cols) ||
+           BAD_INPUT(error,
+                     "%s: tensor %s is %s, and this model's is %s; check the size flags and the vocabulary",
+                     file->path.text, name.text, shape_text(t->rank, t->rows, t->cols).text,
+                     shape_text(p->rank, p->rows, p->cols).text);
+}
+
 static bool check_tensor(const Safetensors *file, const Parameter *p, Error *error) {
     StoredTensor t;
-    if (!safetensors_find(&t, file, p->name, error)) return false;
-    if (t.rank != p->rank || t.rows != p->rows || t.cols != p->cols)
-        return BAD_INPUT(
-            error, "%s: tensor %s is %s, and this model's is %s; check the size flags and the vocabulary",
-            file->path.text, p->name, shape_text(t.rank, t.rows, t.cols).text,
-            shape_text(p->rank, p->rows, p->cols).text);
+    if (!find_tensor(&t, file, "", p, error)) return false;
     for (int64_t at = 0; at < parameter_size(p); at += PIECE) {
         float piece[PIECE];
         const int64_t count = min_i64(PIECE, parameter_size(p) - at);
@@ -156,27 +166,39 @@ bool weights_check(const Safetensors *file, const ModelConfig *config, Error *er
         if (!check_tensor(file, &p, error)) return false;
     const cJSON *entry;
     cJSON_ArrayForEach (entry, file->header) {
-        if (strcmp(entry->string, "__metadata__") != 0 && !is_parameter(entry->string, config))
+        if (strcmp(entry->string, METADATA_KEY) != 0 &&
+            strncmp(entry->string, STATE_PREFIX, strlen(STATE_PREFIX)) != 0 &&
+            !is_parameter(entry->string, config))
             return BAD_INPUT(error, "%s: tensor %.100s is not part of this model; check --layers",
                              file->path.text, entry->string);
     }
     return true;
 }
 
-bool weights_load(Backend *backend, float *weights, const ModelConfig *config, const Safetensors *file,
-                  uint64_t seed, Error *error) {
+// From `stored`, or at random if that is NULL.
+static void fill_parameter(const ParameterArray *array, const Parameter *p, const StoredTensor *stored,
+                           uint64_t seed) {
+    for (int64_t at = 0; at < parameter_size(p); at += PIECE) {
+        float piece[PIECE];
+        const int64_t count = min_i64(PIECE, parameter_size(p) - at);
+        if (stored)
+            stored_tensor_read(piece, stored, at, count);
+        else
+            parameter_initialize(piece, p, at, count, seed);
+        parameter_array_write(array, p->offset + at, piece, count);
+    }
+}
+
+bool weights_load(const ParameterArray *array, const ModelConfig *config, const Safetensors *file,
+                  const char *prefix, Error *error) {
     for (Parameter p = {0}; parameter_next(&p, config);) {
         StoredTensor stored;
-        if (file && !safetensors_find(&stored, file, p.name, error)) return false;
-        for (int64_t at = 0; at < parameter_size(&p); at += PIECE) {
-            float piece[PIECE];
-            const int64_t count = min_i64(PIECE, parameter_size(&p) - at);
-            if (file)
-                stored_tensor_read(piece, &stored, at, count);
-            else
-                parameter_initialize(piece, &p, at, count, seed);
-            backend->upload(backend, weights + p.offset + at, piece, count * (int64_t)sizeof *piece);
-        }
+        if (!find_tensor(&stored, file, prefix, &p, error)) return false;
+        fill_parameter(array, &p, &stored, 0);
     }
     return true;
+}
+
+void weights_randomize(const ParameterArray *array, const ModelConfig *config, uint64_t seed) {
+    for (Parameter p = {0}; parameter_next(&p, config);) fill_parameter(array, &p, NULL, seed);
 }

@@ -2,24 +2,31 @@
 // docs/settings-and-logs.md gives the format.
 #pragma once
 
-#include "kernels/backend.h"
 #include "src/parameters.h"
 #include "src/safetensors.h"
+#include "src/sharding.h"
 #include "src/tokenizer.h"
 
 #define WEIGHTS_FILE "model.safetensors"
+// Of the tensors that a checkpoint has besides the weights.
+#define STATE_PREFIX "state."
 
-// `weights` is the parameter array, in the back end's memory.
-bool weights_save(const char *path, Backend *, const float *weights, const ModelConfig *, const Vocabulary *,
-                  Error *);
+// Collective.
+bool weights_save(const char *path, const ParameterArray *, const ModelConfig *, const Vocabulary *, Error *);
+
+// The header of such a file, and the size of its data.
+cJSON *weights_header(int64_t *bytes, const ModelConfig *, const Vocabulary *);
+// Adds a tensor per parameter to a header, with `prefix` before each name.
+void weights_describe(cJSON *header, int64_t *bytes, const ModelConfig *, const char *prefix);
 
 // Whether the file describes its model, as ours do and other programs' do not.
 bool weights_have_description(const Safetensors *);
 bool weights_read_description(ModelConfig *, Vocabulary *, const Safetensors *, Error *);
 
-// The file must hold exactly this model's tensors, all finite.
+// The file must hold this model's tensors, all finite, and no others but a checkpoint's.
 bool weights_check(const Safetensors *, const ModelConfig *, Error *);
 
-// Fills the parameter array from a file that has passed the check, or at random if `file` is NULL.
-bool weights_load(Backend *, float *weights, const ModelConfig *, const Safetensors *file, uint64_t seed,
+// From the tensors that have `prefix` before the parameters' names.
+bool weights_load(const ParameterArray *, const ModelConfig *, const Safetensors *, const char *prefix,
                   Error *);
+void weights_randomize(const ParameterArray *, const ModelConfig *, uint64_t seed);

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import subprocess
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,6 +55,18 @@ class Result:
     def log(self):
         return [strict_json(line) for line in (self.out / "log.jsonl").read_text().splitlines()]
 
+    def events(self, kind):
+        lines = (self.out / "events.jsonl").read_text().splitlines()
+        return [event for event in map(strict_json, lines) if event["kind"] == kind]
+
+    @property
+    def checkpoints(self):
+        return sorted((self.out / "checkpoints").iterdir())
+
+    @property
+    def saved_steps(self):
+        return [int(path.stem.removeprefix("step-")) for path in self.checkpoints]
+
     def column(self, key):
         return [line.get(key) for line in self.log]
 
@@ -68,9 +81,39 @@ class Result:
         return [{k: v for k, v in line.items() if k not in timings} for line in self.log], self.weights
 
 
-def execute(arguments, out, status=0, **options):
-    done = subprocess.run(
-        [PROGRAM, *map(str, arguments)], capture_output=True, text=True, timeout=900, **options
-    )
+# Open MPI on one machine, with more ranks than cores, perhaps as root. It never frees all of its memory.
+MPI_ENVIRONMENT = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+    "OMPI_MCA_odls_base_sigkill_timeout": "0",
+    "ASAN_OPTIONS": "detect_leaks=0",
+}
+MPIRUN = ["mpirun", "--oversubscribe", "--bind-to", "none"]
+
+
+def execute(arguments, out, status=0, ranks=0, **options):
+    launcher = [*MPIRUN, "-np", str(ranks)] if ranks else []
+    if ranks:
+        options["env"] = options.get("env", os.environ) | MPI_ENVIRONMENT
+    command = [*launcher, PROGRAM, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
     assert done.returncode == status, done.stderr
     return Result(done.returncode, done.stdout, done.stderr, out)
+
+
+def resume(run, flags="", *more, **options):
+    return execute(["--resume", run.out, *flags.split(), *more], run.out, **options)
+
+
+def logged_steps(out):
+    log = out / "log.jsonl"
+    return log.read_bytes().count(b"\n") if log.exists() else 0
+
+
+def wait_until(condition, process):
+    while not condition():
+        assert process.poll() is None, "the run has ended"
+        time.sleep(0.0005)

@@ -120,6 +120,20 @@ static void zero(Backend *backend, void *memory, int64_t bytes) {
     memset(memory, 0, (size_t)bytes);
 }
 
+static bool connect_ranks(Backend *backend, Collectives *host, Error *error) {
+    (void)error;
+    backend->collectives = host;
+    return true;
+}
+
+// The same threads would do the work either way, so nothing is gained by overlapping it.
+static void aside(Backend *backend, void (*work)(void *), void *argument) {
+    (void)backend;
+    work(argument);
+}
+
+static void rejoin(Backend *backend) { (void)backend; }
+
 static void post(Backend *backend, int mailbox, const StepRecord *from) {
     as_cpu(backend)->mailboxes[mailbox] = *from;
 }
@@ -141,7 +155,6 @@ static bool emulates(const Backend *backend, Format format) {
 bool cpu_backend_open(Backend **backend, const char *isa_name, int threads, Error *error) {
     const Isa *isa = NULL;
     if (!choose_isa(&isa, isa_name, error)) return false;
-    if (threads == 0) threads = machine_cores();
     Cpu *cpu = calloc(1, sizeof *cpu);
     if (cpu) cpu->pool = pool_create(threads);
     if (!cpu || !cpu->pool) {
@@ -161,6 +174,10 @@ bool cpu_backend_open(Backend **backend, const char *isa_name, int threads, Erro
         .upload = upload,
         .download = download,
         .zero = zero,
+        .copy = upload,
+        .connect = connect_ranks,
+        .aside = aside,
+        .rejoin = rejoin,
         .post = post,
         .collect = collect,
         .replay = replay,

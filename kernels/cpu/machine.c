@@ -29,6 +29,16 @@ int machine_cores(void) {
     return (int)max_i64(1, min_i64(cores, cgroup_limit("/sys/fs/cgroup/cpu.max")));
 }
 
+int machine_first_core(void) {
+#ifdef __linux__
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return 0;
+    for (int core = 0; core < CPU_SETSIZE; core++)
+        if (CPU_ISSET(core, &allowed)) return core;
+#endif
+    return 0;
+}
+
 int64_t machine_memory_bytes(void) {
     int64_t bytes = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
     struct rlimit limit;

@@ -4,4 +4,5 @@
 #include <stdint.h>
 
 int machine_cores(void);
+int machine_first_core(void);
 int64_t machine_memory_bytes(void);

@@ -37,9 +37,10 @@ typedef struct Blas Blas;
 typedef struct {
     Backend base;
     int multiprocessors;
-    int capability;   // 90 for sm_90
-    int shared_bytes; // the most that a block can have
-    cudaStream_t stream;
+    int capability;                    // 90 for sm_90
+    int shared_bytes;                  // the most that a block can have
+    cudaStream_t stream, other_stream; // operations go to the first; `aside` swaps them
+    cudaEvent_t handover;              // from a stream to the other, or to the host
     Blas *blas;
 
     void *arena;
@@ -76,8 +77,14 @@ void gpu_free_arena(Gpu *);
 void gpu_upload(Backend *, void *to, const void *host, int64_t bytes);
 bool gpu_download(Backend *, void *host, const void *from, int64_t bytes, Error *);
 void gpu_zero(Backend *, void *memory, int64_t bytes);
+void gpu_copy(Backend *, void *to, const void *from, int64_t bytes);
 void gpu_post(Backend *, int mailbox, const StepRecord *from);
 bool gpu_collect(Backend *, int mailbox, StepRecord *host, Error *);
+
+// nccl.c
+bool gpu_connect(Backend *, Collectives *host, Error *);
+bool gpu_check_network(Gpu *);
+void gpu_disconnect(Gpu *);
 
 // The operations of backend.h.
 void gpu_quantize(Backend *, const Tensor *out, const Tensor *in);
@@ -96,6 +103,9 @@ void gpu_attention_forward(Backend *, const Attention *);
 void gpu_attention_backward(Backend *, const Tensor *dqkv, Cast dscores, const Tensor *dout,
                             const Attention *);
 void gpu_cross_entropy(Backend *, const CrossEntropy *);
+void gpu_sum_rows(Backend *, float *sums, const Tensor *in);
+void gpu_encode_wire(Backend *, WireBlock *, const float *values, int64_t blocks);
+void gpu_decode_wire(Backend *, uint16_t *bf16, const WireBlock *, int64_t blocks);
 void gpu_inject_overflow(Backend *, float *gradient, const int32_t *wanted);
 void gpu_gradient_stats(Backend *, GradientStats *, const float *gradients, int64_t count);
 void gpu_finish_step(Backend *, const StepBlock *, const StepRules *);

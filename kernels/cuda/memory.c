@@ -1,5 +1,7 @@
 // The arena, and the traffic between it and the host.
 #include <inttypes.h>
+#include <sched.h>
+#include <time.h>
 
 #include "kernels/cuda/gpu.h"
 
@@ -59,7 +61,7 @@ bool gpu_open_transfers(Gpu *gpu) {
         GPU_DO(gpu, cudaEventCreateWithFlags(&gpu->slot_sent[i], cudaEventDisableTiming));
     for (int i = 0; i < MAILBOXES; i++)
         GPU_DO(gpu, cudaEventCreateWithFlags(&gpu->posted[i], cudaEventDisableTiming));
-    return gpu_healthy(gpu);
+    return GPU_TRY(gpu, cudaEventCreateWithFlags(&gpu->handover, cudaEventDisableTiming));
 }
 
 void gpu_close_transfers(Gpu *gpu) {
@@ -67,7 +69,21 @@ void gpu_close_transfers(Gpu *gpu) {
         if (gpu->slot_sent[i]) gpu_check(gpu, cudaEventDestroy(gpu->slot_sent[i]), "cudaEventDestroy");
     for (int i = 0; i < MAILBOXES; i++)
         if (gpu->posted[i]) gpu_check(gpu, cudaEventDestroy(gpu->posted[i]), "cudaEventDestroy");
+    if (gpu->handover) gpu_check(gpu, cudaEventDestroy(gpu->handover), "cudaEventDestroy");
     if (gpu->pinned) gpu_check(gpu, cudaFreeHost(gpu->pinned), "cudaFreeHost");
+}
+
+// A collective whose peer has gone never ends, so among ranks the host polls, and in the end gives up.
+static bool wait_for(Gpu *gpu, cudaEvent_t event) {
+    enum { PATIENCE_SECONDS = 600 };
+    if (!gpu->base.collectives) return GPU_TRY(gpu, cudaEventSynchronize(event));
+    for (const time_t start = time(NULL); gpu_check_network(gpu); sched_yield()) {
+        const cudaError_t status = cudaEventQuery(event);
+        if (status != cudaErrorNotReady) return gpu_check(gpu, status, "cudaEventQuery");
+        if (time(NULL) - start > PATIENCE_SECONDS)
+            return gpu_fail(gpu, "a collective", "no progress in ten minutes");
+    }
+    return false;
 }
 
 // Through a ring of pinned slots, so that the host waits only when it is a whole ring ahead.
@@ -78,7 +94,7 @@ void gpu_upload(Backend *backend, void *to, const void *host, int64_t bytes) {
         char *slot = gpu->pinned->slots[gpu->next_slot];
         cudaEvent_t sent = gpu->slot_sent[gpu->next_slot];
         gpu->next_slot = (gpu->next_slot + 1) % STAGING_SLOTS;
-        if (!GPU_TRY(gpu, cudaEventSynchronize(sent))) return;
+        if (!wait_for(gpu, sent)) return;
         memcpy(slot, (const char *)host + at, size);
         GPU_DO(gpu, cudaMemcpyAsync((char *)to + at, slot, size, cudaMemcpyHostToDevice, gpu->stream));
         GPU_DO(gpu, cudaEventRecord(sent, gpu->stream));
@@ -87,6 +103,10 @@ void gpu_upload(Backend *backend, void *to, const void *host, int64_t bytes) {
 
 bool gpu_download(Backend *backend, void *host, const void *from, int64_t bytes, Error *error) {
     Gpu *gpu = as_gpu(backend);
+    if (backend->collectives) { // the copy to pageable memory would itself wait, and without an end
+        GPU_DO(gpu, cudaEventRecord(gpu->handover, gpu->stream));
+        wait_for(gpu, gpu->handover);
+    }
     GPU_DO(gpu, cudaMemcpyAsync(host, from, (size_t)bytes, cudaMemcpyDeviceToHost, gpu->stream));
     GPU_DO(gpu, cudaStreamSynchronize(gpu->stream));
     return gpu_report(gpu, error);
@@ -95,6 +115,11 @@ bool gpu_download(Backend *backend, void *host, const void *from, int64_t bytes,
 void gpu_zero(Backend *backend, void *memory, int64_t bytes) {
     Gpu *gpu = as_gpu(backend);
     GPU_DO(gpu, cudaMemsetAsync(memory, 0, (size_t)bytes, gpu->stream));
+}
+
+void gpu_copy(Backend *backend, void *to, const void *from, int64_t bytes) {
+    Gpu *gpu = as_gpu(backend);
+    GPU_DO(gpu, cudaMemcpyAsync(to, from, (size_t)bytes, cudaMemcpyDeviceToDevice, gpu->stream));
 }
 
 void gpu_post(Backend *backend, int mailbox, const StepRecord *from) {
@@ -106,6 +131,6 @@ void gpu_post(Backend *backend, int mailbox, const StepRecord *from) {
 
 bool gpu_collect(Backend *backend, int mailbox, StepRecord *host, Error *error) {
     Gpu *gpu = as_gpu(backend);
-    if (GPU_TRY(gpu, cudaEventSynchronize(gpu->posted[mailbox]))) *host = gpu->pinned->mailboxes[mailbox];
+    if (wait_for(gpu, gpu->posted[mailbox])) *host = gpu->pinned->mailboxes[mailbox];
     return gpu_report(gpu, error);
 }

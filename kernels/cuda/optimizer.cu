@@ -51,13 +51,18 @@ void gpu_gradient_stats(Backend *backend, GradientStats *stats, const float *gra
 
 KERNEL(BLOCK) decide(StepBlock block, StepRules rules) {
     StepRecord record = {};
-    for (int64_t i = threadIdx.x; i < block.site_count; i += BLOCK)
+    for (int64_t i = threadIdx.x; i < block.site_count; i += BLOCK) {
+        step_merge_site(&block.sites[i], i, block.peers);
         step_record_site(&record, &block.sites[i]);
+    }
     record.gradient_casts = reduce<BLOCK>(record.gradient_casts, Sum());
     record.gradient_flushes = reduce<BLOCK>(record.gradient_flushes, Sum());
     record.saturations = reduce<BLOCK>(record.saturations, Sum());
     record.skipped = reduce<BLOCK>((uint32_t)record.skipped, Max());
-    if (threadIdx.x == 0) step_decide(block.step, record, &rules);
+    if (threadIdx.x == 0) {
+        step_merge_state(block.step, block.peers);
+        step_decide(block.step, record, &rules);
+    }
     __syncthreads();
     for (int64_t i = threadIdx.x; i < block.site_count; i += BLOCK)
         step_reset_site(&block.sites[i], block.scales, block.step->record.skipped);

@@ -13,6 +13,15 @@ typedef struct {
     uint32_t amax_bits;  // the largest finite input magnitude, before any scale
 } CastCounts;
 
+NUMERIC void cast_counts_add(CastCounts *sum, const CastCounts *part) {
+    sum->nonzero += part->nonzero;
+    sum->flushed += part->flushed;
+    sum->subnormal += part->subnormal;
+    sum->overflowed += part->overflowed;
+    sum->nonfinite += part->nonfinite;
+    if (part->amax_bits > sum->amax_bits) sum->amax_bits = part->amax_bits;
+}
+
 // The largest fp32 magnitude, as bits, that still has each outcome. They let a cast count by comparing.
 typedef struct {
     uint32_t zero, subnormal, finite;

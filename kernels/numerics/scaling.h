@@ -11,6 +11,7 @@ typedef struct {
     Format format;
     int32_t next;                   // the slot of `history` that the next step takes
     uint32_t largest;               // of `history`
+    uint32_t peer_amax;             // until the first update, the largest amax of all ranks' tensors
     uint32_t history[AMAX_HISTORY]; // amaxes, as bits
 } DelayedScale;
 
@@ -25,7 +26,9 @@ NUMERIC float scale_for_amax(Format f, float amax, float fallback) {
 NUMERIC bool delayed_scale_ready(const DelayedScale *s) { return s->scale != 0; }
 
 NUMERIC float delayed_scale_choose(const DelayedScale *s, uint32_t own_amax_bits) {
-    return delayed_scale_ready(s) ? s->scale : scale_for_amax(s->format, float_from_bits(own_amax_bits), 1);
+    if (delayed_scale_ready(s)) return s->scale;
+    return scale_for_amax(s->format,
+                          float_from_bits(own_amax_bits > s->peer_amax ? own_amax_bits : s->peer_amax), 1);
 }
 
 NUMERIC void delayed_scale_record(DelayedScale *s, uint32_t amax_bits) {

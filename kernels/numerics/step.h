@@ -35,6 +35,7 @@ NUMERIC void gradient_stats_add(GradientStats *sum, const GradientStats *part) {
 typedef struct {
     CastCounts counts; // of the step in progress
     bool of_gradient;
+    bool of_parameter;   // every rank makes the same cast
     int32_t scale_index; // of its DelayedScale, or -1 for an unscaled cast
 } SiteState;
 
@@ -58,6 +59,34 @@ typedef struct {
     AdamStep adam;
     StepRecord record;
 } StepState;
+
+// Copies of every rank's StepState and sites, this one's included. None for a run alone.
+typedef struct {
+    const char *states;
+    int64_t stride, sites_offset; // in bytes
+    int count;
+} Peers;
+
+// These two replace a rank's own figures with those of all, added in rank order.
+NUMERIC void step_merge_state(StepState *state, Peers peers) {
+    if (peers.count == 0) return;
+    state->loss_sum = 0;
+    memset(&state->gradients, 0, sizeof state->gradients);
+    for (int r = 0; r < peers.count; r++) {
+        const StepState *theirs = (const StepState *)(peers.states + r * peers.stride);
+        state->loss_sum += theirs->loss_sum;
+        gradient_stats_add(&state->gradients, &theirs->gradients);
+    }
+}
+
+NUMERIC void step_merge_site(SiteState *site, int64_t index, Peers peers) {
+    if (peers.count == 0 || site->of_parameter) return;
+    memset(&site->counts, 0, sizeof site->counts);
+    for (int r = 0; r < peers.count; r++)
+        cast_counts_add(
+            &site->counts,
+            &((const SiteState *)(peers.states + r * peers.stride + peers.sites_offset))[index].counts);
+}
 
 // Adds a site to the step's record.
 NUMERIC void step_record_site(StepRecord *record, const SiteState *site) {
@@ -88,11 +117,13 @@ NUMERIC void step_decide(StepState *state, StepRecord record, const StepRules *r
     loss_scaler_update(&state->scaler, &rules->scaler, record.skipped);
     state->record = record;
     state->loss_sum = 0;
+    memset(&state->gradients, 0, sizeof state->gradients);
 }
 
 // Readies a site for the next step. No amax of a skipped step is kept: downstream of a saturated infinity
 // they are finite and huge, and one of them would spoil a scale for a whole history.
 NUMERIC void step_reset_site(SiteState *site, DelayedScale *scales, bool skipped) {
+    if (site->scale_index >= 0) scales[site->scale_index].peer_amax = 0;
     if (site->scale_index >= 0 && !skipped)
         delayed_scale_record(&scales[site->scale_index], site->counts.amax_bits);
     memset(&site->counts, 0, sizeof site->counts);

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "src/commands/commands.h"
+#include "src/ranks.h"
 #include "src/recipe_list.h"
 #include "src/throughput.h"
 
@@ -59,6 +60,7 @@ static bool bench_recipe(const Bench *b, cJSON *row, const Recipe *recipe, Error
     Trainer t;
     double step_seconds;
     const bool timed = trainer_open(&t, b->experiment, b->settings, recipe, error) &&
+                       trainer_initialize_weights(&t, error) &&
                        throughput_of_steps(&step_seconds, &t, b->settings->seconds, error);
     if (timed) {
         const double tokens_per_s = (double)t.batch_tokens / step_seconds;
@@ -78,7 +80,7 @@ static bool bench_recipe(const Bench *b, cJSON *row, const Recipe *recipe, Error
 
 static bool bench_all(Bench *b, const RecipeList *recipes, Error *error) {
     const Experiment *e = b->experiment;
-    experiment_announce(e, b->settings);
+    experiment_announce(e, b->settings, NULL);
     cJSON_AddStringToObject(b->json, "device", e->backend->description);
     cJSON_AddNumberToObject(b->json, "parameters", (double)parameter_total(&e->config));
     if (!bench_matmuls(b, error)) return false;
@@ -92,6 +94,7 @@ static bool bench_all(Bench *b, const RecipeList *recipes, Error *error) {
 
 bool command_bench(Settings *s, TrainingLoop loop, Error *error) {
     (void)loop;
+    if (ranks.host) return BAD_INPUT(error, "bench measures one device; run it without mpirun");
     RecipeList recipes;
     if (!recipe_list_parse(&recipes, s, error) || !settings_resolve(s, recipes.any_scaler, error))
         return false;

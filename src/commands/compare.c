@@ -3,6 +3,8 @@
 #include <stdlib.h>
 
 #include "src/commands/commands.h"
+#include "src/interrupts.h"
+#include "src/ranks.h"
 #include "src/recipe_list.h"
 #include "src/results_table.h"
 #include "src/run_folder.h"
@@ -13,6 +15,7 @@ typedef struct {
     int shrink_count;
 
     Path folder;
+    FolderLock lock;
     RunSummary *runs; // in groups of one shrink and seed
     Judgement *judgements;
     int finished, total;
@@ -71,42 +74,43 @@ static void run_next(Comparison *c, const Experiment *e, const Settings *shared,
 
     RunSummary *run = &c->runs[index];
     *run = summary_begin(recipe->name, s.loss_shrink, s.seed);
+    const RunOrder order = {
+        loop, e, &s, recipe, NULL, label, saturating_multiply(c->total - c->finished, s.steps)};
+    FolderLock lock = FOLDER_UNLOCKED;
     Error error;
-    if (folder_claim(&run->dir, &s, e, recipe->name, &error) &&
-        run_execute(run, loop, e, &s, recipe, label, saturating_multiply(c->total - c->finished, s.steps),
-                    &error))
-        return;
-    run->status = error.status;
-    fprintf(stderr, "%s %s\n", label, error.message);
+    if (!folder_claim(&run->dir, &lock, &s, e, recipe->name, &error) || !run_execute(run, &order, &error)) {
+        run->status = error.status;
+        if (ranks_leads()) fprintf(stderr, "%s %s\n", label, error_line(&error));
+    }
+    folder_unlock(&lock);
 }
 
 static bool run_all(Comparison *c, const Experiment *e, const Settings *s, TrainingLoop loop, Error *error) {
     for (int i = 0; i < c->recipes.count; i++)
         if (!trainer_check_memory(e, s, c->recipes.items[i], error)) return false;
-    if (!folder_claim(&c->folder, s, e, "compare", error) ||
-        !json_write_file(path_join(c->folder.text, COMPARE_FILE).text,
-                         settings_to_json(s, COMMAND_COMPARE, c->recipes.any_scaler), error))
-        return false;
-    experiment_announce(e, s);
-    fprintf(stderr, "out     %s\n", c->folder.text);
     interrupts_catch();
+    if (!folder_claim(&c->folder, &c->lock, s, e, "compare", error) ||
+        !ON_FIRST_RANK(json_write_file(path_join(c->folder.text, COMPARE_FILE).text,
+                                       settings_to_json(s, COMMAND_COMPARE, c->recipes.any_scaler), error),
+                       error))
+        return false;
+    experiment_announce(e, s, c->folder.text);
 
     bool written = true;
     while (written && c->finished < c->total && !interrupt_requested()) {
         run_next(c, e, s, loop);
-        written = json_write_file(path_join(c->folder.text, SUMMARY_FILE).text, summarize(c), error);
+        written = ON_FIRST_RANK(
+            json_write_file(path_join(c->folder.text, SUMMARY_FILE).text, summarize(c), error), error);
     }
-    if (s->json)
-        json_print(summarize(c));
-    else
-        results_table_print(c->runs, c->judgements, c->finished);
+    if (ranks_leads() && s->json) json_print(summarize(c));
+    if (ranks_leads() && !s->json) results_table_print(c->runs, c->judgements, c->finished);
     if (written && interrupt_requested())
         return FAIL(error, STATUS_INTERRUPTED, "interrupted in run %d of %d", c->finished, c->total);
     return written;
 }
 
 bool command_compare(Settings *s, TrainingLoop loop, Error *error) {
-    Comparison c = {0};
+    Comparison c = {.lock = FOLDER_UNLOCKED};
     if (!recipe_list_parse(&c.recipes, s, error) || !parse_shrinks(&c, s, error) ||
         !settings_resolve(s, c.recipes.any_scaler, error))
         return false;
@@ -114,8 +118,10 @@ bool command_compare(Settings *s, TrainingLoop loop, Error *error) {
     c.runs = allocate((size_t)c.total, sizeof *c.runs);
     c.judgements = allocate((size_t)c.total, sizeof *c.judgements);
     Experiment experiment;
-    const bool done = experiment_open(&experiment, s, error) && run_all(&c, &experiment, s, loop, error);
+    const bool done =
+        experiment_open(&experiment, s, NULL, error) && run_all(&c, &experiment, s, loop, error);
     experiment_close(&experiment);
+    folder_unlock(&c.lock);
     free(c.runs);
     free(c.judgements);
     return done;

@@ -91,7 +91,7 @@ def test_compare_json_repeats_the_comparison_and_overwriting_leaves_no_old_run(t
     assert [run_of(row).outcome for row in rows_of(again)] == [run_of(row).outcome for row in rows_of(first)]
     train("--recipes fp32", command="compare", out=first.out, status=2)
     train("--recipes fp32 --shrinks 1 --overwrite", command="compare", out=first.out)
-    assert [path.parent.name for path in first.out.glob("*/*.jsonl")] == ["fp32_shrink1_seed0"]
+    assert [path.parent.name for path in first.out.glob("*/log.jsonl")] == ["fp32_shrink1_seed0"]
 
 
 def test_overwrite_leaves_a_copy_that_was_set_aside(train):

@@ -40,6 +40,11 @@ from program import ODD_MODEL, ROOT, execute
         ("--inject overflow@2,", "--inject"),
         ("--seeds 2", "compare"),
         ("--seconds 2", "bench"),
+        ("--max-rewinds 2", "needs --rewind-on-spike"),
+        ("--rewind-on-spike --checkpoint-every 0", "needs checkpoints"),
+        ("--gather-format bf16", "needs --zero-stage 1"),
+        ("--inject overflow@2/1", "no rank 1"),
+        ("--inject spike@2/0", "--inject"),
         ("--schedule cosine --warmup 4 --decay-steps 3", "ends the cosine before"),
         ("--config missing.json", "missing.json"),
     ],
@@ -100,9 +105,12 @@ def test_help_run_json_and_the_manual_list_the_same_settings(train):
     def flags_of(command):
         return set(re.findall(r"^  --(?:\[no-\])?([a-z-]+)", execute([command, "--help"], None).stdout, re.M))
 
-    recorded = train("--recipe fp16_scaler --schedule cosine").json("run.json").keys() - {"about"}
+    recorded = train("--recipe fp16_scaler --schedule cosine --rewind-on-spike --zero-stage 1").json(
+        "run.json"
+    ).keys() - {"about"}
     assert {key.replace("_", "-") for key in recorded} == flags_of("train") - {
         "config",
+        "resume",
         "out",
         "overwrite",
         "json",

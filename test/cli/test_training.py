@@ -11,7 +11,15 @@ from program import RECIPES
 def test_every_recipe_learns_and_logs_every_key(train, recipe):
     run = train(f"--recipe {recipe} --steps 40 --eval-every 15 --lr 0.01")
     keys = {"step", "loss", "zero_grad_fraction", "nan_count", "inf_count", "loss_scale", "skipped"}
-    keys |= {"grad_norm", "lr", "step_ms", "tokens_per_s", "flushed_fraction", "saturated_count"}
+    keys |= {
+        "grad_norm",
+        "lr",
+        "step_ms",
+        "tokens_per_s",
+        "flushed_fraction",
+        "saturated_count",
+        "bytes_sent",
+    }
     assert all(line.keys() - {"val_loss"} == keys for line in run.log)
     assert run.column("step") == list(range(1, 41))
     assert [line["step"] for line in run.log if "val_loss" in line] == [15, 30, 40]

@@ -16,7 +16,7 @@ TESTS = {
     "attention_general.cu": "attention",
     "flash_tiles.cuh": "attention",
     "columns.cuh": "layers",
-    "grid.cuh": "layers",
+    "grid.cuh": "optimizer",
     "matmul_stage.cu": "matmul",
     "optimizer.cu": "optimizer",
     "quantize.cu": "matmul",
@@ -30,7 +30,7 @@ EDITS = [
     ("quantize.cu", "state->dequantize = 1 / scale", "state->dequantize = scale", "matmul"),
     ("blas.c", "return CUBLAS_COMPUTE_32F_PEDANTIC", "return CUBLAS_COMPUTE_32F", "matmul"),
     ("blas.c", "id != 66 ||", "id != 67 ||", "matmul"),
-    ("memory.c", "if (!GPU_TRY(gpu, cudaEventSynchronize(sent))) return;", "", "transfers"),
+    ("memory.c", "if (!wait_for(gpu, sent)) return;", "", "transfers"),
 ]
 
 

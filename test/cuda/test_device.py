@@ -2,7 +2,7 @@
 
 import pytest
 
-from program import RECIPES, execute, strict_json
+from program import RECIPES, execute, resume, strict_json
 
 # Head size 32 and sizes that fp8 takes as they are; and sizes that nothing takes.
 ROUND = "--layers 1 --width 32 --heads 1 --context 16 --batch 2"
@@ -70,3 +70,27 @@ def test_a_comparison_and_a_benchmark_reuse_the_device(train):
     report = strict_json(execute(flags.split(), None).stdout)
     assert report["device"].startswith("cuda") and len(report["matmuls"]) == 5
     assert report["recipes"][0]["tokens_per_s"] > 0
+
+
+@pytest.mark.parametrize("recipe", ["fp16_scaler", "fp8"])
+def test_it_resumes_bit_for_bit(train, recipe):
+    """Step 12 does not count, so it reads the narrow copies that loading made."""
+    flags = f"--device cuda --recipe {recipe} --inject overflow@3 --eval-every 0 --steps"
+    assert (
+        resume(train(flags, 11, model=ROUND), "--steps 13").outcome == train(flags, 13, model=ROUND).outcome
+    )
+
+
+def test_a_checkpoint_resumes_on_the_other_device(train):
+    flags = f"--recipe fp32 --device cpu --eval-every 2 {QUICK} --steps"
+    run = resume(resume(train(flags, 2, model=ROUND), "--steps 4 --device cuda"), "--steps 6 --device cpu")
+    assert_follows(resume(run, "--steps 8 --device cuda"), train(flags, 8, model=ROUND), TOLERANCES["fp32"])
+
+
+def test_a_rewind_discards_the_queued_step(train):
+    flags = (
+        f"--recipe fp32 --steps 8 --rewind-on-spike --checkpoint-every 3 --inject spike@7 {QUICK} --device"
+    )
+    gpu = train(flags, "cuda", model=ROUND)
+    assert len(gpu.events("rewind")) == 1
+    assert_follows(gpu, train(flags, "cpu", model=ROUND), TOLERANCES["fp32"])

@@ -3,9 +3,12 @@
 import os
 import random
 import re
+import subprocess
 
 import pytest
 from test_device import ODD, QUICK, ROUND, TOLERANCES, assert_follows
+
+from program import MPI_ENVIRONMENT, MPIRUN, PROGRAM
 
 
 def machine(**settings):
@@ -61,7 +64,7 @@ def test_out_of_memory_names_the_need_and_the_flag(train):
     stderr = train("--device cuda", status=1, env=machine(memory=1000)).stderr
     assert re.search(r"out of memory: the run needs \d{8} bytes .* --grad-accum", stderr)
     stderr = train("--device cuda --batch 1000000", status=2).stderr
-    assert re.search(r"needs \d+ bytes .* the cuda has 3.5 GiB; raise --grad-accum", stderr)
+    assert re.search(r"needs \d+ bytes .* --device cuda has 3.5 GiB; raise --grad-accum", stderr)
 
 
 def test_any_call_that_fails_ends_the_run_with_its_name(train):
@@ -70,3 +73,25 @@ def test_any_call_that_fails_ends_the_run_with_its_name(train):
     for number in [*range(1, 16), *random.Random(0).sample(range(16, total), 20), total]:
         failed = train(f"--device cuda {QUICK} {flags}", model=ROUND, status=1, env=machine(failure=number))
         assert re.search(r"train_gpt: (the GPU failed at \w+|no usable GPU): ", failed.stderr), number
+
+
+def test_ranks_need_a_gpu_each(train):
+    one = machine(gpus=1)
+    assert "rank 1: no usable GPU" in train("--device cuda", ranks=2, status=1, env=one).stderr
+    assert train("--steps 1", ranks=2, env=one).json("run.json")["about"]["device"] == "cpu"
+
+
+@pytest.mark.parametrize("share", [0.02, 0.3, 0.6])
+def test_a_failure_on_one_gpu_ends_all_ranks(train, text, tmp_path, share):
+    flags = f"--device cuda --steps 4 {QUICK} {ROUND}"
+    total = sum(calls(train, flags).values())
+    command = [PROGRAM, "--data", text, "--out", tmp_path / "run", *flags.split()]
+    failing = ["env", f"SIMULATED_FAILURE={int(share * total)}", *command]
+    job = subprocess.run(
+        [*MPIRUN, "-np", "1", *command, ":", "-np", "1", *failing],
+        env=machine(gpus=2) | MPI_ENVIRONMENT,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert job.returncode == 1 and "rank 1: the GPU failed at" in job.stderr

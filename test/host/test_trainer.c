@@ -26,8 +26,9 @@ static Fixture *open_fixture(const char *recipe_name, const char *flags) {
     if (!recipe_find(&recipe, recipe_name, &error) ||
         !settings_parse(&f->settings, COMMAND_TRAIN, arguments, &error) ||
         !settings_resolve(&f->settings, recipe->loss_scaler, &error) ||
-        !experiment_open(&f->experiment, &f->settings, &error) ||
-        !trainer_open(&f->trainer, &f->experiment, &f->settings, recipe, &error))
+        !experiment_open(&f->experiment, &f->settings, NULL, &error) ||
+        !trainer_open(&f->trainer, &f->experiment, &f->settings, recipe, &error) ||
+        !trainer_initialize_weights(&f->trainer, &error))
         fail_msg("%s", error.message);
     f->count = f->trainer.model.parameter_count;
     return f;
@@ -59,7 +60,7 @@ static double loss_and_gradients(Fixture *f) {
 // Along each tensor's own gradient, and along a random direction, which would show a part that is missing.
 static void check_finite_differences(const char *flags) {
     Fixture *f = open_fixture("fp32", flags);
-    float *weights = f->trainer.model.weights;
+    float *weights = f->trainer.master;
     trainer_feed(&f->trainer, 1);
     loss_and_gradients(f);
     float *start = copy_of(f, weights), *gradients = copy_of(f, f->trainer.model.gradients);
@@ -155,7 +156,7 @@ TEST(a_step_with_an_infinity_or_a_nan_changes_no_bit) {
         Fixture *f = open_fixture(RECIPES[r].name, "--inject overflow@2");
         Trainer *t = &f->trainer;
         assert_false(take_step(f, 1).skipped);
-        const float *arrays[] = {t->model.weights, t->adam_m, t->adam_v};
+        const float *arrays[] = {t->master, t->adam_m, t->adam_v};
         float *before[] = {copy_of(f, arrays[0]), copy_of(f, arrays[1]), copy_of(f, arrays[2])};
         assert_true(take_step(f, 2).skipped);
 
@@ -188,7 +189,7 @@ TEST(the_logged_zeros_equal_a_recount) {
 TEST(fp8_clips_nothing_at_first_and_clips_when_a_range_jumps) {
     Fixture *f = open_fixture("fp8", "");
     for (int64_t step = 1; step <= 2; step++) {
-        for (int64_t i = 0; i < f->count; i++) f->trainer.model.weights[i] *= step == 1 ? 100 : 2;
+        for (int64_t i = 0; i < f->count; i++) f->trainer.master[i] *= step == 1 ? 100 : 2;
         const StepRecord record = take_step(f, step);
         assert_false(record.skipped);
         assert_int_equal(record.saturations > 0, step == 2);
@@ -208,7 +209,7 @@ TEST(sequential_rows_follow_each_other_and_wrap) {
     const Dataset data = {.tokens = {ids, 14}, .train_count = 10, .context = 3};
     static const Settings settings = {.data_order = "sequential"};
     int32_t inputs[6], targets[6];
-    dataset_train_batch((Batch){inputs, targets, 2}, &data, &settings, 1);
+    dataset_train_batch((Batch){inputs, targets, 2}, &data, &settings, 2, 0);
     assert_memory_equal(inputs, ((int32_t[]){6, 7, 8, 9, 0, 1}), sizeof inputs);
     assert_memory_equal(targets, ((int32_t[]){7, 8, 9, 0, 1, 2}), sizeof targets);
     assert_int_equal(dataset_validation_windows(&data), 1);
@@ -223,7 +224,7 @@ TEST(random_rows_reach_all_of_the_training_text_and_none_of_the_rest) {
     static const Settings settings = {.data_order = "random"};
     int32_t inputs[3], targets[3], seen = 0;
     for (int index = 0; index < 200; index++) {
-        dataset_train_batch((Batch){inputs, targets, 1}, &data, &settings, index);
+        dataset_train_batch((Batch){inputs, targets, 1}, &data, &settings, (uint64_t)index, 0);
         assert_int_equal(targets[2], inputs[0] + 3);
         seen |= 1 << inputs[0];
     }

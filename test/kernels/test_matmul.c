@@ -172,7 +172,8 @@ static Tensor quantized(const double *values, int64_t rows, int64_t cols, Format
 }
 
 TEST(quantized_operands_are_summed_along_either_axis_with_their_own_scales) {
-    static const int64_t SHAPES[][3] = {{85, 36, 108}, {64, 32, 96}, {130, 80, 7}, {48, 144, 85}};
+    static const int64_t SHAPES[][3] = {
+        {85, 36, 108}, {64, 32, 96}, {130, 80, 7}, {48, 144, 85}, {400, 16, 390}};
     for (int trial = 0; trial < 4 * LENGTH(SHAPES); trial++, rig_reset()) {
         const int64_t M = SHAPES[trial / 4][0], N = SHAPES[trial / 4][1], K = SHAPES[trial / 4][2];
         const bool a_rows = trial & 1, b_rows = trial & 2; // summed over rows

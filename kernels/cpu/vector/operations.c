@@ -13,6 +13,9 @@ void PER_ISA(cpu_operations)(Backend *backend) {
     backend->attention_forward = cpu_attention_forward;
     backend->attention_backward = cpu_attention_backward;
     backend->cross_entropy = cpu_cross_entropy;
+    backend->sum_rows = cpu_sum_rows;
+    backend->encode_wire = cpu_encode_wire;
+    backend->decode_wire = cpu_decode_wire;
     backend->inject_overflow = cpu_inject_overflow;
     backend->gradient_stats = cpu_gradient_stats;
     backend->finish_step = cpu_finish_step;

@@ -16,6 +16,9 @@
 #define cpu_attention_forward PER_ISA(cpu_attention_forward)
 #define cpu_attention_backward PER_ISA(cpu_attention_backward)
 #define cpu_cross_entropy PER_ISA(cpu_cross_entropy)
+#define cpu_sum_rows PER_ISA(cpu_sum_rows)
+#define cpu_encode_wire PER_ISA(cpu_encode_wire)
+#define cpu_decode_wire PER_ISA(cpu_decode_wire)
 #define cpu_inject_overflow PER_ISA(cpu_inject_overflow)
 #define cpu_gradient_stats PER_ISA(cpu_gradient_stats)
 #define cpu_finish_step PER_ISA(cpu_finish_step)
@@ -37,6 +40,9 @@ void cpu_attention_forward(Backend *, const Attention *);
 void cpu_attention_backward(Backend *, const Tensor *dqkv, Cast dscores, const Tensor *dout,
                             const Attention *);
 void cpu_cross_entropy(Backend *, const CrossEntropy *);
+void cpu_sum_rows(Backend *, float *sums, const Tensor *in);
+void cpu_encode_wire(Backend *, WireBlock *, const float *values, int64_t blocks);
+void cpu_decode_wire(Backend *, uint16_t *bf16, const WireBlock *, int64_t blocks);
 void cpu_inject_overflow(Backend *, float *gradient, const int32_t *wanted);
 void cpu_gradient_stats(Backend *, GradientStats *, const float *gradients, int64_t count);
 void cpu_finish_step(Backend *, const StepBlock *, const StepRules *);

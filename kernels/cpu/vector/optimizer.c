@@ -60,7 +60,11 @@ void cpu_gradient_stats(Backend *backend, GradientStats *stats, const float *gra
 void cpu_finish_step(Backend *backend, const StepBlock *block, const StepRules *rules) {
     (void)backend;
     StepRecord record = {0};
-    for (int64_t i = 0; i < block->site_count; i++) step_record_site(&record, &block->sites[i]);
+    for (int64_t i = 0; i < block->site_count; i++) {
+        step_merge_site(&block->sites[i], i, block->peers);
+        step_record_site(&record, &block->sites[i]);
+    }
+    step_merge_state(block->step, block->peers);
     step_decide(block->step, record, rules);
     for (int64_t i = 0; i < block->site_count; i++)
         step_reset_site(&block->sites[i], block->scales, block->step->record.skipped);

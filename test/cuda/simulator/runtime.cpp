@@ -12,6 +12,7 @@ namespace {
 
 using Ranges = std::map<const char *, size_t>;
 Ranges device_memory, pinned_memory;
+int chosen_device;
 constexpr size_t TOTAL_MEMORY = size_t{4} << 30, FENCE = 1 << 16;
 
 bool inside(const Ranges &ranges, const void *pointer, size_t bytes) {
@@ -55,6 +56,8 @@ bool call_fails(const char *name) {
     return ++calls.total == setting("SIMULATED_FAILURE", 0);
 }
 
+int current_device() { return chosen_device; }
+
 bool is_device_memory(const void *pointer, size_t bytes) { return inside(device_memory, pointer, bytes); }
 
 void set_device_memory_access(bool allowed) {
@@ -95,6 +98,7 @@ cudaError_t cudaGetDeviceCount(int *count) {
 
 cudaError_t cudaSetDevice(int device) {
     MAY_FAIL();
+    chosen_device = device;
     return device < simulator::setting("SIMULATED_GPUS", 1) ? cudaSuccess : cudaErrorInvalidDevice;
 }
 

@@ -1,13 +1,13 @@
-// A GPU on the CPU, for tests: it runs the real kernel sources, and stands in for the runtime and cuBLASLt.
-// It shows wrong indices, missing barriers and waits, and calls that the libraries refuse. It cannot show
-// races between blocks, speed, or what the libraries really do.
+// A GPU on the CPU, for tests: it runs the real kernel sources, and stands in for the runtime, cuBLASLt and
+// NCCL. It shows wrong indices, missing barriers and waits, and calls that the libraries refuse. It cannot
+// show races between blocks, speed, or what the libraries really do.
 //
 // The environment describes the machine:
 //   SIMULATED_SM       compute capability [90]
 //   SIMULATED_GPUS     how many [1]
 //   SIMULATED_MEMORY   bytes that cudaMalloc can give [all that it reports]
 //   SIMULATED_REVERSE  1 runs blocks, warps, lanes and streams in the opposite order [0]
-//   SIMULATED_FAILURE  the number of the runtime or cuBLASLt call that fails, from 1 [none]
+//   SIMULATED_FAILURE  the number of the library call that fails, from 1 [none]
 //   SIMULATED_UNGUARDED 1 lets the host touch device memory, which makes waits much cheaper [0]
 //   SIMULATED_REPORT   1 prints how often each call was made, at exit [0]
 #pragma once
@@ -26,6 +26,7 @@ int64_t setting(const char *name, int64_t fallback);
 bool call_fails(const char *name);
 cudaError_t launch(cudaStream_t, dim3 grid, dim3 block, int shared_bytes,
                    const std::function<void()> &thread);
+int current_device();
 bool is_device_memory(const void *pointer, size_t bytes);
 
 // streams.cpp

@@ -103,6 +103,10 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned /*flags*/)
     return cudaSuccess;
 }
 
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned flags, int /*priority*/) {
+    return cudaStreamCreateWithFlags(pStream, flags);
+}
+
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     streams.erase(stream);
     delete stream;
@@ -144,6 +148,12 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     MAY_FAIL();
     return event->node && event->node->graph ? cudaErrorCapturedEvent : wait_for(event->node);
+}
+
+// Every other answer is "not yet".
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+    static bool ready;
+    return (ready = !ready) ? cudaEventSynchronize(event) : cudaErrorNotReady;
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {

@@ -1,0 +1,30 @@
+// Weights in E4M3 on their way between ranks. A block's scale is a power of two, so bf16 holds its values
+// exactly.
+#pragma once
+
+#include "kernels/numerics/format.h"
+
+enum { WIRE_BLOCK = 128 };
+
+typedef struct {
+    uint8_t codes[WIRE_BLOCK];
+    float unit; // a value is its code's, times this
+} WireBlock;
+
+// The smallest power of two, from 2^-100, at which `amax` does not saturate.
+NUMERIC float wire_unit(uint32_t amax_bits) {
+    const uint32_t mantissa = (1u << F32_MANTISSA_BITS) - 1,
+                   largest = float_bits(format_largest(FORMAT_E4M3));
+    const int exponent = (int)(amax_bits >> F32_MANTISSA_BITS) - (int)(largest >> F32_MANTISSA_BITS) +
+                         ((amax_bits & mantissa) > (largest & mantissa));
+    return float_from_bits((uint32_t)(F32_BIAS + (exponent > -100 ? exponent : -100)) << F32_MANTISSA_BITS);
+}
+
+// It does not saturate, so a weight that is not finite arrives as NaN.
+NUMERIC uint8_t wire_encode(float value, float unit) {
+    return (uint8_t)format_encode(FORMAT_E4M3, value / unit, false);
+}
+
+NUMERIC uint16_t wire_decode_to_bf16(uint8_t code, float unit) {
+    return (uint16_t)(float_bits(format_decode(FORMAT_E4M3, code) * unit) >> 16);
+}

@@ -1,0 +1,179 @@
+#include "src/checkpoint.h"
+
+#include "src/ranks.h"
+#include "src/tensor_writer.h"
+
+#define FORMAT_VERSION "1"
+#define VERSION_KEY "ampc_checkpoint_version"
+#define SETTINGS_KEY "ampc_settings"
+#define STATE_KEY "ampc_state"
+#define FIRST_MOMENT STATE_PREFIX "adam_m."
+#define SECOND_MOMENT STATE_PREFIX "adam_v."
+#define AMAXES STATE_PREFIX "amax_history."
+#define SCALE STATE_PREFIX "scale."
+
+typedef struct {
+    char text[128];
+} Name;
+
+static Name name_of(const char *prefix, const char *site) {
+    Name name;
+    snprintf(name.text, sizeof name.text, "%s%s", prefix, site);
+    return name;
+}
+
+// The whole numbers of the state, for writing and for reading.
+typedef struct {
+    const char *key;
+    int64_t *value;
+} Counter;
+enum { COUNTERS = 7 };
+
+static void list_counters(Counter *list, Course *c, StepState *state) {
+    const Counter all[COUNTERS] = {
+        {"step", &c->step},
+        {"updates", &state->updates},
+        {"clean_steps", &state->scaler.clean_steps},
+        {"skips_in_a_row", &c->skips_in_a_row},
+        {"rewinds", &c->rewinds},
+        {"rewound_from", &c->rewound_from},
+        {"bad_losses", &c->bad_losses},
+    };
+    memcpy(list, all, sizeof all);
+}
+
+static cJSON *describe_state(Course course, StepState state) {
+    Counter counters[COUNTERS];
+    list_counters(counters, &course, &state);
+    cJSON *json = cJSON_CreateObject();
+    for (int i = 0; i < COUNTERS; i++)
+        cJSON_AddItemToObject(json, counters[i].key, json_exact_number((double)*counters[i].value));
+    cJSON_AddItemToObject(json, "loss_scale", json_exact_number(state.scaler.scale));
+    cJSON_AddItemToObject(json, "lr_factor", json_exact_number(state.lr_factor));
+    cJSON_AddItemToObject(json, "usual_loss", json_exact_number(course.usual_loss));
+    return json;
+}
+
+static bool parse_state(Course *course, StepState *state, const cJSON *json) {
+    Counter counters[COUNTERS];
+    list_counters(counters, course, state);
+    for (int i = 0; i < COUNTERS; i++)
+        if ((*counters[i].value = json_count(json_member(json, counters[i].key))) < 0) return false;
+    const double scale = cJSON_GetNumberValue(json_member(json, "loss_scale"));
+    if (!(scale >= LOSS_SCALE_MIN && scale <= LOSS_SCALE_MAX)) return false;
+    state->scaler.scale = (float)scale;
+    state->lr_factor = cJSON_GetNumberValue(json_member(json, "lr_factor"));
+    course->usual_loss = cJSON_GetNumberValue(json_member(json, "usual_loss"));
+    course->updates = state->updates;
+    return state->lr_factor >= 0 && state->lr_factor <= 1 && course->updates <= course->step;
+}
+
+static cJSON *make_header(int64_t *bytes, const Trainer *t, const StepState *state) {
+    const Model *m = &t->model;
+    cJSON *header = weights_header(bytes, &m->config, &t->experiment->vocabulary);
+    cJSON *settings = settings_to_json(t->settings, COMMAND_TRAIN, m->recipe->loss_scaler);
+    experiment_describe(cJSON_AddObjectToObject(settings, "about"), t->experiment);
+    cJSON_AddStringToObject(json_member(header, METADATA_KEY), VERSION_KEY, FORMAT_VERSION);
+    safetensors_add_json(header, SETTINGS_KEY, settings);
+    safetensors_add_json(header, STATE_KEY, describe_state(t->course, *state));
+    weights_describe(header, bytes, &m->config, FIRST_MOMENT);
+    weights_describe(header, bytes, &m->config, SECOND_MOMENT);
+    for (int64_t i = 0; i < m->scale_count; i++) {
+        safetensors_describe(header, bytes, name_of(AMAXES, m->scaled_sites[i]).text, "F32", 1, 1,
+                             AMAX_HISTORY);
+        safetensors_describe(header, bytes, name_of(SCALE, m->scaled_sites[i]).text, "F32", 1, 1, 1);
+    }
+    return header;
+}
+
+bool checkpoint_save(const char *path, const Trainer *t, Error *error) {
+    Backend *backend = t->backend;
+    const Model *m = &t->model;
+    StepState state;
+    if (!backend->download(backend, &state, m->state.step, sizeof state, error)) return ranks_abort(error);
+    int64_t bytes;
+    cJSON *header = make_header(&bytes, t, &state);
+    TensorWriter writer;
+    tensor_writer_open(&writer, path, header, bytes, true);
+    float *const arrays[] = {t->master, t->adam_m, t->adam_v};
+    for (int i = 0; i < 3; i++) {
+        const ParameterArray array = trainer_array(t, arrays[i]);
+        tensor_writer_add_array(&writer, &array, m->parameter_count);
+    }
+    for (int64_t i = 0; i < m->scale_count; i++) {
+        DelayedScale s = {0};
+        uint32_t oldest_first[AMAX_HISTORY];
+        if (!backend->download(backend, &s, &m->state.scales[i], sizeof s, error))
+            return tensor_writer_fail(&writer, error);
+        for (int age = 0; age < AMAX_HISTORY; age++)
+            oldest_first[age] = s.history[(s.next + age) % AMAX_HISTORY];
+        tensor_writer_add(&writer, oldest_first, sizeof oldest_first);
+        tensor_writer_add(&writer, &s.scale, sizeof s.scale);
+    }
+    return tensor_writer_close(&writer, error);
+}
+
+bool checkpoint_verify(const char *path, Error *error) {
+    Safetensors file;
+    const bool whole = safetensors_open(&file, path, error) && safetensors_verify(&file, error);
+    safetensors_close(&file);
+    return whole;
+}
+
+bool checkpoint_open(Safetensors *file, const char *path, Error *error) {
+    if (!safetensors_open(file, path, error)) return false;
+    const char *version = safetensors_metadata(file, VERSION_KEY);
+    if (!version || !weights_have_description(file)) return BAD_INPUT(error, "%s is not a checkpoint", path);
+    return strcmp(version, FORMAT_VERSION) == 0 ||
+           BAD_INPUT(error, "%s has checkpoint format %.20s, and this program reads format " FORMAT_VERSION,
+                     path, version);
+}
+
+cJSON *checkpoint_settings(const Safetensors *file) {
+    cJSON *settings = cJSON_Parse(safetensors_metadata(file, SETTINGS_KEY));
+    if (cJSON_IsObject(settings)) return settings;
+    cJSON_Delete(settings);
+    return NULL;
+}
+
+// Values that are finite and not negative.
+static bool read_magnitudes(float *values, int64_t count, const Safetensors *file, Name name, Error *error) {
+    StoredTensor stored;
+    if (!safetensors_find(&stored, file, name.text, error)) return false;
+    bool valid = stored.rank == 1 && stored.cols == count;
+    if (valid) stored_tensor_read(values, &stored, 0, count);
+    for (int64_t i = 0; valid && i < count; i++) valid = float_bits(values[i]) < F32_INFINITY;
+    return valid || BAD_INPUT(error, "%s is damaged: tensor %s is not valid", file->path.text, name.text);
+}
+
+static bool load_scale(const Trainer *t, int64_t index, const Safetensors *file, Error *error) {
+    const char *site = t->model.scaled_sites[index];
+    DelayedScale s = {.dequantize = 1, .format = recipe_site(t->model.recipe, site).operand};
+    float amaxes[AMAX_HISTORY];
+    if (!read_magnitudes(amaxes, AMAX_HISTORY, file, name_of(AMAXES, site), error)) return false;
+    for (int i = 0; i < AMAX_HISTORY; i++) delayed_scale_record(&s, float_bits(amaxes[i]));
+    if (!read_magnitudes(&s.scale, 1, file, name_of(SCALE, site), error)) return false;
+    t->backend->upload(t->backend, &t->model.state.scales[index], &s, sizeof s);
+    return true;
+}
+
+static bool load_here(Trainer *t, const Safetensors *file, Error *error) {
+    const Model *m = &t->model;
+    StepState state = {0};
+    cJSON *json = cJSON_Parse(safetensors_metadata(file, STATE_KEY));
+    const bool parsed = parse_state(&t->course, &state, json);
+    cJSON_Delete(json);
+    if (!parsed) return BAD_INPUT(error, "%s is damaged: its step state is not valid", file->path.text);
+    t->backend->upload(t->backend, m->state.step, &state, sizeof state);
+    for (int64_t i = 0; i < m->scale_count; i++)
+        if (!load_scale(t, i, file, error)) return false;
+    const ParameterArray master = trainer_array(t, t->master), first = trainer_array(t, t->adam_m),
+                         second = trainer_array(t, t->adam_v);
+    return weights_load(&master, &m->config, file, "", error) &&
+           weights_load(&first, &m->config, file, FIRST_MOMENT, error) &&
+           weights_load(&second, &m->config, file, SECOND_MOMENT, error);
+}
+
+bool checkpoint_load(Trainer *t, const Safetensors *file, Error *error) {
+    return ranks_agree(load_here(t, file, error), error) && trainer_refresh_weights(t, error);
+}

@@ -1,0 +1,27 @@
+#include "src/course.h"
+
+#include <math.h>
+
+// The margin keeps the noise of a loss near zero from counting as a spike.
+#define SPIKE_MARGIN 0.25
+#define NEW_LOSS_WEIGHT 0.1
+enum { NON_FINITE_TRIES = 3 };
+
+Course course_begin(void) { return (Course){.usual_loss = NAN}; }
+
+void course_advance(Course *c, const Settings *s, double loss, bool skipped) {
+    c->step++;
+    c->updates += !skipped;
+    c->skips_in_a_row = skipped ? c->skips_in_a_row + 1 : 0;
+    const bool spike = s->rewind_on_spike && loss > s->spike_factor * c->usual_loss + SPIKE_MARGIN;
+    c->bad_losses = spike || !isfinite(loss) ? c->bad_losses + 1 : 0;
+    if (c->bad_losses == 0)
+        c->usual_loss =
+            isnan(c->usual_loss) ? loss : c->usual_loss + NEW_LOSS_WEIGHT * (loss - c->usual_loss);
+}
+
+bool course_is_lost(const Course *c, double loss) {
+    return c->bad_losses >= (isfinite(loss) ? 1 : NON_FINITE_TRIES);
+}
+
+int64_t course_last_good_step(const Course *c) { return c->step - c->bad_losses - 1; }

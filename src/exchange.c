@@ -1,0 +1,133 @@
+#include "src/exchange.h"
+
+#include "src/ranks.h"
+
+static Format format_called(const char *name) {
+    return strcmp(name, "bf16") == 0 ? FORMAT_BF16 : strcmp(name, "e4m3") == 0 ? FORMAT_E4M3 : FORMAT_FP32;
+}
+
+Exchange exchange_of(Backend *backend, const Settings *s, int64_t parameter_count) {
+    Exchange x = {
+        .backend = backend,
+        .sharded = s->zero_stage == 1,
+        .reduce_format = format_called(s->reduce_format),
+        .gather_format = s->zero_stage == 1 ? format_called(s->gather_format) : FORMAT_FP32,
+        .sharding = {parameter_count, parameter_count, parameter_count},
+    };
+    x.active = backend->collectives || x.sharded || x.reduce_format != FORMAT_FP32;
+    if (x.active) x.sharding = sharding_of(parameter_count);
+    x.unsent = x.sharding.padded;
+    return x;
+}
+
+Format exchange_weights_format(const Exchange *x) {
+    return x->gather_format == FORMAT_FP32 ? FORMAT_FP32 : FORMAT_BF16;
+}
+
+void exchange_plan(Exchange *x, Arena *arena, float *gradients, int64_t state_bytes) {
+    const bool narrow = x->reduce_format != FORMAT_FP32 || x->gather_format != FORMAT_FP32;
+    const int64_t bucket = narrow ? min_i64(x->sharding.bucket, x->sharding.padded) : 0;
+    x->gradients = gradients;
+    x->reduced = ARENA_ARRAY(arena, float, shard_size(&x->sharding));
+    x->outgoing = ARENA_ARRAY(arena, uint16_t, bucket);
+    x->incoming = ARENA_ARRAY(arena, uint16_t, bucket);
+    x->trial = ARENA_ARRAY(arena, CastCounts, 1);
+    x->peers = arena_take(arena, ranks.count, state_bytes);
+}
+
+static int64_t wire_bytes(Format format, int64_t count) {
+    return format == FORMAT_E4M3 ? count / WIRE_BLOCK * (int64_t)sizeof(WireBlock)
+                                 : count * format_bytes(format);
+}
+
+int64_t exchange_bytes_sent(const Exchange *x, int64_t state_bytes) {
+    const int64_t shard = shard_size(&x->sharding);
+    const Format back = x->sharded ? x->gather_format : x->reduce_format;
+    return (ranks.count - 1) * (wire_bytes(x->reduce_format, shard) + wire_bytes(back, shard) + state_bytes);
+}
+
+// Alone, each collective is a copy.
+#define COLLECTIVE(x, name, to, from, count, bytes)                                                          \
+    ((x)->backend->collectives ? (x)->backend->collectives->name((x)->backend->collectives, to, from, count) \
+                               : (x)->backend->copy((x)->backend, to, from, bytes))
+
+static void all_gather(const Exchange *x, void *all, const void *mine, int64_t bytes) {
+    COLLECTIVE(x, all_gather, all, mine, bytes, bytes);
+}
+
+static void convert(const Exchange *x, void *to, Format to_format, const void *from, Format from_format,
+                    int64_t count) {
+    const Tensor out = tensor_of(to, 1, count, (Cast){to_format, NULL}),
+                 in = tensor_of((void *)from, 1, count, (Cast){from_format, NULL});
+    x->backend->quantize(x->backend, &out, &in);
+}
+
+// The last unsent bucket.
+static void reduce_bucket(void *exchange) {
+    Exchange *x = exchange;
+    const int64_t first = (x->unsent - 1) / x->sharding.bucket * x->sharding.bucket;
+    const int64_t count = x->unsent - first, chunk = count / ranks.count;
+    float *whole = x->gradients + first, *mine = x->reduced + first / ranks.count;
+    x->unsent = first;
+    if (x->reduce_format == FORMAT_FP32) {
+        COLLECTIVE(x, reduce_scatter, mine, whole, chunk, 4 * chunk);
+        if (!x->sharded) all_gather(x, whole, mine, 4 * chunk);
+        return;
+    }
+    // A library's reduction would round each partial sum to the wire's format. So it only moves the parts.
+    const Format wire = x->reduce_format;
+    const Tensor parts = tensor_of(x->incoming, ranks.count, chunk, (Cast){wire, NULL});
+    convert(x, x->outgoing, wire, whole, FORMAT_FP32, count);
+    COLLECTIVE(x, all_to_all, x->incoming, x->outgoing, wire_bytes(wire, chunk), wire_bytes(wire, chunk));
+    x->backend->sum_rows(x->backend, mine, &parts);
+    if (x->sharded) return;
+    convert(x, x->outgoing, wire, mine, FORMAT_FP32, chunk);
+    convert(x, mine, FORMAT_FP32, x->outgoing, wire, chunk); // the statistics are of what the update sees
+    all_gather(x, x->incoming, x->outgoing, wire_bytes(wire, chunk));
+    convert(x, whole, FORMAT_FP32, x->incoming, wire, count);
+}
+
+void exchange_gradients(Exchange *x, int64_t first_final) {
+    while (x->unsent > round_up(first_final, x->sharding.bucket))
+        x->backend->aside(x->backend, reduce_bucket, x);
+}
+
+void exchange_finish_gradients(Exchange *x) {
+    exchange_gradients(x, 0);
+    x->backend->rejoin(x->backend);
+    x->unsent = x->sharding.padded;
+}
+
+StepBlock exchange_state(const Exchange *x, StepBlock block, int64_t state_bytes) {
+    all_gather(x, x->peers, block.step, state_bytes);
+    block.peers = (Peers){x->peers, state_bytes, (char *)block.sites - (char *)block.step, ranks.count};
+    return block;
+}
+
+void exchange_weights(const Exchange *x, void *whole, const float *master_shard) {
+    const Format wire = x->gather_format;
+    for (int64_t first = 0; first < x->sharding.padded; first += x->sharding.bucket) {
+        const int64_t count = min_i64(x->sharding.bucket, x->sharding.padded - first),
+                      chunk = count / ranks.count;
+        const float *mine = master_shard + first / ranks.count;
+        void *to = (char *)whole + first * format_bytes(exchange_weights_format(x));
+        if (wire == FORMAT_FP32) {
+            all_gather(x, to, mine, wire_bytes(wire, chunk));
+        } else if (wire == FORMAT_BF16) {
+            convert(x, x->outgoing, wire, mine, FORMAT_FP32, chunk);
+            all_gather(x, to, x->outgoing, wire_bytes(wire, chunk));
+        } else {
+            x->backend->encode_wire(x->backend, x->outgoing, mine, chunk / WIRE_BLOCK);
+            all_gather(x, x->incoming, x->outgoing, wire_bytes(wire, chunk));
+            x->backend->decode_wire(x->backend, to, x->incoming, count / WIRE_BLOCK);
+        }
+    }
+}
+
+void exchange_amax(const Exchange *x, Tensor operand, const Tensor *source) {
+    Collectives *collectives = x->backend->collectives;
+    operand.cast.counts = x->trial;
+    x->backend->zero(x->backend, x->trial, sizeof *x->trial);
+    x->backend->quantize(x->backend, &operand, source);
+    collectives->all_max(collectives, &operand.scale->peer_amax, &x->trial->amax_bits);
+}

@@ -1,0 +1,27 @@
+// A run's log.jsonl and events.jsonl. On all ranks but the first, these functions do nothing.
+#pragma once
+
+#include "src/telemetry.h"
+
+#define LOG_FILE "log.jsonl"
+#define EVENTS_FILE "events.jsonl"
+#define UNDONE_FILE "undone.jsonl"
+
+typedef struct {
+    FILE *log, *events;
+    RunSummary *summary; // of the log; its `dir` is the run's folder
+} Journal;
+
+// Goes on after `step`. Any later lines of the log are dropped, or with `keep_undone` moved to their own
+// file. It may be called again on an open journal. Close the journal even if this fails.
+bool journal_open(Journal *, int64_t step, bool keep_undone, Error *);
+void journal_close(Journal *);
+
+bool journal_step(Journal *, const StepReport *, Error *);
+__attribute__((format(printf, 5, 6))) bool journal_event(Journal *, Error *, int64_t step, const char *kind,
+                                                         const char *format, ...);
+// Makes sure that the log is on the disk before a checkpoint that follows from it is.
+bool journal_sync(Journal *, Error *);
+
+// Fills the summary in from the log, and changes nothing.
+void journal_read_summary(RunSummary *);

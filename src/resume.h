@@ -1,0 +1,17 @@
+// --resume: what a run's folder says about how to go on.
+#pragma once
+
+#include "src/run_folder.h"
+
+typedef struct {
+    FolderLock lock;
+    Safetensors checkpoint; // has no header if there is none yet
+    int damaged;            // later checkpoints that were passed over
+    bool finished;          // the run has all the steps that are asked for
+    char data_sha256[65];
+} Resume;
+
+// Collective. Locks the folder, finds its latest whole checkpoint, and completes the settings from the saved
+// ones. It changes nothing there. Close it even if this fails.
+bool resume_open(Resume *, Settings *, Error *);
+void resume_close(Resume *);

@@ -1,0 +1,29 @@
+// How an array with an element per parameter is split between the ranks.
+//
+//   whole    | bucket 0          | bucket 1          | last bucket, padded |
+//            | rank 0  | rank 1  | rank 0  | rank 1  | rank 0   | rank 1   |
+//   a shard  one rank's chunks, back to back; so any padding is at its end
+#pragma once
+
+#include "kernels/backend.h"
+
+typedef struct {
+    int64_t count, padded, bucket; // the last two are multiples of the ranks times WIRE_BLOCK
+} Sharding;
+
+Sharding sharding_of(int64_t count);
+int64_t shard_size(const Sharding *);
+// The elements of this rank's shard that are not padding.
+int64_t shard_real_count(const Sharding *);
+
+// Such an array of floats in a back end's memory.
+typedef struct {
+    Backend *backend;
+    float *data;
+    const Sharding *sharding; // NULL if every rank has the whole
+} ParameterArray;
+
+// Elements `first` to `first + count - 1` of the whole. Each rank keeps those that are its own.
+void parameter_array_write(const ParameterArray *, int64_t first, const float *values, int64_t count);
+// Collective. The values arrive on the first rank.
+bool parameter_array_read(const ParameterArray *, int64_t first, float *values, int64_t count, Error *);
