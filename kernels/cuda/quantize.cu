@@ -66,7 +66,7 @@ DEVICE void store_run(uint8_t *to, int64_t n, const uint32_t (&words)[RUN / 4]) 
 
 // A block takes 64x64 tiles. A thread has a run of one row, and then a run of one column.
 template <Format F>
-KERNEL(BLOCK)
+KERNEL(BLOCK, 3)
 scaled_cast(Tensor out, Tensor in, const uint32_t *partials, int partial_count) {
     __shared__ uint32_t tile[TILE][TILE / 4 + 1];
     const float scale = choose_scale(out.scale, partials, partial_count);
