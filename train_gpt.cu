@@ -8,8 +8,8 @@
 
 enum { OLDEST_CAPABILITY = 75, FIRST_WITH_BF16 = 80, FIRST_WITH_FP8 = 89 };
 
-// For the graphs, and for the kernels that the driver and cuBLASLt load on first use.
-constexpr int64_t SPARE_BYTES = 512 << 20;
+// For the graphs, for NCCL, and for the kernels that the driver and cuBLASLt load on first use.
+constexpr int64_t SPARE_BYTES = 1 << 30;
 
 static bool emulates(const Backend *backend, Format format) {
     const int capability = ((const Gpu *)backend)->capability;
@@ -22,7 +22,7 @@ static void capture(Gpu *gpu, cudaGraphExec_t *executable, void (*work)(void *),
     work(argument);
     cudaGraph_t graph = nullptr;
     gpu_check(gpu, cudaStreamEndCapture(gpu->stream, &graph), "cudaStreamEndCapture");
-    GPU_DO(gpu, cudaGraphInstantiateWithFlags(executable, graph, 0));
+    GPU_DO(gpu, cudaGraphInstantiateWithFlags(executable, graph, cudaGraphInstantiateFlagUseNodePriority));
     if (graph) gpu_check(gpu, cudaGraphDestroy(graph), "cudaGraphDestroy");
 }
 

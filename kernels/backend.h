@@ -171,8 +171,9 @@ struct Backend {
 
     // sums[N] = the sum of in's few rows, in order
     void (*sum_rows)(Backend *, float *sums, const Tensor *in);
-    void (*encode_wire)(Backend *, WireBlock *, const float *values, int64_t blocks);
-    void (*decode_wire)(Backend *, uint16_t *bf16, const WireBlock *, int64_t blocks);
+    // `count` is of blocks.
+    void (*encode_wire)(Backend *, WireBlock *, const float *values, int64_t count);
+    void (*decode_wire)(Backend *, uint16_t *bf16, const WireBlock *, int64_t count);
 
     // *gradient = infinity, if *wanted is not 0.
     void (*inject_overflow)(Backend *, float *gradient, const int32_t *wanted);

@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import importlib.util
 import os
 import shutil
 import signal
@@ -30,7 +29,7 @@ class Stage:
     name: str
     command: list[str]
     seconds: float
-    needs: str = ""  # a program or a Python package; without it the stage is skipped
+    lacks: str = ""  # what this machine lacks for it; the stage is then skipped
 
 
 @dataclass(frozen=True)
@@ -41,52 +40,49 @@ class Outcome:
     output: str = ""
 
 
+def python_with(package: str) -> tuple[str, str]:
+    """An interpreter that has the package, and what is lacking if none has."""
+    for python in filter(shutil.which, (sys.executable, ".venv/bin/python")):
+        probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec('{package}'))"
+        if subprocess.run([python, "-c", probe]).returncode == 0:
+            return python, ""
+    return sys.executable, package
+
+
+def lacking(program: str) -> str:
+    return "" if shutil.which(program) else program
+
+
 def stages(data: str, scratch: Path) -> list[Stage]:
     """The most telling first, since the deadline takes from the end."""
-    python, comparison = sys.executable, str(scratch / "comparison")
+    (tester, no_pytest), (torch, no_torch) = python_with("pytest"), python_with("torch")
+    pytest, comparison = [tester, "-m", "pytest", "-q"], str(scratch / "comparison")
+    compare = [PROGRAM, "compare", "--device=cuda", f"--data={data}", f"--out={comparison}"]
     bench = [PROGRAM, "bench", "--device=cuda", "--seconds=0.5"]
-    peer = [
-        python,
-        "scripts/bench.py",
-        f"--program={PROGRAM}",
-        f"--data={data}",
-        "--device=cuda",
-        "--rounds=3",
-    ]
+    peer = [torch, "scripts/bench.py", f"--program={PROGRAM}", f"--data={data}", "--device=cuda"]
+    peer += ["--rounds=3", "--recipes=bf16"]
+    sanitized = [*(("memcheck", name) for name in OPERATIONS), ("racecheck", "attention")]
     return [
         Stage("the GPU", ["nvidia-smi"], 15),
         Stage("build", ["make", "-k", "CUDA=1", f"BUILD={BUILD}", "gpu-test-programs"], 150),
         *(Stage(f"operations: {name}", [f"{BUILD}/gpu/test_{name}"], 40) for name in OPERATIONS),
-        Stage(
-            "runs beside the CPU's", [python, "-m", "pytest", "-q", "test/cuda/test_device.py"], 90, "pytest"
-        ),
-        Stage("NCCL on every GPU", [python, "-m", "pytest", "-q", "test/cuda/test_nccl.py"], 90, "mpirun"),
-        Stage(
-            "the comparison",
-            [PROGRAM, "compare", "--device=cuda", f"--data={data}", f"--out={comparison}"],
-            60,
-        ),
-        Stage("its conclusions", [python, "test/check_comparison.py", comparison], 10),
-        Stage("speed: default model", bench, 30),
-        Stage(
-            "speed: default model beside PyTorch", [*peer, "--models=default", "--recipes=bf16"], 40, "torch"
-        ),
-        Stage("speed: 1.5B", [*bench, "--config=configs/gpt2_1558m.json", "--recipes=bf16,fp8"], 100),
-        Stage(
-            "speed: 124M beside PyTorch",
-            [*peer, "--models=gpt2", "--recipes=bf16", "--all-pytorch"],
-            150,
-            "torch",
-        ),
+        Stage("runs beside the CPU's", [*pytest, "test/cuda/test_device.py"], 90, no_pytest),
+        Stage("NCCL on every GPU", [*pytest, "test/cuda/test_nccl.py"], 60, no_pytest or lacking("mpirun")),
+        Stage("the comparison", compare, 60),
+        Stage("its conclusions", [sys.executable, "test/check_comparison.py", comparison], 10),
         *(
             Stage(
                 f"{tool}: {name}",
                 ["compute-sanitizer", "--error-exitcode=1", f"--tool={tool}", f"{BUILD}/gpu/test_{name}"],
-                30,
-                "compute-sanitizer",
+                20,
+                lacking("compute-sanitizer"),
             )
-            for tool, name in [*(("memcheck", name) for name in OPERATIONS), ("racecheck", "attention")]
+            for tool, name in sanitized
         ),
+        Stage("speed: default model", bench, 30),
+        Stage("speed: default model beside PyTorch", [*peer, "--models=default"], 40, no_torch),
+        Stage("speed: 1.5B", [*bench, "--config=configs/gpt2_1558m.json", "--recipes=bf16,fp8"], 100),
+        Stage("speed: 124M beside PyTorch", [*peer, "--models=gpt2", "--all-pytorch"], 150, no_torch),
     ]
 
 
@@ -98,8 +94,8 @@ def gpu_count() -> int:
 
 
 def run(stage: Stage, seconds_left: float) -> Outcome:
-    if stage.needs and not (shutil.which(stage.needs) or importlib.util.find_spec(stage.needs)):
-        return Outcome(stage, f"skipped: no {stage.needs}")
+    if stage.lacks:
+        return Outcome(stage, f"skipped: no {stage.lacks}")
     if seconds_left <= 0:
         return Outcome(stage, "FAILED: no time was left")
     started = time.monotonic()

@@ -6,6 +6,7 @@
 #define LOG_FILE "log.jsonl"
 #define EVENTS_FILE "events.jsonl"
 #define UNDONE_FILE "undone.jsonl"
+#define UNDONE_WEIGHTS_FILE "undone.safetensors"
 
 typedef struct {
     FILE *log, *events;

@@ -11,10 +11,10 @@ Ranks ranks = {.count = 1, .local_count = 1, .core_sharers = 1};
 bool ranks_start(Error *error) {
     const char *size = getenv("OMPI_COMM_WORLD_SIZE");
     if (!size) size = getenv("PMI_SIZE");
-    const bool launched = size || getenv("PMIX_RANK");
+    const bool launched = size != NULL;
     if (!size) size = getenv("SLURM_STEP_NUM_TASKS");
     const int expected = size ? (int)strtol(size, NULL, 10) : 0;
-    return !(launched || expected > 1) || mpi_start(expected, error);
+    return !(launched || expected > 1 || (!size && getenv("PMIX_RANK"))) || mpi_start(expected, error);
 }
 
 void ranks_finish(void) {

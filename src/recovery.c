@@ -33,6 +33,17 @@ static bool note_resume(Run *run, const Resume *resume, Error *error) {
                          resume->damaged ? ", since the later checkpoints are damaged" : "");
 }
 
+// A finished run whose last checkpoint is gone has to be trained again. Its results are set aside, not
+// replaced.
+static bool open_journal(Run *run, const Resume *resume, Error *error) {
+    const bool redone = resume && resume->had_ended && !resume->checkpoint.header;
+    const Path weights = path_join(folder_of(run), WEIGHTS_FILE),
+               aside = path_join(folder_of(run), UNDONE_WEIGHTS_FILE);
+    if (redone && rename(weights.text, aside.text) == 0)
+        fprintf(stderr, "resume  the earlier weights are now %s\n", aside.text);
+    return journal_open(&run->journal, run->trainer.course.step, redone, error);
+}
+
 bool run_start(Run *run, const Resume *resume, Error *error) {
     Trainer *t = &run->trainer;
     const bool has_checkpoint = resume && resume->checkpoint.header;
@@ -42,8 +53,7 @@ bool run_start(Run *run, const Resume *resume, Error *error) {
     if (t->course.step > t->settings->steps)
         return BAD_INPUT(error, "--steps %" PRId64 " is fewer than the %" PRId64 " that the run has done",
                          t->settings->steps, t->course.step);
-    if (!ON_FIRST_RANK(journal_open(&run->journal, t->course.step, false, error) &&
-                           (!resume || note_resume(run, resume, error)),
+    if (!ON_FIRST_RANK(open_journal(run, resume, error) && (!resume || note_resume(run, resume, error)),
                        error))
         return false;
     return has_checkpoint || !t->settings->rewind_on_spike ||

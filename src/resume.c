@@ -51,7 +51,10 @@ static bool adopt_saved_settings(Resume *r, Settings *s, Error *error) {
         const bool done = ended && strcmp(ended, ending_name(STATUS_DONE)) == 0;
         const int64_t steps_done = json_count(json_member(about, "steps_done"));
         if (!adopt(r, s, run, path.text, error)) return false;
-        r->finished = done && steps_done >= s->steps;
+        r->had_ended = done;
+        r->finished = done && steps_done >= s->steps &&
+                      (steps_done > s->steps || !r->checkpoint.header ||
+                       path_exists(path_join(s->resume, WEIGHTS_FILE).text));
     } else if (!r->checkpoint.header) {
         return false;
     }

@@ -7,6 +7,7 @@ typedef struct {
     FolderLock lock;
     Safetensors checkpoint; // has no header if there is none yet
     int damaged;            // later checkpoints that were passed over
+    bool had_ended;         // at its last step, which may be before the one that is now asked for
     bool finished;          // the run has all the steps that are asked for
     char data_sha256[65];
 } Resume;

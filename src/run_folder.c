@@ -15,8 +15,9 @@
 
 #define LOCK_FILE ".lock"
 
-static const char *const RESULTS[] = {RUN_FILE,     LOG_FILE,     EVENTS_FILE, UNDONE_FILE,
-                                      WEIGHTS_FILE, COMPARE_FILE, SUMMARY_FILE};
+static const char *const RESULTS[] = {
+    RUN_FILE,     LOG_FILE,     EVENTS_FILE, UNDONE_FILE, UNDONE_WEIGHTS_FILE,
+    WEIGHTS_FILE, COMPARE_FILE, SUMMARY_FILE};
 enum { RESULT_COUNT = sizeof RESULTS / sizeof *RESULTS };
 
 static bool cannot_create(const char *path, Error *error) {

@@ -104,8 +104,8 @@ void gpu_attention_backward(Backend *, const Tensor *dqkv, Cast dscores, const T
                             const Attention *);
 void gpu_cross_entropy(Backend *, const CrossEntropy *);
 void gpu_sum_rows(Backend *, float *sums, const Tensor *in);
-void gpu_encode_wire(Backend *, WireBlock *, const float *values, int64_t blocks);
-void gpu_decode_wire(Backend *, uint16_t *bf16, const WireBlock *, int64_t blocks);
+void gpu_encode_wire(Backend *, WireBlock *, const float *values, int64_t count);
+void gpu_decode_wire(Backend *, uint16_t *bf16, const WireBlock *, int64_t count);
 void gpu_inject_overflow(Backend *, float *gradient, const int32_t *wanted);
 void gpu_gradient_stats(Backend *, GradientStats *, const float *gradients, int64_t count);
 void gpu_finish_step(Backend *, const StepBlock *, const StepRules *);

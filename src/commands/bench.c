@@ -94,7 +94,7 @@ static bool bench_all(Bench *b, const RecipeList *recipes, Error *error) {
 
 bool command_bench(Settings *s, TrainingLoop loop, Error *error) {
     (void)loop;
-    if (ranks.host) return BAD_INPUT(error, "bench measures one device; run it without mpirun");
+    if (ranks.count > 1) return BAD_INPUT(error, "bench measures one device; run it without mpirun");
     RecipeList recipes;
     if (!recipe_list_parse(&recipes, s, error) || !settings_resolve(s, recipes.any_scaler, error))
         return false;

@@ -112,8 +112,18 @@ def test_a_finished_run_is_left_as_it_is(train):
         assert files_of(run) == before
 
 
+def test_lost_weights_are_written_again(train):
+    run = train()
+    before = run.outcome
+    (run.out / "model.safetensors").unlink()
+    assert resume(run).outcome == before
+
+
 def test_without_a_checkpoint_it_starts_over(train):
-    resumed = resume(train("--checkpoint-every 0 --eval-every 0"), "--steps 8")
+    run = train("--checkpoint-every 0 --eval-every 0")
+    earlier = run.weights
+    resumed = resume(run, "--steps 8")
+    assert (run.out / "undone.safetensors").read_bytes() == earlier
     assert resumed.outcome == train("--steps 8 --eval-every 0").outcome
     assert "started over" in resumed.events("resume")[0]["message"]
 

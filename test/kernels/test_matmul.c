@@ -11,10 +11,13 @@ typedef struct {
     bool bias;
 } Case;
 
+// fp8 tensor cores keep about 14 bits of a sum, so their grid is coarse.
 static double *grid_values(int64_t count, Format format) {
+    const uint64_t steps = format_bytes(format) == 1 ? 3 : 90;
     double *values = host_zeros(count);
     for (int64_t i = 0; i < count; i++)
-        values[i] = rounded(format, ((double)rig_random_below(181) - 90) / 128);
+        values[i] = rounded(format, ((double)rig_random_below(2 * steps + 1) - (double)steps) /
+                                        (steps == 3 ? 4 : 128));
     return values;
 }
 

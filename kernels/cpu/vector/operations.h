@@ -41,8 +41,8 @@ void cpu_attention_backward(Backend *, const Tensor *dqkv, Cast dscores, const T
                             const Attention *);
 void cpu_cross_entropy(Backend *, const CrossEntropy *);
 void cpu_sum_rows(Backend *, float *sums, const Tensor *in);
-void cpu_encode_wire(Backend *, WireBlock *, const float *values, int64_t blocks);
-void cpu_decode_wire(Backend *, uint16_t *bf16, const WireBlock *, int64_t blocks);
+void cpu_encode_wire(Backend *, WireBlock *, const float *values, int64_t count);
+void cpu_decode_wire(Backend *, uint16_t *bf16, const WireBlock *, int64_t count);
 void cpu_inject_overflow(Backend *, float *gradient, const int32_t *wanted);
 void cpu_gradient_stats(Backend *, GradientStats *, const float *gradients, int64_t count);
 void cpu_finish_step(Backend *, const StepBlock *, const StepRules *);
