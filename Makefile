@@ -62,9 +62,9 @@ bench: ## time a step beside PyTorch's, and on two ranks (BENCH_FLAGS=--help)
 	@$(CHOOSE_TEXT); $(TORCH_PYTHON) scripts/bench.py --data "$$text" $(BENCH_FLAGS) && \
 	    { ! command -v mpirun >/dev/null || $(TORCH_PYTHON) scripts/bench_ranks.py --data "$$text"; }
 
-crosscheck: ## compare losses and gradients with an independent PyTorch model
+crosscheck: ## compare losses and gradients with PyTorch's, and roundings with ml_dtypes' and gfloat's
 	@scripts/setup.sh build $(if $(filter file,$(origin TORCH_PYTHON)),torch)
-	@$(MAKE) all
+	@$(MAKE) all $(BUILD)/test/crosscheck/mx_cast
 	@$(CHOOSE_TEXT); CUDA_VISIBLE_DEVICES= DATA="$$text" $(TORCH_PYTHON) -m pytest -q -s test/crosscheck
 
 clean: ## remove what was built; results and downloads stay

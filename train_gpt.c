@@ -17,10 +17,6 @@ static bool evaluates(const Trainer *t, int64_t step) {
            dataset_validation_windows(&t->experiment->data) > 0;
 }
 
-static bool gets_spike(const Trainer *t, int64_t step) {
-    return step > t->course.rewound_from && injection_hits(t->settings->inject, INJECT_SPIKE, step, ANY_RANK);
-}
-
 // A GPU stays busy if the next step is queued before this one's record is read. That is safe unless something
 // may need the weights as this step leaves them.
 static bool may_run_ahead(const Trainer *t, int64_t step) {
@@ -28,7 +24,8 @@ static bool may_run_ahead(const Trainer *t, int64_t step) {
     const bool may_stop = t->course.skips_in_a_row + 1 >= s->max_skips ||
                           (s->rewind_on_spike && t->course.rewinds >= s->max_rewinds);
     return t->backend->asynchronous && step < s->steps && !may_stop && !evaluates(t, step) &&
-           !is_due(s->checkpoint_every, step, s) && !gets_spike(t, step + 1) && !trainer_asks_for_amaxes(t);
+           !is_due(s->checkpoint_every, step, s) && !trainer_tampers(t, step + 1) &&
+           !trainer_asks_for_amaxes(t);
 }
 
 // Waits for a step that has been launched, and evaluates the result if that is due.
@@ -48,7 +45,7 @@ static bool stop_for_skips(const Trainer *t, const StepReport *last, Error *erro
                             ? "the forward pass overflows, which no loss scale can help; try a lower --lr"
                         : injection_hits(t->settings->inject, INJECT_OVERFLOW, last->step, ANY_RANK)
                             ? "--inject makes a gradient infinite"
-                        : t->model.recipe->loss_scaler
+                        : t->model.recipe->features & RECIPE_LOSS_SCALE
                             ? "the backward pass overflows; try a lower --loss-scale or --loss-shrink"
                             : "the backward pass overflows; try a lower --loss-shrink or --lr";
     return FAIL(error, STATUS_SAFEGUARD,
@@ -65,7 +62,7 @@ static bool training_loop(Run *run, Error *error) {
         seconds_now(); // a step's time includes logging the one before, but no evaluation or save
     for (int64_t launched = t->course.step; t->course.step < s->steps;) {
         const int64_t step = t->course.step + 1;
-        if (gets_spike(t, step) && !trainer_inject_spike(t, error)) return false;
+        if (trainer_tampers(t, step) && !trainer_tamper(t, step, error)) return false;
         // Forward and backward in the recipe's formats; count the gradients; skip, or apply AdamW.
         if (launched < step) trainer_launch(t, ++launched);
         if (!interrupted && may_run_ahead(t, step)) trainer_launch(t, ++launched);
@@ -103,20 +100,17 @@ static const struct {
                 {"compare", COMMAND_COMPARE, command_compare},
                 {"bench", COMMAND_BENCH, command_bench}};
 
-static bool has_flag(char **arguments, const char *flag) {
-    while (*arguments && strcmp(*arguments, flag) != 0) arguments++;
-    return *arguments != NULL;
-}
-
 static bool dispatch(char **arguments, Error *error) {
     const char *name = *arguments && **arguments != '-' ? *arguments++ : "train";
+    if (strcmp(name, "recipes") == 0) return ON_FIRST_RANK(command_recipes(arguments, error), error);
+    if (strcmp(name, "formats") == 0) return ON_FIRST_RANK(command_formats(arguments, error), error);
     for (size_t i = 0; i < sizeof COMMANDS / sizeof *COMMANDS; i++) {
         if (strcmp(name, COMMANDS[i].name) != 0) continue;
-        if (has_flag(arguments, "--help") || has_flag(arguments, "-h")) {
+        if (take_flag(arguments, "--help") || take_flag(arguments, "-h")) {
             if (ranks_leads()) settings_print_help(COMMANDS[i].command);
             return true;
         }
-        if (has_flag(arguments, "--version")) {
+        if (take_flag(arguments, "--version")) {
             if (ranks_leads()) puts("amp.c " AMPC_VERSION);
             return true;
         }
@@ -124,8 +118,10 @@ static bool dispatch(char **arguments, Error *error) {
         return ranks_agree(settings_parse(&settings, COMMANDS[i].command, arguments, error), error) &&
                COMMANDS[i].run(&settings, training_loop, error);
     }
-    return BAD_INPUT(error, "unknown command '%s'; the commands are train, compare and bench, see --help",
-                     name);
+    return BAD_INPUT(
+        error,
+        "unknown command '%s'; the commands are train, compare, bench, recipes and formats, see --help",
+        name);
 }
 
 int main(int argc, char **argv) {

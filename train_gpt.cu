@@ -14,7 +14,13 @@ constexpr int64_t SPARE_BYTES = 1 << 30;
 static bool emulates(const Backend *backend, Format format) {
     const int capability = ((const Gpu *)backend)->capability;
     if (format == FORMAT_BF16 || format == FORMAT_TF32) return capability < FIRST_WITH_BF16;
-    return format_bytes(format) == 1 && capability < FIRST_WITH_FP8;
+    return format_bytes(format) == 1 ? capability < FIRST_WITH_FP8
+                                     : format != FORMAT_FP32 && format != FORMAT_FP16;
+}
+
+static bool multiplies_blocks(const Backend *backend, const Quantizer *how) {
+    return blas_scale_mode((const Gpu *)backend, how->format, how->block, how->square,
+                           how->scaling == SCALING_TWO_LEVEL) != SCALES_ONE;
 }
 
 static void capture(Gpu *gpu, cudaGraphExec_t *executable, void (*work)(void *), void *argument) {
@@ -95,6 +101,9 @@ static void fill_table(Backend *b) {
     b->collect = gpu_collect;
     b->replay = replay;
     b->quantize = gpu_quantize;
+    b->multiplies_blocks = multiplies_blocks;
+    b->quantize_operand = gpu_quantize_operand;
+    b->narrow_adamw = gpu_narrow_adamw;
     b->matmul = gpu_matmul;
     b->column_sums = gpu_column_sums;
     b->embed_forward = gpu_embed_forward;

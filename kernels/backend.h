@@ -9,13 +9,14 @@
 
 #include "kernels/collectives.h"
 #include "kernels/error.h"
+#include "kernels/numerics/narrow_adamw.h"
 #include "kernels/numerics/step.h"
 #include "kernels/numerics/wire.h"
 #include "kernels/tensor.h"
 
 #define LAYERNORM_EPSILON 1e-5f
 #define QK_NORM_EPSILON 1e-6f
-enum { ARENA_ALIGNMENT = 256, REPLAY_KEYS = 2, MAILBOXES = 2 };
+enum { ARENA_ALIGNMENT = 256, ACCUMULATOR_STEP = 16, REPLAY_KEYS = 2, MAILBOXES = 2 };
 
 typedef struct {
     Tensor out;         // [R, D]
@@ -40,7 +41,18 @@ typedef struct {
     Cast product;
     Epilogue epilogue;
     const LayerNorm *norm; // after EPILOGUE_ADD, the forward pass of a norm whose input is `out`; or NULL
+    Format accumulator;    // if not 0, the running sum is rounded to it after every ACCUMULATOR_STEP products
 } Matmul;
+
+// out = `in` as rounded by `how`, for a matmul that sums along `axis`. out's format holds code * unit
+// exactly, its counts are the rounding's, and its scale is the tensor scale.
+typedef struct {
+    Tensor out, in;
+    Quantizer how;
+    SummedAxis axis;
+    uint64_t key; // element i draws random_word(random_key(key, *counter), i)
+    const int64_t *counter;
+} Quantization;
 
 // out[r] = gain * (token_table[tokens[r]] + position_table[r % T])
 typedef struct {
@@ -57,7 +69,7 @@ typedef struct {
     Tensor dout;            // [R, D]
 } LayerNormGradients;
 
-// Causal attention, fused: the scores and the probabilities' gradient stay in fp32 and are never stored.
+// Causal attention, fused: the scores and the probabilities are never stored.
 typedef struct {
     Tensor out;       // [R, D]
     float *logsumexp; // [B, H, T]: written by forward, read by backward
@@ -65,6 +77,7 @@ typedef struct {
     int64_t context, heads;
     float scale; // on q . k
     Cast probabilities;
+    Cast scores; // of q . k, before the scale
 } Attention;
 
 typedef struct {
@@ -92,6 +105,17 @@ typedef struct {
     const NarrowCopy *copies; // in ascending order
     int64_t copy_count;
 } AdamW;
+
+// The same on arrays that are stored as `kind` says, and with no copies.
+typedef struct {
+    void *weights, *m, *v;
+    void *lost; // for Kahan's summation, in the weights' format; else NULL
+    const float *gradients;
+    int64_t count;
+    const StepState *step;
+    OptimizerKind kind;
+    uint64_t key; // element i draws random_word(random_key(key, step->updates), i)
+} NarrowAdamW;
 
 // The step state, as pointers into one block.
 typedef struct {
@@ -125,6 +149,8 @@ struct Backend {
     bool (*connect)(Backend *, Collectives *host, Error *);
     // Whether matmuls of that format run in a wider one's arithmetic.
     bool (*emulates)(const Backend *, Format);
+    // Whether they can multiply such blocks as codes, given tensors with their units.
+    bool (*multiplies_blocks)(const Backend *, const Quantizer *);
 
     // One arena at a time: `bytes` of zeros for the caller, and `scratch_bytes` behind them for the back end.
     int64_t (*scratch_bytes)(const Backend *, const Extents *);
@@ -150,6 +176,7 @@ struct Backend {
 
     // Rounds `in` to out's format. If out has a scale, it multiplies by that first and saturates.
     void (*quantize)(Backend *, const Tensor *out, const Tensor *in);
+    void (*quantize_operand)(Backend *, const Quantization *);
     void (*matmul)(Backend *, const Matmul *);
     // sums[N] += product(the sum of in's rows)
     void (*column_sums)(Backend *, float *sums, Cast product, const Tensor *in);
@@ -181,6 +208,7 @@ struct Backend {
     // Applies the rules of numerics/step.h: writes the record, moves the scales, clears the counts.
     void (*finish_step)(Backend *, const StepBlock *, const StepRules *);
     void (*adamw)(Backend *, const AdamW *);
+    void (*narrow_adamw)(Backend *, const NarrowAdamW *);
 };
 
 // `isa` is "auto" or an instruction set's name.

@@ -10,14 +10,23 @@ typedef struct {
     CastCounts *counts; // added to, unless NULL
 } Cast;
 
+// For hardware that multiplies codes: the unit of each block of a tensor that holds code * unit.
+typedef struct {
+    float *data; // [lines along the summed axis, blocks in a line], or NULL
+    Format format;
+    int block;
+    bool square;
+} BlockUnits;
+
 // A dense row-major matrix, stored in the format of the cast that writes it. Without data it is "none".
 typedef struct {
     void *data;
     int64_t rows, cols;
     Cast cast;
-    DelayedScale *scale; // if set, `quantize` wrote the tensor and a value is element * scale->dequantize
+    DelayedScale *scale; // if set, a value is element * scale->dequantize
     void *transposed;    // if set, `quantize` also writes a [cols, padded_depth(rows)] copy here, padded with
                          // zeros
+    BlockUnits units;    // if set, `quantize_operand` writes them too
 } Tensor;
 
 // fp8 tensor cores sum along rows only, 16 bytes at a time.
@@ -31,7 +40,7 @@ typedef struct {
 } Operand;
 
 static inline Tensor tensor_of(void *data, int64_t rows, int64_t cols, Cast cast) {
-    const Tensor tensor = {data, rows, cols, cast, NULL, NULL};
+    const Tensor tensor = {data, rows, cols, cast, NULL, NULL, {NULL, FORMAT_FP32, 0, false}};
     return tensor;
 }
 

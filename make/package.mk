@@ -9,10 +9,10 @@ SHARE = $(ROOT)/share/amp.c
 install: $(BUILD)/train_gpt ## install under PREFIX (/usr/local)
 	install -d "$(ROOT)/bin" "$(SHARE)/configs" "$(SHARE)/scripts" "$(SHARE)/data" "$(SHARE)/docs"
 	install -m 755 $< "$(ROOT)/bin"
-	install -m 755 scripts/plot.py "$(SHARE)/scripts"
+	install -m 755 scripts/plot.py scripts/plot_formats.py "$(SHARE)/scripts"
 	install -m 755 data/get_tinyshakespeare.sh "$(SHARE)/data"
 	install -m 644 scripts/runs.py "$(SHARE)/scripts"
-	install -m 644 configs/*.json "$(SHARE)/configs"
+	cp -R configs/. "$(SHARE)/configs"
 	install -m 644 docs/* "$(SHARE)/docs"
 	install -m 644 README.md LICENSE "$(SHARE)"
 

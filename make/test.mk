@@ -11,6 +11,9 @@ $(KERNEL_TESTS): %: %.o $(RIG_OBJECTS) $(CPU_OBJECTS)
 $(HOST_TESTS): %: %.o $(HOST_OBJECTS) $(CPU_OBJECTS) $(CUDA_OBJECTS)
 	@$(LINK) $^ -lcmocka $(HOST_LIBS) $(CUDA_LIBS) $(LDLIBS) -o $@
 
+$(BUILD)/test/crosscheck/mx_cast: %: %.o $(BUILD)/src/formats.o $(CPU_OBJECTS)
+	@$(LINK) $^ -lm -o $@
+
 # The program as a machine without MPI builds it.
 $(BUILD)/without_mpi: src/ranks_mpi.c $(BUILD)/train_gpt.o $(filter-out %/ranks_mpi.o,$(HOST_OBJECTS)) $(CPU_OBJECTS) $(CUDA_OBJECTS)
 	@$(LINK) $(PROJECT_CFLAGS) $(CPPFLAGS) $^ $(filter-out $(MPI_LIBS),$(HOST_LIBS)) $(CUDA_LIBS) $(LDLIBS) -o $@

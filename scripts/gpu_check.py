@@ -20,7 +20,17 @@ from pathlib import Path
 
 BUILD = "build/gpu-check"
 PROGRAM = f"{BUILD}/train_gpt"
-OPERATIONS = ("transfers", "quantize", "matmul", "attention", "layers", "optimizer", "wire")
+OPERATIONS = (
+    "transfers",
+    "quantize",
+    "matmul",
+    "attention",
+    "layers",
+    "optimizer",
+    "wire",
+    "operands",
+    "narrow_adamw",
+)
 TAIL_LINES = 60
 
 

@@ -63,7 +63,7 @@ def read_run(log: Path) -> Run:
     folder, path = log.resolve().parent, log.with_name("run.json")
     try:
         settings = json.loads(read_text(path)) if path.exists() else {}
-        recipe = str(settings.get("recipe", folder.name))
+        recipe = str(settings.get("about", {}).get("recipe") or settings.get("recipe", folder.name))
         shrink, seed = float(settings.get("loss_shrink", 1)), int(settings.get("seed", 0))
     except (ValueError, TypeError, AttributeError) as error:
         raise RunError(f"{path} is damaged: {error}") from error

@@ -95,12 +95,13 @@ pip_install() {
 }
 
 install_pytorch() {
-    ! .venv-torch/bin/python -c 'import pytest, safetensors, torch' 2>/dev/null || return 0
+    ! .venv-torch/bin/python -c 'import gfloat, ml_dtypes, pytest, safetensors, torch' 2>/dev/null || return 0
     if has micromamba; then
         say "Installing into .venv-torch from conda-forge: pytorch-cpu"
-        micromamba create --quiet -y -p "$PWD/.venv-torch" -c conda-forge python=3.12 pytorch-cpu numpy safetensors pytest >&2
+        micromamba create --quiet -y -p "$PWD/.venv-torch" -c conda-forge python=3.12 pytorch-cpu numpy safetensors pytest pip >&2
+        pip_install .venv-torch gfloat ml_dtypes
     else
-        pip_install .venv-torch torch numpy safetensors pytest
+        pip_install .venv-torch torch numpy safetensors pytest gfloat ml_dtypes
     fi
 }
 

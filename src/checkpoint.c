@@ -6,9 +6,11 @@
 #define FORMAT_VERSION "1"
 #define VERSION_KEY "ampc_checkpoint_version"
 #define SETTINGS_KEY "ampc_settings"
+#define RECIPE_KEY "ampc_recipe"
 #define STATE_KEY "ampc_state"
 #define FIRST_MOMENT STATE_PREFIX "adam_m."
 #define SECOND_MOMENT STATE_PREFIX "adam_v."
+#define LOST STATE_PREFIX "kahan."
 #define AMAXES STATE_PREFIX "amax_history."
 #define SCALE STATE_PREFIX "scale."
 
@@ -71,14 +73,18 @@ static bool parse_state(Course *course, StepState *state, const cJSON *json) {
 static cJSON *make_header(int64_t *bytes, const Trainer *t, const StepState *state) {
     const Model *m = &t->model;
     cJSON *header = weights_header(bytes, &m->config, &t->experiment->vocabulary);
-    cJSON *settings = settings_to_json(t->settings, COMMAND_TRAIN, m->recipe->loss_scaler);
+    cJSON *settings = settings_to_json(t->settings, COMMAND_TRAIN, m->recipe->features);
     experiment_describe(cJSON_AddObjectToObject(settings, "about"), t->experiment);
     cJSON_AddStringToObject(json_member(header, METADATA_KEY), VERSION_KEY, FORMAT_VERSION);
     safetensors_add_json(header, SETTINGS_KEY, settings);
     safetensors_add_json(header, STATE_KEY, describe_state(t->course, *state));
     weights_describe(header, bytes, &m->config, FIRST_MOMENT);
     weights_describe(header, bytes, &m->config, SECOND_MOMENT);
+    if (t->lost.data) weights_describe(header, bytes, &m->config, LOST);
+    if (m->recipe->from_file)
+        safetensors_add_json(header, RECIPE_KEY, cJSON_Duplicate(m->recipe->json, true));
     for (int64_t i = 0; i < m->scale_count; i++) {
+        if (!*m->scaled_sites[i]) continue;
         safetensors_describe(header, bytes, name_of(AMAXES, m->scaled_sites[i]).text, "F32", 1, 1,
                              AMAX_HISTORY);
         safetensors_describe(header, bytes, name_of(SCALE, m->scaled_sites[i]).text, "F32", 1, 1, 1);
@@ -95,18 +101,17 @@ bool checkpoint_save(const char *path, const Trainer *t, Error *error) {
     cJSON *header = make_header(&bytes, t, &state);
     TensorWriter writer;
     tensor_writer_open(&writer, path, header, bytes, true);
-    float *const arrays[] = {t->master, t->adam_m, t->adam_v};
-    for (int i = 0; i < 3; i++) {
-        const ParameterArray array = trainer_array(t, arrays[i]);
-        tensor_writer_add_array(&writer, &array, m->parameter_count);
-    }
+    const ParameterArray *arrays[] = {&t->master, &t->adam_m, &t->adam_v, &t->lost};
+    for (int i = 0; i < 4 && arrays[i]->data; i++)
+        tensor_writer_add_array(&writer, arrays[i], m->parameter_count);
     for (int64_t i = 0; i < m->scale_count; i++) {
+        if (!*m->scaled_sites[i]) continue;
         DelayedScale s = {0};
-        uint32_t oldest_first[AMAX_HISTORY];
+        uint32_t oldest_first[AMAX_HISTORY] = {0};
         if (!backend->download(backend, &s, &m->state.scales[i], sizeof s, error))
             return tensor_writer_fail(&writer, error);
-        for (int age = 0; age < AMAX_HISTORY; age++)
-            oldest_first[age] = s.history[(s.next + age) % AMAX_HISTORY];
+        for (int k = 0; k < s.length; k++)
+            oldest_first[AMAX_HISTORY - s.length + k] = s.history[(s.next + k) % s.length];
         tensor_writer_add(&writer, oldest_first, sizeof oldest_first);
         tensor_writer_add(&writer, &s.scale, sizeof s.scale);
     }
@@ -136,6 +141,8 @@ cJSON *checkpoint_settings(const Safetensors *file) {
     return NULL;
 }
 
+const char *checkpoint_recipe(const Safetensors *file) { return safetensors_metadata(file, RECIPE_KEY); }
+
 // Values that are finite and not negative.
 static bool read_magnitudes(float *values, int64_t count, const Safetensors *file, Name name, Error *error) {
     StoredTensor stored;
@@ -148,7 +155,8 @@ static bool read_magnitudes(float *values, int64_t count, const Safetensors *fil
 
 static bool load_scale(const Trainer *t, int64_t index, const Safetensors *file, Error *error) {
     const char *site = t->model.scaled_sites[index];
-    DelayedScale s = {.dequantize = 1, .format = recipe_site(t->model.recipe, site).operand};
+    DelayedScale s;
+    if (!t->backend->download(t->backend, &s, &t->model.state.scales[index], sizeof s, error)) return false;
     float amaxes[AMAX_HISTORY];
     if (!read_magnitudes(amaxes, AMAX_HISTORY, file, name_of(AMAXES, site), error)) return false;
     for (int i = 0; i < AMAX_HISTORY; i++) delayed_scale_record(&s, float_bits(amaxes[i]));
@@ -166,12 +174,11 @@ static bool load_here(Trainer *t, const Safetensors *file, Error *error) {
     if (!parsed) return BAD_INPUT(error, "%s is damaged: its step state is not valid", file->path.text);
     t->backend->upload(t->backend, m->state.step, &state, sizeof state);
     for (int64_t i = 0; i < m->scale_count; i++)
-        if (!load_scale(t, i, file, error)) return false;
-    const ParameterArray master = trainer_array(t, t->master), first = trainer_array(t, t->adam_m),
-                         second = trainer_array(t, t->adam_v);
-    return weights_load(&master, &m->config, file, "", error) &&
-           weights_load(&first, &m->config, file, FIRST_MOMENT, error) &&
-           weights_load(&second, &m->config, file, SECOND_MOMENT, error);
+        if (*m->scaled_sites[i] && !load_scale(t, i, file, error)) return false;
+    return weights_load(&t->master, &m->config, file, "", error) &&
+           weights_load(&t->adam_m, &m->config, file, FIRST_MOMENT, error) &&
+           weights_load(&t->adam_v, &m->config, file, SECOND_MOMENT, error) &&
+           (!t->lost.data || weights_load(&t->lost, &m->config, file, LOST, error));
 }
 
 bool checkpoint_load(Trainer *t, const Safetensors *file, Error *error) {

@@ -15,6 +15,8 @@ bool checkpoint_open(Safetensors *, const char *path, Error *);
 // The settings that it was saved under, as run.json has them; the caller deletes them. NULL if they are
 // damaged.
 cJSON *checkpoint_settings(const Safetensors *);
+// The JSON of its recipe if that came from a file, or NULL.
+const char *checkpoint_recipe(const Safetensors *);
 
 // Collective. The trainer must be of the checkpoint's model and recipe.
 bool checkpoint_load(Trainer *, const Safetensors *, Error *);

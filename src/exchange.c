@@ -6,14 +6,16 @@ static Format format_called(const char *name) {
     return strcmp(name, "bf16") == 0 ? FORMAT_BF16 : strcmp(name, "e4m3") == 0 ? FORMAT_E4M3 : FORMAT_FP32;
 }
 
-Exchange exchange_of(Backend *backend, const Settings *s, int64_t parameter_count) {
+Exchange exchange_of(Backend *backend, const Settings *s, int64_t parameter_count, Format master) {
     Exchange x = {
         .backend = backend,
         .sharded = s->zero_stage == 1,
+        .master = master,
         .reduce_format = format_called(s->reduce_format),
         .gather_format = s->zero_stage == 1 ? format_called(s->gather_format) : FORMAT_FP32,
         .sharding = {parameter_count, parameter_count, parameter_count},
     };
+    if (x.gather_format == FORMAT_FP32) x.gather_format = master; // which is as exact, and may be shorter
     x.active = backend->collectives || x.sharded || x.reduce_format != FORMAT_FP32;
     if (x.active) x.sharding = sharding_of(parameter_count);
     x.unsent = x.sharding.padded;
@@ -21,11 +23,11 @@ Exchange exchange_of(Backend *backend, const Settings *s, int64_t parameter_coun
 }
 
 Format exchange_weights_format(const Exchange *x) {
-    return x->gather_format == FORMAT_FP32 ? FORMAT_FP32 : FORMAT_BF16;
+    return x->gather_format == FORMAT_E4M3 ? FORMAT_BF16 : x->gather_format;
 }
 
 void exchange_plan(Exchange *x, Arena *arena, float *gradients, int64_t state_bytes) {
-    const bool narrow = x->reduce_format != FORMAT_FP32 || x->gather_format != FORMAT_FP32;
+    const bool narrow = x->reduce_format != FORMAT_FP32 || x->gather_format != x->master;
     const int64_t bucket = narrow ? min_i64(x->sharding.bucket, x->sharding.padded) : 0;
     x->gradients = gradients;
     x->reduced = ARENA_ARRAY(arena, float, shard_size(&x->sharding));
@@ -104,30 +106,33 @@ StepBlock exchange_state(const Exchange *x, StepBlock block, int64_t state_bytes
     return block;
 }
 
-void exchange_weights(const Exchange *x, void *whole, const float *master_shard) {
+void exchange_weights(const Exchange *x, void *whole, const void *master_shard) {
     const Format wire = x->gather_format;
     for (int64_t first = 0; first < x->sharding.padded; first += x->sharding.bucket) {
         const int64_t count = min_i64(x->sharding.bucket, x->sharding.padded - first),
                       chunk = count / ranks.count;
-        const float *mine = master_shard + first / ranks.count;
+        const void *mine = (const char *)master_shard + first / ranks.count * format_bytes(x->master);
         void *to = (char *)whole + first * format_bytes(exchange_weights_format(x));
-        if (wire == FORMAT_FP32) {
+        if (wire == x->master) {
             all_gather(x, to, mine, wire_bytes(wire, chunk));
         } else if (wire == FORMAT_BF16) {
-            convert(x, x->outgoing, wire, mine, FORMAT_FP32, chunk);
+            convert(x, x->outgoing, wire, mine, x->master, chunk);
             all_gather(x, to, x->outgoing, wire_bytes(wire, chunk));
         } else {
-            x->backend->encode_wire(x->backend, x->outgoing, mine, chunk / WIRE_BLOCK);
+            float *wide = x->reduced + first / ranks.count; // the update is done with the gradients
+            convert(x, wide, FORMAT_FP32, mine, x->master, chunk);
+            x->backend->encode_wire(x->backend, x->outgoing, wide, chunk / WIRE_BLOCK);
             all_gather(x, x->incoming, x->outgoing, wire_bytes(wire, chunk));
             x->backend->decode_wire(x->backend, to, x->incoming, count / WIRE_BLOCK);
         }
     }
 }
 
-void exchange_amax(const Exchange *x, Tensor operand, const Tensor *source) {
-    Collectives *collectives = x->backend->collectives;
-    operand.cast.counts = x->trial;
+CastCounts *exchange_begin_amax(const Exchange *x) {
     x->backend->zero(x->backend, x->trial, sizeof *x->trial);
-    x->backend->quantize(x->backend, &operand, source);
-    collectives->all_max(collectives, &operand.scale->peer_amax, &x->trial->amax_bits);
+    return x->trial;
+}
+
+void exchange_finish_amax(const Exchange *x, DelayedScale *scale) {
+    x->backend->collectives->all_max(x->backend->collectives, &scale->peer_amax, &x->trial->amax_bits);
 }

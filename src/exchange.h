@@ -11,7 +11,7 @@ typedef struct {
     Backend *backend;
     bool active;  // otherwise the step has no exchange, and sends no bytes
     bool sharded; // the master weights and the moments are shards
-    Format reduce_format, gather_format;
+    Format master, reduce_format, gather_format;
     Sharding sharding;
 
     float *reduced;            // this rank's shard of the summed gradients
@@ -23,7 +23,7 @@ typedef struct {
     int64_t unsent; // the gradients before this one, in the step that is being queued
 } Exchange;
 
-Exchange exchange_of(Backend *, const Settings *, int64_t parameter_count);
+Exchange exchange_of(Backend *, const Settings *, int64_t parameter_count, Format master);
 // The format of the weights that every rank has whole.
 Format exchange_weights_format(const Exchange *);
 void exchange_plan(Exchange *, Arena *, float *gradients, int64_t state_bytes);
@@ -36,7 +36,9 @@ void exchange_gradients(Exchange *, int64_t first_final);
 void exchange_finish_gradients(Exchange *);
 // Returns the block with all ranks' states, for `finish_step`.
 StepBlock exchange_state(const Exchange *, StepBlock, int64_t state_bytes);
-void exchange_weights(const Exchange *, void *whole, const float *master_shard);
+void exchange_weights(const Exchange *, void *whole, const void *master_shard);
 
-// For a scale with no history: has the coming cast of `source` take the largest amax of all ranks.
-void exchange_amax(const Exchange *, Tensor operand, const Tensor *source);
+// Around a trial cast that counts into what the first returns: the scale's next cast takes the amax of all
+// ranks.
+CastCounts *exchange_begin_amax(const Exchange *);
+void exchange_finish_amax(const Exchange *, DelayedScale *);

@@ -7,7 +7,7 @@
 
 #include "src/settings.h"
 
-static const char *const PREFIXES[INJECT_KINDS] = {"overflow@", "spike@"};
+static const char *const PREFIXES[INJECT_KINDS] = {"overflow@", "spike@", "range@"};
 
 typedef struct {
     InjectionKind kind; // INJECT_KINDS before the first item
@@ -35,10 +35,11 @@ bool injection_check(const char *list, int rank_count, Error *error) {
     Injection i = {.kind = INJECT_KINDS};
     for (const char *cursor = *list ? list : NULL; list_next(&cursor, item);) {
         if (!parse_item(&i, item))
-            return BAD_INPUT(error,
-                             "--inject: '%.100s' is not overflow@STEP, overflow@STEP/RANK or spike@STEP, "
-                             "where STEP counts from 1 and may be FIRST-LAST",
-                             item);
+            return BAD_INPUT(
+                error,
+                "--inject: '%.100s' is not overflow@STEP, overflow@STEP/RANK, spike@STEP or range@STEP, "
+                "where STEP counts from 1 and may be FIRST-LAST",
+                item);
         if (rank_count != ANY_RANK && i.rank >= rank_count)
             return BAD_INPUT(error, "--inject: there is no rank %" PRId64 "; the last is %d", i.rank,
                              rank_count - 1);

@@ -7,7 +7,7 @@
 
 #include "kernels/error.h"
 
-typedef enum { INJECT_OVERFLOW, INJECT_SPIKE, INJECT_KINDS } InjectionKind;
+typedef enum { INJECT_OVERFLOW, INJECT_SPIKE, INJECT_RANGE, INJECT_KINDS } InjectionKind;
 enum { ANY_RANK = -1 };
 
 // `rank_count` is ANY_RANK where a rank that is not there is no mistake.

@@ -19,29 +19,64 @@ static Tensor residual(const Pass *pass, float *data) {
     return fp32_tensor(data, pass->rows, pass->model->config.width);
 }
 
-// Makes the operand from its source, where they differ. The source says how many rows there are.
-static Tensor quantized(const Pass *pass, Tensor source, Tensor operand) {
-    operand.rows = source.rows;
-    if (!(operand.scale && pass->training)) operand.cast = pass_cast(pass, operand.cast);
-    if (operand.scale && pass->amaxes_to) exchange_amax(pass->amaxes_to, operand, &source);
-    if (operand.data != source.data) pass->backend->quantize(pass->backend, &operand, &source);
-    return operand;
+// Rounds a part of the residual stream where it lies, if the recipe has that narrow.
+static void round_residual(const Pass *pass, float *data, Cast cast) {
+    if (cast.format == FORMAT_FP32) return;
+    Tensor t = residual(pass, data);
+    t.cast = pass_cast(pass, (Cast){format_in_fp32(cast.format), cast.counts});
+    pass->backend->quantize(pass->backend, &t, &t);
+}
+
+static Occasion occasion_of(const Pass *pass, int64_t rows) {
+    return (Occasion){
+        .backend = pass->backend,
+        .rows = rows,
+        .counts = pass->counting,
+        .counts_quantized = pass->training,
+        .both_axes = pass->training,
+        .salt = pass->salt,
+        .counter = &pass->model->state.step->updates,
+        .amaxes_to = pass->amaxes_to,
+        .histories_are_empty = pass->histories_are_empty,
+    };
+}
+
+static void make_operands(const Pass *pass, const MatmulInput *input) {
+    const Occasion occasion = occasion_of(pass, pass->rows);
+    operands_make(input, &occasion);
+}
+
+static Operand activation_operand(const Pass *pass, const MatmulInput *input, SummedAxis axis) {
+    return (Operand){pass_tensor(pass, input->along[axis]), axis};
+}
+
+static Operand weight_operand(const Linear *l, bool summed_over_inputs) {
+    const SummedAxis axis = l->out_major == summed_over_inputs ? SUM_OVER_COLS : SUM_OVER_ROWS;
+    return (Operand){l->weight.along[axis], axis};
 }
 
 void model_cast_weights(const Pass *pass, bool copies_are_fresh) {
-    for (const MatmulInput *c = pass->model->casts; c < pass->model->casts + pass->model->cast_count; c++)
-        if (c->operand.scale || !copies_are_fresh) quantized(pass, c->source, c->operand);
+    for (const MatmulInput *c = pass->model->casts; c < pass->model->casts + pass->model->cast_count; c++) {
+        if (copies_are_fresh && !c->quantized && is_narrow_copy(&c->source, &c->along[0])) continue;
+        Occasion occasion = occasion_of(pass, c->source.rows);
+        occasion.both_axes = true;
+        occasion.salt = 0; // all ranks round the weights alike
+        occasion.amaxes_to = NULL;
+        operands_make(c, &occasion);
+    }
 }
 
 // out = epilogue(input . weight + bias, aux), and then `norm` unless it is NULL
 static void linear_forward(const Pass *pass, const Linear *l, Epilogue epilogue, Tensor out, Tensor aux,
                            const LayerNorm *norm) {
+    make_operands(pass, &l->input);
     const Matmul matmul = {
         .out = pass_tensor(pass, out),
         .aux = pass_tensor(pass, aux),
-        .a = {quantized(pass, pass_tensor(pass, l->input.source), l->input.operand), SUM_OVER_COLS},
-        .b = {l->weight.operand, l->out_major ? SUM_OVER_COLS : SUM_OVER_ROWS},
-        .bias = l->bias.operand,
+        .a = activation_operand(pass, &l->input, SUM_OVER_COLS),
+        .b = weight_operand(l, true),
+        .bias = l->bias.along[0],
+        .accumulator = l->accumulator,
         .product = pass_cast(pass, l->output.cast),
         .epilogue = epilogue,
         .norm = norm,
@@ -56,14 +91,14 @@ static void linear_backward(const Pass *pass, const Linear *l, Epilogue epilogue
     const Tensor unquantized = pass_tensor(pass, l->grad_output.source);
     backend->column_sums(backend, l->dbias, pass_cast(pass, l->grad_bias), &unquantized);
 
-    const Tensor grad_output = quantized(pass, unquantized, l->grad_output.operand);
-    const Tensor input = pass_tensor(pass, l->input.operand);
+    make_operands(pass, &l->grad_output);
     const Tensor dweight = fp32_tensor(l->dweight, l->weight.source.rows, l->weight.source.cols);
     const Matmul for_weight = {
         .out = dweight,
         .aux = dweight,
-        .a = {l->out_major ? grad_output : input, SUM_OVER_ROWS},
-        .b = {l->out_major ? input : grad_output, SUM_OVER_ROWS},
+        .a = activation_operand(pass, l->out_major ? &l->grad_output : &l->input, SUM_OVER_ROWS),
+        .b = activation_operand(pass, l->out_major ? &l->input : &l->grad_output, SUM_OVER_ROWS),
+        .accumulator = l->accumulator,
         .product = pass_cast(pass, l->grad_weight),
         .epilogue = EPILOGUE_ADD,
     };
@@ -72,8 +107,9 @@ static void linear_backward(const Pass *pass, const Linear *l, Epilogue epilogue
     const Matmul for_input = {
         .out = pass_tensor(pass, out),
         .aux = pass_tensor(pass, aux),
-        .a = {grad_output, SUM_OVER_COLS},
-        .b = {l->weight.operand, l->out_major ? SUM_OVER_ROWS : SUM_OVER_COLS},
+        .a = activation_operand(pass, &l->grad_output, SUM_OVER_COLS),
+        .b = weight_operand(l, false),
+        .accumulator = l->accumulator,
         .product = pass_cast(pass, l->grad_input.cast),
         .epilogue = epilogue,
     };
@@ -90,8 +126,12 @@ static LayerNorm layernorm_of(const Pass *pass, const Norm *norm, const Linear *
 static void end_branch(const Pass *pass, const Linear *last, const Norm *start, const Norm *next,
                        const Linear *fed) {
     const LayerNorm norm = layernorm_of(pass, next, fed);
+    const bool fused = pass->model->residual.format == FORMAT_FP32;
     linear_forward(pass, last, EPILOGUE_ADD, residual(pass, next->input), residual(pass, start->input),
-                   &norm);
+                   fused ? &norm : NULL);
+    if (fused) return;
+    round_residual(pass, next->input, pass->model->residual);
+    pass->backend->layernorm_forward(pass->backend, &norm);
 }
 
 // Goes back through `fed` and its norm into the residual stream's gradient. `earlier` is the layer whose
@@ -111,6 +151,7 @@ static void norm_and_linear_backward(const Pass *pass, const Norm *norm, const L
         .dout = pass_tensor(pass, fed->grad_input),
     };
     pass->backend->layernorm_backward(pass->backend, &gradients, &op);
+    round_residual(pass, m->dresidual, m->grad_residual);
 }
 
 static Attention attention_of(const Pass *pass, const Layer *layer) {
@@ -123,6 +164,7 @@ static Attention attention_of(const Pass *pass, const Layer *layer) {
         .heads = c->heads,
         .scale = c->attn_scale ? (float)sqrt((double)c->heads / (double)c->width) : 1,
         .probabilities = pass_cast(pass, layer->probs),
+        .scores = pass_cast(pass, layer->scores),
     };
 }
 
@@ -168,6 +210,7 @@ void model_forward(const Pass *pass) {
     const Layer *layer = m->layers, *last = layer + m->config.layers - 1;
     const LayerNorm first_norm = layernorm_of(pass, &layer->ln_1, &layer->qkv);
     backend->embed_forward(backend, layer->ln_1.input, m->wte, m->wpe, &embedding);
+    round_residual(pass, layer->ln_1.input, m->residual);
     backend->layernorm_forward(backend, &first_norm);
     for (; layer < last; layer++) layer_forward(pass, layer, &layer[1].ln_1, &layer[1].qkv);
     layer_forward(pass, last, &m->ln_f, &m->head);

@@ -2,14 +2,9 @@
 // The recipe shows only in the formats of the tensors and casts below. The passes never ask which it is.
 #pragma once
 
-#include "src/exchange.h"
+#include "src/operands.h"
 #include "src/parameters.h"
 #include "src/recipe.h"
-
-// A tensor that matmuls read. With a scaled cast they read a quantized copy; otherwise the two are one.
-typedef struct {
-    Tensor source, operand;
-} MatmulInput;
 
 typedef struct {
     MatmulInput input;        // [R, in]
@@ -19,6 +14,7 @@ typedef struct {
     MatmulInput grad_output;
     Tensor grad_input; // without data where it goes straight through GELU
     Cast grad_weight, grad_bias;
+    Format accumulator; // of its three matmuls; 0 for fp32
     float *dweight, *dbias;
 } Linear;
 
@@ -34,25 +30,36 @@ typedef struct {
     Linear qkv, attn_proj, fc, mlp_proj;
     Tensor attn_input, attn_grad_input; // qkv's output and its gradient, or the QK norm's
     float *logsumexp;
-    Cast probs, grad_scores;
+    Cast scores, probs, grad_scores;
 } Layer;
 
 // Tensors that live only briefly share memory with their kind in all layers.
 typedef enum {
     SHARED_INPUT,        // a linear layer's input, until it is quantized
-    SHARED_OPERAND,      // a quantized input, where the backward pass reads its transposed copy instead
+    SHARED_OPERAND,      // a quantized input, where the backward pass reads another copy
     SHARED_GRAD_BRANCH,  // the residual stream's gradient, rounded for a branch
     SHARED_GRAD_WIDE,    // of qkv and of the MLP's hidden layer
     SHARED_GRAD_NORMED,  // of the QK norm's output
     SHARED_GRAD_INPUT,   // of a linear layer's input
     SHARED_GRAD_OPERAND, // a quantized gradient
-    SHARED_GRAD_TRANSPOSED,
+    SHARED_GRAD_ALONG_ROWS,
     SHARED_KINDS,
 } SharedKind;
+
+// What the plan takes from the settings and the trainer.
+typedef struct {
+    int64_t max_sequences; // of one pass
+    Format weights_format;
+    int64_t padded_count; // of the parameters
+    uint64_t seed;
+    int amax_history, amax_margin;
+    bool floor_units;
+} ModelOptions;
 
 typedef struct {
     ModelConfig config;
     const Recipe *recipe;
+    ModelOptions options;
     int64_t max_rows; // of one pass
 
     int64_t parameter_count;
@@ -66,11 +73,13 @@ typedef struct {
     Layer *layers;
     Norm ln_f;
     Linear head;
-    float *dresidual; // [R, D]
+    float *dresidual;             // [R, D]
+    Cast residual, grad_residual; // the stream is stored in fp32 whatever it is rounded to
+    int64_t emulated_operands;    // of the linear layers
 
     StepBlock state;
     int64_t scale_count;
-    char (*scaled_sites)[64]; // the name of each scale
+    char (*scaled_sites)[64]; // the name of each scale that has a history, or ""
     NarrowCopy *copies;       // of the parameters that are rounded without a scale
     int64_t copy_count;
     int64_t shared_bytes[SHARED_KINDS];
@@ -87,11 +96,17 @@ typedef struct {
     float gradient_factor;     // on the gradient of each token's loss, besides the loss scale
     double *loss_sum;          // the tokens' losses are added to it
     Exchange *gradients_to;    // if set, it is told of each layer whose gradients are complete
-    const Exchange *amaxes_to; // if set, scaled casts ask it for the amax of all ranks
+    const Exchange *amaxes_to; // these three are as in an Occasion
+    bool histories_are_empty;
+    uint64_t salt;
 } Pass;
 
-void model_create(Model *, const ModelConfig *, const Recipe *, int64_t max_sequences, Format weights_format,
-                  int64_t padded_count);
+// Whether AdamW can keep the copy up to date.
+static inline bool is_narrow_copy(const Tensor *source, const Tensor *copy) {
+    return source->cast.format == FORMAT_FP32 && format_bytes(copy->cast.format) == 2;
+}
+
+void model_create(Model *, const ModelConfig *, const Recipe *, const ModelOptions *);
 void model_destroy(Model *);
 Extents model_extents(const Model *);
 // Of the step state and the sites, which lie in one piece.

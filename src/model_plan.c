@@ -2,31 +2,21 @@
 #include <stdlib.h>
 
 #include "src/files.h"
-#include "src/model.h"
+#include "src/planner.h"
 
-typedef struct {
-    Model *model;
-    Arena *arena;
-    Backend *backend;
-    Parameter parameter; // the latest one taken from the table
-    void *shared[SHARED_KINDS];
-    int64_t site_count, scale_count, copy_count;
-} Planner;
-
-#define PRIVATE SHARED_KINDS // in place of a kind: the tensor has memory of its own
-
-void model_create(Model *model, const ModelConfig *config, const Recipe *recipe, int64_t max_sequences,
-                  Format weights_format, int64_t padded_count) {
-    const size_t most_per_kind = 12 * ((size_t)config->layers + 1); // parameters, or operands
+void model_create(Model *model, const ModelConfig *config, const Recipe *recipe,
+                  const ModelOptions *options) {
+    const size_t parameters = 12 * ((size_t)config->layers + 1); // at most; and twice as many scales
     *model = (Model){
         .config = *config,
         .recipe = recipe,
-        .max_rows = max_sequences * config->context,
+        .options = *options,
+        .max_rows = options->max_sequences * config->context,
         .parameter_count = parameter_total(config),
-        .weights = tensor_of(NULL, 1, padded_count, (Cast){weights_format, NULL}),
+        .weights = tensor_of(NULL, 1, options->padded_count, (Cast){options->weights_format, NULL}),
         .layers = allocate((size_t)config->layers, sizeof(Layer)),
-        .casts = allocate(most_per_kind, sizeof *model->casts),
-        .scaled_sites = allocate(most_per_kind, sizeof *model->scaled_sites),
+        .casts = allocate(parameters, sizeof *model->casts),
+        .scaled_sites = allocate(2 * parameters, sizeof *model->scaled_sites),
     };
 }
 
@@ -46,38 +36,6 @@ Extents model_extents(const Model *model) {
     return (Extents){model->max_rows, c->context, c->width, c->heads, c->vocab, 4 * c->width};
 }
 
-static bool placing(const Planner *p) { return p->arena->base != NULL; }
-
-static SiteFormats formats_at(const Planner *p, const char *prefix, const char *role) {
-    char site[96];
-    snprintf(site, sizeof site, "%s.%s", prefix, role);
-    return recipe_site(p->model->recipe, site);
-}
-
-// Every narrow cast gets counters of its own.
-static Cast counted_cast(Planner *p, Format format, const char *role, int64_t scale_index) {
-    if (format == FORMAT_FP32) return (Cast){format, NULL};
-    const int64_t index = p->site_count++;
-    if (!placing(p)) return (Cast){format, NULL};
-    SiteState *site = &p->model->state.sites[index];
-    const SiteState initial = {.of_gradient = strncmp(role, "grad_", 5) == 0,
-                               .of_parameter = strcmp(role, "weight") == 0 || strcmp(role, "bias") == 0,
-                               .scale_index = (int32_t)scale_index};
-    p->backend->upload(p->backend, site, &initial, sizeof initial);
-    return (Cast){format, &site->counts};
-}
-
-static Cast plan_cast(Planner *p, const char *prefix, const char *role) {
-    return counted_cast(p, formats_at(p, prefix, role).stored, role, -1);
-}
-
-static Tensor plan_tensor(Planner *p, Cast cast, int64_t rows, int64_t cols, SharedKind kind) {
-    const int64_t bytes = saturating_multiply(rows, cols * format_bytes(cast.format));
-    if (kind == PRIVATE) return tensor_of(arena_take(p->arena, bytes, 1), rows, cols, cast);
-    p->model->shared_bytes[kind] = max_i64(p->model->shared_bytes[kind], bytes);
-    return tensor_of(p->shared[kind], rows, cols, cast);
-}
-
 static Tensor plan_activation(Planner *p, const char *prefix, const char *role, int64_t cols,
                               SharedKind kind) {
     return plan_tensor(p, plan_cast(p, prefix, role), p->model->max_rows, cols, kind);
@@ -86,26 +44,6 @@ static Tensor plan_activation(Planner *p, const char *prefix, const char *role, 
 // Values that are rounded on their way into something else, and never stored.
 static Tensor plan_unstored(Planner *p, const char *prefix, const char *role, int64_t cols) {
     return tensor_of(NULL, p->model->max_rows, cols, plan_cast(p, prefix, role));
-}
-
-// Adds the quantized copy, where the recipe scales the site, and that one's transposed copy where it pays.
-static MatmulInput plan_operand(Planner *p, Tensor source, const char *prefix, const char *role,
-                                SharedKind kind, SharedKind transposed_kind) {
-    const SiteFormats formats = formats_at(p, prefix, role);
-    if (formats.scaling == SCALING_NONE) return (MatmulInput){source, source};
-    const int64_t index = p->scale_count++;
-    snprintf(p->model->scaled_sites[index], sizeof *p->model->scaled_sites, "%s.%s", prefix, role);
-    Tensor operand =
-        plan_tensor(p, counted_cast(p, formats.operand, role, index), source.rows, source.cols, kind);
-    if (p->backend->transposes_fp8)
-        operand.transposed =
-            plan_tensor(p, operand.cast, padded_depth(source.rows), source.cols, transposed_kind).data;
-    if (placing(p)) {
-        operand.scale = &p->model->state.scales[index];
-        const DelayedScale initial = {.dequantize = 1, .format = formats.operand};
-        p->backend->upload(p->backend, operand.scale, &initial, sizeof initial);
-    }
-    return (MatmulInput){source, operand};
 }
 
 // The next row of the parameter table. The plan takes them in the table's order.
@@ -118,9 +56,9 @@ static Tensor next_parameter(Planner *p, float **gradient) {
 }
 
 static MatmulInput add_cast(Planner *p, MatmulInput cast) {
-    const Tensor *t = &cast.operand;
-    const int64_t copies = format_bytes(t->cast.format) == 1 && p->backend->transposes_fp8 ? 2 : 1;
-    p->model->cast_bytes += copies * t->rows * t->cols * format_bytes(t->cast.format);
+    const Tensor *t = &cast.along[0];
+    const bool twice = cast.how.block || (quantizer_is_plain_fp8(&cast.how) && p->backend->transposes_fp8);
+    p->model->cast_bytes += (1 + twice) * t->rows * t->cols * format_bytes(t->cast.format);
     return p->model->casts[p->model->cast_count++] = cast;
 }
 
@@ -129,18 +67,17 @@ static MatmulInput plan_cast_parameter(Planner *p, const char *role, float **gra
     const Tensor source = next_parameter(p, gradient);
     const char *prefix = p->parameter.prefix;
     const SiteFormats formats = formats_at(p, prefix, role);
-    if (formats.scaling != SCALING_NONE)
-        return add_cast(p, plan_operand(p, source, prefix, role, PRIVATE, PRIVATE));
-    if (formats.stored == source.cast.format) return (MatmulInput){source, source};
+    if (formats.quantized) return add_cast(p, plan_operands(p, source, prefix, role, PRIVATE, PRIVATE));
+    if (formats.stored == source.cast.format) return plain_input(source, source);
     const Tensor copy = plan_tensor(p, plan_cast(p, prefix, role), source.rows, source.cols, PRIVATE);
-    if (source.cast.format == FORMAT_FP32) {
+    if (is_narrow_copy(&source, &copy)) {
         const NarrowCopy entry = {p->parameter.offset, parameter_size(&p->parameter), copy.data,
                                   formats.stored};
         if (placing(p))
             p->backend->upload(p->backend, &p->model->copies[p->copy_count], &entry, sizeof entry);
         p->copy_count++;
     }
-    return add_cast(p, (MatmulInput){source, copy});
+    return add_cast(p, plain_input(source, copy));
 }
 
 // The embeddings and the norms read fp32.
@@ -148,7 +85,7 @@ static const float *plan_wide_parameter(Planner *p, float **gradient) {
     const Tensor source = next_parameter(p, gradient);
     if (source.cast.format == FORMAT_FP32) return source.data;
     const Tensor wide = plan_tensor(p, (Cast){FORMAT_FP32, NULL}, source.rows, source.cols, PRIVATE);
-    return add_cast(p, (MatmulInput){source, wide}).operand.data;
+    return add_cast(p, plain_input(source, wide)).along[0].data;
 }
 
 static Norm plan_norm(Planner *p) {
@@ -187,20 +124,22 @@ static Linear plan_linear(Planner *p, unsigned wiring) {
     const char *prefix = p->parameter.prefix;
     const int64_t in = p->parameter.fan_in, out = p->parameter.cols;
 
-    const bool input_is_brief =
-        formats_at(p, prefix, "input").scaling != SCALING_NONE && !(wiring & KEEPS_INPUT);
+    const bool input_is_brief = formats_at(p, prefix, "input").quantized && !(wiring & KEEPS_INPUT);
     const Tensor input = plan_activation(p, prefix, "input", in, input_is_brief ? SHARED_INPUT : PRIVATE);
-    l.input = plan_operand(p, input, prefix, "input", p->backend->transposes_fp8 ? SHARED_OPERAND : PRIVATE,
-                           PRIVATE);
+    l.input = plan_operands(p, input, prefix, "input", SHARED_OPERAND, PRIVATE);
     l.output = wiring & ENDS_BRANCH ? plan_unstored(p, prefix, "output", out)
                                     : plan_activation(p, prefix, "output", out, PRIVATE);
 
-    l.grad_output = plan_operand(p, plan_grad_output(p, prefix, &l.output, wiring), prefix, "grad_output",
-                                 SHARED_GRAD_OPERAND, SHARED_GRAD_TRANSPOSED);
+    l.grad_output = plan_operands(p, plan_grad_output(p, prefix, &l.output, wiring), prefix, "grad_output",
+                                  SHARED_GRAD_OPERAND, SHARED_GRAD_ALONG_ROWS);
     l.grad_input = wiring & AFTER_GELU ? plan_unstored(p, prefix, "grad_input", in)
                                        : plan_activation(p, prefix, "grad_input", in, SHARED_GRAD_INPUT);
     l.grad_weight = plan_cast(p, prefix, "grad_weight");
     l.grad_bias = plan_cast(p, prefix, "grad_bias");
+    const Format accumulator = formats_at(p, prefix, "accumulator").stored;
+    l.accumulator = accumulator == FORMAT_FP32 ? 0 : accumulator;
+    p->model->emulated_operands +=
+        l.accumulator || p->backend->emulates(p->backend, l.weight.along[0].cast.format);
     return l;
 }
 
@@ -211,6 +150,7 @@ static void plan_attention(Planner *p, Layer *layer, int number) {
     layer->attn_input = layer->qkv.output;
     layer->attn_grad_input = layer->qkv.grad_output.source;
     layer->logsumexp = ARENA_ARRAY(p->arena, float, saturating_multiply(p->model->max_rows, c->heads));
+    layer->scores = plan_cast(p, prefix, "scores");
     layer->probs = plan_cast(p, prefix, "probs");
     layer->grad_scores = plan_cast(p, prefix, "grad_scores");
     if (!c->qk_norm) return;
@@ -221,6 +161,8 @@ static void plan_attention(Planner *p, Layer *layer, int number) {
 
 static void plan_layers(Planner *p) {
     Model *m = p->model;
+    m->residual = plan_cast(p, "", "residual");
+    m->grad_residual = plan_cast(p, "", "grad_residual");
     m->wte = plan_wide_parameter(p, &m->dwte);
     m->wpe = plan_wide_parameter(p, &m->dwpe);
     for (int i = 0; i < m->config.layers; i++) {
@@ -253,7 +195,7 @@ static void plan_common(Planner *p) {
 
 void model_plan(Model *model, Arena *arena, Backend *backend) {
     Planner p = {.model = model, .arena = arena, .backend = backend};
-    model->cast_count = model->cast_bytes = 0;
+    model->cast_count = model->cast_bytes = model->emulated_operands = 0;
     if (placing(&p)) plan_common(&p);
     plan_layers(&p);
     model->state.site_count = p.site_count;

@@ -1,66 +1,98 @@
+// Which rule applies to a site.
 #include "src/recipe.h"
 
 #include <fnmatch.h>
-#include <strings.h>
+#include <inttypes.h>
+#include <stdlib.h>
 
-const Recipe RECIPES[] = {
-    {.name = "fp32", .summary = "nothing is narrow"},
-    {
-        .name = "fp16",
-        .summary = "PyTorch's autocast in fp16, with no loss scaling",
-        .rules = {{"*", FORMAT_FP16, SCALING_NONE}},
-    },
-    {
-        .name = "fp16_scaler",
-        .alias = "fp16+scaler",
-        .summary = "fp16 with GradScaler's dynamic loss scale",
-        .base = "fp16",
-        .loss_scaler = true,
-    },
-    {
-        .name = "bf16",
-        .summary = "fp16's cast points in bf16, with fp32 weight gradients",
-        .rules = {{"*", FORMAT_BF16, SCALING_NONE},
-                  {"*.grad_weight", FORMAT_FP32, SCALING_NONE},
-                  {"*.grad_bias", FORMAT_FP32, SCALING_NONE}},
-    },
-    {
-        .name = "fp8",
-        .summary = "bf16, with the blocks' matmuls on E4M3 and E5M2 under delayed scales",
-        .base = "bf16",
-        .rules = {{"h.*.c_*.input", FORMAT_E4M3, SCALING_DELAYED},
-                  {"h.*.c_*.weight", FORMAT_E4M3, SCALING_DELAYED},
-                  {"h.*.c_*.grad_output", FORMAT_E5M2, SCALING_DELAYED}},
-    },
-};
-const int RECIPE_COUNT = sizeof RECIPES / sizeof *RECIPES;
+#define COUNT(array) (sizeof(array) / sizeof *(array))
 
-static const Recipe *lookup(const char *name) {
-    for (const Recipe *r = RECIPES; name && r < RECIPES + RECIPE_COUNT; r++)
-        if (strcasecmp(name, r->name) == 0 || (r->alias && strcasecmp(name, r->alias) == 0)) return r;
-    return NULL;
+static const char *const LINEARS[] = {"attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"};
+static const char *const LINEAR_ROLES[] = {"input",       "weight",      "bias",
+                                           "output",      "grad_output", "grad_input",
+                                           "grad_weight", "grad_bias",   "accumulator"};
+// Hardware keeps these wide unless it is told otherwise, so a pattern has to name them.
+static const char *const OPT_IN_ROLES[] = {"accumulator", "scores", "residual", "grad_residual"};
+
+static bool ends_with(const char *text, const char *end) {
+    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
 }
 
-bool recipe_find(const Recipe **recipe, const char *name, Error *error) {
-    *recipe = lookup(name);
-    if (*recipe) return true;
-    char names[512] = "";
-    for (int i = 0, used = 0; i < RECIPE_COUNT; i++)
-        used += snprintf(names + used, sizeof names - (size_t)used, "%s%s", i ? ", " : "", RECIPES[i].name);
-    return BAD_INPUT(error, "unknown recipe '%s'; the recipes are %s", name, names);
+static bool is_operand(const char *prefix, const char *role) {
+    const bool linear = strstr(prefix, ".c_") || strcmp(prefix, "lm_head") == 0;
+    return linear &&
+           (strcmp(role, "input") == 0 || strcmp(role, "weight") == 0 || strcmp(role, "grad_output") == 0);
 }
 
-SiteFormats recipe_site(const Recipe *recipe, const char *site) {
-    if (!recipe) return (SiteFormats){FORMAT_FP32, FORMAT_FP32, SCALING_NONE};
-    SiteFormats formats = recipe_site(lookup(recipe->base), site);
-    for (const RecipeRule *rule = recipe->rules; rule < recipe->rules + RECIPE_RULES && rule->sites; rule++) {
-        if (fnmatch(rule->sites, site, 0) != 0) continue;
-        if (rule->scaling == SCALING_NONE) {
-            formats.stored = rule->format;
-        } else {
-            formats.operand = rule->format;
-            formats.scaling = rule->scaling;
-        }
+// h.-1 is the last layer.
+static bool matches(const RecipeRule *rule, const ModelConfig *config, const char *prefix, const char *role) {
+    if (rule->quantizes && !is_operand(prefix, role)) return false;
+    for (size_t i = 0; i < COUNT(OPT_IN_ROLES) && !rule->recipe; i++)
+        if (strcmp(role, OPT_IN_ROLES[i]) == 0 && !ends_with(rule->sites, i == 3 ? "residual" : role))
+            return false;
+    char site[96], pattern[256], *rest;
+    snprintf(site, sizeof site, "%s%s%s", prefix, *prefix ? "." : "", role);
+    if (strncmp(rule->sites, "h.-", 3) != 0) return fnmatch(rule->sites, site, 0) == 0;
+    const int64_t from_end = min_i64(strtoll(rule->sites + 3, &rest, 10), INT32_MAX);
+    snprintf(pattern, sizeof pattern, "h.%" PRId64 "%s", config->layers - max_i64(from_end, 0), rest);
+    return fnmatch(pattern, site, 0) == 0;
+}
+
+SiteFormats recipe_site(const Recipe *recipe, const ModelConfig *config, const char *prefix,
+                        const char *role) {
+    if (!recipe) return (SiteFormats){.stored = FORMAT_FP32};
+    SiteFormats formats = recipe_site(recipe->base, config, prefix, role);
+    for (const RecipeRule *rule = recipe->rules; rule < recipe->rules + recipe->rule_count; rule++) {
+        if (!matches(rule, config, prefix, role)) continue;
+        formats = rule->recipe      ? recipe_site(rule->recipe, config, prefix, role)
+                  : rule->quantizes ? (SiteFormats){formats.stored, true, rule->how}
+                                    : (SiteFormats){.stored = rule->how.format};
     }
     return formats;
+}
+
+// Linear layer `index` of the model; the head is the last.
+static bool linear_prefix(char *prefix, size_t size, const ModelConfig *config, int64_t index) {
+    const int64_t in_blocks = config->layers * (int64_t)COUNT(LINEARS);
+    snprintf(prefix, size, "lm_head");
+    if (index < in_blocks) snprintf(prefix, size, "h.%" PRId64 ".%s", index / 4, LINEARS[index % 4]);
+    return index <= in_blocks;
+}
+
+static bool matches_any_site(const RecipeRule *rule, const ModelConfig *config) {
+    char prefix[64];
+    for (int64_t i = 0; linear_prefix(prefix, sizeof prefix, config, i); i++)
+        for (size_t r = 0; r < COUNT(LINEAR_ROLES); r++)
+            if (matches(rule, config, prefix, LINEAR_ROLES[r])) return true;
+    for (int64_t layer = 0; layer < config->layers; layer++) {
+        snprintf(prefix, sizeof prefix, "h.%" PRId64 ".attn", layer);
+        if (matches(rule, config, prefix, "scores") || matches(rule, config, prefix, "probs") ||
+            matches(rule, config, prefix, "grad_scores"))
+            return true;
+        snprintf(prefix, sizeof prefix, "h.%" PRId64 ".attn.qk_norm", layer);
+        if (matches(rule, config, prefix, "output") || matches(rule, config, prefix, "grad_output"))
+            return true;
+    }
+    return matches(rule, config, "", "residual") || matches(rule, config, "", "grad_residual");
+}
+
+bool recipe_check(const Recipe *recipe, const ModelConfig *config, Error *error) {
+    for (int i = 0; i < recipe->rule_count; i++)
+        if (!matches_any_site(&recipe->rules[i], config))
+            return BAD_INPUT(
+                error,
+                "recipe %s, rule %d: \"%s\" matches no %s of this model; docs/recipes.md lists the sites",
+                recipe->name, i + 1, recipe->rules[i].sites,
+                recipe->rules[i].quantizes ? "input, weight or grad_output of a linear layer" : "site");
+    char prefix[64];
+    for (int64_t i = 0; linear_prefix(prefix, sizeof prefix, config, i); i++) {
+        const bool input = recipe_site(recipe, config, prefix, "input").operand.hadamard;
+        if (input != recipe_site(recipe, config, prefix, "grad_output").operand.hadamard ||
+            recipe_site(recipe, config, prefix, "weight").operand.hadamard)
+            return BAD_INPUT(error,
+                             "recipe %s: in %s, \"hadamard\" has to be on both input and grad_output or on "
+                             "neither, and never on weight",
+                             recipe->name, prefix);
+    }
+    return true;
 }

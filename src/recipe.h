@@ -1,39 +1,59 @@
-// A recipe is data: which format each site has, and whether the loss is scaled.
+// A recipe is data: how each site is rounded, how the optimizer keeps its state, and how the loss is scaled.
+// The built-in ones are JSON too, and go through the same reader. docs/recipe-files.md gives the format.
 //
-// A site is a parameter's prefix and a role, such as h.1.mlp.c_fc.grad_output. docs/recipes.md lists them.
+// A site is a parameter's prefix and a role, such as h.1.mlp.c_fc.grad_output.
 #pragma once
 
-#include "kernels/error.h"
-#include "kernels/numerics/format.h"
+#include "kernels/numerics/narrow_adamw.h"
+#include "kernels/numerics/quantizer.h"
+#include "src/json.h"
+#include "src/parameters.h"
 
-typedef enum { SCALING_NONE, SCALING_DELAYED } Scaling;
-
-// An unscaled rule sets the format that a site is computed and stored in. A scaled one adds a second cast,
-// whose result only the matmuls read. Of each kind, the last rule that matches a site wins.
-typedef struct {
-    const char *sites; // a shell pattern
-    Format format;
-    Scaling scaling;
-} RecipeRule;
-
-enum { RECIPE_RULES = 8 };
+// What a recipe has that a setting may belong to.
+enum { RECIPE_LOSS_SCALE = 1, RECIPE_LOSS_SCALER = 2, RECIPE_AMAX_HISTORY = 4, RECIPE_BLOCK_UNITS = 8 };
 
 typedef struct {
-    const char *name, *alias, *summary;
-    const char *base; // a recipe whose rules come first, or NULL: without rules everything is fp32
-    bool loss_scaler;
-    RecipeRule rules[RECIPE_RULES];
-} Recipe;
-
-typedef struct {
-    Format stored;
-    Format operand;
-    Scaling scaling; // of `operand`, which has no meaning without it
+    Format stored;  // what the site is computed and kept in
+    bool quantized; // the matmuls read a second cast of it:
+    Quantizer operand;
 } SiteFormats;
 
-extern const Recipe RECIPES[];
-extern const int RECIPE_COUNT;
+typedef struct Recipe Recipe;
 
-// By name or alias, in any letter case.
+typedef struct {
+    const char *sites;    // a shell pattern
+    const Recipe *recipe; // if set, the sites are as they are in that one
+    bool quantizes;       // otherwise `how.format` is the stored format, and there is no second cast
+    Quantizer how;
+} RecipeRule;
+
+struct Recipe {
+    char name[48];
+    const char *summary;
+    bool from_file;
+    cJSON *json;
+    const Recipe *base; // whose rules come first, or NULL: without rules everything is fp32
+    RecipeRule *rules;
+    int rule_count;
+    OptimizerKind optimizer;
+    unsigned features;
+    Recipe *next; // all stay until the process ends
+};
+
+// recipe_builtin.c
+extern const int RECIPE_COUNT;
+const Recipe *recipe_builtin(int index);
+// In any letter case. NULL if there is none.
+const Recipe *recipe_called(const char *name);
+
+// recipe_file.c
+bool recipe_names_file(const char *name);
+// A built-in one, or a file.
 bool recipe_find(const Recipe **, const char *name, Error *);
-SiteFormats recipe_site(const Recipe *, const char *site);
+// Takes the JSON over. `path` is NULL for a built-in one.
+bool recipe_from_json(const Recipe **, cJSON *, const char *path, Error *);
+
+// recipe.c
+SiteFormats recipe_site(const Recipe *, const ModelConfig *, const char *prefix, const char *role);
+// Refuses a rule that matches no site of this model, and a Hadamard transform that would not cancel.
+bool recipe_check(const Recipe *, const ModelConfig *, Error *);

@@ -11,7 +11,7 @@ enum { MAX_ITEMS = 32 };
 typedef struct {
     const Recipe *items[MAX_ITEMS];
     int count;
-    bool any_scaler;
+    unsigned features; // of any of them
 } RecipeList;
 
 // From --recipes, or from --recipe, which stands for the baseline and that one.

@@ -36,6 +36,9 @@ static bool adopt(Resume *r, Settings *s, cJSON *saved, const char *path, Error 
     // The threads were a share of the cores among that many ranks.
     if (json_count(json_member(about, "ranks")) != ranks.count)
         cJSON_DeleteItemFromObjectCaseSensitive(saved, "threads");
+    const char *recipe = cJSON_GetStringValue(json_member(saved, "recipe"));
+    r->recipe_was_file |= recipe && recipe_names_file(recipe);
+    if (r->recipe_was_file) cJSON_DeleteItemFromObjectCaseSensitive(saved, "recipe");
     const bool adopted = settings_adopt(s, saved, path, error);
     cJSON_Delete(saved);
     return adopted;
@@ -76,6 +79,21 @@ bool resume_open(Resume *r, Settings *s, Error *error) {
                         checkpoint_open(&r->checkpoint, checkpoint_path(s->resume, step).text, error)) &&
                            adopt_saved_settings(r, s, error),
                        error);
+}
+
+bool resume_recipe(const Recipe **recipe, const Resume *r, Settings *s, Error *error) {
+    if (!r->recipe_was_file) return recipe_find(recipe, s->recipe, error);
+    const Path copy = path_join(path_absolute(s->resume).text, RECIPE_FILE);
+    const char *saved = r->checkpoint.header ? checkpoint_recipe(&r->checkpoint) : NULL;
+    if (!(saved ? recipe_from_json(recipe, cJSON_Parse(saved), r->checkpoint.path.text, error)
+                : recipe_find(recipe, copy.text, error)))
+        return false;
+    const Recipe *given = *recipe;
+    if (settings_given(s, s->recipe) && !recipe_find(&given, s->recipe, error)) return false;
+    snprintf(s->recipe, sizeof s->recipe, "%s", copy.text);
+    return cJSON_Compare(given->json, (*recipe)->json, true) ||
+           BAD_INPUT(error, "--recipe differs from the run's %s, and a resumed run cannot change it",
+                     copy.text);
 }
 
 void resume_close(Resume *r) {

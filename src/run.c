@@ -20,8 +20,7 @@ bool run_report(Run *run, const StepReport *report, Error *error) {
 
 static bool write_run_file(const Run *run, const RunOrder *order, const Error *ending, Error *error) {
     return ON_FIRST_RANK(folder_write_run(run->journal.summary, order->experiment, order->settings,
-                                          order->recipe->loss_scaler, run->trainer.course.step, ending,
-                                          error),
+                                          order->recipe, run->trainer.course.step, ending, error),
                          error);
 }
 
@@ -36,11 +35,10 @@ static void train_and_save(Run *run, const RunOrder *order, Error *ending) {
     run->progress = progress_begin(order->label, order->settings->steps, order->steps_after);
     order->loop(run, ending);
     if (ranks_leads()) progress_end(&run->progress);
-    const ParameterArray master = trainer_array(t, t->master);
     Error failure;
     if (!trainer_wait(t, &failure) ||
-        !weights_save(path_join(run->journal.summary->dir.text, WEIGHTS_FILE).text, &master, &t->model.config,
-                      &t->experiment->vocabulary, &failure))
+        !weights_save(path_join(run->journal.summary->dir.text, WEIGHTS_FILE).text, &t->master,
+                      &t->model.config, &t->experiment->vocabulary, &failure))
         note_failure(ending, &failure);
 }
 
@@ -51,7 +49,7 @@ bool run_execute(RunSummary *summary, const RunOrder *order, Error *error) {
     bool on_record = !order->resume && write_run_file(&run, order, NULL, &ending);
     if (on_record || order->resume) {
         if (trainer_open(&run.trainer, order->experiment, order->settings, order->recipe, &ending)) {
-            if (ranks_leads()) trainer_announce_memory(&run.trainer);
+            if (ranks_leads()) trainer_announce(&run.trainer);
             if (run_start(&run, order->resume, &ending) &&
                 (on_record || (on_record = write_run_file(&run, order, NULL, &ending))))
                 train_and_save(&run, order, &ending);

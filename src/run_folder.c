@@ -15,9 +15,9 @@
 
 #define LOCK_FILE ".lock"
 
-static const char *const RESULTS[] = {
-    RUN_FILE,     LOG_FILE,     EVENTS_FILE, UNDONE_FILE, UNDONE_WEIGHTS_FILE,
-    WEIGHTS_FILE, COMPARE_FILE, SUMMARY_FILE};
+static const char *const RESULTS[] = {RUN_FILE,     RECIPE_FILE,  LOG_FILE,
+                                      EVENTS_FILE,  UNDONE_FILE,  UNDONE_WEIGHTS_FILE,
+                                      WEIGHTS_FILE, COMPARE_FILE, SUMMARY_FILE};
 enum { RESULT_COUNT = sizeof RESULTS / sizeof *RESULTS };
 
 static bool cannot_create(const char *path, Error *error) {
@@ -98,7 +98,7 @@ static bool is_compared_run(const char *folder, const char *name) {
     cJSON *run;
     Error unreadable;
     if (!json_read_object(&run, path_join(folder, RUN_FILE).text, &unreadable)) return false;
-    const char *recipe = cJSON_GetStringValue(json_member(run, "recipe"));
+    const char *recipe = cJSON_GetStringValue(json_member(json_member(run, "about"), "recipe"));
     const double shrink = cJSON_GetNumberValue(json_member(run, "loss_shrink"));
     const bool named_so =
         recipe &&
@@ -152,11 +152,18 @@ bool folder_claim(Path *folder, FolderLock *lock, const Settings *s, const Exper
     return true;
 }
 
-bool folder_write_run(const RunSummary *run, const Experiment *e, const Settings *s, bool loss_scaler,
+bool folder_write_run(const RunSummary *run, const Experiment *e, const Settings *s, const Recipe *recipe,
                       int64_t steps_done, const Error *ending, Error *error) {
-    cJSON *json = settings_to_json(s, COMMAND_TRAIN, loss_scaler),
+    const Path copy = path_join(run->dir.text, RECIPE_FILE);
+    if (recipe->from_file && !ending &&
+        !json_write_file(copy.text, cJSON_Duplicate(recipe->json, true), error))
+        return false;
+    cJSON *json = settings_to_json(s, COMMAND_TRAIN, recipe->features),
           *about = cJSON_AddObjectToObject(json, "about");
+    if (recipe->from_file)
+        cJSON_ReplaceItemInObjectCaseSensitive(json, "recipe", cJSON_CreateString(copy.text));
     experiment_describe(about, e);
+    cJSON_AddStringToObject(about, "recipe", recipe->name);
     cJSON_AddStringToObject(about, "ended", ending ? ending_name(ending->status) : "running");
     if (ending) {
         cJSON_AddNumberToObject(about, "status", ending->status);

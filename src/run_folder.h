@@ -2,9 +2,11 @@
 #pragma once
 
 #include "src/experiment.h"
+#include "src/recipe.h"
 #include "src/telemetry.h"
 
 #define RUN_FILE "run.json"
+#define RECIPE_FILE "run.recipe.json"
 #define COMPARE_FILE "compare.json"
 #define SUMMARY_FILE "summary.json"
 
@@ -25,6 +27,6 @@ void folder_unlock(FolderLock *);
 // never touched. Unlock it even if this fails.
 bool folder_claim(Path *, FolderLock *, const Settings *, const Experiment *, const char *label, Error *);
 
-// Writes run.json. `ending` is NULL while the run goes on.
-bool folder_write_run(const RunSummary *, const Experiment *, const Settings *, bool loss_scaler,
+// Writes run.json, and a copy of a recipe that is a file. `ending` is NULL while the run goes on.
+bool folder_write_run(const RunSummary *, const Experiment *, const Settings *, const Recipe *,
                       int64_t steps_done, const Error *ending, Error *);

@@ -4,6 +4,7 @@
 
 #include "src/injection.h"
 #include "src/ranks.h"
+#include "src/recipe.h"
 #include "src/settings_table.h"
 
 Source settings_source(const Settings *settings, const void *member) {
@@ -27,13 +28,19 @@ typedef struct {
     const char *text;
 } Need;
 
-enum { NEEDS = 4 };
+enum { NEEDS = 7 };
 
-static void list_needs(Need *needs, const Settings *s, bool loss_scaler) {
+static void list_needs(Need *needs, const Settings *s, unsigned features) {
     const Source one = settings_source(s, s->recipe), several = settings_source(s, s->recipes);
+    const Source recipe = one > several ? one : several;
     const Need all[NEEDS] = {
-        {NEEDS_SCALER, loss_scaler, one > several ? one : several,
-         "a recipe with a loss scaler, such as fp16_scaler"},
+        {NEEDS_LOSS_SCALE, features & RECIPE_LOSS_SCALE, recipe,
+         "a recipe with a loss scaler, such as fp16_scaler or fp16_static"},
+        {NEEDS_SCALER, features & RECIPE_LOSS_SCALER, recipe,
+         "a recipe with a dynamic loss scaler, such as fp16_scaler"},
+        {NEEDS_HISTORY, features & RECIPE_AMAX_HISTORY, recipe, "a recipe with delayed scales, such as fp8"},
+        {NEEDS_BLOCKS, features & RECIPE_BLOCK_UNITS, recipe,
+         "a recipe with a power of two per block, such as mxfp8"},
         {NEEDS_COSINE, is_cosine(s), settings_source(s, s->schedule), "--schedule cosine"},
         {NEEDS_REWINDS, s->rewind_on_spike, settings_source(s, &s->rewind_on_spike), "--rewind-on-spike"},
         {NEEDS_SHARDS, s->zero_stage == 1, settings_source(s, &s->zero_stage), "--zero-stage 1"},
@@ -42,9 +49,9 @@ static void list_needs(Need *needs, const Settings *s, bool loss_scaler) {
 }
 
 // A setting that would do nothing is refused, unless a later source turned off what it belongs to.
-static bool check_all_have_effect(const Settings *settings, bool loss_scaler, Error *error) {
+static bool check_all_have_effect(const Settings *settings, unsigned features, Error *error) {
     Need needs[NEEDS];
-    list_needs(needs, settings, loss_scaler);
+    list_needs(needs, settings, features);
     for (const Setting *s = SETTINGS; s < SETTINGS + SETTING_COUNT; s++) {
         const Source source = settings->sources[s - SETTINGS];
         for (const Need *need = needs; source > FROM_SAVED && need < needs + NEEDS; need++)
@@ -55,9 +62,9 @@ static bool check_all_have_effect(const Settings *settings, bool loss_scaler, Er
     return true;
 }
 
-bool settings_resolve(Settings *s, bool loss_scaler, Error *error) {
+bool settings_resolve(Settings *s, unsigned features, Error *error) {
     const int rank_count = settings_source(s, s->inject) == FROM_SAVED ? ANY_RANK : ranks.count;
-    if (!check_all_have_effect(s, loss_scaler, error) || !injection_check(s->inject, rank_count, error))
+    if (!check_all_have_effect(s, features, error) || !injection_check(s->inject, rank_count, error))
         return false;
     if (s->rewind_on_spike && s->checkpoint_every == 0)
         return BAD_INPUT(error, "--rewind-on-spike needs checkpoints; raise --checkpoint-every");
@@ -88,9 +95,9 @@ static cJSON *value_to_json(const Setting *s, const void *member) {
     }
 }
 
-cJSON *settings_to_json(const Settings *settings, Command command, bool loss_scaler) {
+cJSON *settings_to_json(const Settings *settings, Command command, unsigned features) {
     Need needs[NEEDS];
-    list_needs(needs, settings, loss_scaler);
+    list_needs(needs, settings, features);
     unsigned left_out = UNRECORDED | (command == COMMAND_COMPARE ? PER_RUN : 0) |
                         (strcmp(settings->device, "cpu") == 0 ? 0 : CPU_ONLY);
     for (const Need *need = needs; need < needs + NEEDS; need++) left_out |= need->met ? 0 : need->trait;

@@ -28,7 +28,8 @@ typedef struct {
     double lr, min_lr, adam_eps, weight_decay, grad_clip;
     Text schedule;
 
-    Text recipe, inject;
+    Text recipe, inject, scale_rounding;
+    int64_t amax_history, amax_margin;
     double loss_shrink, loss_scale, growth_factor, backoff_factor;
     int64_t growth_interval, max_skips, count_every;
 
@@ -70,8 +71,8 @@ bool settings_parse(Settings *, Command, char **arguments, Error *);
 bool settings_adopt(Settings *, const cJSON *saved, const char *path, Error *);
 
 // Checks the settings against each other, and fills in the defaults that depend on others.
-// `loss_scaler` says whether the recipe, or any recipe of a comparison, has one.
-bool settings_resolve(Settings *, bool loss_scaler, Error *);
+// `features` are the recipe's, or those of any recipe of a comparison.
+bool settings_resolve(Settings *, unsigned features, Error *);
 
 // Whether the setting of a single run stands in for its list. Both from one source is a contradiction.
 bool settings_single_wins(bool *wins, const Settings *, const void *single, const void *list,
@@ -81,7 +82,7 @@ bool settings_single_wins(bool *wins, const Settings *, const void *single, cons
 bool settings_set_item(Settings *, double *member, const char *item, const char *flag, Error *);
 
 // The settings that apply, as a config that repeats the command.
-cJSON *settings_to_json(const Settings *, Command, bool loss_scaler);
+cJSON *settings_to_json(const Settings *, Command, unsigned features);
 
 void settings_print_help(Command);
 

@@ -3,6 +3,7 @@
 #include <assert.h>
 
 #include "kernels/numerics/loss_scaler.h"
+#include "kernels/numerics/scaling.h"
 #include "src/recipe.h"
 
 #define ROW(member, kind_, value_, fallback_)                                                                \
@@ -79,21 +80,27 @@ const Setting SETTINGS[] = {
      .help = "of the initial weights and the data order"},
 
     {TEXT(recipe, "NAME", "bf16"), .traits = FIXED | PER_RUN, .heading = "Precision",
-     .help = "one of the recipes below"},
+     .help = "one of the recipes below, or a .json file"},
     {NUMBER(loss_shrink, "1", 1e-38, HUGE_FLOAT), .traits = FIXED | PER_RUN,
      .help = "multiply the loss, to get a large model's tiny gradients"},
-    {NUMBER(loss_scale, "65536", LOSS_SCALE_MIN, LOSS_SCALE_MAX), .traits = FIXED | NEEDS_SCALER,
-     .help = "the scaler's first scale"},
+    {NUMBER(loss_scale, "65536", LOSS_SCALE_MIN, LOSS_SCALE_MAX), .traits = FIXED | NEEDS_LOSS_SCALE,
+     .help = "the loss scale, or the scaler's first one"},
     {INTEGER(growth_interval, "2000", 1, MANY), .traits = NEEDS_SCALER,
      .help = "clean steps before the scale grows"},
     {NUMBER(growth_factor, "2", 1, HUGE_FLOAT), .traits = NEEDS_SCALER | ABOVE_MIN,
      .help = "on the scale when it grows"},
     {NUMBER(backoff_factor, "0.5", 0, 1), .traits = NEEDS_SCALER | ABOVE_MIN | BELOW_MAX,
      .help = "on the scale after an overflow"},
+    {INTEGER(amax_history, "1024", 1, AMAX_HISTORY), .traits = FIXED | NEEDS_HISTORY,
+     .help = "steps whose amaxes a delayed scale remembers"},
+    {INTEGER(amax_margin, "0", 0, 16), .traits = FIXED | NEEDS_HISTORY,
+     .help = "binades that a delayed scale leaves free"},
+    {CHOICE(scale_rounding, "up|floor", "up"), .traits = FIXED | NEEDS_BLOCKS,
+     .help = "of a block's power of two; floor is the OCP standard's, and clips"},
     {INTEGER(max_skips, "50", 1, MANY),
      .commands = RUNS, .help = "skipped steps in a row that end the run"},
     {LIST(inject, "KIND@STEP[,...]", "[none]"), .traits = OPTIONAL,
-     .commands = RUNS, .help = "overflow@STEP[/RANK] or spike@STEP; STEP may be FIRST-LAST"},
+     .commands = RUNS, .help = "overflow@STEP[/RANK], spike@STEP or range@STEP"},
     {INTEGER(count_every, "[CPU 1, GPU 20]", 1, MANY),
      .help = "count the casts' underflow on steps 1-10 and every Nth"},
 
@@ -181,6 +188,8 @@ void settings_print_help(Command command) {
     puts("Usage: train_gpt [train] [FLAGS]    train one model\n"
          "       train_gpt compare [FLAGS]    train one per recipe, shrink and seed, and compare them\n"
          "       train_gpt bench [FLAGS]      time matmuls per format, and a model's steps per recipe\n"
+         "       train_gpt recipes [NAME]     list the recipes, or print one as a file\n"
+         "       train_gpt formats ...        look into number formats; see formats --help\n"
          "       train_gpt --version\n\n"
          "  --config FILE.json         settings as JSON (--loss-shrink is \"loss_shrink\"); flags win over "
          "it");
@@ -193,7 +202,8 @@ void settings_print_help(Command command) {
         print_row(s);
     }
     puts("\nRecipes");
-    for (int i = 0; i < RECIPE_COUNT; i++) printf("  %-26s %s\n", RECIPES[i].name, RECIPES[i].summary);
+    for (int i = 0; i < RECIPE_COUNT; i++)
+        printf("  %-26s %s\n", recipe_builtin(i)->name, recipe_builtin(i)->summary);
     puts("\nExit status: 0 done, 1 the system failed, 2 bad input, 3 a safeguard stopped the run, 130 "
          "interrupted.");
 }

@@ -16,6 +16,9 @@ enum {
     OPTIONAL = 1 << 7,   // text that may be empty
     NEEDS_REWINDS = 1 << 8,
     NEEDS_SHARDS = 1 << 9,
+    NEEDS_LOSS_SCALE = 1 << 11,
+    NEEDS_HISTORY = 1 << 12,
+    NEEDS_BLOCKS = 1 << 13,
     FIXED = 1 << 10, // a resumed run keeps it
 };
 

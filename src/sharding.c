@@ -1,6 +1,12 @@
 #include "src/sharding.h"
 
+#include <assert.h>
+#include <stdlib.h>
+
+#include "src/files.h"
 #include "src/ranks.h"
+
+static_assert((int)WIRE_BLOCK % MOMENT_BLOCK == 0, "a block of moments must have one owner");
 
 // Enough buckets that most are sent during the backward pass, but none so small that latency dominates it.
 enum { WANTED_BUCKETS = 16, SMALLEST_CHUNK = 4096, LARGEST_BUCKET = 32 << 20 };
@@ -34,12 +40,47 @@ int64_t shard_real_count(const Sharding *s) {
     return ranks.rank < last.owner ? shard_size(s) : ranks.rank == last.owner ? last.at + 1 : start;
 }
 
+int64_t parameter_array_bytes(const ParameterArray *a, int64_t count) {
+    return a->coding ? ceil_div(count, MOMENT_BLOCK) * (int64_t)sizeof(MomentBlock)
+                     : count * format_bytes(a->format);
+}
+
+static void upload_run(const ParameterArray *a, int64_t at, const float *values, int64_t count) {
+    const int64_t bytes = parameter_array_bytes(a, count);
+    void *stored = allocate((size_t)bytes, 1);
+    for (int64_t i = 0; i < count; i += a->coding ? MOMENT_BLOCK : 1) {
+        if (a->coding)
+            moment_block_encode((MomentBlock *)stored + i / MOMENT_BLOCK, values + i,
+                                (int)min_i64(MOMENT_BLOCK, count - i), a->coding == CODING_SIGNED);
+        else if (a->format == FORMAT_FP32)
+            ((float *)stored)[i] = values[i];
+        else
+            format_store_code(a->format, stored, i, format_encode(a->format, values[i], false));
+    }
+    a->backend->upload(a->backend, (char *)a->data + parameter_array_bytes(a, at), stored, bytes);
+    free(stored);
+}
+
+static bool download_run(const ParameterArray *a, int64_t at, float *values, int64_t count, Error *error) {
+    const int64_t bytes = parameter_array_bytes(a, count);
+    void *stored = allocate((size_t)bytes, 1);
+    const bool read = a->backend->download(a->backend, stored, (char *)a->data + parameter_array_bytes(a, at),
+                                           bytes, error);
+    for (int64_t i = 0; i < count; i++) {
+        const MomentBlock *block = a->coding ? (MomentBlock *)stored + i / MOMENT_BLOCK : NULL;
+        values[i] =
+            block ? moment_decode(block->codes[i % MOMENT_BLOCK], block->amax, a->coding == CODING_SIGNED)
+                  : format_load(a->format, stored, i);
+    }
+    free(stored);
+    return read;
+}
+
 void parameter_array_write(const ParameterArray *a, int64_t first, const float *values, int64_t count) {
     for (int64_t done = 0, run; done < count; done += run) {
         const Location l = locate(a->sharding, first + done);
         run = min_i64(l.run, count - done);
-        if (l.owner == ranks.rank)
-            a->backend->upload(a->backend, a->data + l.at, values + done, run * (int64_t)sizeof *values);
+        if (l.owner == ranks.rank) upload_run(a, l.at, values + done, run);
     }
 }
 
@@ -50,8 +91,7 @@ bool parameter_array_read(const ParameterArray *a, int64_t first, float *values,
         const Location l = locate(a->sharding, first + done);
         run = min_i64(l.run, count - done);
         const int64_t bytes = run * (int64_t)sizeof *values;
-        if (l.owner == ranks.rank &&
-            !a->backend->download(a->backend, values + done, a->data + l.at, bytes, error))
+        if (l.owner == ranks.rank && !download_run(a, l.at, values + done, run, error))
             return ranks_abort(error);
         if (a->sharding) ranks_share(values + done, bytes, l.owner);
     }

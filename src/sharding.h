@@ -16,13 +16,21 @@ int64_t shard_size(const Sharding *);
 // The elements of this rank's shard that are not padding.
 int64_t shard_real_count(const Sharding *);
 
-// Such an array of floats in a back end's memory.
+typedef enum { CODING_NONE, CODING_SIGNED, CODING_UNSIGNED } Coding; // the last two are in MomentBlocks
+
+// Such an array in a back end's memory. The host reads and writes it as floats.
 typedef struct {
     Backend *backend;
-    float *data;
+    void *data;
     const Sharding *sharding; // NULL if every rank has the whole
+    Format format;
+    Coding coding;
 } ParameterArray;
 
+// Of `count` elements.
+int64_t parameter_array_bytes(const ParameterArray *, int64_t count);
+
+// With a coding, `first` is a multiple of MOMENT_BLOCK, and so is `count` unless it reaches the end.
 // Elements `first` to `first + count - 1` of the whole. Each rank keeps those that are its own.
 void parameter_array_write(const ParameterArray *, int64_t first, const float *values, int64_t count);
 // Collective. The values arrive on the first rank.

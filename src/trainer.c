@@ -1,12 +1,8 @@
 // A step and an evaluation.
 #include "src/trainer.h"
 
-#include <stdlib.h>
-
 #include "src/injection.h"
 #include "src/ranks.h"
-
-#define SPIKE_FACTOR (-16.0f)
 
 static int64_t own_tokens(const Trainer *t) { return t->sequences * t->settings->context; }
 
@@ -36,7 +32,8 @@ bool trainer_counts(const Trainer *t, int64_t step) {
 }
 
 bool trainer_asks_for_amaxes(const Trainer *t) {
-    return t->backend->collectives && t->model.scale_count > 0 && t->course.updates == 0;
+    return t->backend->collectives && (t->model.recipe->features & RECIPE_AMAX_HISTORY) &&
+           t->course.updates == 0;
 }
 
 void trainer_feed(Trainer *t, int64_t step) {
@@ -50,7 +47,8 @@ void trainer_feed(Trainer *t, int64_t step) {
 
 // Counting needs a cast of its own, and a shard's update cannot write whole copies.
 static bool adamw_writes_copies(const Trainer *t) {
-    return t->settings->count_every > 1 && !t->exchange.sharded;
+    return t->settings->count_every > 1 && !t->exchange.sharded &&
+           optimizer_is_plain(&t->model.recipe->optimizer);
 }
 
 void trainer_compute_gradients(Trainer *t) {
@@ -64,13 +62,32 @@ void trainer_compute_gradients(Trainer *t) {
         pass.counting = t->counting;
         pass.gradient_factor = (float)(s->loss_shrink / (double)t->batch_tokens);
         if (part == 0) model_cast_weights(&pass, adamw_writes_copies(t) && !t->counting);
-        if (trainer_asks_for_amaxes(t)) pass.amaxes_to = &t->exchange;
+        if (t->backend->collectives) pass.amaxes_to = &t->exchange;
+        pass.histories_are_empty = trainer_asks_for_amaxes(t);
+        pass.salt = (uint64_t)(t->first_sequence + first);
         if (t->exchange.active && part == t->parts - 1) pass.gradients_to = &t->exchange;
         model_forward(&pass);
         model_backward(&pass);
     }
     if (*s->inject) t->backend->inject_overflow(t->backend, m->gradients, t->feed + 2 * own_tokens(t));
     if (t->exchange.active) exchange_finish_gradients(&t->exchange);
+}
+
+static void apply_adamw(const Trainer *t, const float *gradients, int64_t count) {
+    const Model *m = &t->model;
+    void *weights = t->master.data, *first = t->adam_m.data, *second = t->adam_v.data;
+    if (count == 0) return;
+    if (optimizer_is_plain(&m->recipe->optimizer)) {
+        const int64_t copy_count = adamw_writes_copies(t) ? m->copy_count : 0;
+        t->backend->adamw(t->backend, &(AdamW){weights, first, second, gradients, count, m->state.step,
+                                               m->copies, copy_count});
+        return;
+    }
+    // Whole copies must round alike on all ranks, and shards independently.
+    const uint64_t key = random_key(random_key((uint64_t)t->settings->seed, STREAM_ROUNDING),
+                                    t->exchange.sharded ? (uint64_t)ranks.rank : 0);
+    t->backend->narrow_adamw(t->backend, &(NarrowAdamW){weights, first, second, t->lost.data, gradients,
+                                                        count, m->state.step, m->recipe->optimizer, key});
 }
 
 // Each rank counts its shard of the gradients. All decide from the same totals, and so decide alike.
@@ -83,18 +100,8 @@ void trainer_update(Trainer *t) {
     if (own_count > 0) backend->gradient_stats(backend, &m->state.step->gradients, own, own_count);
     const StepBlock block = x->active ? exchange_state(x, m->state, model_state_bytes(m)) : m->state;
     backend->finish_step(backend, &block, &t->rules);
-    const AdamW update = {
-        .weights = t->master,
-        .m = t->adam_m,
-        .v = t->adam_v,
-        .gradients = x->sharded ? own : m->gradients,
-        .count = x->sharded ? own_count : m->parameter_count,
-        .step = m->state.step,
-        .copies = m->copies,
-        .copy_count = adamw_writes_copies(t) ? m->copy_count : 0,
-    };
-    if (update.count > 0) backend->adamw(backend, &update);
-    if (x->sharded) exchange_weights(x, m->weights.data, t->master);
+    apply_adamw(t, x->sharded ? own : m->gradients, x->sharded ? own_count : m->parameter_count);
+    if (x->sharded) exchange_weights(x, m->weights.data, t->master.data);
 }
 
 static void compute_and_update(void *trainer) {
@@ -118,18 +125,6 @@ bool trainer_collect(Trainer *t, int64_t step, StepRecord *record, Error *error)
 bool trainer_wait(Trainer *t, Error *error) {
     char any;
     return t->backend->download(t->backend, &any, t->feed, 1, error) || ranks_abort(error);
-}
-
-bool trainer_inject_spike(Trainer *t, Error *error) {
-    const int64_t first = t->model.ln_f.dweight - t->model.gradients, count = t->model.config.width;
-    const ParameterArray master = trainer_array(t, t->master);
-    float *weights = allocate((size_t)count, sizeof *weights);
-    const bool read = trainer_wait(t, error) && parameter_array_read(&master, first, weights, count, error);
-    ranks_share(weights, count * (int64_t)sizeof *weights, 0);
-    for (int64_t i = 0; i < count; i++) weights[i] *= SPIKE_FACTOR;
-    parameter_array_write(&master, first, weights, count);
-    free(weights);
-    return read && trainer_refresh_weights(t, error);
 }
 
 bool trainer_evaluate(Trainer *t, double *loss, Error *error) {

@@ -16,8 +16,9 @@ typedef struct {
     Exchange exchange;
     StepRules rules;
     Course course;
-    float *master, *adam_m,
-        *adam_v; // shards if the exchange says so; else `master` is the model's own weights
+    // Shards if the exchange says so; else `master` is the model's own weights. `lost` is Kahan's, or has no
+    // data.
+    ParameterArray master, adam_m, adam_v, lost;
     double *validation_loss_sum;
 
     int64_t batch_tokens;              // of all ranks
@@ -36,11 +37,11 @@ bool trainer_check_memory(const Experiment *, const Settings *, const Recipe *, 
 // Sets the run up at step 0, without weights. Close the trainer even if this fails.
 bool trainer_open(Trainer *, const Experiment *, const Settings *, const Recipe *, Error *);
 void trainer_close(Trainer *);
-// Says on stderr what each kind of state costs.
-void trainer_announce_memory(const Trainer *);
+// Of all that grows with the parameters, on this rank.
+double trainer_bytes_per_parameter(const Trainer *);
+// Says on stderr what each kind of state costs, and whether the matmuls are emulated.
+void trainer_announce(const Trainer *);
 
-// `data` is master, adam_m or adam_v.
-ParameterArray trainer_array(const Trainer *, float *data);
 // From --init, or at random.
 bool trainer_initialize_weights(Trainer *, Error *);
 // Brings all copies of the weights up to date with the master, and waits for the back end.
@@ -63,11 +64,13 @@ bool trainer_wait(Trainer *, Error *);
 
 // Whether all of that step's casts count what they do. It never changes the training's bits.
 bool trainer_counts(const Trainer *, int64_t step);
-// Until the first update, scaled casts ask the other ranks for their amax, which makes those steps different.
+// Until the first update, delayed scales ask the other ranks for their amax, which makes those steps
+// different.
 bool trainer_asks_for_amaxes(const Trainer *);
-
-// Wrecks the last norm's weights, as one very bad update might.
-bool trainer_inject_spike(Trainer *, Error *);
 
 // The mean loss on the held-out windows. It leaves no trace in the training.
 bool trainer_evaluate(Trainer *, double *loss, Error *);
+
+// tampering.c: what --inject does to the weights before that step, if anything.
+bool trainer_tampers(const Trainer *, int64_t step);
+bool trainer_tamper(Trainer *, int64_t step, Error *);

@@ -9,13 +9,27 @@ static int64_t optimizer_count(const Trainer *t) {
     return t->exchange.sharded ? shard_size(&t->exchange.sharding) : t->model.parameter_count;
 }
 
+static ParameterArray array_of(const Trainer *t, Format format, Coding coding) {
+    return (ParameterArray){t->backend, NULL, t->exchange.sharded ? &t->exchange.sharding : NULL, format,
+                            coding};
+}
+
+static int64_t bytes_of(const Trainer *t, const ParameterArray *array) {
+    return parameter_array_bytes(array, optimizer_count(t));
+}
+
 static void plan(Trainer *t, Arena *arena) {
     Model *m = &t->model;
+    const OptimizerKind *kind = &m->recipe->optimizer;
     model_plan(m, arena, t->backend);
     if (t->exchange.active) exchange_plan(&t->exchange, arena, m->gradients, model_state_bytes(m));
-    t->master = t->exchange.sharded ? ARENA_ARRAY(arena, float, optimizer_count(t)) : m->weights.data;
-    t->adam_m = ARENA_ARRAY(arena, float, optimizer_count(t));
-    t->adam_v = ARENA_ARRAY(arena, float, optimizer_count(t));
+    t->master = t->lost = array_of(t, kind->weights, CODING_NONE);
+    t->adam_m = array_of(t, kind->moments, kind->coded_moments ? CODING_SIGNED : CODING_NONE);
+    t->adam_v = array_of(t, kind->moments, kind->coded_moments ? CODING_UNSIGNED : CODING_NONE);
+    t->master.data = t->exchange.sharded ? arena_take(arena, bytes_of(t, &t->master), 1) : m->weights.data;
+    t->adam_m.data = arena_take(arena, bytes_of(t, &t->adam_m), 1);
+    t->adam_v.data = arena_take(arena, bytes_of(t, &t->adam_v), 1);
+    if (kind->rounding == UPDATE_KAHAN) t->lost.data = arena_take(arena, bytes_of(t, &t->lost), 1);
     t->validation_loss_sum = ARENA_ARRAY(arena, double, 1);
     t->feed = ARENA_ARRAY(arena, int32_t, 2 * t->sequences * t->settings->context + 1);
 }
@@ -27,15 +41,23 @@ static bool measure(Trainer *t, int64_t *arena_bytes, const Experiment *e, const
         .experiment = e,
         .settings = s,
         .backend = e->backend,
-        .exchange = exchange_of(e->backend, s, parameter_total(&e->config)),
+        .exchange = exchange_of(e->backend, s, parameter_total(&e->config), recipe->optimizer.weights),
         .course = course_begin(),
         .batch_tokens = s->batch * s->context,
         .first_sequence = s->batch * ranks.rank / ranks.count,
         .parts = min_i64(s->grad_accum, s->batch / ranks.count),
     };
     t->sequences = s->batch * (ranks.rank + 1) / ranks.count - t->first_sequence;
-    model_create(&t->model, &e->config, recipe, ceil_div(t->sequences, t->parts),
-                 exchange_weights_format(&t->exchange), t->exchange.sharding.padded);
+    const ModelOptions options = {
+        .max_sequences = ceil_div(t->sequences, t->parts),
+        .weights_format = exchange_weights_format(&t->exchange),
+        .padded_count = t->exchange.sharding.padded,
+        .seed = (uint64_t)s->seed,
+        .amax_history = (int)s->amax_history,
+        .amax_margin = (int)s->amax_margin,
+        .floor_units = strcmp(s->scale_rounding, "floor") == 0,
+    };
+    model_create(&t->model, &e->config, recipe, &options);
     Arena arena = {0};
     plan(t, &arena);
     const Extents extents = model_extents(&t->model);
@@ -56,6 +78,7 @@ static bool measure(Trainer *t, int64_t *arena_bytes, const Experiment *e, const
 }
 
 bool trainer_check_memory(const Experiment *e, const Settings *s, const Recipe *recipe, Error *error) {
+    if (!recipe_check(recipe, &e->config, error)) return false;
     Trainer t;
     int64_t arena_bytes;
     const bool fits = measure(&t, &arena_bytes, e, s, recipe, error);
@@ -66,7 +89,7 @@ bool trainer_check_memory(const Experiment *e, const Settings *s, const Recipe *
 static StepRules rules_of(const Settings *s, const Recipe *recipe) {
     return (StepRules){
         .schedule = {s->lr, s->min_lr, s->warmup, s->decay_steps, strcmp(s->schedule, "cosine") == 0},
-        .scaler = {recipe->loss_scaler, (float)s->growth_factor, (float)s->backoff_factor,
+        .scaler = {recipe->features & RECIPE_LOSS_SCALER, (float)s->growth_factor, (float)s->backoff_factor,
                    s->growth_interval},
         .weight_decay = s->weight_decay,
         .adam_epsilon = s->adam_eps,
@@ -84,7 +107,8 @@ bool trainer_open(Trainer *t, const Experiment *e, const Settings *s, const Reci
     plan(t, &(Arena){.base = memory});
     t->host_feed = allocate((size_t)(2 * t->sequences * s->context + 1), sizeof *t->host_feed);
     t->rules = rules_of(s, recipe);
-    const StepState first = {.scaler.scale = recipe->loss_scaler ? (float)s->loss_scale : 1, .lr_factor = 1};
+    const StepState first = {.scaler.scale = recipe->features & RECIPE_LOSS_SCALE ? (float)s->loss_scale : 1,
+                             .lr_factor = 1};
     t->backend->upload(t->backend, t->model.state.step, &first, sizeof first);
     return true;
 }
@@ -95,35 +119,48 @@ void trainer_close(Trainer *t) {
     free(t->host_feed);
 }
 
-void trainer_announce_memory(const Trainer *t) {
+typedef struct {
+    double master, moments, gradients, copies;
+} BytesPerParameter;
+
+static BytesPerParameter bytes_by_kind(const Trainer *t) {
     const Model *m = &t->model;
     const Exchange *x = &t->exchange;
-    const double count = (double)m->parameter_count, master = 4 * (double)optimizer_count(t) / count;
-    const double gradients =
-        4 * (double)(m->weights.cols + (x->active ? shard_size(&x->sharding) : 0)) / count;
+    const double count = (double)m->parameter_count;
     const int64_t gathered_bytes = x->sharded ? m->weights.cols * format_bytes(m->weights.cast.format) : 0;
-    const double copies = (double)(m->cast_bytes + gathered_bytes) / count;
+    return (BytesPerParameter){
+        .master = (double)((t->lost.data ? 2 : 1) * bytes_of(t, &t->master)) / count,
+        .moments = 2 * (double)bytes_of(t, &t->adam_m) / count,
+        .gradients = 4 * (double)(m->weights.cols + (x->active ? shard_size(&x->sharding) : 0)) / count,
+        .copies = (double)(m->cast_bytes + gathered_bytes) / count,
+    };
+}
+
+double trainer_bytes_per_parameter(const Trainer *t) {
+    const BytesPerParameter b = bytes_by_kind(t);
+    return b.master + b.moments + b.gradients + b.copies;
+}
+
+void trainer_announce(const Trainer *t) {
+    const BytesPerParameter b = bytes_by_kind(t);
+    fprintf(stderr, "recipe  %s: its matmuls are %s\n", t->model.recipe->name,
+            t->model.emulated_operands ? "emulated, with the same roundings" : "native");
     fprintf(stderr,
             "memory  %.0f MB%s; %.1f bytes a parameter: master weights %.1f, moments %.1f, gradients %.1f, "
             "working copies %.1f\n",
-            (double)t->bytes / 1e6, ranks.count > 1 ? " a rank" : "", 3 * master + gradients + copies, master,
-            2 * master, gradients, copies);
-}
-
-ParameterArray trainer_array(const Trainer *t, float *data) {
-    return (ParameterArray){t->backend, data, t->exchange.sharded ? &t->exchange.sharding : NULL};
+            (double)t->bytes / 1e6, ranks.count > 1 ? " a rank" : "", trainer_bytes_per_parameter(t),
+            b.master, b.moments, b.gradients, b.copies);
 }
 
 bool trainer_initialize_weights(Trainer *t, Error *error) {
     const Experiment *e = t->experiment;
-    const ParameterArray master = trainer_array(t, t->master);
-    if (!e->init.header) weights_randomize(&master, &e->config, (uint64_t)t->settings->seed);
-    return ranks_agree(!e->init.header || weights_load(&master, &e->config, &e->init, "", error), error) &&
+    if (!e->init.header) weights_randomize(&t->master, &e->config, (uint64_t)t->settings->seed);
+    return ranks_agree(!e->init.header || weights_load(&t->master, &e->config, &e->init, "", error), error) &&
            trainer_refresh_weights(t, error);
 }
 
 bool trainer_refresh_weights(Trainer *t, Error *error) {
-    if (t->exchange.sharded) exchange_weights(&t->exchange, t->model.weights.data, t->master);
+    if (t->exchange.sharded) exchange_weights(&t->exchange, t->model.weights.data, t->master.data);
     model_cast_weights(&(Pass){.backend = t->backend, .model = &t->model}, false);
     return trainer_wait(t, error);
 }

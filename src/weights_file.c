@@ -175,30 +175,35 @@ bool weights_check(const Safetensors *file, const ModelConfig *config, Error *er
     return true;
 }
 
-// From `stored`, or at random if that is NULL.
-static void fill_parameter(const ParameterArray *array, const Parameter *p, const StoredTensor *stored,
-                           uint64_t seed) {
-    for (int64_t at = 0; at < parameter_size(p); at += PIECE) {
-        float piece[PIECE];
-        const int64_t count = min_i64(PIECE, parameter_size(p) - at);
-        if (stored)
-            stored_tensor_read(piece, stored, at, count);
-        else
-            parameter_initialize(piece, p, at, count, seed);
-        parameter_array_write(array, p->offset + at, piece, count);
+// From the file, or at random if that is NULL. The pieces ignore the parameters' ends, and so keep blocks
+// whole.
+static bool fill_array(const ParameterArray *array, const ModelConfig *config, const Safetensors *file,
+                       const char *prefix, uint64_t seed, Error *error) {
+    float piece[PIECE];
+    int64_t first = 0, filled = 0;
+    for (Parameter p = {0}; parameter_next(&p, config);) {
+        StoredTensor stored;
+        if (file && !find_tensor(&stored, file, prefix, &p, error)) return false;
+        for (int64_t at = 0, count; at < parameter_size(&p); at += count) {
+            count = min_i64(PIECE - filled, parameter_size(&p) - at);
+            if (file)
+                stored_tensor_read(piece + filled, &stored, at, count);
+            else
+                parameter_initialize(piece + filled, &p, at, count, seed);
+            if ((filled += count) < PIECE) continue;
+            parameter_array_write(array, first, piece, PIECE);
+            first += PIECE, filled = 0;
+        }
     }
+    parameter_array_write(array, first, piece, filled);
+    return true;
 }
 
 bool weights_load(const ParameterArray *array, const ModelConfig *config, const Safetensors *file,
                   const char *prefix, Error *error) {
-    for (Parameter p = {0}; parameter_next(&p, config);) {
-        StoredTensor stored;
-        if (!find_tensor(&stored, file, prefix, &p, error)) return false;
-        fill_parameter(array, &p, &stored, 0);
-    }
-    return true;
+    return fill_array(array, config, file, prefix, 0, error);
 }
 
 void weights_randomize(const ParameterArray *array, const ModelConfig *config, uint64_t seed) {
-    for (Parameter p = {0}; parameter_next(&p, config);) fill_parameter(array, &p, NULL, seed);
+    fill_array(array, config, NULL, "", seed, NULL);
 }

@@ -152,6 +152,11 @@ static bool emulates(const Backend *backend, Format format) {
     return format != FORMAT_FP32;
 }
 
+static bool multiplies_blocks(const Backend *backend, const Quantizer *how) {
+    (void)backend, (void)how;
+    return false;
+}
+
 bool cpu_backend_open(Backend **backend, const char *isa_name, int threads, Error *error) {
     const Isa *isa = NULL;
     if (!choose_isa(&isa, isa_name, error)) return false;
@@ -168,6 +173,7 @@ bool cpu_backend_open(Backend **backend, const char *isa_name, int threads, Erro
         .count_every = 1,
         .close = close_cpu,
         .emulates = emulates,
+        .multiplies_blocks = multiplies_blocks,
         .scratch_bytes = scratch_bytes,
         .reserve = reserve,
         .release = release,

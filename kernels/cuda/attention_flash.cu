@@ -180,7 +180,7 @@ template <Format F, int SIZE> static bool launch_flash(Gpu *gpu, const Attention
 
 template <Format F> static bool launch_for_size(Gpu *gpu, const AttentionJob &job) {
     const Attention &a = job.a;
-    if (a.out.cast.format != F || a.probabilities.format != F) return false;
+    if (a.out.cast.format != F || a.probabilities.format != F || a.scores.format != FORMAT_FP32) return false;
     if (job.dout.data && (job.dout.cast.format != F || job.dqkv.cast.format != F || job.dscores.format != F))
         return false;
     switch (head_size(a)) {

@@ -76,19 +76,22 @@ DEVICE Counter counter_of_first_block(Cast cast) {
     return Counter({cast.format, blockIdx.y ? nullptr : cast.counts});
 }
 
-KERNEL(BLOCK) forward(Attention a) {
+KERNEL(BLOCK, 1) forward(Attention a) {
     __shared__ Tiles tiles;
     const Place place(a, false);
     const HeadMatrix q = {a.qkv, place.qkv}, k = {a.qkv, place.qkv + place.D},
                      v = {a.qkv, place.qkv + 2 * place.D};
-    Counter counter = counter_of_first_block(a.probabilities);
+    Counter counter = counter_of_first_block(a.probabilities),
+            score_counter = counter_of_first_block(a.scores);
     Share out = {}, p;
     float largest[SHARE], sum[SHARE] = {};
     UNROLLED for (float &value : largest) value = -FLT_MAX;
     for (int top = 0; top <= place.first; top += TILE) {
         dot_products(p, tiles, place, q, k, top);
         EACH_ELEMENT(i, j) {
-            p[i][j] = place.sees(place.first + row_of(i), top + col_of(j)) ? p[i][j] * a.scale : -INFINITY;
+            const bool seen = place.sees(place.first + row_of(i), top + col_of(j));
+            if (seen && score_counter.counts) score_counter.add(p[i][j]);
+            p[i][j] = seen ? round_to(a.scores.format, p[i][j]) * a.scale : -INFINITY;
         }
         UNROLLED for (int i = 0; i < SHARE; i++) {
             const float before = largest[i], mine = fmaxf(fmaxf(p[i][0], p[i][1]), fmaxf(p[i][2], p[i][3]));
@@ -104,6 +107,7 @@ KERNEL(BLOCK) forward(Attention a) {
         accumulate(out, tiles, place, p, a.probabilities.format, v, top);
     }
     counter.flush();
+    score_counter.flush();
     UNROLLED for (int i = 0; i < SHARE; i++) {
         const float total = reduce<SIDE>(sum[i], Sum());
         UNROLLED for (float &value : out[i]) value /= total;
@@ -114,7 +118,7 @@ KERNEL(BLOCK) forward(Attention a) {
 }
 
 // Owning queries it writes dq. Owning keys, all is transposed, and it writes dk and dv.
-template <bool OWNS_KEYS> KERNEL(BLOCK) backward(AttentionJob job) {
+template <bool OWNS_KEYS> KERNEL(BLOCK, 1) backward(AttentionJob job) {
     __shared__ Tiles tiles;
     const Attention &a = job.a;
     const Place place(a, OWNS_KEYS);
@@ -129,7 +133,9 @@ template <bool OWNS_KEYS> KERNEL(BLOCK) backward(AttentionJob job) {
         EACH_ELEMENT(i, j) {
             const int own = place.first + row_of(i), other = top + col_of(j), query = OWNS_KEYS ? other : own;
             const bool seen = place.sees(query, OWNS_KEYS ? own : other);
-            p[i][j] = seen ? expf(p[i][j] * a.scale - a.logsumexp[place.statistics + query]) : 0;
+            p[i][j] = seen ? expf(round_to(a.scores.format, p[i][j]) * a.scale -
+                                  a.logsumexp[place.statistics + query])
+                           : 0;
             ds[i][j] = seen ? p[i][j] * (ds[i][j] - job.delta[place.statistics + query]) : 0;
         }
         if (counter.counts) EACH_ELEMENT(i, j) counter.add(ds[i][j]);

@@ -11,7 +11,7 @@ enum { A, B, C, D, MATRICES };
 typedef struct {
     int64_t M, N, K;
     int64_t strides[MATRICES], formats[MATRICES], alignments[MATRICES];
-    int64_t a_axis, b_axis, scaled, accumulates;
+    int64_t a_axis, b_axis, scaled, a_scales, b_scales, accumulates;
     int64_t bias_format, bias_alignment; // 0 without a bias
 } Shape;
 
@@ -60,12 +60,26 @@ void blas_close(Gpu *gpu) {
     free(gpu->blas);
 }
 
+#define HAS_BLOCK_SCALES (CUBLAS_VERSION >= 120900)
+
+ScaleMode blas_scale_mode(const Gpu *gpu, Format format, int block, bool square, bool two_level) {
+    if (!HAS_BLOCK_SCALES) return SCALES_ONE;
+    if (two_level)
+        return gpu->capability >= 100 && format == FORMAT_E2M1 && block == 16 ? SCALES_NVFP4 : SCALES_ONE;
+    if (format_bytes(format) != 1) return SCALES_ONE;
+    if (gpu->capability == 90 && block == 128) return square ? SCALES_128X128 : SCALES_1X128;
+    return gpu->capability >= 100 && block == 32 ? SCALES_MX : SCALES_ONE;
+}
+
 static cudaDataType_t data_type(Format format) {
     switch (format) {
     case FORMAT_FP16: return CUDA_R_16F;
     case FORMAT_BF16: return CUDA_R_16BF;
     case FORMAT_E4M3: return CUDA_R_8F_E4M3;
     case FORMAT_E5M2: return CUDA_R_8F_E5M2;
+#if HAS_BLOCK_SCALES
+    case FORMAT_E2M1: return CUDA_R_4F_E2M1;
+#endif
     default: return CUDA_R_32F;
     }
 }
@@ -92,6 +106,8 @@ static Shape shape_of(const Gemm *g) {
         .a_axis = g->a.axis,
         .b_axis = g->b.axis,
         .scaled = (g->a.scale != NULL) + 2 * (g->b.scale != NULL),
+        .a_scales = g->a.scale_mode,
+        .b_scales = g->b.scale_mode,
         .accumulates = g->addend != NULL,
         .bias_format = g->bias ? g->bias_format : 0,
         .bias_alignment = g->bias ? alignment_of(g->bias, 0) : 0,
@@ -117,6 +133,14 @@ static void describe(Gpu *gpu, Plan *plan, const Gemm *g) {
     if (g->bias) SET_OPERATION(gpu, plan, EPILOGUE, uint32_t, CUBLASLT_EPILOGUE_BIAS);
     if (g->bias && format_bytes(g->a.format) == 1)
         SET_OPERATION(gpu, plan, BIAS_DATA_TYPE, int32_t, (int32_t)data_type(g->bias_format));
+#if HAS_BLOCK_SCALES
+    static const int32_t MODES[] = {
+        CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F, CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F,
+        CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F, CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0,
+        CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3};
+    if (g->b.scale_mode) SET_OPERATION(gpu, plan, A_SCALE_MODE, int32_t, MODES[g->b.scale_mode]);
+    if (g->a.scale_mode) SET_OPERATION(gpu, plan, B_SCALE_MODE, int32_t, MODES[g->a.scale_mode]);
+#endif
     describe_matrix(gpu, plan, A, g->N, g->K, g->b.axis);
     describe_matrix(gpu, plan, B, g->M, g->K, g->a.axis);
     describe_matrix(gpu, plan, C, g->M, g->N, SUM_OVER_COLS);

@@ -7,13 +7,17 @@
 extern "C" {
 #endif
 
+// What an operand's `scale` points at.
+typedef enum { SCALES_ONE, SCALES_1X128, SCALES_128X128, SCALES_MX, SCALES_NVFP4 } ScaleMode;
+
 // An operand with `outer` rows of the product's M or N, and K along the summed axis.
 typedef struct {
     const void *data;
     int64_t stride; // elements from one stored row to the next
     Format format;
     SummedAxis axis;
-    const float *scale; // on an fp8 operand's values, or NULL
+    const float *scale; // on an fp8 or fp4 operand's values, or NULL
+    ScaleMode scale_mode;
 } BlasOperand;
 
 // out[M, N] = a . b + bias + addend
@@ -27,6 +31,9 @@ typedef struct {
     const void *bias;   // [N], or NULL
     Format bias_format;
 } Gemm;
+
+// The mode in which this GPU and this library multiply such blocks, or SCALES_ONE if they cannot.
+ScaleMode blas_scale_mode(const Gpu *, Format, int block, bool square, bool two_level);
 
 bool blas_open(Gpu *);
 void blas_close(Gpu *);

@@ -10,6 +10,7 @@
 #include "kernels/cuda/gpu.h"
 
 #define DEVICE static __device__ __forceinline__
+#define OUTLINED static __device__ __noinline__ __attribute__((unused))
 #define MEMBER __device__ __forceinline__
 #define KERNEL(...)                                                                                          \
     static __global__ __launch_bounds__(__VA_ARGS__) void // threads, and blocks per multiprocessor

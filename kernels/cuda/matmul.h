@@ -12,6 +12,15 @@ extern "C" {
 void gpu_stage_operand(Gpu *, void *to, Format format, int64_t padded_outer, const BlasOperand *,
                        int64_t outer, int64_t depth);
 
+enum { NATIVE_TILE = 128 };
+
+// The same for an operand in blocks: its codes and scales, with both sizes padded to NATIVE_TILE.
+BlasOperand gpu_stage_blocks(Gpu *, void *scratch, ScaleMode, const BlasOperand *, BlockUnits, int64_t outer,
+                             int64_t depth);
+
+// In place of the library, on fp32 operands.
+void gpu_gemm_with_accumulator(Gpu *, const Gemm *, Format accumulator);
+
 // Rows `first` to `first + rows - 1` of a matmul's product.
 typedef struct {
     const void *data;

@@ -3,13 +3,13 @@
 #include <sched.h>
 #include <time.h>
 
-#include "kernels/cuda/gpu.h"
+#include "kernels/cuda/matmul.h"
 
 // Any matmul's second operand fits in one such matrix. Its first operand and its product go in slices.
 static int64_t matrix_floats(const Extents *e) {
-    const int64_t activation = padded_depth(e->rows) * padded_depth(e->widest_layer);
-    const int64_t weight = padded_depth(max_i64(e->widest_layer, e->vocab)) * padded_depth(e->width);
-    return round_up(max_i64(activation, weight), ARENA_ALIGNMENT);
+    const int64_t activation = round_up(e->rows, NATIVE_TILE) * round_up(e->widest_layer, NATIVE_TILE);
+    return max_i64(activation, round_up(max_i64(e->widest_layer, e->vocab), NATIVE_TILE) *
+                                   round_up(e->width, NATIVE_TILE));
 }
 
 static int64_t partials_bytes(const Extents *e) {

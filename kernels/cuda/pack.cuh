@@ -37,25 +37,31 @@ DEVICE float decode_half(Format f, uint32_t pair, int half) {
     return __half2float(raw);
 }
 
-// For fp32 and the 16-bit formats, as are the functions below.
+// Rare enough that the kernels should not each carry copies of it.
+OUTLINED float round_in_software(Format f, float value) { return format_round(f, value, false); }
+
+// For any format but the packed 8-bit ones, as are the functions below.
+DEVICE bool is_16_bit(Format f) { return f == FORMAT_FP16 || f == FORMAT_BF16; }
+
 DEVICE float round_to(Format f, float value) {
-    return f == FORMAT_FP32 ? value : decode_half(f, encode_pair(f, value, 0), 0);
+    if (f == FORMAT_FP32) return value;
+    return is_16_bit(f) ? decode_half(f, encode_pair(f, value, 0), 0) : round_in_software(f, value);
 }
 
 DEVICE float load_value(const void *array, Format f, int64_t at) {
-    return f == FORMAT_FP32 ? ((const float *)array)[at] : decode_half(f, ((const uint16_t *)array)[at], 0);
+    return is_16_bit(f) ? decode_half(f, ((const uint16_t *)array)[at], 0) : ((const float *)array)[at];
 }
 
 DEVICE void store_value(void *array, Format f, int64_t at, float value) {
-    if (f == FORMAT_FP32)
-        ((float *)array)[at] = value;
-    else
+    if (is_16_bit(f))
         ((uint16_t *)array)[at] = (uint16_t)encode_pair(f, value, 0);
+    else
+        ((float *)array)[at] = round_to(f, value);
 }
 
 // Elements past the first `n` are 0.
 DEVICE Pack load_pack(const void *array, Format f, int64_t at, int n) {
-    if (f == FORMAT_FP32) {
+    if (!is_16_bit(f)) {
         const float *from = (const float *)array + at;
         if (n == PACK && is_aligned(from, 16)) {
             const float4 a = ((const float4 *)from)[0], b = ((const float4 *)from)[1];
@@ -81,8 +87,9 @@ DEVICE Pack load_pack(const void *array, Format f, int64_t at, int n) {
     return pack;
 }
 
-DEVICE void store_pack(void *array, Format f, int64_t at, int n, const Pack &p) {
-    if (f == FORMAT_FP32) {
+DEVICE void store_pack(void *array, Format f, int64_t at, int n, Pack p) {
+    if (!is_16_bit(f)) {
+        if (f != FORMAT_FP32) EACH_IN_PACK(i) p.v[i] = round_in_software(f, p.v[i]);
         float *to = (float *)array + at;
         if (n == PACK && is_aligned(to, 16)) {
             ((float4 *)to)[0] = {p.v[0], p.v[1], p.v[2], p.v[3]};

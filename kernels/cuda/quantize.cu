@@ -1,5 +1,5 @@
 // Casts of whole tensors. A scaled one is cast, amax, counters and transposed copy in one pass.
-#include "kernels/cuda/pack.cuh"
+#include "kernels/cuda/tensor_scale.cuh"
 
 enum { TILE = 64, RUN = 16 }; // a thread's 16 fp8 codes are one 128-bit store
 
@@ -27,27 +27,15 @@ KERNEL(BLOCK) plain_cast(Tensor out, Tensor in) {
 }
 
 // Part of every step, so that the host decides nothing, but idle once the scale has a history.
-KERNEL(BLOCK) measure_amax(uint32_t *partials, Tensor in, const DelayedScale *scale) {
+KERNEL(BLOCK) measure_amax(Amaxes amaxes, Tensor in, const DelayedScale *scale) {
     if (delayed_scale_ready(scale)) return;
     const int64_t count = in.rows * in.cols;
     uint32_t amax = 0;
     for (int64_t at = grid_index() * PACK; at < count; at += grid_size() * PACK) {
         const Pack pack = load_pack(in, at, pack_length(at, count));
-        EACH_IN_PACK(i) if (isfinite(pack.v[i])) amax = Max()(amax, magnitude_bits(pack.v[i]));
+        EACH_IN_PACK(i) amax = Max()(amax, finite_magnitude(pack.v[i]));
     }
-    amax = reduce<BLOCK>(amax, Max());
-    if (threadIdx.x == 0) partials[blockIdx.x] = amax;
-}
-
-DEVICE float choose_scale(DelayedScale *state, const uint32_t *partials, int partial_count) {
-    uint32_t amax = 0;
-    if (!delayed_scale_ready(state)) {
-        for (int i = (int)threadIdx.x; i < partial_count; i += BLOCK) amax = Max()(amax, partials[i]);
-        amax = reduce<BLOCK>(amax, Max());
-    }
-    const float scale = delayed_scale_choose(state, amax);
-    if (blockIdx.x == 0 && threadIdx.x == 0) state->dequantize = 1 / scale;
-    return scale;
+    store_amax(amaxes, amax);
 }
 
 // Saturating.
@@ -65,11 +53,9 @@ DEVICE void store_run(uint8_t *to, int64_t n, const uint32_t (&words)[RUN / 4]) 
 }
 
 // A block takes 64x64 tiles. A thread has a run of one row, and then a run of one column.
-template <Format F>
-KERNEL(BLOCK, 3)
-scaled_cast(Tensor out, Tensor in, const uint32_t *partials, int partial_count) {
+template <Format F> KERNEL(BLOCK, 3) scaled_cast(Tensor out, Tensor in, Amaxes amaxes) {
     __shared__ uint32_t tile[TILE][TILE / 4 + 1];
-    const float scale = choose_scale(out.scale, partials, partial_count);
+    const float scale = choose_scale(out.scale, amaxes);
     const int64_t across = ceil_div(in.cols, TILE), tiles = across * ceil_div(in.rows, TILE);
     const int line = (int)threadIdx.x / (TILE / RUN), run = (int)threadIdx.x % (TILE / RUN) * RUN;
     Counter counter(out.cast);
@@ -103,8 +89,8 @@ scaled_cast(Tensor out, Tensor in, const uint32_t *partials, int partial_count) 
 }
 
 // A scaled cast to a format that the hardware cannot saturate to.
-KERNEL(BLOCK) scaled_cast_in_software(Tensor out, Tensor in, const uint32_t *partials, int partial_count) {
-    const float scale = choose_scale(out.scale, partials, partial_count);
+KERNEL(BLOCK) scaled_cast_in_software(Tensor out, Tensor in, Amaxes amaxes) {
+    const float scale = choose_scale(out.scale, amaxes);
     Counter counter(out.cast);
     for (int64_t at = grid_index(); at < in.rows * in.cols; at += grid_size()) {
         const float value = load_value(in.data, in.cast.format, at);
@@ -119,9 +105,8 @@ void gpu_quantize(Backend *backend, const Tensor *out, const Tensor *in) {
     const int64_t count = in->rows * in->cols;
     if (!out->scale) return LAUNCH(gpu, plain_cast, grid_for(gpu, count, BLOCK * PACK), *out, *in);
 
-    uint32_t *partials = (uint32_t *)gpu->scratch.partials;
-    const Grid measuring = {dim3((unsigned)min_i64(gpu->multiprocessors, ceil_div(count, BLOCK * PACK)))};
-    LAUNCH(gpu, measure_amax, measuring, partials, *in, out->scale);
+    const Amaxes amaxes = amaxes_for(gpu, ceil_div(count, BLOCK * PACK));
+    LAUNCH(gpu, measure_amax, {dim3(amaxes.count)}, amaxes, *in, out->scale);
     const Format f = out->cast.format;
     // Each block ends with a reduction of its counts, so it should have several tiles.
     const Grid grid =
@@ -130,5 +115,5 @@ void gpu_quantize(Backend *backend, const Tensor *out, const Tensor *in) {
            f == FORMAT_E4M3   ? scaled_cast<FORMAT_E4M3>
            : f == FORMAT_E5M2 ? scaled_cast<FORMAT_E5M2>
                               : scaled_cast_in_software,
-           grid, *out, *in, partials, (int)measuring.blocks.x);
+           grid, *out, *in, amaxes);
 }

@@ -30,12 +30,12 @@ typedef struct {
 // For formats narrower than fp32, in which the midpoints between codes are fp32 values.
 NUMERIC CastLimits cast_limits(Format f) {
     const float half_gap = format_decode(f, 1) / 2;
-    const uint32_t top_midpoint =
-        float_bits(format_largest(f)) + (1u << (F32_MANTISSA_BITS - format_mantissa_bits(f) - 1));
+    const uint32_t top_half_gap = 1u << (F32_MANTISSA_BITS - format_mantissa_bits(f)) >> 1;
     CastLimits limits; // a tie goes to the even code
     limits.zero = float_bits(half_gap);
     limits.subnormal = float_bits(float_from_bits(format_min_normal_bits(f)) - half_gap) - 1;
-    limits.finite = top_midpoint - (format_largest_code(f) & 1);
+    limits.finite =
+        float_bits(format_largest(f)) + top_half_gap - (top_half_gap > 0 && (format_largest_code(f) & 1));
     return limits;
 }
 

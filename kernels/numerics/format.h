@@ -9,6 +9,7 @@
 typedef enum {
     SPECIALS_IEEE,     // the top exponent holds infinity and the NaNs
     SPECIALS_NAN_ONLY, // only the all-ones magnitude is taken, by NaN
+    SPECIALS_NONE,     // every code is a number, so casts saturate
 } Specials;
 
 // A format's value spells out its fields, so its limits fold to constants wherever it is one.
@@ -17,37 +18,40 @@ typedef enum {
 
 typedef enum {
     FORMAT_FP32 = FORMAT_OF(8, 23, SPECIALS_IEEE),
-    FORMAT_TF32 = FORMAT_OF(8, 10, SPECIALS_IEEE), // of a matmul's operands only, and stored as fp32
+    FORMAT_TF32 = FORMAT_OF(8, 10, SPECIALS_IEEE),
     FORMAT_FP16 = FORMAT_OF(5, 10, SPECIALS_IEEE),
     FORMAT_BF16 = FORMAT_OF(8, 7, SPECIALS_IEEE),
     FORMAT_E4M3 = FORMAT_OF(4, 3, SPECIALS_NAN_ONLY),
     FORMAT_E5M2 = FORMAT_OF(5, 2, SPECIALS_IEEE),
+    FORMAT_E3M2 = FORMAT_OF(3, 2, SPECIALS_NONE),
+    FORMAT_E2M3 = FORMAT_OF(2, 3, SPECIALS_NONE),
+    FORMAT_E2M1 = FORMAT_OF(2, 1, SPECIALS_NONE),
+    FORMAT_IN_FP32_FLAG = 1 << 18, // any FORMAT_OF(2 to 8, 1 to 23, SPECIALS_IEEE) is a format too
 } Format;
+
+// Tensors of these hold codes. Those of any other format hold its values as fp32.
+NUMERIC bool format_is_packed(Format f) {
+    return f == FORMAT_FP16 || f == FORMAT_BF16 || f == FORMAT_E4M3 || f == FORMAT_E5M2;
+}
+// The same rounding, in a tensor of fp32.
+NUMERIC Format format_in_fp32(Format f) { return (Format)((int)f | FORMAT_IN_FP32_FLAG); }
 
 NUMERIC int format_mantissa_bits(Format f) { return (int)f & 0xFF; }
 NUMERIC int format_exponent_bits(Format f) { return (int)f >> 8 & 0xFF; }
-NUMERIC bool format_has_infinity(Format f) { return (int)f >> 16 == SPECIALS_IEEE; }
+NUMERIC Specials format_specials(Format f) { return (Specials)((int)f >> 16 & 3); }
+NUMERIC bool format_has_infinity(Format f) { return format_specials(f) == SPECIALS_IEEE; }
 NUMERIC int format_bits(Format f) { return 1 + format_exponent_bits(f) + format_mantissa_bits(f); }
-NUMERIC int64_t format_bytes(Format f) { return format_bits(f) > 16 ? 4 : (format_bits(f) + 7) / 8; }
+NUMERIC int64_t format_bytes(Format f) { return format_is_packed(f) ? format_bits(f) / 8 : 4; }
 NUMERIC int format_bias(Format f) { return (1 << (format_exponent_bits(f) - 1)) - 1; }
 
-static inline const char *format_name(Format f) {
-    switch (f) {
-    case FORMAT_FP32: return "fp32";
-    case FORMAT_TF32: return "tf32";
-    case FORMAT_FP16: return "fp16";
-    case FORMAT_BF16: return "bf16";
-    case FORMAT_E4M3: return "e4m3";
-    default: return "e5m2";
-    }
-}
-
-// The NaN that every cast produces, as NVIDIA's do: all ones, no sign. It is also the mask of a magnitude.
+// The NaN that every cast produces, as NVIDIA's do: all ones, no sign. In a format without NaN that is the
+// largest value. It is also the mask of a magnitude.
 NUMERIC uint32_t format_nan_code(Format f) { return (1u << (format_bits(f) - 1)) - 1; }
 
 // The code of the largest finite value. The next one is infinity, or NaN where there is no infinity.
 NUMERIC uint32_t format_largest_code(Format f) {
-    return format_nan_code(f) - (format_has_infinity(f) ? 1u << format_mantissa_bits(f) : 1u);
+    return format_nan_code(f) -
+           (format_has_infinity(f) ? 1u << format_mantissa_bits(f) : format_specials(f) == SPECIALS_NAN_ONLY);
 }
 
 // The fp32 bits of the smallest normal value.
@@ -82,13 +86,12 @@ NUMERIC uint32_t format_nearest_code(Format f, uint32_t magnitude) {
     const uint32_t significand = (magnitude & (implicit_one - 1)) | (exponent > 0 ? implicit_one : 0);
     const int binades_up = (exponent > 0 ? exponent : 1) - min_exponent; // negative among the subnormals
     const int dropped = F32_MANTISSA_BITS - format_mantissa_bits(f) + (binades_up < 0 ? -binades_up : 0);
-    if (dropped == 0) return magnitude;
     if (dropped > F32_MANTISSA_BITS + 1) return 0;
 
     const uint32_t kept = significand >> dropped;
     const uint32_t rest = significand - (kept << dropped);
-    const uint32_t half = 1u << (dropped - 1);
-    const bool up = rest > half || (rest == half && (kept & 1));
+    const uint32_t half = 1u << dropped >> 1;
+    const bool up = rest > half || (rest == half && half > 0 && (kept & 1));
     // `kept` still has its leading one, which counts as one binade; a carry out of the mantissa adds another.
     return (binades_up > 0 ? (uint32_t)binades_up << format_mantissa_bits(f) : 0) + kept + up;
 }
@@ -100,6 +103,7 @@ NUMERIC uint32_t format_encode(Format f, float value, bool saturate) {
     if (magnitude > F32_INFINITY) return format_nan_code(f);
     uint32_t code = format_nearest_code(f, magnitude);
     if (code > format_largest_code(f)) {
+        saturate |= format_specials(f) == SPECIALS_NONE;
         if (!saturate && !format_has_infinity(f)) return format_nan_code(f);
         code = format_largest_code(f) + !saturate;
     }
@@ -108,6 +112,21 @@ NUMERIC uint32_t format_encode(Format f, float value, bool saturate) {
 
 NUMERIC float format_round(Format f, float value, bool saturate) {
     return format_decode(f, format_encode(f, value, saturate));
+}
+
+// To one of the two neighbours, each as likely as it is near, so that the mean is the value. Past the largest
+// finite value it is as `format_round`.
+NUMERIC float format_round_stochastic(Format f, float value, uint32_t random, bool saturate) {
+    const uint32_t magnitude = magnitude_bits(value), sign = float_bits(value) & F32_SIGN;
+    if (magnitude > float_bits(format_largest(f))) return format_round(f, value, saturate);
+    const uint32_t mantissa = (uint32_t)format_mantissa_bits(f),
+                   rest = (1u << (F32_MANTISSA_BITS - mantissa)) - 1;
+    if (format_exponent_bits(f) == 8) return float_from_bits(sign | ((magnitude + (random & rest)) & ~rest));
+    const uint32_t binade = (uint32_t)max_i64(magnitude & F32_INFINITY, format_min_normal_bits(f));
+    const float gap = float_from_bits(binade - (mantissa << F32_MANTISSA_BITS));
+    const float gaps = float_from_bits(magnitude) / gap, whole = (float)(int32_t)gaps;
+    return float_from_bits(
+        sign | float_bits((whole + (float)(gaps - whole > (float)(random >> 8) * 0x1p-24f)) * gap));
 }
 
 // Element `index` of an array stored in format `f`.

@@ -4,7 +4,7 @@
 #include "kernels/numerics/scalar.h"
 
 // Parameter i draws from stream STREAM_PARAMETERS + i.
-enum { STREAM_DATA_ORDER, STREAM_PARAMETERS };
+enum { STREAM_DATA_ORDER, STREAM_PARAMETERS, STREAM_ROUNDING = 1 << 30 };
 
 // The output function of SplitMix64 (Steele, Lea and Flood, 2014).
 NUMERIC uint64_t random_mix(uint64_t x) {
@@ -20,6 +20,17 @@ NUMERIC uint64_t random_bits(uint64_t key, uint64_t index) {
 // The key of one of a seed's independent streams.
 NUMERIC uint64_t random_key(uint64_t seed, uint64_t stream) {
     return random_bits(random_bits(seed, 0), stream);
+}
+
+// 32 bits in 32-bit arithmetic, which vectors have: Wellons's lowbias32 hash, with a half of the key in each
+// round.
+#define RANDOM_WORD_MIX(x, key)                                                                              \
+    ((x) += (uint32_t)(key), (x) = ((x) ^ (x) >> 16) * 0x7FEB352Du ^ (uint32_t)((key) >> 32),                \
+     (x) = ((x) ^ (x) >> 15) * 0x846CA68Bu, (x) ^= (x) >> 16)
+
+NUMERIC uint32_t random_word(uint64_t key, uint32_t index) {
+    RANDOM_WORD_MIX(index, key);
+    return index;
 }
 
 // In (0, 1).

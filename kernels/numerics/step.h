@@ -35,7 +35,8 @@ NUMERIC void gradient_stats_add(GradientStats *sum, const GradientStats *part) {
 typedef struct {
     CastCounts counts; // of the step in progress
     bool of_gradient;
-    bool of_parameter;   // every rank makes the same cast
+    bool of_parameter; // every rank makes the same cast
+    bool saturates;
     int32_t scale_index; // of its DelayedScale, or -1 for an unscaled cast
 } SiteState;
 
@@ -94,7 +95,7 @@ NUMERIC void step_record_site(StepRecord *record, const SiteState *site) {
         record->gradient_casts += site->counts.nonzero;
         record->gradient_flushes += site->counts.flushed;
     }
-    if (site->scale_index >= 0) {
+    if (site->saturates) {
         record->saturations += site->counts.overflowed;
         record->skipped |= site->counts.nonfinite > 0; // saturation hides an infinity from the gradients
     }

@@ -2,7 +2,7 @@
 // exactly.
 #pragma once
 
-#include "kernels/numerics/format.h"
+#include "kernels/numerics/quantizer.h"
 
 enum { WIRE_BLOCK = 128 };
 
@@ -13,11 +13,7 @@ typedef struct {
 
 // The smallest power of two, from 2^-100, at which `amax` does not saturate.
 NUMERIC float wire_unit(uint32_t amax_bits) {
-    const uint32_t mantissa = (1u << F32_MANTISSA_BITS) - 1,
-                   largest = float_bits(format_largest(FORMAT_E4M3));
-    const int exponent = (int)(amax_bits >> F32_MANTISSA_BITS) - (int)(largest >> F32_MANTISSA_BITS) +
-                         ((amax_bits & mantissa) > (largest & mantissa));
-    return float_from_bits((uint32_t)(F32_BIAS + (exponent > -100 ? exponent : -100)) << F32_MANTISSA_BITS);
+    return power_of_two_unit(format_largest(FORMAT_E4M3), amax_bits, false, -100);
 }
 
 // It does not saturate, so a weight that is not finite arrives as NaN.

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "src/commands/commands.h"
+#include "src/formats.h"
 #include "src/ranks.h"
 #include "src/recipe_list.h"
 #include "src/throughput.h"
@@ -29,7 +30,8 @@ static bool bench_matmuls(Bench *b, Error *error) {
         if (!throughput_of_matmul(&b->matmul_rates[i], backend, FORMATS[i], size, b->settings->seconds,
                                   error))
             return false;
-        const char *name = FORMATS[i] == FORMAT_E4M3 ? "fp8" : format_name(FORMATS[i]);
+        const FormatName own = format_name(FORMATS[i]);
+        const char *name = FORMATS[i] == FORMAT_E4M3 ? "fp8" : own.text;
         const bool emulated = backend->emulates(backend, FORMATS[i]);
         cJSON *row = json_append_object(rows);
         cJSON_AddStringToObject(row, "format", name);
@@ -46,12 +48,13 @@ static bool bench_matmuls(Bench *b, Error *error) {
 static double peak_rate(const Bench *b, const Model *model) {
     if (b->settings->peak_tflops > 0) return b->settings->peak_tflops * 1e12;
     for (int i = 0; i < FORMAT_COUNT; i++)
-        if (FORMATS[i] == model->layers[0].fc.weight.operand.cast.format) return b->matmul_rates[i];
-    return NAN;
+        if (FORMATS[i] == model->layers[0].fc.weight.along[0].cast.format) return b->matmul_rates[i];
+    return b->matmul_rates[0];
 }
 
 static bool bench_recipe(const Bench *b, cJSON *row, const Recipe *recipe, Error *error) {
     cJSON_AddStringToObject(row, "recipe", recipe->name);
+    if (!recipe_check(recipe, &b->experiment->config, error)) return false;
     if (!trainer_check_memory(b->experiment, b->settings, recipe, error)) {
         cJSON_AddStringToObject(row, "refused", error->message);
         SHOW(b, "%-12s %s\n", recipe->name, error->message);
@@ -71,6 +74,7 @@ static bool bench_recipe(const Bench *b, cJSON *row, const Recipe *recipe, Error
         cJSON_AddNumberToObject(row, "tflops", rate / 1e12);
         cJSON_AddNumberToObject(row, "mfu", mfu);
         cJSON_AddNumberToObject(row, "memory_bytes", (double)t.bytes);
+        cJSON_AddNumberToObject(row, "bytes_per_parameter", trainer_bytes_per_parameter(&t));
         SHOW(b, "%-12s %10.2f %10.0f %#10.3g %6.1f%% %10.0f\n", recipe->name, step_seconds * 1e3,
              tokens_per_s, rate / 1e12, 100 * mfu, (double)t.bytes / 1e6);
     }
@@ -96,8 +100,7 @@ bool command_bench(Settings *s, TrainingLoop loop, Error *error) {
     (void)loop;
     if (ranks.count > 1) return BAD_INPUT(error, "bench measures one device; run it without mpirun");
     RecipeList recipes;
-    if (!recipe_list_parse(&recipes, s, error) || !settings_resolve(s, recipes.any_scaler, error))
-        return false;
+    if (!recipe_list_parse(&recipes, s, error) || !settings_resolve(s, recipes.features, error)) return false;
     Experiment experiment;
     Bench bench = {.experiment = &experiment, .settings = s, .json = cJSON_CreateObject()};
     const bool done =

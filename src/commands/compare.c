@@ -66,7 +66,7 @@ static void run_next(Comparison *c, const Experiment *e, const Settings *shared,
     Settings s = *shared;
     s.loss_shrink = c->shrinks[group / s.seeds];
     s.seed += group % s.seeds;
-    snprintf(s.recipe, sizeof s.recipe, "%s", recipe->name);
+    snprintf(s.recipe, sizeof s.recipe, "%s", recipe->from_file ? RECIPE_FILE : recipe->name);
     char label[96];
     snprintf(s.out, sizeof s.out, "%s",
              path_join(c->folder.text, compared_run_name(recipe->name, s.loss_shrink, s.seed).text).text);
@@ -91,7 +91,7 @@ static bool run_all(Comparison *c, const Experiment *e, const Settings *s, Train
     interrupts_catch();
     if (!folder_claim(&c->folder, &c->lock, s, e, "compare", error) ||
         !ON_FIRST_RANK(json_write_file(path_join(c->folder.text, COMPARE_FILE).text,
-                                       settings_to_json(s, COMMAND_COMPARE, c->recipes.any_scaler), error),
+                                       settings_to_json(s, COMMAND_COMPARE, c->recipes.features), error),
                        error))
         return false;
     experiment_announce(e, s, c->folder.text);
@@ -111,8 +111,8 @@ static bool run_all(Comparison *c, const Experiment *e, const Settings *s, Train
 
 bool command_compare(Settings *s, TrainingLoop loop, Error *error) {
     Comparison c = {.lock = FOLDER_UNLOCKED};
-    if (!recipe_list_parse(&c.recipes, s, error) || !parse_shrinks(&c, s, error) ||
-        !settings_resolve(s, c.recipes.any_scaler, error))
+    if (!ranks_agree(recipe_list_parse(&c.recipes, s, error), error) || !parse_shrinks(&c, s, error) ||
+        !settings_resolve(s, c.recipes.features, error))
         return false;
     c.total = c.recipes.count * c.shrink_count * (int)s->seeds;
     c.runs = allocate((size_t)c.total, sizeof *c.runs);

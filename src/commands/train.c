@@ -35,16 +35,11 @@ static bool train(RunSummary *summary, const RunOrder *order, Error *error) {
     return done;
 }
 
-// Also gives the setting the recipe's own spelling.
-static bool find_recipe(const Recipe **recipe, Settings *s, Error *error) {
-    if (!recipe_find(recipe, s->recipe, error)) return false;
-    snprintf(s->recipe, sizeof s->recipe, "%s", (*recipe)->name);
-    return true;
-}
-
 static bool open_and_train(Settings *s, TrainingLoop loop, const Resume *resume, Error *error) {
     const Recipe *recipe;
-    if (!find_recipe(&recipe, s, error) || !settings_resolve(s, recipe->loss_scaler, error)) return false;
+    const bool found =
+        resume ? resume_recipe(&recipe, resume, s, error) : recipe_find(&recipe, s->recipe, error);
+    if (!ranks_agree(found, error) || !found || !settings_resolve(s, recipe->features, error)) return false;
     RunSummary summary = summary_begin(recipe->name, s->loss_shrink, s->seed);
     if (resume) summary.dir = path_absolute(s->resume);
     // A finished run needs neither its data nor its device, unless other data is named, which is refused.
@@ -63,9 +58,9 @@ static bool open_and_train(Settings *s, TrainingLoop loop, const Resume *resume,
 }
 
 bool command_train(Settings *s, TrainingLoop loop, Error *error) {
+    const Recipe *named = recipe_called(s->recipe);
+    if (named) snprintf(s->recipe, sizeof s->recipe, "%s", named->name); // in its own spelling
     if (!*s->resume) return open_and_train(s, loop, NULL, error);
-    const Recipe *recipe;
-    if (!find_recipe(&recipe, s, error)) return false;
     Resume resume;
     const bool done = resume_open(&resume, s, error) && open_and_train(s, loop, &resume, error);
     resume_close(&resume);

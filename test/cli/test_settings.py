@@ -101,11 +101,14 @@ def test_run_json_repeats_the_run_from_another_folder(train, tmp_path, text):
     assert (about["ended"], about["device"]) == ("done", "cpu")
 
 
-def test_help_run_json_and_the_manual_list_the_same_settings(train):
+def test_help_run_json_and_the_manual_list_the_same_settings(train, tmp_path):
+    rules = [{"sites": "h.0.*", "recipe": "fp8"}, {"sites": "h.1.*", "recipe": "mxfp8"}]
+    (tmp_path / "all.json").write_text(json.dumps({"base": "fp16_scaler", "rules": rules}))
+
     def flags_of(command):
         return set(re.findall(r"^  --(?:\[no-\])?([a-z-]+)", execute([command, "--help"], None).stdout, re.M))
 
-    recorded = train("--recipe fp16_scaler --schedule cosine --rewind-on-spike --zero-stage 1").json(
+    recorded = train("--recipe all.json --schedule cosine --rewind-on-spike --zero-stage 1").json(
         "run.json"
     ).keys() - {"about"}
     assert {key.replace("_", "-") for key in recorded} == flags_of("train") - {

@@ -20,6 +20,7 @@ TESTS = {
     "matmul_stage.cu": "matmul",
     "optimizer.cu": "optimizer",
     "quantize.cu": "matmul",
+    "quantize_operand.cu": "operands",
 }
 EDITS = [
     ("blas.c", "{g->b.stride, g->a.stride,", "{g->b.stride, g->K,", "matmul"),

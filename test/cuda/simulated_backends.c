@@ -6,8 +6,9 @@
 bool test_backend_open(int index, Backend **opened, const char **name) {
     static const struct {
         const char *name, *sm, *reverse;
-    } MACHINES[] = {
-        {"simulated-sm90", "90", "0"}, {"simulated-sm89-reversed", "89", "1"}, {"simulated-sm75", "75", "0"}};
+    } MACHINES[] = {{"simulated-sm90", "90", "0"},
+                    {"simulated-sm100-reversed", "100", "1"},
+                    {"simulated-sm75", "75", "0"}};
     if (index == LENGTH(MACHINES)) return false;
     *name = MACHINES[index].name;
     setenv("SIMULATED_SM", MACHINES[index].sm, 1);

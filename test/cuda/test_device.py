@@ -1,8 +1,11 @@
 """Whole runs on the CUDA back end, simulated or real, beside the CPU's."""
 
+import json
+import re
+
 import pytest
 
-from program import RECIPES, execute, resume, strict_json
+from program import ALL_RECIPES, RECIPES, execute, resume, strict_json
 
 # Head size 32 and sizes that fp8 takes as they are; and sizes that nothing takes.
 ROUND = "--layers 1 --width 32 --heads 1 --context 16 --batch 2"
@@ -94,3 +97,23 @@ def test_a_rewind_discards_the_queued_step(train):
     gpu = train(flags, "cuda", model=ROUND)
     assert len(gpu.events("rewind")) == 1
     assert_follows(gpu, train(flags, "cpu", model=ROUND), TOLERANCES["fp32"])
+
+
+@pytest.mark.parametrize("recipe", [name for name in ALL_RECIPES if name not in RECIPES])
+def test_the_other_recipes_follow_the_cpu(train, recipe):
+    tolerance = TOLERANCES["fp8" if re.search("fp[48]", recipe) else "bf16"]
+    flags = f"--recipe {recipe} --adam-eps 1e-3 --steps 3 {QUICK} --device"
+    assert_follows(train(flags, "cuda", model=ODD), train(flags, "cpu", model=ODD), tolerance)
+
+
+def test_a_recipe_with_every_kind_of_rule_follows_the_cpu(train, tmp_path):
+    rules = [
+        {"sites": "*", "format": "e6m8"},
+        {"sites": "*.scores", "format": "fp16"},
+        {"sites": "*residual", "format": "e6m9"},
+        {"sites": "lm_head.accumulator", "format": "fp16"},
+        {"sites": "*.mlp.*", "format": "e4m9", "scaling": "delayed", "rounding": "stochastic"},
+    ]
+    (tmp_path / "all.json").write_text(json.dumps({"rules": rules}))
+    flags = f"--recipe all.json --steps 3 {QUICK} --device"
+    assert_follows(train(flags, "cuda", model=ROUND), train(flags, "cpu", model=ROUND), TOLERANCES["bf16"])

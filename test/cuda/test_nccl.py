@@ -19,13 +19,14 @@ MODEL = f"{ROUND} --batch {GPUS + 1}"
         ("fp16_scaler", "--reduce-format bf16", 1),
         ("bf16", "--zero-stage 1 --reduce-format bf16 --gather-format bf16", 0),
         ("fp8", "--zero-stage 1 --gather-format e4m3", 0),
+        ("fp8_current", "", 1),
     ],
 )
 def test_gpu_ranks_follow_cpu_ranks(train, recipe, wire, reverse):
     flags = f"--recipe {recipe} {wire} --steps 5 --inject overflow@3/{GPUS - 1} --threads 1 {QUICK} --device"
     environment = os.environ | {"SIMULATED_REVERSE": str(reverse)}
     gpu, cpu = (train(flags, device, model=MODEL, ranks=GPUS, env=environment) for device in ("cuda", "cpu"))
-    assert_follows(gpu, cpu, TOLERANCES[recipe])
+    assert_follows(gpu, cpu, TOLERANCES[recipe.removesuffix("_current")])
     assert gpu.column("inf_count") == [0, 0, 1, 0, 0]
 
 

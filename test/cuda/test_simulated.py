@@ -95,3 +95,20 @@ def test_a_failure_on_one_gpu_ends_all_ranks(train, text, tmp_path, share):
         timeout=300,
     )
     assert job.returncode == 1 and "rank 1: the GPU failed at" in job.stderr
+
+
+@pytest.mark.parametrize(
+    ("recipe", "sm", "native"),
+    [
+        ("fp8_block", 90, True),
+        ("fp8_block", 100, False),
+        ("mxfp8", 90, False),
+        ("mxfp8", 100, True),
+        ("nvfp4", 120, True),
+    ],
+)
+def test_blocks_are_multiplied_as_codes_where_the_gpu_can_and_the_run_says_which(train, recipe, sm, native):
+    flags = f"--recipe {recipe} --steps 1 {QUICK}"
+    gpu = train(flags, model=ROUND, env=machine(sm=sm, report=1))
+    assert ("its matmuls are native" in gpu.stderr) == ("cublasLtMatmul_on_fp8" in gpu.stderr) == native
+    assert_follows(gpu, train(f"{flags} --device cpu", model=ROUND), TOLERANCES["bf16"])

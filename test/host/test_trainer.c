@@ -25,7 +25,7 @@ static Fixture *open_fixture(const char *recipe_name, const char *flags) {
     Error error;
     if (!recipe_find(&recipe, recipe_name, &error) ||
         !settings_parse(&f->settings, COMMAND_TRAIN, arguments, &error) ||
-        !settings_resolve(&f->settings, recipe->loss_scaler, &error) ||
+        !settings_resolve(&f->settings, recipe->features, &error) ||
         !experiment_open(&f->experiment, &f->settings, NULL, &error) ||
         !trainer_open(&f->trainer, &f->experiment, &f->settings, recipe, &error) ||
         !trainer_initialize_weights(&f->trainer, &error))
@@ -60,7 +60,7 @@ static double loss_and_gradients(Fixture *f) {
 // Along each tensor's own gradient, and along a random direction, which would show a part that is missing.
 static void check_finite_differences(const char *flags) {
     Fixture *f = open_fixture("fp32", flags);
-    float *weights = f->trainer.master;
+    float *weights = f->trainer.master.data;
     trainer_feed(&f->trainer, 1);
     loss_and_gradients(f);
     float *start = copy_of(f, weights), *gradients = copy_of(f, f->trainer.model.gradients);
@@ -153,20 +153,29 @@ TEST(fp16_rounds_its_weight_gradients_and_bf16_does_not) {
 
 TEST(a_step_with_an_infinity_or_a_nan_changes_no_bit) {
     for (int r = 0; r < RECIPE_COUNT; r++) {
-        Fixture *f = open_fixture(RECIPES[r].name, "--inject overflow@2");
+        Fixture *f = open_fixture(recipe_builtin(r)->name, "--inject overflow@2 --adam-eps 1e-4");
         Trainer *t = &f->trainer;
         assert_false(take_step(f, 1).skipped);
-        const float *arrays[] = {t->master, t->adam_m, t->adam_v};
-        float *before[] = {copy_of(f, arrays[0]), copy_of(f, arrays[1]), copy_of(f, arrays[2])};
+        const ParameterArray *arrays[] = {&t->master, &t->adam_m, &t->adam_v,
+                                          t->lost.data ? &t->lost : &t->master};
+        void *before[LENGTH(arrays)];
+        for (int i = 0; i < LENGTH(arrays); i++) {
+            const size_t bytes = (size_t)parameter_array_bytes(arrays[i], f->count);
+            before[i] = memcpy(allocate(bytes, 1), arrays[i]->data, bytes);
+        }
         assert_true(take_step(f, 2).skipped);
 
-        float *position = (float *)t->model.wpe, kept = *position;
-        *position = NAN;
+        const int64_t position = t->model.dwpe - t->model.gradients;
+        float kept;
+        Error error;
+        assert_true(parameter_array_read(&t->master, position, &kept, 1, &error));
+        parameter_array_write(&t->master, position, &(float){NAN}, 1);
         const StepRecord record = take_step(f, 3);
-        *position = kept;
+        parameter_array_write(&t->master, position, &kept, 1);
         assert_true(record.skipped && record.gradients.nans > 0);
         for (int i = 0; i < LENGTH(arrays); i++) {
-            assert_memory_equal(arrays[i], before[i], (size_t)f->count * sizeof(float));
+            assert_memory_equal(arrays[i]->data, before[i],
+                                (size_t)parameter_array_bytes(arrays[i], f->count));
             free(before[i]);
         }
         assert_int_equal(t->model.state.step->updates, 1);
@@ -189,7 +198,7 @@ TEST(the_logged_zeros_equal_a_recount) {
 TEST(fp8_clips_nothing_at_first_and_clips_when_a_range_jumps) {
     Fixture *f = open_fixture("fp8", "");
     for (int64_t step = 1; step <= 2; step++) {
-        for (int64_t i = 0; i < f->count; i++) f->trainer.master[i] *= step == 1 ? 100 : 2;
+        for (int64_t i = 0; i < f->count; i++) ((float *)f->trainer.master.data)[i] *= step == 1 ? 100 : 2;
         const StepRecord record = take_step(f, step);
         assert_false(record.skipped);
         assert_int_equal(record.saturations > 0, step == 2);

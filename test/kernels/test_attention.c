@@ -60,7 +60,8 @@ static Attention forward(const double *qkv, Shape s, Format f, float scale) {
                          s.T,
                          s.H,
                          scale,
-                         counted_cast(f)};
+                         counted_cast(f),
+                         {FORMAT_FP32, NULL}};
     backend->attention_forward(backend, &a);
     return a;
 }
@@ -122,6 +123,32 @@ TEST(scores_far_past_the_range_of_fp16_stay_finite) {
     for (int64_t i = 0; i < s.T * 3 * 64; i++) assert_true(isfinite(gradient[i]));
 }
 
+TEST(narrow_scores_are_rounded_in_both_passes_and_can_overflow) {
+    const Shape s = {1, 70, 1, 32};
+    double *qkv = host_zeros(s.T * 96);
+    for (int64_t t = 0; t < s.T; t++) { // q . k = 4096 + t % 2, which fp16 cannot tell apart
+        qkv[t * 96] = qkv[t * 96 + 32] = 64;
+        qkv[t * 96 + 1] = 1;
+        qkv[t * 96 + 33] = qkv[t * 96 + 64] = (double)(t % 2);
+    }
+    Attention a = forward(qkv, s, FORMAT_FP16, 1);
+    assert_near(tensor_values(&a.out)[69 * 32], 1 / (1 + exp(-1)), 1e-3);
+    a.scores = counted_cast(FORMAT_FP16);
+    backend->attention_forward(backend, &a);
+    assert_near(tensor_values(&a.out)[69 * 32], 0.5, 1e-3);
+    double *dout = host_zeros(s.T * 32);
+    dout[69 * 32] = 70;
+    const Tensor dqkv = backward(&a, dout, counted_cast(FORMAT_FP16));
+    assert_near(tensor_values(&dqkv)[96 + 64], 1, 3e-3); // dv = p * dout
+    assert_int_equal(counts_of(a.scores).nonzero, 70 * 71 / 2);
+
+    qkv[40 * 96] = 1024;
+    a.qkv = device_tensor(qkv, s.T, 96, FORMAT_FP16);
+    backend->attention_forward(backend, &a);
+    assert_true(isnan(tensor_values(&a.out)[40 * 32]) && isfinite(tensor_values(&a.out)[39 * 32]));
+    assert_int_equal(counts_of(a.scores).overflowed, 41);
+}
+
 TEST(a_tiny_gradient_underflows_at_the_scores) {
     const Shape s = {1, 8, 1, 32};
     const Attention a = forward(host_random(s.T * 96, 0x1p-10, FORMAT_FP16), s, FORMAT_FP16, 1);
@@ -138,6 +165,7 @@ int main(void) {
         RIG_TEST(forward_and_backward_match_the_formulas),
         RIG_TEST(later_tokens_never_change_earlier_outputs),
         RIG_TEST(scores_far_past_the_range_of_fp16_stay_finite),
+        RIG_TEST(narrow_scores_are_rounded_in_both_passes_and_can_overflow),
         RIG_TEST(a_tiny_gradient_underflows_at_the_scores),
     };
     return rig_run("attention", tests, LENGTH(tests));

@@ -165,7 +165,7 @@ TEST(fp32_is_not_tf32) {
 
 // A tensor that `quantize` made, with its transposed copy where the back end wants one.
 static Tensor quantized(const double *values, int64_t rows, int64_t cols, Format format, float scale) {
-    const DelayedScale state = {.format = format, .scale = scale};
+    const DelayedScale state = {.ceiling = format_largest(format), .length = AMAX_HISTORY, .scale = scale};
     const Tensor source = device_tensor(values, rows, cols, FORMAT_BF16);
     Tensor t = device_tensor(NULL, rows, cols, format);
     t.scale = device_copy(&state, sizeof state);

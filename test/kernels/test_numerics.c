@@ -161,7 +161,7 @@ TEST(the_scale_stays_within_its_bounds) {
 }
 
 TEST(a_delayed_scale_remembers_1024_steps) {
-    DelayedScale s = {.format = FORMAT_E4M3};
+    DelayedScale s = {.ceiling = format_largest(FORMAT_E4M3), .length = AMAX_HISTORY};
     assert_exactly(delayed_scale_choose(&s, 0), 1);
     delayed_scale_record(&s, 0);
     assert_exactly(delayed_scale_choose(&s, float_bits(7)), 64); // nothing seen yet: the tensor's own amax

@@ -40,7 +40,7 @@ static const StepRules RULES = {
 
 static StepBlock step_block(const SiteState *sites, int count) {
     const StepState first = {.scaler.scale = 8, .lr_factor = 1};
-    const DelayedScale scale = {.format = FORMAT_E4M3};
+    const DelayedScale scale = {.ceiling = format_largest(FORMAT_E4M3), .length = AMAX_HISTORY};
     return (StepBlock){device_copy(&first, sizeof first),
                        device_copy(sites, count * (int64_t)sizeof *sites),
                        device_copy(&scale, sizeof scale),
@@ -103,7 +103,7 @@ TEST(adamw_unscales_clips_and_leaves_no_trace_of_a_skipped_step) {
 TEST(a_saturated_infinity_skips_the_step_and_stays_out_of_the_history) {
     for (uint64_t nonfinite = 0; nonfinite < 2; nonfinite++) {
         const SiteState sites[] = {
-            {{.nonzero = 100, .flushed = 10, .overflowed = 7}, true, false, -1},
+            {{.nonzero = 100, .flushed = 10, .overflowed = 7}, true, false, false, -1},
             {{.nonzero = 50,
               .flushed = 5,
               .overflowed = 3,
@@ -111,6 +111,7 @@ TEST(a_saturated_infinity_skips_the_step_and_stays_out_of_the_history) {
               .amax_bits = float_bits(7)},
              false,
              false,
+             true,
              0},
         };
         const StepBlock block = step_block(sites, 2);

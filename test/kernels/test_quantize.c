@@ -3,7 +3,7 @@
 #include "test/kernels/rig.h"
 
 static DelayedScale *device_scale(Format format, float scale) {
-    const DelayedScale s = {.format = format, .scale = scale};
+    const DelayedScale s = {.ceiling = format_largest(format), .length = AMAX_HISTORY, .scale = scale};
     return device_copy(&s, sizeof s);
 }
 

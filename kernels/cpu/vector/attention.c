@@ -26,7 +26,7 @@ typedef struct {
 } Head;
 
 typedef struct {
-    Caster probabilities, dscores, result;
+    Caster scores, probabilities, dscores, result;
 } Casters;
 
 static Head head_of(const AttentionJob *job, int64_t index, int thread) {
@@ -90,6 +90,16 @@ INLINE vint sees(int64_t key, int64_t first, int vector) {
     return vlane_numbers() + vector * LANES >= (int32_t)(key - first);
 }
 
+// The scores that the mask hides are cleared first, so that they neither count nor overflow.
+static void round_scores(Caster *caster, Block scores, int64_t first, float *spare) {
+    if (caster->cast.format == FORMAT_FP32) return;
+    for (int64_t key = first + 1; key < scores.rows; key++)
+        memset(block_row(scores, key), 0, (size_t)(key - first) * sizeof(float));
+    const Block rounded = round_panel(caster, scores, spare);
+    for (int64_t key = 0; key < scores.rows; key++)
+        row_copy(block_row(scores, key), block_row(rounded, key), scores.cols);
+}
+
 // Turns a panel of dot products into probabilities, and gives each query's logsumexp.
 static void softmax(Block scores, float *logsumexp, int64_t first, float scale) {
     vfloat largest[NV], sum[NV] = {0};
@@ -129,6 +139,7 @@ static void forward_head(const Attention *a, Head head, Casters *casters, Prefet
         const int64_t queries = min_i64(NR, head.T - first), keys = first + queries;
         const Block p = {scores, keys, queries, NR};
         dot_products(p, k, rows_of(q, first, queries), panel, prefetcher);
+        round_scores(&casters->scores, p, first, spare);
         softmax(p, head.logsumexp + first, first, a->scale);
         const Block rounded = round_panel(&casters->probabilities, p, spare);
         gemm(rows_of(out, first, queries), as_left_transposed(rounded), as_right(v), keys, false, prefetcher);
@@ -177,6 +188,7 @@ static void backward_head(const AttentionJob *job, Head head, Casters *casters, 
             delta[i] = row_dot(block_row(panel_dout, i), block_row(out, first + i), head.size);
 
         dot_products(p, k, panel_q, panel, prefetcher);
+        round_scores(&casters->scores, p, first, spare);
         dot_products(ds, v, panel_dout, panel, prefetcher);
         softmax_backward(p, ds, head.logsumexp + first, delta, first, a->scale);
         p = round_panel(&casters->probabilities, p, spare);
@@ -202,7 +214,7 @@ static void attention_task(const void *argument, int64_t task, int thread) {
     const Attention *a = job->attention;
     const bool backward = job->dqkv != NULL;
     const Tensor *result = backward ? job->dqkv : &a->out;
-    Casters casters = {caster_begin(a->probabilities), caster_begin(job->dscores),
+    Casters casters = {caster_begin(a->scores), caster_begin(a->probabilities), caster_begin(job->dscores),
                        caster_begin(result->cast)};
     const int64_t end = min_i64(job->head_count, (task + 1) * job->heads_per_task);
     for (int64_t index = task * job->heads_per_task; index < end; index++) {
@@ -223,7 +235,8 @@ static void attention_task(const void *argument, int64_t task, int thread) {
         else
             forward_head(a, head, &casters, &prefetcher);
     }
-    if (!backward) caster_finish(&casters.probabilities); // the backward pass only repeats that cast
+    if (!backward)
+        caster_finish(&casters.scores), caster_finish(&casters.probabilities); // backward only repeats them
     caster_finish(&casters.dscores);
     caster_finish(&casters.result);
 }

@@ -6,21 +6,24 @@
 // A block is cast in one pass that assumes every value to be finite and in range, and counts the magnitudes
 // above each limit. The amax tells afterwards whether that held; if not, the scalar code does the block
 // again.
-typedef enum { TO_CODES, TO_SCALED_CODES, TO_FLOATS } Target;
+typedef enum { TO_CODES, TO_SCALED_CODES, TO_FLOATS, TO_FLOATS_OF_ANY_FORMAT } Target;
 
 typedef struct {
     vint nonzero, kept, normal, amax; // a lane of padding is 0 and counts nowhere
 } LaneCounts;
 
 INLINE LaneCounts cast_vector(const Format f, const Target target, char *to, vfloat x, const int64_t n,
-                              float scale, LaneCounts lanes) {
-    const CastLimits limits = cast_limits(f);
+                              float scale, const CastLimits limits, LaneCounts lanes) {
     lanes.amax = vmax_int(lanes.amax, vmagnitude(x));
     lanes.nonzero -= vmagnitude(x) > 0;
     if (target == TO_SCALED_CODES) x *= scale;
     lanes.kept -= vmagnitude(x) > (int32_t)limits.zero;
     lanes.normal -= vmagnitude(x) > (int32_t)limits.subnormal;
-    if (target == TO_FLOATS)
+    if (target == TO_FLOATS_OF_ANY_FORMAT)
+        vstore_first((float *)to,
+                     (vfloat)((vint)vround_magnitude(f, (vfloat)vmagnitude(x)) | ((vint)x ^ vmagnitude(x))),
+                     n);
+    else if (target == TO_FLOATS)
         vstore_first((float *)to, vround(f, x), n);
     else
         vstore_as(f, to, x, n);
@@ -35,7 +38,7 @@ static void cast_by_scalars(Caster *caster, Target target, char *to, int64_t row
             const float value = block_row(values, r)[c];
             const uint32_t code = format_encode(f, value * caster->scale, caster->scaled);
             cast_count(&caster->tally, limits, value, caster->scale);
-            if (target == TO_FLOATS)
+            if (target >= TO_FLOATS)
                 ((float *)to)[c] = format_decode(f, code);
             else
                 format_store_code(f, to, c, code);
@@ -46,17 +49,18 @@ static void cast_by_scalars(Caster *caster, Target target, char *to, int64_t row
 INLINE void cast_block(const Format f, const Target target, Caster *caster, char *to, int64_t stride,
                        Block values) {
     if (f == FORMAT_FP32) __builtin_unreachable();
-    const int64_t bytes = format_bytes(target == TO_FLOATS ? FORMAT_FP32 : f);
+    const int64_t bytes = format_bytes(target >= TO_FLOATS ? FORMAT_FP32 : f);
+    const CastLimits limits = cast_limits(f);
     const float scale = caster->scale;
     LaneCounts lanes = {0};
     for (int64_t r = 0; r < values.rows; r++) {
         const float *row = block_row(values, r);
         char *out = to + r * stride * bytes;
         EACH_VECTOR(values.cols, lanes = cast_vector(f, target, out + c * bytes, vload_first(row + c, n), n,
-                                                     scale, lanes));
+                                                     scale, limits, lanes));
     }
     const uint32_t amax = (uint32_t)vlargest_int(lanes.amax);
-    if (magnitude_bits(float_from_bits(amax) * scale) > cast_limits(f).finite) {
+    if (magnitude_bits(float_from_bits(amax) * scale) > limits.finite) {
         cast_by_scalars(caster, target, to, stride * bytes, values);
         return;
     }
@@ -67,9 +71,17 @@ INLINE void cast_block(const Format f, const Target target, Caster *caster, char
     if (amax > tally->amax_bits) tally->amax_bits = amax;
 }
 
+static void cast_unpacked(Caster *caster, float *to, int64_t stride, Block values) {
+    cast_block(caster->cast.format, TO_FLOATS_OF_ANY_FORMAT, caster, (char *)to, stride, values);
+}
+
 Block caster_round(Caster *caster, Block values, float *spare) {
     if (caster->cast.format == FORMAT_FP32) return values;
-    WITH_FORMAT(caster->cast.format, cast_block, TO_FLOATS, caster, (char *)spare, values.stride, values)
+    if (format_is_packed(caster->cast.format)) {
+        WITH_FORMAT(caster->cast.format, cast_block, TO_FLOATS, caster, (char *)spare, values.stride, values)
+    } else {
+        cast_unpacked(caster, spare, values.stride, values);
+    }
     values.data = spare;
     return values;
 }
@@ -79,6 +91,8 @@ void caster_store(Caster *caster, const Tensor *to, int64_t row, int64_t col, Bl
     if (to->cast.format == FORMAT_FP32) {
         for (int64_t r = 0; r < values.rows && start != (char *)values.data; r++)
             row_copy((float *)start + r * to->cols, block_row(values, r), values.cols);
+    } else if (!format_is_packed(to->cast.format)) {
+        cast_unpacked(caster, (float *)start, to->cols, values);
     } else if (caster->scaled) {
         WITH_FORMAT(to->cast.format, cast_block, TO_SCALED_CODES, caster, start, to->cols, values)
     } else {

@@ -3,12 +3,12 @@
 
 #include "kernels/cpu/vector/simd.h"
 #include "kernels/numerics/format.h"
+#include "kernels/numerics/random.h"
 
-// Calls `function(format, ...)` with the format as a constant.
+// Calls `function(format, ...)` with the format as a constant; fp32 stands for all that are stored as it.
 #define WITH_FORMAT(format, function, ...)                                                                   \
     switch (format) {                                                                                        \
-    case FORMAT_TF32: /* it is stored as fp32 */                                                             \
-    case FORMAT_FP32: function(FORMAT_FP32, __VA_ARGS__); break;                                             \
+    default: function(FORMAT_FP32, __VA_ARGS__); break;                                                      \
     case FORMAT_FP16: function(FORMAT_FP16, __VA_ARGS__); break;                                             \
     case FORMAT_BF16: function(FORMAT_BF16, __VA_ARGS__); break;                                             \
     case FORMAT_E4M3: function(FORMAT_E4M3, __VA_ARGS__); break;                                             \
@@ -88,4 +88,38 @@ INLINE vfloat vround(const Format f, vfloat x) {
     if (f == FORMAT_FP16) return vfrom_fp16(vto_fp16(x));
 #endif
     return vdecode(f, vencode(f, x));
+}
+
+// The three below take any format, and need not have it as a constant. x is from 0 to the format's largest.
+INLINE vuint vbinade(Format f, vfloat x) {
+    return (vuint)vmax_int((vint)x & (int32_t)F32_INFINITY, vsplat_int((int32_t)format_min_normal_bits(f)));
+}
+
+INLINE vfloat vround_magnitude(Format f, vfloat x) {
+    const uint32_t dropped = F32_MANTISSA_BITS - (uint32_t)format_mantissa_bits(f),
+                   rest = (1u << dropped) - 1;
+    if (format_exponent_bits(f) == 8)
+        return (vfloat)(((vuint)x + (rest >> 1) + ((vuint)x >> dropped & 1 & rest)) & ~rest);
+    const vfloat shifter = (vfloat)(vbinade(f, x) + (dropped << F32_MANTISSA_BITS));
+    const vfloat rounded = (x + shifter) - shifter;
+    return dropped ? rounded : vselect(x < shifter, rounded, x); // with all 23 bits, only subnormals round
+}
+
+INLINE vfloat vround_magnitude_at_random(Format f, vfloat x, vuint random) {
+    const uint32_t mantissa = (uint32_t)format_mantissa_bits(f),
+                   rest = (1u << (F32_MANTISSA_BITS - mantissa)) - 1;
+    if (format_exponent_bits(f) == 8) return (vfloat)(((vuint)x + (random & rest)) & ~rest);
+    const vuint gap = vbinade(f, x) - (mantissa << F32_MANTISSA_BITS);
+    const vfloat gaps = x * (vfloat)((2u * F32_BIAS << F32_MANTISSA_BITS) - gap);
+    const vint whole = __builtin_convertvector(gaps, vint);
+    const vint up = gaps - __builtin_convertvector(whole, vfloat) >
+                    __builtin_convertvector((vint)(random >> 8), vfloat) * 0x1p-24f;
+    return __builtin_convertvector(whole - up, vfloat) * (vfloat)gap;
+}
+
+// `random_word` of `first` and the indices after it.
+INLINE vuint vrandom_words(uint64_t key, uint32_t first) {
+    vuint x = (vuint)vlane_numbers() + first;
+    RANDOM_WORD_MIX(x, key);
+    return x;
 }

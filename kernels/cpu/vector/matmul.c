@@ -8,6 +8,7 @@
 #include "kernels/cpu/vector/epilogue.h"
 #include "kernels/cpu/vector/gemm.h"
 #include "kernels/cpu/vector/operations.h"
+#include "kernels/cpu/vector/rows.h"
 
 // Sized for a second-level cache of 512 KB, half of it for the block of B that every strip reads.
 enum {
@@ -73,6 +74,21 @@ static GemmA read_a(const Operand *a, float *scratch, int64_t row, int64_t rows,
     return (GemmA){block.data, 1, block.stride};
 }
 
+// As `gemm` on products `k` onwards of a sum of `total`, with the running sums rounded on the way.
+static void gemm_narrow(Block sums, GemmA a, GemmB b, int64_t k, int64_t depth, int64_t total,
+                        Format accumulator, float *spare) {
+    Caster caster = caster_begin((Cast){accumulator, NULL});
+    for (int64_t step; depth > 0;
+         k += step, depth -= step, a.data += step * a.k_step, b.data += step * b.k_step) {
+        step = min_i64(depth, ACCUMULATOR_STEP - k % ACCUMULATOR_STEP);
+        gemm(sums, a, b, step, k > 0, NULL);
+        if ((k + step) % ACCUMULATOR_STEP != 0 && k + step < total) continue;
+        const Block rounded = caster_round(&caster, sums, spare);
+        for (int64_t r = 0; r < sums.rows; r++)
+            row_copy(block_row(sums, r), block_row(rounded, r), sums.cols);
+    }
+}
+
 static void matmul_task(const void *argument, int64_t task, int thread) {
     const MatmulJob *job = argument;
     const Matmul *m = job->matmul;
@@ -118,7 +134,10 @@ static void matmul_task(const void *argument, int64_t task, int thread) {
 
             const GemmA a = a_by_strips ? read_a(&m->a, a_scratch, row + r, height, k, depth)
                                         : (GemmA){slice.data + r, 1, slice.k_step};
-            gemm(strip, a, b, depth, k > 0, next_strip.count ? &next_strip : &next_slice);
+            if (m->accumulator)
+                gemm_narrow(strip, a, b, k, depth, job->K, m->accumulator, epilogue.spare);
+            else
+                gemm(strip, a, b, depth, k > 0, next_strip.count ? &next_strip : &next_slice);
             if (next_depth == 0) epilogue_apply(&epilogue, row + r, strip);
         }
     }

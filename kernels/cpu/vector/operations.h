@@ -5,6 +5,8 @@
 #include "kernels/cpu/vector/simd.h"
 
 #define cpu_quantize PER_ISA(cpu_quantize)
+#define cpu_quantize_operand PER_ISA(cpu_quantize_operand)
+#define cpu_narrow_adamw PER_ISA(cpu_narrow_adamw)
 #define cpu_matmul PER_ISA(cpu_matmul)
 #define cpu_column_sums PER_ISA(cpu_column_sums)
 #define cpu_embed_forward PER_ISA(cpu_embed_forward)
@@ -25,6 +27,8 @@
 #define cpu_adamw PER_ISA(cpu_adamw)
 
 void cpu_quantize(Backend *, const Tensor *out, const Tensor *in);
+void cpu_quantize_operand(Backend *, const Quantization *);
+void cpu_narrow_adamw(Backend *, const NarrowAdamW *);
 void cpu_matmul(Backend *, const Matmul *);
 void cpu_column_sums(Backend *, float *sums, Cast product, const Tensor *in);
 void cpu_embed_forward(Backend *, float *out, const float *token_table, const float *position_table,

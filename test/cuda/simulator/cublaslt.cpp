@@ -25,6 +25,7 @@ Format format_of(int32_t type) {
     case CUDA_R_16BF: return FORMAT_BF16;
     case CUDA_R_8F_E4M3: return FORMAT_E4M3;
     case CUDA_R_8F_E5M2: return FORMAT_E5M2;
+    case CUDA_R_4F_E2M1: return FORMAT_E2M1;
     default: simulator::fault("a data type that the stand-in for cuBLASLt lacks");
     }
 }
@@ -40,10 +41,38 @@ struct Layout {
           cols(read<int64_t>(cublasLtMatrixLayoutGetAttribute, l, CUBLASLT_MATRIX_LAYOUT_COLS)),
           ld(read<int64_t>(cublasLtMatrixLayoutGetAttribute, l, CUBLASLT_MATRIX_LAYOUT_LD)) {}
 
-    bool is_fp8() const { return format_bytes(format) == 1; }
+    bool is_fp8() const { return format_bits(format) <= 8; } // or fp4
+    float load(const void *data, int64_t at) const {
+        if (format != FORMAT_E2M1) return format_load(format, data, at);
+        return format_decode(format, ((const uint8_t *)data)[at / 2] >> at % 2 * 4 & 15);
+    }
     bool holds(const void *data, uint64_t alignment) const {
         return (uintptr_t)data % alignment == 0 &&
-               simulator::is_device_memory(data, ((cols - 1) * ld + rows) * format_bytes(format));
+               simulator::is_device_memory(data, ((cols - 1) * ld + rows) * format_bits(format) / 8);
+    }
+};
+
+// An operand's scales, for `lines` lines of k values.
+struct Scales {
+    const void *data;
+    int32_t mode;
+
+    float at(int64_t line, int64_t j, int64_t lines, int64_t k) const {
+        const auto *floats = (const float *)data;
+        if (mode == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F) return 1;
+        if (mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F) return floats[j / 128 * lines + line];
+        if (mode == CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F)
+            return floats[line / 128 * round_up(ceil_div(k, 128), 4) + j / 128];
+        const int size = mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0 ? 32 : 16;
+        const int64_t inner = j / size,
+                      corner = (inner / 4 * 4 + line / 128 * round_up(ceil_div(k, size), 4)) * 128;
+        const uint8_t code =
+            ((const uint8_t *)data)[corner + line % 32 * 16 + line % 128 / 32 * 4 + inner % 4];
+        return size == 32 ? ldexpf(1, code - 127) : format_decode(FORMAT_E4M3, code & 0x7F);
+    }
+
+    float whole() const {
+        return data && mode == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F ? *(const float *)data : 1;
     }
 };
 
@@ -54,6 +83,7 @@ struct Problem {
     uint32_t epilogue;
     const void *bias;
     const float *a_scale, *b_scale;
+    int32_t a_mode, b_mode;
     int64_t m, n, k;
 
     Problem(cublasLtMatmulDesc_t op, cublasLtMatrixLayout_t A, cublasLtMatrixLayout_t B,
@@ -69,6 +99,8 @@ struct Problem {
         bias = read<const void *>(get, op, CUBLASLT_MATMUL_DESC_BIAS_POINTER);
         a_scale = (const float *)read<const void *>(get, op, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER);
         b_scale = (const float *)read<const void *>(get, op, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER);
+        a_mode = read<int32_t>(get, op, CUBLASLT_MATMUL_DESC_A_SCALE_MODE);
+        b_mode = read<int32_t>(get, op, CUBLASLT_MATMUL_DESC_B_SCALE_MODE);
         m = d.rows, n = d.cols, k = a_transposed ? a.rows : a.cols;
     }
 
@@ -82,10 +114,24 @@ struct Problem {
                (epilogue == CUBLASLT_EPILOGUE_BIAS) == (bias != nullptr);
     }
 
+    bool scales_supported() const {
+        const auto either = [&](int32_t mode) { return a_mode == mode || b_mode == mode; };
+        const int64_t sm = simulator::setting("SIMULATED_SM", 90);
+        if ((a.format == FORMAT_E2M1) != (a_mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3)) return false;
+        if (either(CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F)) return a_mode == b_mode;
+        if (!a_scale || !b_scale) return false;
+        if (either(CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F))
+            return sm == 90 && (m | n) % 4 == 0 &&
+                   (a_mode == b_mode || either(CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F));
+        return sm >= 100 && a_mode == b_mode && a_mode != CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+    }
+
     bool fp8_supported() const {
         const int64_t out_bytes = format_bytes(d.format);
         return simulator::setting("SIMULATED_SM", 90) >= 89 && b.is_fp8() && a_transposed && !b_transposed &&
-               (a.format == FORMAT_E4M3 || b.format == FORMAT_E4M3) && compute == CUBLAS_COMPUTE_32F &&
+               (a.format != FORMAT_E5M2 || b.format != FORMAT_E5M2) &&
+               format_bits(a.format) == format_bits(b.format) && scales_supported() &&
+               compute == CUBLAS_COMPUTE_32F &&
                (k | a.ld | b.ld | m * out_bytes | c.ld * out_bytes | d.ld * out_bytes) % 16 == 0 &&
                ((uintptr_t)a_scale | (uintptr_t)b_scale | (uintptr_t)bias) % 16 == 0;
     }
@@ -101,12 +147,14 @@ struct Problem {
     }
 
     // As [outer, k]. Any compute type but the pedantic one is taken to allow tf32.
-    std::vector<float> values(const Layout &l, const void *data, bool k_along_column, int64_t outer) const {
+    std::vector<float> values(const Layout &l, const void *data, bool k_along_column, int64_t outer,
+                              Scales scales) const {
         const bool tf32 = l.format == FORMAT_FP32 && compute != CUBLAS_COMPUTE_32F_PEDANTIC;
         std::vector<float> all(outer * k);
         for (int64_t i = 0; i < outer; i++) {
             for (int64_t j = 0; j < k; j++) {
-                const float value = format_load(l.format, data, k_along_column ? i * l.ld + j : j * l.ld + i);
+                const float value =
+                    l.load(data, k_along_column ? i * l.ld + j : j * l.ld + i) * scales.at(i, j, outer, k);
                 all[i * k + j] = tf32 ? format_round(FORMAT_TF32, value, false) : value;
             }
         }
@@ -115,12 +163,14 @@ struct Problem {
 
     void multiply(float alpha, const void *A, const void *B, float beta, const void *C, void *D,
                   int64_t depth) const {
-        const std::vector<float> left = values(a, A, a_transposed, m), right = values(b, B, !b_transposed, n);
+        const Scales of_a = {a_scale, a_mode}, of_b = {b_scale, b_mode};
+        const std::vector<float> left = values(a, A, a_transposed, m, of_a),
+                                 right = values(b, B, !b_transposed, n, of_b);
         for (int64_t col = 0; col < n; col++) {
             for (int64_t row = 0; row < m; row++) {
                 double sum = 0;
                 for (int64_t j = 0; j < depth; j++) sum += (double)left[row * k + j] * right[col * k + j];
-                float value = (float)(sum * alpha * (a_scale ? *a_scale : 1) * (b_scale ? *b_scale : 1));
+                float value = (float)(sum * alpha * of_a.whole() * of_b.whole());
                 if (bias) value += format_load(bias_format(), bias, row);
                 if (beta != 0) value += beta * format_load(c.format, C, col * c.ld + row);
                 if (d.format == FORMAT_FP32)

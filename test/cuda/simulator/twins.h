@@ -14,6 +14,7 @@
 #include "test/cuda/simulator/simulator.h"
 
 #define DEVICE static inline
+#define OUTLINED static inline
 #define MEMBER inline
 #define KERNEL(...) static void
 #define UNROLLED

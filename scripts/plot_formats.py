@@ -1,0 +1,61 @@
+#!/usr/bin/env python3
+"""Plots the gap between neighbouring values against the value, from `train_gpt formats enumerate`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from matplotlib import rcParams
+from matplotlib.figure import Figure
+
+from plot import FORMATS
+
+
+def gaps_of(program: str, name: str) -> tuple[list[float], list[float]]:
+    """The corners of a staircase. It starts at the smallest subnormal, since 0 has no place on the axis."""
+    done = subprocess.run([program, "formats", "enumerate", name, "--json"], capture_output=True, text=True)
+    if done.returncode != 0:
+        sys.exit(done.stderr.strip())
+    rows = json.loads(done.stdout)["gaps"]
+    values = [max(row["from"], row["gap"]) for row in rows] + [rows[-1]["to"]]
+    return values, [row["gap"] for row in [*rows, rows[-1]]]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("formats", nargs="*", default=["fp16", "bf16", "e4m3", "e5m2", "e2m1"])
+    parser.add_argument("--out", type=Path, required=True, help=f"ending in one of {', '.join(FORMATS)}")
+    parser.add_argument("--program", default=shutil.which("./train_gpt") or "train_gpt")
+    args = parser.parse_args()
+    if args.out.suffix.lower() not in FORMATS:
+        parser.error(f"--out must end in one of {', '.join(FORMATS)}")
+    if not shutil.which(args.program):
+        parser.error(f"cannot find {args.program}; give --program")
+
+    rcParams["svg.fonttype"] = "none"
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes = figure.subplots()
+    lines = {name: gaps_of(args.program, name) for name in args.formats}
+    for name, (values, gaps) in lines.items():
+        axes.plot(values, gaps, drawstyle="steps-post", marker="o", markevery=[0, -1], label=name)
+    axes.set_xscale("log", base=2)
+    axes.set_yscale("log", base=2)
+    # fp32's 277 binades would flatten any narrower format beside it.
+    narrow = [line for line in lines.values() if line[0][-1] < 1e38] or list(lines.values())
+    axes.set_xlim(min(values[0] for values, _ in narrow) / 4, max(values[-1] for values, _ in narrow) * 4)
+    axes.set_ylim(min(gaps[0] for _, gaps in narrow) / 256, max(gaps[-1] for _, gaps in narrow) * 4)
+    axes.set(xlabel="value", ylabel="gap to the next value")
+    axes.grid(alpha=0.25)
+    axes.legend(title="a dot ends a format's range")
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(args.out, dpi=110)
+    print(f"Plot: {args.out}")
+
+
+if __name__ == "__main__":
+    main()

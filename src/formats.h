@@ -1,0 +1,17 @@
+// The names of number formats.
+#pragma once
+
+#include "kernels/error.h"
+#include "kernels/numerics/format.h"
+
+extern const Format NAMED_FORMATS[];
+extern const int NAMED_FORMAT_COUNT;
+
+typedef struct {
+    char text[16];
+} FormatName;
+
+FormatName format_name(Format);
+
+// One of the names above, or eXmY, in any letter case.
+bool format_parse(Format *, const char *name, Error *);

@@ -1,0 +1,43 @@
+#include "src/operands.h"
+
+bool quantizer_is_plain_fp8(const Quantizer *q) {
+    return format_bytes(q->format) == 1 && quantizer_has_tensor_scale(q) && !q->block && !q->stochastic &&
+           !q->hadamard;
+}
+
+Format quantizer_container(const Quantizer *q) {
+    const int unit_bits = q->scaling == SCALING_TWO_LEVEL ? format_mantissa_bits(FORMAT_E4M3) + 1 : 0;
+    if (format_mantissa_bits(q->format) + unit_bits <= format_mantissa_bits(FORMAT_BF16)) return FORMAT_BF16;
+    return !q->block && (q->format == FORMAT_FP16 || q->format == FORMAT_TF32) ? q->format : FORMAT_FP32;
+}
+
+static void cast_along(const MatmulInput *input, SummedAxis axis, const Occasion *o, CastCounts *counts) {
+    Quantization op = {
+        .out = input->along[axis],
+        .in = input->source,
+        .how = input->how,
+        .axis = axis,
+        .key = random_key(input->key, 2 * o->salt + axis),
+        .counter = o->counter,
+    };
+    op.in.rows = op.out.rows = o->rows;
+    op.out.cast.counts = counts;
+    if (input->quantized && !quantizer_is_plain_fp8(&input->how))
+        o->backend->quantize_operand(o->backend, &op);
+    else
+        o->backend->quantize(o->backend, &op.out, &op.in);
+}
+
+void operands_make(const MatmulInput *input, const Occasion *o) {
+    if (input->along[0].data == input->source.data) return;
+    const bool two_casts = o->both_axes && input->along[0].data != input->along[1].data;
+    const bool counts = input->quantized ? o->counts_quantized : o->counts;
+    for (SummedAxis axis = SUM_OVER_COLS; axis <= (two_casts ? SUM_OVER_ROWS : SUM_OVER_COLS); axis++) {
+        const Tensor *out = &input->along[axis];
+        if (out->scale && o->amaxes_to && (o->histories_are_empty || input->how.scaling != SCALING_DELAYED)) {
+            cast_along(input, axis, o, exchange_begin_amax(o->amaxes_to));
+            exchange_finish_amax(o->amaxes_to, out->scale);
+        }
+        cast_along(input, axis, o, counts ? out->cast.counts : NULL);
+    }
+}

@@ -1,0 +1,37 @@
+// What a matmul reads of a tensor: the tensor itself, or the casts that the recipe makes of it.
+#pragma once
+
+#include "src/exchange.h"
+
+typedef struct {
+    Tensor source;
+    Tensor
+        along[2]; // by the axis that is summed. They differ where blocks or a Hadamard transform lie along it
+    bool quantized; // by `how`; otherwise `along` is the source, or a plain copy in another format
+    Quantizer how;
+    uint64_t key; // of its stochastic rounding
+} MatmulInput;
+
+static inline MatmulInput plain_input(Tensor source, Tensor copy) {
+    return (MatmulInput){.source = source, .along = {copy, copy}};
+}
+
+// One scale and the hardware's own rounding: the cast that `quantize` makes into real fp8.
+bool quantizer_is_plain_fp8(const Quantizer *);
+// The format that holds the result of any other quantizer exactly.
+Format quantizer_container(const Quantizer *);
+
+// The circumstances of one cast.
+typedef struct {
+    Backend *backend;
+    int64_t rows;
+    bool counts, counts_quantized;
+    bool both_axes;            // otherwise only the sum over columns will follow
+    uint64_t salt;             // tells apart the casts of one site within one step
+    const int64_t *counter;    // and this, those of different steps
+    const Exchange *amaxes_to; // if set, a scale that measures its tensor takes the largest amax of all ranks
+    bool histories_are_empty;  // so that delayed scales measure too
+} Occasion;
+
+// Brings `along` up to date with the source.
+void operands_make(const MatmulInput *, const Occasion *);

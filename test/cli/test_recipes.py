@@ -1,0 +1,181 @@
+"""Every built-in recipe, and recipes as files."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from program import ALL_RECIPES, ROOT, execute, resume, strict_json
+
+SAFE = "--adam-eps 1e-3 --eval-every 0 --threads 1"  # an epsilon that fp16 can hold
+
+
+@pytest.fixture
+def recipe_file(tmp_path):
+    def write(base="bf16", *rules, name="mine", **keys):
+        path = tmp_path / f"{name}.json"
+        path.write_text(json.dumps({"base": base, "rules": rules, **keys}))
+        return path
+
+    return write
+
+
+def test_the_list():
+    assert [row["name"] for row in strict_json(execute(["recipes", "--json"], None).stdout)] == ALL_RECIPES
+    assert [line.split()[0] for line in execute(["recipes"], None).stdout.splitlines()] == ALL_RECIPES
+
+
+@pytest.mark.parametrize("name", ALL_RECIPES)
+def test_it_learns_prints_as_a_file_and_resumes_bit_for_bit(train, tmp_path, name):
+    flags = f"{SAFE} --inject overflow@3 --grad-accum 2 --steps 12 --recipe"
+    whole = train(flags, name)
+    assert whole.column("skipped").count(True) == 1
+    assert whole.log[-1]["loss"] < whole.log[0]["loss"] - 0.3
+    path = tmp_path / "printed.json"
+    path.write_text(execute(["recipes", name, "--json"], None).stdout)
+    half = train(flags, path, "--steps", 5)
+    path.unlink()
+    assert resume(half, "--steps 12 --threads 3").outcome == whole.outcome
+
+
+def test_no_two_recipes_are_the_same(train):
+    flags = f"{SAFE} --steps 3 --recipe"
+    weights = {name: train(flags, name).weights for name in ALL_RECIPES}
+    assert weights.pop("fp16_static") == weights["fp16_scaler"]  # until the scale moves
+    assert len(set(weights.values())) == len(weights)
+    assert set(train("--recipe fp16_static --loss-scale 8 --inject overflow@2").column("loss_scale")) == {8}
+
+
+@pytest.mark.parametrize(
+    "name", ["bf16_pure", "bf16_sr", "bf16_kahan", "bf16_adam8", "fp8_current", "fp8_block", "nvfp4"]
+)
+def test_under_mpirun_with_shards(train, name):
+    flags = f"{SAFE} --recipe {name} --zero-stage 1 --steps"
+    whole = train(flags, 6, ranks=2)
+    assert resume(train(flags, 3, ranks=2), "--steps 6", ranks=2).outcome == whole.outcome
+    assert whole.column("loss") == pytest.approx(train(flags, 6).column("loss"), abs=0.02)
+
+
+def test_current_scales_are_those_of_all_ranks(train):
+    flags = f"{SAFE} --recipe fp8_current --steps 3"
+    assert train(flags, ranks=2).column("loss") == pytest.approx(train(flags).column("loss"), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "master", "moments"),
+    [("bf16", 4, 8), ("bf16_pure", 2, 4), ("bf16_sr", 2, 8), ("bf16_kahan", 4, 8), ("bf16_adam8", 4, 2.1)],
+)
+def test_the_memory_that_is_saved_is_really_saved(train, name, master, moments):
+    def bench(recipe):
+        flags = (
+            f"bench --recipes {recipe} --seconds 0 --matmul-size 16 --layers 1 --batch 1 --context 1 --json"
+        )
+        report = strict_json(execute(flags.split(), None).stdout)
+        return report["recipes"][0]["memory_bytes"] / report["parameters"], report["recipes"][0][
+            "bytes_per_parameter"
+        ]
+
+    assert (
+        f"master weights {master:.1f}, moments {moments:.1f}," in train(f"--steps 1 --recipe {name}").stderr
+    )
+    (allocated, claimed), (baseline, baseline_claimed) = bench(name), bench("bf16")
+    assert baseline - allocated == pytest.approx(baseline_claimed - claimed, abs=0.05)
+
+
+def test_a_file_can_keep_blocks_wide(train, recipe_file):
+    first, last = ({"sites": f"h.{layer}.*", "recipe": "bf16"} for layer in (0, -1))
+    assert train("--recipe", recipe_file("mxfp4", first, last)).outcome == train("--recipe bf16").outcome
+    runs = [train("--recipe", name) for name in ("bf16", "mxfp4", recipe_file("mxfp4", last))]
+    assert len({run.weights for run in runs}) == 3
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"sites": "*", "format": "e5m4"},
+        {"sites": "h.1.mlp.c_fc.output", "format": "e4m3"},
+        {"sites": "lm_head.weight", "format": "e3m2", "scaling": "delayed"},
+        {"sites": "*.grad_output", "format": "e5m2", "rounding": "stochastic"},
+        {"sites": "*.scores", "format": "fp16"},
+        {"sites": "*.accumulator", "format": "fp16"},
+        {"sites": "residual", "format": "bf16"},
+        {"sites": "grad_residual", "format": "bf16"},
+    ],
+)
+def test_each_kind_of_rule_changes_the_result_a_little(train, recipe_file, rule):
+    run, plain = train("--recipe", recipe_file("fp32", rule)), train("--recipe fp32")
+    assert run.column("loss") != plain.column("loss")
+    assert run.column("loss") == pytest.approx(plain.column("loss"), abs=0.05)
+    assert train("--config", run.out / "run.json").outcome == run.outcome
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flag"),
+    [("fp8", "--amax-history 2"), ("fp8", "--amax-margin 3"), ("mxfp8", "--scale-rounding floor")],
+)
+def test_a_recipe_s_setting_changes_it_resumes_and_is_refused_elsewhere(train, refused, recipe, flag):
+    flags = f"--recipe {recipe} --eval-every 0 --steps 9"
+    whole = train(f"{flags} {flag}")
+    assert whole.weights != train(flags).weights
+    assert resume(train(f"{flags} {flag} --steps 5"), "--steps 9").outcome == whole.outcome
+    assert "needs a recipe with" in refused(f"--recipe fp8_current {flag}")
+
+
+def test_a_jump_in_range_is_clipped_by_delayed_scales_only(train):
+    runs = [
+        train(f"--inject range@4 --recipe {name}") for name in ("fp8", "fp8_current", "fp8 --amax-margin 5")
+    ]
+    assert [run.log[3]["saturated_count"] > 1000 for run in runs] == [True, False, False]
+    assert runs[1].log[3]["loss"] == train("--recipe fp8_current").log[3]["loss"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"bass": "bf16"}, 'unknown key "bass"'),
+        ({"base": "bf17"}, "`train_gpt recipes` lists"),
+        ({"rules": {}}, "must be a list"),
+        ({"rules": [3]}, "rule 1: it must be a JSON object"),
+        ({"rules": [{"sites": "*"}]}, 'needs a "format"'),
+        ({"rules": [{"sites": "*", "format": "e1m1"}]}, "2 to 8 exponent bits"),
+        ({"rules": [{"sites": "h.2.*", "format": "fp16"}]}, '"h.2.*" matches no site'),
+        (
+            {"rules": [{"sites": "*.output", "format": "e4m3", "scaling": "current"}]},
+            "matches no input, weight",
+        ),
+        ({"rules": [{"sites": "*", "format": "e4m3", "scaling": "block", "block": 48}]}, "16, 32, 64 or 128"),
+        ({"rules": [{"sites": "*", "format": "e4m3", "square": True}]}, "need the scaling"),
+        ({"rules": [{"sites": "*.input", "format": "e4m3", "hadamard": True}]}, "both input and grad_output"),
+        ({"optimizer": {"rounding": "kahan"}}, 'needs "weights"'),
+        ({"loss_scaling": True}, "must be a string"),
+    ],
+)
+def test_a_bad_file_is_refused(refused, tmp_path, keys, cause):
+    (tmp_path / "bad.json").write_text(json.dumps(keys))
+    assert cause in refused("--recipe bad.json")
+
+
+def test_files_in_a_comparison_keep_their_own_names(train, recipe_file):
+    named = recipe_file("bf16", name="bf16")
+    odd = named.with_name("odd.json")
+    odd.write_text('{"name": "../a b", "base": "fp8"}')
+    run = train(f"--shrinks 1 --recipes bf16,{named},{odd}", command="compare")
+    rows = run.json("summary.json")["runs"]
+    assert [row["recipe"] for row in rows] == ["bf16", "bf16_file", "___a_b"]
+    assert rows[0]["final_loss"] == rows[1]["final_loss"]
+    assert (
+        "--recipe differs"
+        in execute(["--resume", rows[1]["dir"], "--steps", 7, "--recipe", odd], None, 2).stderr
+    )
+    execute(["--resume", rows[1]["dir"], "--steps", 7, "--recipe", named], None)
+
+
+@pytest.mark.parametrize(
+    "config", sorted((ROOT / "configs/experiments").glob("*.json")), ids=lambda path: path.stem
+)
+def test_each_experiment_runs(train, tmp_path, config):
+    shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    rows = train("--steps 2 --config", config, command="compare").json("summary.json")["runs"]
+    assert [row["steps"] for row in rows] == [2] * len(json.loads(config.read_text())["recipes"])
+    assert re.search(rf"\b{config.stem}\.json", (ROOT / "docs/experiments.md").read_text())
