@@ -21,7 +21,7 @@ typedef struct {
 
     int64_t layers, heads, width, context, vocab_size;
     bool qk_norm, attn_scale;
-    double embed_gain;
+    double embed_gain, qk_init_gain;
     Text init;
 
     int64_t steps, batch, grad_accum, warmup, decay_steps, seed;

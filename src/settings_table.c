@@ -51,6 +51,8 @@ const Setting SETTINGS[] = {
      .help = "divide attention scores by sqrt(head size)"},
     {NUMBER(embed_gain, "1", 0, HUGE_FLOAT), .traits = FIXED | ABOVE_MIN,
      .help = "multiply the sum of the embeddings"},
+    {NUMBER(qk_init_gain, "1", 0, HUGE_FLOAT), .traits = FIXED | ABOVE_MIN,
+     .commands = RUNS, .help = "multiply the first weights of queries and keys"},
     {TEXT(init, "PATH", "[random weights]"), .traits = OPTIONAL,
      .commands = RUNS, .help = "start from a .safetensors file or a run's folder"},
 

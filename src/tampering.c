@@ -1,4 +1,4 @@
-// The injected faults that change weights between two steps.
+// The faults on purpose that change weights, before the first step or between two.
 #include <stdlib.h>
 
 #include "src/injection.h"
@@ -16,17 +16,31 @@ bool trainer_tampers(const Trainer *t, int64_t step) {
     return hits(t, INJECT_SPIKE, step) || hits(t, INJECT_RANGE, step);
 }
 
-// The `count` parameters whose gradients start at `gradients`.
-static bool multiply(Trainer *t, const float *gradients, int64_t count, float factor, Error *error) {
-    const int64_t first = gradients - t->model.gradients;
+// Rows of `stride` parameters whose gradients start at `gradients`: the first `cols` of each.
+static bool multiply_columns(Trainer *t, const float *gradients, int64_t rows, int64_t cols, int64_t stride,
+                             float factor, Error *error) {
+    const int64_t first = gradients - t->model.gradients, count = rows * stride;
     float *weights = allocate((size_t)count, sizeof *weights);
     const bool read =
         trainer_wait(t, error) && parameter_array_read(&t->master, first, weights, count, error);
     ranks_share(weights, count * (int64_t)sizeof *weights, 0);
-    for (int64_t i = 0; i < count; i++) weights[i] *= factor;
+    for (int64_t i = 0; i < count; i++) weights[i] *= i % stride < cols ? factor : 1;
     parameter_array_write(&t->master, first, weights, count);
     free(weights);
     return read;
+}
+
+static bool multiply(Trainer *t, const float *gradients, int64_t count, float factor, Error *error) {
+    return multiply_columns(t, gradients, 1, count, count, factor, error);
+}
+
+bool trainer_apply_qk_gain(Trainer *t, Error *error) {
+    const Model *m = &t->model;
+    const int64_t D = m->config.width;
+    const float gain = (float)t->settings->qk_init_gain;
+    for (const Layer *l = m->layers; l < m->layers + m->config.layers && gain != 1; l++)
+        if (!multiply_columns(t, l->qkv.dweight, D, 2 * D, 3 * D, gain, error)) return false;
+    return true;
 }
 
 // A spike wrecks the last norm, as one very bad update might. A jump of the range moves a factor from each

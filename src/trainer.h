@@ -74,3 +74,5 @@ bool trainer_evaluate(Trainer *, double *loss, Error *);
 // tampering.c: what --inject does to the weights before that step, if anything.
 bool trainer_tampers(const Trainer *, int64_t step);
 bool trainer_tamper(Trainer *, int64_t step, Error *);
+// --qk-init-gain, on the master weights.
+bool trainer_apply_qk_gain(Trainer *, Error *);

@@ -156,7 +156,7 @@ bool trainer_initialize_weights(Trainer *t, Error *error) {
     const Experiment *e = t->experiment;
     if (!e->init.header) weights_randomize(&t->master, &e->config, (uint64_t)t->settings->seed);
     return ranks_agree(!e->init.header || weights_load(&t->master, &e->config, &e->init, "", error), error) &&
-           trainer_refresh_weights(t, error);
+           trainer_apply_qk_gain(t, error) && trainer_refresh_weights(t, error);
 }
 
 bool trainer_refresh_weights(Trainer *t, Error *error) {

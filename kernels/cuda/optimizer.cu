@@ -49,7 +49,7 @@ void gpu_gradient_stats(Backend *backend, GradientStats *stats, const float *gra
     LAUNCH(gpu, total_stats, {dim3(1)}, stats, partials, (int)grid.blocks.x);
 }
 
-KERNEL(BLOCK) decide(StepBlock block, StepRules rules) {
+KERNEL(BLOCK, 1) decide(StepBlock block, StepRules rules) {
     StepRecord record = {};
     for (int64_t i = threadIdx.x; i < block.site_count; i += BLOCK) {
         step_merge_site(&block.sites[i], i, block.peers);

@@ -98,6 +98,7 @@ def test_tiny_gradients_underflow_in_fp16_alone(train):
         "--qk-norm",
         "--no-attn-scale",
         "--embed-gain 2",
+        "--qk-init-gain 2",
         "--seed 1",
         "--data-order sequential",
         "--val-fraction 0.5",

@@ -49,7 +49,7 @@ def test_every_code_every_midpoint_and_random_values(name):
 
 @pytest.mark.parametrize("name", ["mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e3m2", "mxfp6_e2m3", "mxfp4_e2m1"])
 def test_mx_blocks(name):
-    """The standard's scale is the floor. The other rounding is gfloat's cast under a scale that is computed here."""
+    """The standard's scale is the floor. Rounded up, the scale is computed here and the cast is gfloat's."""
     info = getattr(gfloat.formats, f"format_info_{name}")
     generator = np.random.default_rng(1)
     blocks = (generator.standard_t(3, (200, 32)) * np.exp2(generator.integers(-40, 40, (200, 1)))).astype(
