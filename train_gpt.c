@@ -6,6 +6,7 @@
 #include "src/injection.h"
 #include "src/interrupts.h"
 #include "src/ranks.h"
+#include "src/trace.h"
 #include "src/version.h"
 
 static bool is_due(int64_t every, int64_t step, const Settings *s) {
@@ -19,13 +20,14 @@ static bool evaluates(const Trainer *t, int64_t step) {
 
 // A GPU stays busy if the next step is queued before this one's record is read. That is safe unless something
 // may need the weights as this step leaves them.
-static bool may_run_ahead(const Trainer *t, int64_t step) {
+static bool may_run_ahead(const Run *run, int64_t step) {
+    const Trainer *t = &run->trainer;
     const Settings *s = t->settings;
-    const bool may_stop = t->course.skips_in_a_row + 1 >= s->max_skips ||
+    const bool may_stop = s->stop_on_alarm || t->course.skips_in_a_row + 1 >= s->max_skips ||
                           (s->rewind_on_spike && t->course.rewinds >= s->max_rewinds);
     return t->backend->asynchronous && step < s->steps && !may_stop && !evaluates(t, step) &&
            !is_due(s->checkpoint_every, step, s) && !trainer_tampers(t, step + 1) &&
-           !trainer_asks_for_amaxes(t);
+           !trace_is_due(s, step + 1) && !watch_inspects(&run->watch, step) && !trainer_asks_for_amaxes(t);
 }
 
 // Waits for a step that has been launched, and evaluates the result if that is due.
@@ -53,24 +55,39 @@ static bool stop_for_skips(const Trainer *t, const StepReport *last, Error *erro
                 last->step, t->course.skips_in_a_row, cause);
 }
 
+// A resumed run knows of the alarm, and goes past it.
+static bool stop_for_alarm(Run *run, const Alarm *alarm, Error *error) {
+    if (run->trainer.settings->checkpoint_every > 0 && !run_checkpoint(run, error)) return false;
+    return FAIL(error, STATUS_SAFEGUARD,
+                "stopped at step %" PRId64 " by the alarm %s in %s (--stop-on-alarm)", alarm->step,
+                alarm_kind_name(alarm->kind), alarm->tensor);
+}
+
 // Every rank runs it, and takes the same turns: each depends only on figures that all ranks share.
 static bool training_loop(Run *run, Error *error) {
     Trainer *t = &run->trainer;
     const Settings *s = t->settings;
     bool interrupted = false;
-    double started =
-        seconds_now(); // a step's time includes logging the one before, but no evaluation or save
+    // A step's time includes logging and watching the one before, but no evaluation, trace or save.
+    double started = seconds_now();
     for (int64_t launched = t->course.step; t->course.step < s->steps;) {
         const int64_t step = t->course.step + 1;
         if (trainer_tampers(t, step) && !trainer_tamper(t, step, error)) return false;
+        if (trace_is_due(s, step)) {
+            if (!trace_step(t, &run->journal, step, error)) return false;
+            started = seconds_now();
+        }
         // Forward and backward in the recipe's formats; count the gradients; skip, or apply AdamW.
         if (launched < step) trainer_launch(t, ++launched);
-        if (!interrupted && may_run_ahead(t, step)) trainer_launch(t, ++launched);
+        if (!interrupted && may_run_ahead(run, step)) trainer_launch(t, ++launched);
         StepReport report;
         if (!finish_step(&report, t, step, started, error)) return false;
         started = seconds_now();
+        const int known_alarms = run->watch.alarms.count;
         if (!run_report(run, &report, error)) return false;
 
+        if (s->stop_on_alarm && run->watch.alarms.count > known_alarms)
+            return stop_for_alarm(run, &run->watch.alarms.items[known_alarms], error);
         if (s->rewind_on_spike && course_is_lost(&t->course, report.loss)) {
             if (!run_rewind(run, report.loss, error)) return false;
             launched = t->course.step;
@@ -98,6 +115,7 @@ static const struct {
     bool (*run)(Settings *, TrainingLoop, Error *);
 } COMMANDS[] = {{"train", COMMAND_TRAIN, command_train},
                 {"compare", COMMAND_COMPARE, command_compare},
+                {"audit", COMMAND_AUDIT, command_audit},
                 {"bench", COMMAND_BENCH, command_bench}};
 
 static bool dispatch(char **arguments, Error *error) {
@@ -118,10 +136,10 @@ static bool dispatch(char **arguments, Error *error) {
         return ranks_agree(settings_parse(&settings, COMMANDS[i].command, arguments, error), error) &&
                COMMANDS[i].run(&settings, training_loop, error);
     }
-    return BAD_INPUT(
-        error,
-        "unknown command '%s'; the commands are train, compare, bench, recipes and formats, see --help",
-        name);
+    return BAD_INPUT(error,
+                     "unknown command '%s'; the commands are train, compare, audit, bench, recipes and "
+                     "formats, see --help",
+                     name);
 }
 
 int main(int argc, char **argv) {

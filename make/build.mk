@@ -44,7 +44,7 @@ VECTOR_SOURCES := $(wildcard kernels/cpu/vector/*.c)
 vector_objects = $(VECTOR_SOURCES:kernels/cpu/vector/%.c=$(BUILD)/$(1)/%.o)
 CPU_OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(wildcard kernels/cpu/*.c)) \
                $(foreach isa,$(ISAS),$(call vector_objects,$(isa)))
-HOST_OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(wildcard src/*.c src/commands/*.c))
+HOST_OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(wildcard src/*.c src/*/*.c))
 
 COMPILE = $(CC) $(PROJECT_CFLAGS) $(CPPFLAGS) $(CFLAGS) -MMD -MP -c
 LINK = $(CC) $(CFLAGS) $(PROJECT_LDFLAGS) $(LDFLAGS)

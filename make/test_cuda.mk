@@ -31,7 +31,7 @@ $(GPU_TESTS): $(BUILD)/gpu/%: $(BUILD)/test/kernels/%.o $(BUILD)/test/kernels/ri
 
 run-simulated-tests: $(SIMULATED_TESTS:=.run) $(BUILD)/simulated/train_gpt
 	@GPUS=2 SIMULATED_GPUS=2 TRAIN_GPT=$(BUILD)/simulated/train_gpt $(PYTHON) -m pytest -q $(PYTEST_PARALLEL) \
-	    test/cuda/test_device.py test/cuda/test_simulated.py test/cuda/test_nccl.py $(PYTEST_FLAGS)
+	    test/cuda/test_device.py test/cuda/test_diagnosis.py test/cuda/test_simulated.py test/cuda/test_nccl.py $(PYTEST_FLAGS)
 
 test-cuda: ## the CUDA back end without a GPU: nvcc's build, and the simulator under the sanitizers
 	@scripts/setup.sh build plot test simulator

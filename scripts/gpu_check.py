@@ -76,7 +76,12 @@ def stages(data: str, scratch: Path) -> list[Stage]:
         Stage("the GPU", ["nvidia-smi"], 15),
         Stage("build", ["make", "-k", "CUDA=1", f"BUILD={BUILD}", "gpu-test-programs"], 150),
         *(Stage(f"operations: {name}", [f"{BUILD}/gpu/test_{name}"], 40) for name in OPERATIONS),
-        Stage("runs beside the CPU's", [*pytest, "test/cuda/test_device.py"], 90, no_pytest),
+        Stage(
+            "runs beside the CPU's",
+            [*pytest, "test/cuda/test_device.py", "test/cuda/test_diagnosis.py"],
+            90,
+            no_pytest,
+        ),
         Stage("NCCL on every GPU", [*pytest, "test/cuda/test_nccl.py"], 60, no_pytest or lacking("mpirun")),
         Stage("the comparison", compare, 60),
         Stage("its conclusions", [sys.executable, "test/check_comparison.py", comparison], 10),

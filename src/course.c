@@ -9,11 +9,15 @@ enum { NON_FINITE_TRIES = 3 };
 
 Course course_begin(void) { return (Course){.usual_loss = NAN}; }
 
+bool loss_is_spike(const Settings *s, double loss, double usual_loss) {
+    return loss > s->spike_factor * usual_loss + SPIKE_MARGIN;
+}
+
 void course_advance(Course *c, const Settings *s, double loss, bool skipped) {
     c->step++;
     c->updates += !skipped;
     c->skips_in_a_row = skipped ? c->skips_in_a_row + 1 : 0;
-    const bool spike = s->rewind_on_spike && loss > s->spike_factor * c->usual_loss + SPIKE_MARGIN;
+    const bool spike = s->rewind_on_spike && loss_is_spike(s, loss, c->usual_loss);
     c->bad_losses = spike || !isfinite(loss) ? c->bad_losses + 1 : 0;
     if (c->bad_losses == 0)
         c->usual_loss =

@@ -13,6 +13,7 @@ typedef struct {
 } Course;
 
 Course course_begin(void);
+bool loss_is_spike(const Settings *, double loss, double usual_loss);
 void course_advance(Course *, const Settings *, double loss, bool skipped);
 
 // A spike calls for a rewind at once. A loss that is not finite changes no weight, so it gets a few tries.

@@ -20,6 +20,7 @@ FormatName format_name(Format f) {
 // The number after `letter`, or -1.
 static long take_field(const char **text, int letter) {
     if (tolower((unsigned char)**text) != letter || !isdigit((unsigned char)(*text)[1])) return -1;
+    if ((*text)[1] == '0' && isdigit((unsigned char)(*text)[2])) return -1; // e4m03 would not be OCP's e4m3
     char *end;
     const long number = strtol(*text + 1, &end, 10);
     *text = end;

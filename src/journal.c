@@ -7,8 +7,20 @@
 
 static Path file_of(const Journal *j, const char *name) { return path_join(j->summary->dir.text, name); }
 
+typedef void (*LineReader)(RunSummary *, const cJSON *line);
+
+static void read_step(RunSummary *summary, const cJSON *line) {
+    const StepReport report = step_report_from_json(line);
+    if (report.step > 0) summary_add(summary, &report);
+}
+
+static void read_event(RunSummary *summary, const cJSON *line) {
+    Alarm alarm;
+    if (alarm_from_json(&alarm, line)) alarms_add(&summary->alarms, &alarm);
+}
+
 // Reads up to the first line that is torn, or is of a step after `last`, and returns the bytes before it.
-static off_t read_lines(FILE *stream, int64_t last, RunSummary *summary) {
+static off_t read_lines(FILE *stream, int64_t last, LineReader read, RunSummary *summary) {
     char *line = NULL;
     size_t room = 0;
     off_t kept = 0;
@@ -16,10 +28,10 @@ static off_t read_lines(FILE *stream, int64_t last, RunSummary *summary) {
     for (ssize_t length; (length = getline(&line, &room, stream)) > 0 && line[length - 1] == '\n';
          kept += length) {
         cJSON *json = cJSON_Parse(line);
-        const StepReport report = step_report_from_json(json);
+        const bool wanted = json_count(json_member(json, "step")) <= last;
+        if (wanted && read) read(summary, json);
         cJSON_Delete(json);
-        if (report.step > last) break;
-        if (summary && report.step > 0) summary_add(summary, &report);
+        if (!wanted) break;
     }
     free(line);
     return kept;
@@ -40,6 +52,13 @@ static bool cut(FILE *stream, off_t length) {
     return fseeko(stream, length, SEEK_SET) == 0 && ftruncate(fileno(stream), length) == 0;
 }
 
+static bool open_trace(Journal *j, int64_t step, Error *error) {
+    const Path path = file_of(j, TRACE_FILE);
+    j->trace = fopen(path.text, "a+");
+    return (j->trace && cut(j->trace, read_lines(j->trace, step, NULL, NULL))) ||
+           write_failed(path.text, error);
+}
+
 bool journal_open(Journal *j, int64_t step, bool keep_undone, Error *error) {
     if (!ranks_leads()) return true;
     journal_close(j);
@@ -47,11 +66,12 @@ bool journal_open(Journal *j, int64_t step, bool keep_undone, Error *error) {
     j->log = fopen(log.text, "a+");
     if (!j->log) return write_failed(log.text, error);
     summary_clear(j->summary);
-    const off_t kept = step > 0 ? read_lines(j->log, step, j->summary) : 0;
+    const off_t kept = step > 0 ? read_lines(j->log, step, read_step, j->summary) : 0;
     if (keep_undone && !move_tail(j, kept, error)) return false;
     if (!cut(j->log, kept)) return write_failed(log.text, error);
+    if (path_exists(file_of(j, TRACE_FILE).text) && !open_trace(j, step, error)) return false;
     j->events = fopen(events.text, "a+");
-    return (j->events && cut(j->events, read_lines(j->events, INT64_MAX, NULL))) ||
+    return (j->events && cut(j->events, read_lines(j->events, INT64_MAX, read_event, j->summary))) ||
            write_failed(events.text, error);
 }
 
@@ -59,7 +79,8 @@ bool journal_open(Journal *j, int64_t step, bool keep_undone, Error *error) {
 void journal_close(Journal *j) {
     if (j->log) fclose(j->log);
     if (j->events) fclose(j->events);
-    j->log = j->events = NULL;
+    if (j->trace) fclose(j->trace);
+    j->log = j->events = j->trace = NULL;
 }
 
 bool journal_step(Journal *j, const StepReport *report, Error *error) {
@@ -84,13 +105,32 @@ bool journal_event(Journal *j, Error *error, int64_t step, const char *kind, con
     return json_write_line(j->events, event) || write_failed(file_of(j, EVENTS_FILE).text, error);
 }
 
+bool journal_alarm(Journal *j, const Alarm *alarm, Error *error) {
+    if (!ranks_leads()) return true;
+    alarms_add(&j->summary->alarms, alarm);
+    return json_write_line(j->events, alarm_to_json(alarm)) ||
+           write_failed(file_of(j, EVENTS_FILE).text, error);
+}
+
+bool journal_trace(Journal *j, cJSON *line, Error *error) {
+    if (ranks_leads() && (j->trace || open_trace(j, 0, error)))
+        return json_write_line(j->trace, line) || write_failed(file_of(j, TRACE_FILE).text, error);
+    cJSON_Delete(line);
+    return !ranks_leads();
+}
+
 bool journal_sync(Journal *j, Error *error) {
     return !ranks_leads() || fsync(fileno(j->log)) == 0 || write_failed(file_of(j, LOG_FILE).text, error);
 }
 
+static void read_file(RunSummary *summary, const char *name, LineReader read) {
+    FILE *stream = fopen(path_join(summary->dir.text, name).text, "r");
+    if (!stream) return;
+    read_lines(stream, INT64_MAX, read, summary);
+    fclose(stream);
+}
+
 void journal_read_summary(RunSummary *summary) {
-    FILE *log = fopen(path_join(summary->dir.text, LOG_FILE).text, "r");
-    if (!log) return;
-    read_lines(log, INT64_MAX, summary);
-    fclose(log);
+    read_file(summary, LOG_FILE, read_step);
+    read_file(summary, EVENTS_FILE, read_event);
 }

@@ -5,7 +5,11 @@ static const Tensor NONE = {0};
 
 // A cast or a tensor as this pass uses it.
 static Cast pass_cast(const Pass *pass, Cast cast) {
-    if (!pass->counting) cast.counts = NULL;
+    const bool hides_infinity =
+        format_specials(cast.format) == SPECIALS_NONE; // only its counts can skip the step
+    if (!pass->counting && !(pass->training && hides_infinity)) cast.counts = NULL;
+    if (pass->counting_wide && cast.counts && cast.format == FORMAT_FP32)
+        cast.format = format_in_fp32(FORMAT_FP32);
     return cast;
 }
 
@@ -19,9 +23,13 @@ static Tensor residual(const Pass *pass, float *data) {
     return fp32_tensor(data, pass->rows, pass->model->config.width);
 }
 
+static bool rounds_or_counts(const Pass *pass, Cast cast) {
+    return pass_cast(pass, cast).format != FORMAT_FP32;
+}
+
 // Rounds a part of the residual stream where it lies, if the recipe has that narrow.
 static void round_residual(const Pass *pass, float *data, Cast cast) {
-    if (cast.format == FORMAT_FP32) return;
+    if (!rounds_or_counts(pass, cast)) return;
     Tensor t = residual(pass, data);
     t.cast = pass_cast(pass, (Cast){format_in_fp32(cast.format), cast.counts});
     pass->backend->quantize(pass->backend, &t, &t);
@@ -64,6 +72,11 @@ void model_cast_weights(const Pass *pass, bool copies_are_fresh) {
         occasion.amaxes_to = NULL;
         operands_make(c, &occasion);
     }
+    for (int64_t i = 0; pass->counting_wide && i < pass->model->state.site_count; i++) {
+        Tensor t = pass->model->sites[i].parameter;
+        t.cast = pass_cast(pass, t.cast);
+        if (t.data) pass->backend->quantize(pass->backend, &t, &t);
+    }
 }
 
 // out = epilogue(input . weight + bias, aux), and then `norm` unless it is NULL
@@ -75,7 +88,7 @@ static void linear_forward(const Pass *pass, const Linear *l, Epilogue epilogue,
         .aux = pass_tensor(pass, aux),
         .a = activation_operand(pass, &l->input, SUM_OVER_COLS),
         .b = weight_operand(l, true),
-        .bias = l->bias.along[0],
+        .bias = l->bias,
         .accumulator = l->accumulator,
         .product = pass_cast(pass, l->output.cast),
         .epilogue = epilogue,
@@ -126,11 +139,11 @@ static LayerNorm layernorm_of(const Pass *pass, const Norm *norm, const Linear *
 static void end_branch(const Pass *pass, const Linear *last, const Norm *start, const Norm *next,
                        const Linear *fed) {
     const LayerNorm norm = layernorm_of(pass, next, fed);
-    const bool fused = pass->model->residual.format == FORMAT_FP32;
+    const bool fused = !rounds_or_counts(pass, next->residual);
     linear_forward(pass, last, EPILOGUE_ADD, residual(pass, next->input), residual(pass, start->input),
                    fused ? &norm : NULL);
     if (fused) return;
-    round_residual(pass, next->input, pass->model->residual);
+    round_residual(pass, next->input, next->residual);
     pass->backend->layernorm_forward(pass->backend, &norm);
 }
 
@@ -151,7 +164,8 @@ static void norm_and_linear_backward(const Pass *pass, const Norm *norm, const L
         .dout = pass_tensor(pass, fed->grad_input),
     };
     pass->backend->layernorm_backward(pass->backend, &gradients, &op);
-    round_residual(pass, m->dresidual, m->grad_residual);
+    round_residual(pass, m->dresidual, norm->grad_residual);
+    if (earlier && !narrows) round_residual(pass, m->dresidual, earlier->grad_output.source.cast);
 }
 
 static Attention attention_of(const Pass *pass, const Layer *layer) {
@@ -210,7 +224,7 @@ void model_forward(const Pass *pass) {
     const Layer *layer = m->layers, *last = layer + m->config.layers - 1;
     const LayerNorm first_norm = layernorm_of(pass, &layer->ln_1, &layer->qkv);
     backend->embed_forward(backend, layer->ln_1.input, m->wte, m->wpe, &embedding);
-    round_residual(pass, layer->ln_1.input, m->residual);
+    round_residual(pass, layer->ln_1.input, layer->ln_1.residual);
     backend->layernorm_forward(backend, &first_norm);
     for (; layer < last; layer++) layer_forward(pass, layer, &layer[1].ln_1, &layer[1].qkv);
     layer_forward(pass, last, &m->ln_f, &m->head);

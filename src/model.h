@@ -5,12 +5,14 @@
 #include "src/operands.h"
 #include "src/parameters.h"
 #include "src/recipe.h"
+#include "src/site.h"
 
 typedef struct {
-    MatmulInput input;        // [R, in]
-    MatmulInput weight, bias; // the source is in the model's `weights`
-    bool out_major;           // the weight is [out, in], not [in, out]
-    Tensor output;            // [R, out]; without data where it goes straight into the residual stream
+    MatmulInput input; // [R, in]
+    Tensor bias;
+    MatmulInput weight; // the source is in the model's `weights`
+    bool out_major;     // the weight is [out, in], not [in, out]
+    Tensor output;      // [R, out]; without data where it goes straight into the residual stream
     MatmulInput grad_output;
     Tensor grad_input; // without data where it goes straight through GELU
     Cast grad_weight, grad_bias;
@@ -19,7 +21,8 @@ typedef struct {
 } Linear;
 
 typedef struct {
-    float *input; // [R, D]: the residual stream, as it reaches this norm
+    float *input;                 // [R, D]: the residual stream, as it reaches this norm
+    Cast residual, grad_residual; // of that and its gradient, which are stored in fp32 even so
     float *mean, *rstd;
     const float *weight, *bias;
     float *dweight, *dbias;
@@ -73,11 +76,11 @@ typedef struct {
     Layer *layers;
     Norm ln_f;
     Linear head;
-    float *dresidual;             // [R, D]
-    Cast residual, grad_residual; // the stream is stored in fp32 whatever it is rounded to
-    int64_t emulated_operands;    // of the linear layers
+    float *dresidual;          // [R, D]
+    int64_t emulated_operands; // of the linear layers
 
     StepBlock state;
+    Site *sites; // as many as the state has
     int64_t scale_count;
     char (*scaled_sites)[64]; // the name of each scale that has a history, or ""
     NarrowCopy *copies;       // of the parameters that are rounded without a scale
@@ -93,6 +96,7 @@ typedef struct {
     int64_t rows;
     bool training;             // otherwise the pass leaves no gradient and no count
     bool counting;             // otherwise only the scaled casts count, which need it for their scales
+    bool counting_wide;        // the sites that are fp32 count too, in a format that changes no value
     float gradient_factor;     // on the gradient of each token's loss, besides the loss scale
     double *loss_sum;          // the tokens' losses are added to it
     Exchange *gradients_to;    // if set, it is told of each layer whose gradients are complete

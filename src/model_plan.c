@@ -6,7 +6,7 @@
 
 void model_create(Model *model, const ModelConfig *config, const Recipe *recipe,
                   const ModelOptions *options) {
-    const size_t parameters = 12 * ((size_t)config->layers + 1); // at most; and twice as many scales
+    const size_t parameters = (size_t)parameter_tensors(config); // at most twice as many casts and scales
     *model = (Model){
         .config = *config,
         .recipe = recipe,
@@ -15,7 +15,7 @@ void model_create(Model *model, const ModelConfig *config, const Recipe *recipe,
         .parameter_count = parameter_total(config),
         .weights = tensor_of(NULL, 1, options->padded_count, (Cast){options->weights_format, NULL}),
         .layers = allocate((size_t)config->layers, sizeof(Layer)),
-        .casts = allocate(parameters, sizeof *model->casts),
+        .casts = allocate(2 * parameters, sizeof *model->casts),
         .scaled_sites = allocate(2 * parameters, sizeof *model->scaled_sites),
     };
 }
@@ -23,6 +23,7 @@ void model_create(Model *model, const ModelConfig *config, const Recipe *recipe,
 void model_destroy(Model *model) {
     free(model->layers);
     free(model->casts);
+    free(model->sites);
     free(model->scaled_sites);
 }
 
@@ -38,12 +39,12 @@ Extents model_extents(const Model *model) {
 
 static Tensor plan_activation(Planner *p, const char *prefix, const char *role, int64_t cols,
                               SharedKind kind) {
-    return plan_tensor(p, plan_cast(p, prefix, role), p->model->max_rows, cols, kind);
+    return plan_tensor(p, plan_cast(p, prefix, role, (double)cols, 0), p->model->max_rows, cols, kind);
 }
 
 // Values that are rounded on their way into something else, and never stored.
 static Tensor plan_unstored(Planner *p, const char *prefix, const char *role, int64_t cols) {
-    return tensor_of(NULL, p->model->max_rows, cols, plan_cast(p, prefix, role));
+    return tensor_of(NULL, p->model->max_rows, cols, plan_cast(p, prefix, role, (double)cols, 0));
 }
 
 // The next row of the parameter table. The plan takes them in the table's order.
@@ -55,29 +56,52 @@ static Tensor next_parameter(Planner *p, float **gradient) {
     return tensor_of(placing(p) ? tensor_at(all, 0, row->offset) : NULL, row->rows, row->cols, all->cast);
 }
 
-static MatmulInput add_cast(Planner *p, MatmulInput cast) {
-    const Tensor *t = &cast.along[0];
-    const bool twice = cast.how.block || (quantizer_is_plain_fp8(&cast.how) && p->backend->transposes_fp8);
-    p->model->cast_bytes += (1 + twice) * t->rows * t->cols * format_bytes(t->cast.format);
+static MatmulInput add_cast(Planner *p, MatmulInput cast, int64_t bytes_each) {
+    p->model->cast_bytes += bytes_each * parameter_size(&p->parameter);
     return p->model->casts[p->model->cast_count++] = cast;
 }
 
-// A parameter is rounded once, from the model's weights, whichever kind of cast it gets.
-static MatmulInput plan_cast_parameter(Planner *p, const char *role, float **gradient) {
-    const Tensor source = next_parameter(p, gradient);
+// The parameter in its stored format: the master itself, or a copy.
+static Tensor plan_stored_parameter(Planner *p, Tensor source, const char *role) {
     const char *prefix = p->parameter.prefix;
-    const SiteFormats formats = formats_at(p, prefix, role);
-    if (formats.quantized) return add_cast(p, plan_operands(p, source, prefix, role, PRIVATE, PRIVATE));
-    if (formats.stored == source.cast.format) return plain_input(source, source);
-    const Tensor copy = plan_tensor(p, plan_cast(p, prefix, role), source.rows, source.cols, PRIVATE);
+    const Format format = formats_at(p, prefix, role).stored;
+    if (format == source.cast.format) {
+        plan_uncast_parameter(p, source, role);
+        return source;
+    }
+    const int64_t size = parameter_size(&p->parameter);
+    const Tensor copy =
+        plan_tensor(p, plan_cast(p, prefix, role, 0, size), source.rows, source.cols, PRIVATE);
     if (is_narrow_copy(&source, &copy)) {
-        const NarrowCopy entry = {p->parameter.offset, parameter_size(&p->parameter), copy.data,
-                                  formats.stored};
+        const NarrowCopy entry = {p->parameter.offset, size, copy.data, format};
         if (placing(p))
             p->backend->upload(p->backend, &p->model->copies[p->copy_count], &entry, sizeof entry);
         p->copy_count++;
     }
-    return add_cast(p, plain_input(source, copy));
+    return add_cast(p, plain_input(source, copy), format_bytes(format)).along[0];
+}
+
+// A weight is rounded once, from the master, whichever kind of cast a matmul reads.
+static MatmulInput plan_weight(Planner *p, float **gradient, bool out_major) {
+    const Tensor source = next_parameter(p, gradient);
+    const char *prefix = p->parameter.prefix;
+    const MatmulKind matmuls[] = {out_major ? MATMUL_FORWARD : MATMUL_GRAD_INPUT,
+                                  out_major ? MATMUL_GRAD_INPUT : MATMUL_FORWARD};
+    const unsigned quantized = formats_at(p, prefix, "weight").quantized;
+    Tensor stored = source;
+    if (quantized == (MATMUL_FORWARD | MATMUL_GRAD_INPUT))
+        plan_uncast_parameter(p, source, "weight");
+    else
+        stored = plan_stored_parameter(p, source, "weight");
+    if (!quantized) return plain_input(source, stored);
+
+    const int64_t before = p->arena->used;
+    MatmulInput weight = plan_operands(p, source, prefix, "weight", matmuls, PRIVATE, PRIVATE);
+    p->model->cast_bytes += p->arena->used - before;
+    add_cast(p, weight, 0);
+    for (int axis = 0; axis < 2; axis++)
+        if (!(quantized & matmuls[axis])) weight.along[axis] = stored;
+    return weight;
 }
 
 // The embeddings and the norms read fp32.
@@ -85,7 +109,7 @@ static const float *plan_wide_parameter(Planner *p, float **gradient) {
     const Tensor source = next_parameter(p, gradient);
     if (source.cast.format == FORMAT_FP32) return source.data;
     const Tensor wide = plan_tensor(p, (Cast){FORMAT_FP32, NULL}, source.rows, source.cols, PRIVATE);
-    return add_cast(p, plain_input(source, wide)).along[0].data;
+    return add_cast(p, plain_input(source, wide), sizeof(float)).along[0].data;
 }
 
 static Norm plan_norm(Planner *p) {
@@ -93,6 +117,9 @@ static Norm plan_norm(Planner *p) {
     Norm norm;
     norm.weight = plan_wide_parameter(p, &norm.dweight);
     norm.bias = plan_wide_parameter(p, &norm.dbias);
+    norm.residual = plan_cast(p, p->parameter.prefix, "residual", (double)p->model->config.width, 0);
+    norm.grad_residual =
+        plan_cast(p, p->parameter.prefix, "grad_residual", (double)p->model->config.width, 0);
     norm.input = ARENA_ARRAY(p->arena, float, saturating_multiply(rows, p->model->config.width));
     norm.mean = ARENA_ARRAY(p->arena, float, rows);
     norm.rstd = ARENA_ARRAY(p->arena, float, rows);
@@ -108,10 +135,10 @@ enum {
 };
 
 static Tensor plan_grad_output(Planner *p, const char *prefix, const Tensor *output, unsigned wiring) {
-    const Cast cast = plan_cast(p, prefix, "grad_output");
     const int64_t rows = output->rows, cols = output->cols;
+    const Cast cast = plan_cast(p, prefix, "grad_output", (double)cols, 0);
     if ((wiring & ENDS_BRANCH) && cast.format == FORMAT_FP32)
-        return fp32_tensor(p->model->dresidual, rows, cols);
+        return tensor_of(p->model->dresidual, rows, cols, cast);
     if ((wiring & MAKES_LOGITS) && cast.format == output->cast.format)
         return tensor_of(output->data, rows, cols, cast);
     return plan_tensor(p, cast, rows, cols, wiring & ENDS_BRANCH ? SHARED_GRAD_BRANCH : SHARED_GRAD_WIDE);
@@ -119,23 +146,27 @@ static Tensor plan_grad_output(Planner *p, const char *prefix, const Tensor *out
 
 static Linear plan_linear(Planner *p, unsigned wiring) {
     Linear l = {.out_major = wiring & MAKES_LOGITS};
-    l.weight = plan_cast_parameter(p, "weight", &l.dweight);
-    l.bias = plan_cast_parameter(p, "bias", &l.dbias);
+    l.weight = plan_weight(p, &l.dweight, l.out_major);
+    l.bias = plan_stored_parameter(p, next_parameter(p, &l.dbias), "bias");
     const char *prefix = p->parameter.prefix;
     const int64_t in = p->parameter.fan_in, out = p->parameter.cols;
 
-    const bool input_is_brief = formats_at(p, prefix, "input").quantized && !(wiring & KEEPS_INPUT);
+    static const MatmulKind OF_INPUT[] = {MATMUL_FORWARD, MATMUL_GRAD_WEIGHT},
+                            OF_GRADIENT[] = {MATMUL_GRAD_INPUT, MATMUL_GRAD_WEIGHT};
+    const bool input_is_brief =
+        formats_at(p, prefix, "input").quantized == (MATMUL_FORWARD | MATMUL_GRAD_WEIGHT) &&
+        !(wiring & KEEPS_INPUT);
     const Tensor input = plan_activation(p, prefix, "input", in, input_is_brief ? SHARED_INPUT : PRIVATE);
-    l.input = plan_operands(p, input, prefix, "input", SHARED_OPERAND, PRIVATE);
+    l.input = plan_operands(p, input, prefix, "input", OF_INPUT, SHARED_OPERAND, PRIVATE);
     l.output = wiring & ENDS_BRANCH ? plan_unstored(p, prefix, "output", out)
                                     : plan_activation(p, prefix, "output", out, PRIVATE);
 
-    l.grad_output = plan_operands(p, plan_grad_output(p, prefix, &l.output, wiring), prefix, "grad_output",
-                                  SHARED_GRAD_OPERAND, SHARED_GRAD_ALONG_ROWS);
     l.grad_input = wiring & AFTER_GELU ? plan_unstored(p, prefix, "grad_input", in)
                                        : plan_activation(p, prefix, "grad_input", in, SHARED_GRAD_INPUT);
-    l.grad_weight = plan_cast(p, prefix, "grad_weight");
-    l.grad_bias = plan_cast(p, prefix, "grad_bias");
+    l.grad_weight = plan_cast(p, prefix, "grad_weight", 0, in * out);
+    l.grad_bias = plan_cast(p, prefix, "grad_bias", 0, out);
+    l.grad_output = plan_operands(p, plan_grad_output(p, prefix, &l.output, wiring), prefix, "grad_output",
+                                  OF_GRADIENT, SHARED_GRAD_OPERAND, SHARED_GRAD_ALONG_ROWS);
     const Format accumulator = formats_at(p, prefix, "accumulator").stored;
     l.accumulator = accumulator == FORMAT_FP32 ? 0 : accumulator;
     p->model->emulated_operands +=
@@ -146,23 +177,23 @@ static Linear plan_linear(Planner *p, unsigned wiring) {
 static void plan_attention(Planner *p, Layer *layer, int number) {
     const ModelConfig *c = &p->model->config;
     char prefix[32];
-    snprintf(prefix, sizeof prefix, "h.%d.attn", number);
     layer->attn_input = layer->qkv.output;
     layer->attn_grad_input = layer->qkv.grad_output.source;
+    if (c->qk_norm) {
+        snprintf(prefix, sizeof prefix, "h.%d.attn.qk_norm", number);
+        layer->attn_input = plan_activation(p, prefix, "output", 3 * c->width, PRIVATE);
+        layer->attn_grad_input = plan_activation(p, prefix, "grad_output", 3 * c->width, SHARED_GRAD_NORMED);
+    }
+    snprintf(prefix, sizeof prefix, "h.%d.attn", number);
+    const double seen = (double)c->heads * (double)(c->context + 1) / 2; // by a token, on average
     layer->logsumexp = ARENA_ARRAY(p->arena, float, saturating_multiply(p->model->max_rows, c->heads));
-    layer->scores = plan_cast(p, prefix, "scores");
-    layer->probs = plan_cast(p, prefix, "probs");
-    layer->grad_scores = plan_cast(p, prefix, "grad_scores");
-    if (!c->qk_norm) return;
-    snprintf(prefix, sizeof prefix, "h.%d.attn.qk_norm", number);
-    layer->attn_input = plan_activation(p, prefix, "output", 3 * c->width, PRIVATE);
-    layer->attn_grad_input = plan_activation(p, prefix, "grad_output", 3 * c->width, SHARED_GRAD_NORMED);
+    layer->scores = plan_cast(p, prefix, "scores", seen, 0);
+    layer->probs = plan_cast(p, prefix, "probs", seen, 0);
+    layer->grad_scores = plan_cast(p, prefix, "grad_scores", seen, 0);
 }
 
 static void plan_layers(Planner *p) {
     Model *m = p->model;
-    m->residual = plan_cast(p, "", "residual");
-    m->grad_residual = plan_cast(p, "", "grad_residual");
     m->wte = plan_wide_parameter(p, &m->dwte);
     m->wpe = plan_wide_parameter(p, &m->dwpe);
     for (int i = 0; i < m->config.layers; i++) {
@@ -196,6 +227,7 @@ static void plan_common(Planner *p) {
 void model_plan(Model *model, Arena *arena, Backend *backend) {
     Planner p = {.model = model, .arena = arena, .backend = backend};
     model->cast_count = model->cast_bytes = model->emulated_operands = 0;
+    if (placing(&p)) model->sites = allocate((size_t)model->state.site_count, sizeof *model->sites);
     if (placing(&p)) plan_common(&p);
     plan_layers(&p);
     model->state.site_count = p.site_count;

@@ -29,11 +29,11 @@ static void cast_along(const MatmulInput *input, SummedAxis axis, const Occasion
 }
 
 void operands_make(const MatmulInput *input, const Occasion *o) {
-    if (input->along[0].data == input->source.data) return;
     const bool two_casts = o->both_axes && input->along[0].data != input->along[1].data;
     const bool counts = input->quantized ? o->counts_quantized : o->counts;
     for (SummedAxis axis = SUM_OVER_COLS; axis <= (two_casts ? SUM_OVER_ROWS : SUM_OVER_COLS); axis++) {
         const Tensor *out = &input->along[axis];
+        if (out->data == input->source.data) continue;
         if (out->scale && o->amaxes_to && (o->histories_are_empty || input->how.scaling != SCALING_DELAYED)) {
             cast_along(input, axis, o, exchange_begin_amax(o->amaxes_to));
             exchange_finish_amax(o->amaxes_to, out->scale);

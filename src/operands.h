@@ -5,8 +5,9 @@
 
 typedef struct {
     Tensor source;
-    Tensor
-        along[2]; // by the axis that is summed. They differ where blocks or a Hadamard transform lie along it
+    // By the axis that is summed. They differ where blocks or a Hadamard transform lie along it, and where
+    // only one of the two matmuls reads a quantized cast.
+    Tensor along[2];
     bool quantized; // by `how`; otherwise `along` is the source, or a plain copy in another format
     Quantizer how;
     uint64_t key; // of its stochastic rounding

@@ -59,6 +59,10 @@ bool parameter_next(Parameter *p, const ModelConfig *config) {
     return true;
 }
 
+int64_t parameter_tensors(const ModelConfig *config) {
+    return LENGTH(EMBEDDINGS) + config->layers * LENGTH(BLOCK) + LENGTH(HEAD);
+}
+
 int64_t parameter_total(const ModelConfig *config) {
     Parameter p = {0};
     while (parameter_next(&p, config)) continue;

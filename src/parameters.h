@@ -28,6 +28,7 @@ static inline int64_t parameter_size(const Parameter *p) { return p->rows * p->c
 
 // Steps to the next row, starting from a zeroed Parameter. False after the last.
 bool parameter_next(Parameter *, const ModelConfig *);
+int64_t parameter_tensors(const ModelConfig *);
 int64_t parameter_total(const ModelConfig *);
 
 // Elements `first` to `first + count - 1`, drawn as PyTorch's defaults are.

@@ -8,21 +8,39 @@ SiteFormats formats_at(const Planner *p, const char *prefix, const char *role) {
     return formats;
 }
 
-static CastCounts *plan_counts(Planner *p, const char *role, bool saturates, int64_t scale_index) {
+// Takes the site with no more than its figures filled in.
+static CastCounts *plan_site(Planner *p, const char *prefix, const char *role, Site site,
+                             int64_t scale_index) {
     const int64_t index = p->site_count++;
+    snprintf(site.name, sizeof site.name, "%s.%s", prefix, role);
+    site.role_start = (int)strlen(prefix) + 1;
+    site.format = (Format)(site.format & ~FORMAT_IN_FP32_FLAG);
     if (!placing(p)) return NULL;
-    SiteState *site = &p->model->state.sites[index];
+    SiteState *state = &p->model->state.sites[index];
+    if (site.parameter.data) site.parameter.cast.counts = &state->counts;
+    p->model->sites[index] = site;
+    const bool of_parameter = strcmp(role, "weight") == 0 || strcmp(role, "bias") == 0;
     const SiteState initial = {.of_gradient = strncmp(role, "grad_", 5) == 0,
-                               .of_parameter = strcmp(role, "weight") == 0 || strcmp(role, "bias") == 0,
-                               .saturates = saturates,
-                               .scale_index = (int32_t)scale_index};
-    p->backend->upload(p->backend, site, &initial, sizeof initial);
-    return &site->counts;
+                               .of_parameter = of_parameter,
+                               .saturates = site.second ||
+                                            (format_specials(site.format) == SPECIALS_NONE && !of_parameter),
+                               .scale_index = (int32_t)scale_index,
+                               .format = site.format,
+                               .has_blocks = site.scaling >= SCALING_BLOCK};
+    p->backend->upload(p->backend, state, &initial, sizeof initial);
+    return &state->counts;
 }
 
-Cast plan_cast(Planner *p, const char *prefix, const char *role) {
-    const Format format = formats_at(p, prefix, role).stored;
-    return (Cast){format, format == FORMAT_FP32 ? NULL : plan_counts(p, role, false, -1)};
+Cast plan_cast(Planner *p, const char *prefix, const char *role, double per_token, int64_t per_pass) {
+    const Site site = {
+        .format = formats_at(p, prefix, role).stored, .per_token = per_token, .per_pass = (double)per_pass};
+    return (Cast){site.format, plan_site(p, prefix, role, site, -1)};
+}
+
+void plan_uncast_parameter(Planner *p, Tensor source, const char *role) {
+    const Site site = {
+        .format = source.cast.format, .per_pass = (double)(source.rows * source.cols), .parameter = source};
+    plan_site(p, p->parameter.prefix, role, site, -1);
 }
 
 Tensor plan_tensor(Planner *p, Cast cast, int64_t rows, int64_t cols, SharedKind kind) {
@@ -45,12 +63,15 @@ static DelayedScale *plan_scale(Planner *p, const Quantizer *how, const char *si
     return &p->model->state.scales[index];
 }
 
-static Tensor plan_quantized(Planner *p, const MatmulInput *input, const char *site, const char *role,
+static Tensor plan_quantized(Planner *p, const MatmulInput *input, const char *prefix, const char *role,
                              SummedAxis axis, SharedKind kind) {
     const Quantizer *how = &input->how;
     const bool scaled = quantizer_has_tensor_scale(how);
+    const Site second = {.format = how->format, .scaling = how->scaling, .second = true};
     const Cast cast = {quantizer_is_plain_fp8(how) ? how->format : quantizer_container(how),
-                       plan_counts(p, role, true, scaled ? p->scale_count : -1)};
+                       plan_site(p, prefix, role, second, scaled ? p->scale_count : -1)};
+    char site[64];
+    snprintf(site, sizeof site, "%s.%s%s", prefix, role, axis == SUM_OVER_ROWS ? ".rows" : "");
     Tensor t = plan_tensor(p, cast, input->source.rows, input->source.cols, kind);
     if (scaled) t.scale = plan_scale(p, how, site);
     if (how->block && p->backend->multiplies_blocks(p->backend, how)) {
@@ -67,26 +88,32 @@ static uint64_t key_of(uint64_t seed, const char *site) {
     return key;
 }
 
-MatmulInput plan_operands(Planner *p, Tensor source, const char *prefix, const char *role, SharedKind kind,
-                          SharedKind rows_kind) {
+MatmulInput plan_operands(Planner *p, Tensor source, const char *prefix, const char *role,
+                          const MatmulKind matmuls[2], SharedKind kind, SharedKind rows_kind) {
     const SiteFormats formats = formats_at(p, prefix, role);
-    if (!formats.quantized) return plain_input(source, source);
-    char site[56], along_rows[64];
+    MatmulInput input = plain_input(source, source);
+    if (!formats.quantized) return input;
+    char site[64];
     snprintf(site, sizeof site, "%s.%s", prefix, role);
-    snprintf(along_rows, sizeof along_rows, "%s.rows", site);
-    MatmulInput input = {.source = source,
-                         .quantized = true,
-                         .how = formats.operand,
-                         .key = key_of(p->model->options.seed, site)};
-    const bool two_casts = input.how.block || input.how.hadamard;
-    const bool transposed = quantizer_is_plain_fp8(&input.how) && p->backend->transposes_fp8;
-    Tensor *first = &input.along[SUM_OVER_COLS];
-    *first = plan_quantized(p, &input, site, role, SUM_OVER_COLS, two_casts || transposed ? kind : rows_kind);
+    input.quantized = true;
+    input.how = formats.operand;
+    input.key = key_of(p->model->options.seed, site);
+    const bool for_cols = formats.quantized & matmuls[SUM_OVER_COLS],
+               for_rows = formats.quantized & matmuls[SUM_OVER_ROWS];
+    const bool shared = for_cols && for_rows && !input.how.block && !input.how.hadamard;
+    const bool transposed = for_rows && quantizer_is_plain_fp8(&input.how) && p->backend->transposes_fp8;
+    Tensor *cols = &input.along[SUM_OVER_COLS], *rows = &input.along[SUM_OVER_ROWS];
+    if (for_cols)
+        *cols =
+            plan_quantized(p, &input, prefix, role, SUM_OVER_COLS, shared && !transposed ? rows_kind : kind);
+    if (for_rows)
+        *rows = shared
+                    ? *cols
+                    : plan_quantized(p, &input, prefix, role, SUM_OVER_ROWS, transposed ? kind : rows_kind);
     if (transposed)
-        first->transposed =
-            plan_tensor(p, first->cast, padded_depth(source.rows), source.cols, rows_kind).data;
-    input.along[SUM_OVER_ROWS] =
-        two_casts ? plan_quantized(p, &input, along_rows, role, SUM_OVER_ROWS, rows_kind) : *first;
+        rows->transposed = plan_tensor(p, rows->cast, padded_depth(source.rows), source.cols, rows_kind).data;
+    if (shared) *cols = *rows;
+    const Tensor *first = for_cols ? cols : rows;
     const bool native = input.how.block ? p->backend->multiplies_blocks(p->backend, &input.how)
                                         : first->cast.format == input.how.format &&
                                               !p->backend->emulates(p->backend, input.how.format);

@@ -18,11 +18,15 @@ typedef struct {
 static inline bool placing(const Planner *p) { return p->arena->base != NULL; }
 
 SiteFormats formats_at(const Planner *, const char *prefix, const char *role);
-// Every narrow cast gets counters of its own.
-Cast plan_cast(Planner *, const char *prefix, const char *role);
+// Every site gets counters of its own. It sees `per_token` values for each token, and `per_pass` in each
+// pass.
+Cast plan_cast(Planner *, const char *prefix, const char *role, double per_token, int64_t per_pass);
+// The site of a parameter that is read as the master holds it.
+void plan_uncast_parameter(Planner *, Tensor source, const char *role);
 Tensor plan_tensor(Planner *, Cast, int64_t rows, int64_t cols, SharedKind);
 
-// Adds the casts that the matmuls read, where the recipe has any. `kind` is where the one that is summed over
-// columns goes if another is kept for the rows, and `rows_kind` where that other one goes.
-MatmulInput plan_operands(Planner *, Tensor source, const char *prefix, const char *role, SharedKind kind,
-                          SharedKind rows_kind);
+// Adds the casts that the matmuls read, where the recipe has any. `matmuls` says which of them sums over each
+// axis. `kind` is where the cast that is summed over columns goes if another is kept for the rows, and
+// `rows_kind` where that other one goes.
+MatmulInput plan_operands(Planner *, Tensor source, const char *prefix, const char *role,
+                          const MatmulKind matmuls[2], SharedKind kind, SharedKind rows_kind);

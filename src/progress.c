@@ -55,6 +55,14 @@ void progress_show(Progress *p, const StepReport *report) {
     if (notable || due) p->last_shown = now;
 }
 
+void progress_count(Progress *p, const char *item, int64_t reached) {
+    const double now = seconds_now();
+    if (reached > 1 && now - p->last_shown < (p->terminal ? 0.1 : 5)) return;
+    p->last_shown = now;
+    fprintf(stderr, p->terminal ? CLEAR_LINE "%s %s %" PRId64 "/%" PRId64 : "%s %s %" PRId64 "/%" PRId64 "\n",
+            p->label, item, reached, p->steps);
+}
+
 void progress_note(const Progress *p, const char *message) {
     fprintf(stderr, "%s%s %s\n", p->terminal ? CLEAR_LINE : "", p->label, message);
 }

@@ -13,6 +13,8 @@ typedef struct {
 
 Progress progress_begin(const char *label, int64_t steps, int64_t steps_after);
 void progress_show(Progress *, const StepReport *);
+// For work that is not steps: that it has reached this one of its items.
+void progress_count(Progress *, const char *item, int64_t reached);
 // A line of its own.
 void progress_note(const Progress *, const char *message);
 void progress_end(const Progress *);

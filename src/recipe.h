@@ -12,9 +12,18 @@
 // What a recipe has that a setting may belong to.
 enum { RECIPE_LOSS_SCALE = 1, RECIPE_LOSS_SCALER = 2, RECIPE_AMAX_HISTORY = 4, RECIPE_BLOCK_UNITS = 8 };
 
+// The three of a linear layer.
+typedef enum {
+    MATMUL_FORWARD = 1,
+    MATMUL_GRAD_INPUT = 2,
+    MATMUL_GRAD_WEIGHT = 4,
+    ALL_MATMULS = 7
+} MatmulKind;
+extern const char *const MATMUL_NAMES[3]; // by bit
+
 typedef struct {
-    Format stored;  // what the site is computed and kept in
-    bool quantized; // the matmuls read a second cast of it:
+    Format stored;      // what the site is computed and kept in
+    unsigned quantized; // the matmuls that read a second cast of it:
     Quantizer operand;
 } SiteFormats;
 
@@ -23,7 +32,7 @@ typedef struct Recipe Recipe;
 typedef struct {
     const char *sites;    // a shell pattern
     const Recipe *recipe; // if set, the sites are as they are in that one
-    bool quantizes;       // otherwise `how.format` is the stored format, and there is no second cast
+    unsigned quantizes; // matmuls. With none, `how.format` is the stored format, and there is no second cast
     Quantizer how;
 } RecipeRule;
 
@@ -55,5 +64,6 @@ bool recipe_from_json(const Recipe **, cJSON *, const char *path, Error *);
 
 // recipe.c
 SiteFormats recipe_site(const Recipe *, const ModelConfig *, const char *prefix, const char *role);
-// Refuses a rule that matches no site of this model, and a Hadamard transform that would not cancel.
+// Refuses a rule that matches no site of this model, a Hadamard transform that would not cancel, and an
+// accumulator that is bound to overflow.
 bool recipe_check(const Recipe *, const ModelConfig *, Error *);

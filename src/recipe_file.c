@@ -79,11 +79,26 @@ static bool read_blocks(Quantizer *how, const Reader *r) {
     return true;
 }
 
+static bool read_matmuls(unsigned *matmuls, const Reader *r) {
+    const cJSON *list = json_member(r->object, "matmuls"), *item;
+    if (!list) return true;
+    *matmuls = 0;
+    bool known = cJSON_IsArray(list);
+    cJSON_ArrayForEach (item, list) {
+        int bit = 0;
+        while (bit < 3 && !(cJSON_IsString(item) && strcmp(item->valuestring, MATMUL_NAMES[bit]) == 0)) bit++;
+        known &= bit < 3;
+        *matmuls |= 1u << bit;
+    }
+    return (known && *matmuls) ||
+           REFUSE(r, "%s", "\"matmuls\" must be a list of forward, grad_input or grad_weight");
+}
+
 static bool read_rule(RecipeRule *rule, const Reader *r) {
     const char *format = NULL;
     int scaling = -1, stochastic = 0;
     Quantizer *how = &rule->how;
-    if (!has_only(r, "sites|recipe|format|scaling|block|square|rounding|hadamard") ||
+    if (!has_only(r, "sites|recipe|format|scaling|block|square|rounding|hadamard|matmuls") ||
         !read_text(&rule->sites, r, "sites") || !read_recipe_name(&rule->recipe, r, "recipe") ||
         !read_text(&format, r, "format") ||
         !read_choice(&scaling, r, "scaling", "none|delayed|current|block|two_level") ||
@@ -99,7 +114,8 @@ static bool read_rule(RecipeRule *rule, const Reader *r) {
     if (!format_parse(&how->format, format, &cause)) return REFUSE(r, "%.150s", cause.message);
     how->scaling = scaling < 0 ? SCALING_NONE : (Scaling)scaling;
     how->stochastic = stochastic;
-    rule->quantizes = scaling >= 0 || stochastic || how->hadamard;
+    rule->quantizes = cJSON_GetArraySize(r->object) > 2 ? ALL_MATMULS : 0;
+    if (!read_matmuls(&rule->quantizes, r)) return false;
     if (rule->quantizes && how->format == FORMAT_FP32)
         return REFUSE(r, "%s", "fp32 takes no scaling or rounding");
     if (how->scaling != SCALING_NONE && format_exponent_bits(how->format) > 5)
@@ -156,8 +172,9 @@ static bool read_rules(Recipe *recipe, const Reader *top) {
 static void name_file(Recipe *recipe, const char *given, const char *path) {
     const bool takes_own = given && *given && !recipe_called(given);
     const char *name = takes_own ? given : strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+    const char *dot = takes_own ? NULL : strrchr(name, '.');
     snprintf(recipe->name, sizeof recipe->name, "%.*s",
-             (int)min_i64(40, (int64_t)(takes_own ? strlen(name) : strcspn(name, "."))), name);
+             (int)min_i64(40, dot ? dot - name : (int64_t)strlen(name)), name);
     for (char *c = recipe->name; *c; c++)
         if (!isalnum((unsigned char)*c) && *c != '-') *c = '_';
     const size_t length = strlen(recipe->name);

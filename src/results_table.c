@@ -47,6 +47,31 @@ static void print_row(const Row *row, const int *widths, const char *colour) {
     putchar('\n');
 }
 
+// A row per recipe and shrink, at the run of the first seed.
+static void print_seeds(const RunSummary *runs, const Judgement *judgements, int count, int recipe_width) {
+    printf("\n%-*s  %6s  %5s  %8s  %18s  %11s  verdict\n", recipe_width, "recipe", "shrink", "seeds",
+           "mean gap", "95% interval", "seed spread");
+    for (int i = 0; i < count; i++) {
+        const SeedStatistics *s = &judgements[i].all;
+        if (runs[i].seed != runs[0].seed) continue;
+        char mean[32] = "-", interval[64] = "-", spread[32] = "-";
+        if (s->seeds > 0) snprintf(mean, sizeof mean, "%+.3f", s->mean_gap);
+        if (s->seeds > 1) snprintf(interval, sizeof interval, "%+.3f to %+.3f", s->low, s->high);
+        if (s->seeds > 1) snprintf(spread, sizeof spread, "%.3f", s->spread);
+        printf("%-*s  %6g  %5d  %8s  %18s  %11s  %s\n", recipe_width, runs[i].recipe, runs[i].loss_shrink,
+               s->seeds, mean, interval, spread, verdict_name(s->verdict));
+    }
+}
+
+static void print_alarms(const RunSummary *run, bool among_others, bool with_seed) {
+    if (run->alarms.count > 0) putchar('\n');
+    if (run->alarms.count > 0 && among_others)
+        printf(with_seed ? "%s, shrink %g, seed %" PRId64 "\n" : "%s, shrink %g\n", run->recipe,
+               run->loss_shrink, run->seed);
+    for (int i = 0; i < run->alarms.count; i++)
+        printf("%s%s\n", among_others ? "  " : "", alarm_line(&run->alarms.items[i]).text);
+}
+
 void results_table_print(const RunSummary *runs, const Judgement *judgements, int count) {
     static const char *const COLOURS[] = {[VERDICT_OK] = "\033[32m",
                                           [VERDICT_WORSE] = "\033[1;33m",
@@ -72,4 +97,6 @@ void results_table_print(const RunSummary *runs, const Judgement *judgements, in
         const Row row = row_of(&runs[i], judgements ? &judgements[i] : NULL);
         print_row(&row, widths, coloured ? COLOURS[judgements[i].verdict] : "");
     }
+    if (judgements && several_seeds) print_seeds(runs, judgements, count, widths[RECIPE]);
+    for (int i = 0; i < count; i++) print_alarms(&runs[i], judgements != NULL, several_seeds);
 }

@@ -14,8 +14,19 @@ static bool record_step(Run *run, const StepReport *report, Error *error) {
                                          r->gradients.infinities, r->gradients.nans, r->loss_scale));
 }
 
+static bool record_alarm(Run *run, const Alarm *alarm, Error *error) {
+    progress_note(&run->progress, alarm_line(alarm).text);
+    return journal_alarm(&run->journal, alarm, error);
+}
+
 bool run_report(Run *run, const StepReport *report, Error *error) {
-    return ON_FIRST_RANK(record_step(run, report, error), error);
+    const Alarms *alarms = &run->watch.alarms;
+    int known = alarms->count;
+    bool done =
+        ON_FIRST_RANK(record_step(run, report, error), error) && watch_step(&run->watch, report, error);
+    for (; done && known < alarms->count; known++)
+        done = ON_FIRST_RANK(record_alarm(run, &alarms->items[known], error), error);
+    return done;
 }
 
 static bool write_run_file(const Run *run, const RunOrder *order, const Error *ending, Error *error) {
@@ -33,7 +44,10 @@ static void note_failure(Error *ending, const Error *failure) {
 static void train_and_save(Run *run, const RunOrder *order, Error *ending) {
     Trainer *t = &run->trainer;
     run->progress = progress_begin(order->label, order->settings->steps, order->steps_after);
+    ranks_share(&run->journal.summary->alarms, sizeof(Alarms), 0);
+    run->watch = watch_begin(t, &run->journal.summary->alarms);
     order->loop(run, ending);
+    watch_end(&run->watch);
     if (ranks_leads()) progress_end(&run->progress);
     Error failure;
     if (!trainer_wait(t, &failure) ||

@@ -5,12 +5,13 @@
 #include "src/journal.h"
 #include "src/progress.h"
 #include "src/resume.h"
-#include "src/trainer.h"
+#include "src/watch.h"
 
 typedef struct {
     Trainer trainer;
     Journal journal;
     Progress progress;
+    Watch watch;
 } Run;
 
 // Trains until the last step, or returns false with the reason for stopping short.
@@ -29,7 +30,7 @@ typedef struct {
 // Runs the loop in summary->dir, and leaves the log, the weights and run.json there, however the loop ends.
 bool run_execute(RunSummary *, const RunOrder *, Error *);
 
-// Sends a step to the journal and the progress display.
+// Sends a step, and any alarm that it raises, to the journal and the progress display.
 bool run_report(Run *, const StepReport *, Error *);
 
 // recovery.c

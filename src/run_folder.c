@@ -15,9 +15,9 @@
 
 #define LOCK_FILE ".lock"
 
-static const char *const RESULTS[] = {RUN_FILE,     RECIPE_FILE,  LOG_FILE,
-                                      EVENTS_FILE,  UNDONE_FILE,  UNDONE_WEIGHTS_FILE,
-                                      WEIGHTS_FILE, COMPARE_FILE, SUMMARY_FILE};
+static const char *const RESULTS[] = {RUN_FILE,     RECIPE_FILE,         LOG_FILE,     EVENTS_FILE,
+                                      UNDONE_FILE,  UNDONE_WEIGHTS_FILE, WEIGHTS_FILE, COMPARE_FILE,
+                                      SUMMARY_FILE, TRACE_FILE};
 enum { RESULT_COUNT = sizeof RESULTS / sizeof *RESULTS };
 
 static bool cannot_create(const char *path, Error *error) {
@@ -169,6 +169,7 @@ bool folder_write_run(const RunSummary *run, const Experiment *e, const Settings
         cJSON_AddNumberToObject(about, "status", ending->status);
         cJSON_AddNumberToObject(about, "steps_done", (double)steps_done);
         cJSON_AddNumberToObject(about, "skipped_steps", (double)run->skipped_steps);
+        cJSON_AddItemToObject(about, "alarms", alarms_to_json(&run->alarms));
         if (ending->status != STATUS_DONE) cJSON_AddStringToObject(about, "reason", ending->message);
     }
     return json_write_file(path_join(run->dir.text, RUN_FILE).text, json, error);

@@ -28,7 +28,7 @@ typedef struct {
     const char *text;
 } Need;
 
-enum { NEEDS = 7 };
+enum { NEEDS = 10 };
 
 static void list_needs(Need *needs, const Settings *s, unsigned features) {
     const Source one = settings_source(s, s->recipe), several = settings_source(s, s->recipes);
@@ -44,6 +44,10 @@ static void list_needs(Need *needs, const Settings *s, unsigned features) {
         {NEEDS_COSINE, is_cosine(s), settings_source(s, s->schedule), "--schedule cosine"},
         {NEEDS_REWINDS, s->rewind_on_spike, settings_source(s, &s->rewind_on_spike), "--rewind-on-spike"},
         {NEEDS_SHARDS, s->zero_stage == 1, settings_source(s, &s->zero_stage), "--zero-stage 1"},
+        {NEEDS_ALARMS, s->alarms, settings_source(s, &s->alarms), "--alarms"},
+        {NEEDS_SPIKES, s->alarms || s->rewind_on_spike, settings_source(s, &s->alarms),
+         "--alarms or --rewind-on-spike"},
+        {NEEDS_SUGGESTION, *s->suggest != 0, settings_source(s, s->suggest), "--suggest"},
     };
     memcpy(needs, all, sizeof all);
 }

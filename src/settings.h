@@ -5,7 +5,7 @@
 
 #include "src/json.h"
 
-typedef enum { COMMAND_TRAIN = 1, COMMAND_COMPARE = 2, COMMAND_BENCH = 4 } Command;
+typedef enum { COMMAND_TRAIN = 1, COMMAND_COMPARE = 2, COMMAND_BENCH = 4, COMMAND_AUDIT = 8 } Command;
 
 // A later source wins. The second is the run that is being resumed.
 typedef enum { FROM_DEFAULT, FROM_SAVED, FROM_FILE, FROM_FLAG } Source;
@@ -33,6 +33,9 @@ typedef struct {
     double loss_shrink, loss_scale, growth_factor, backoff_factor;
     int64_t growth_interval, max_skips, count_every;
 
+    bool alarms, stop_on_alarm;
+    int64_t trace_every;
+
     Text device, isa;
     int64_t threads;
 
@@ -52,6 +55,11 @@ typedef struct {
 
     double seconds, peak_tflops;
     int64_t matmul_size;
+
+    Text model, suggest, format;
+    int64_t batches;
+    bool rank_sites;
+    double budget;
 
     Source sources[MAX_SETTINGS]; // by row of the table
 } Settings;

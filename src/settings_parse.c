@@ -104,9 +104,10 @@ static const Setting *nearest_setting(const char *typed) {
 }
 
 static bool check_command(const Setting *s, Command command, const char *where, Error *error) {
-    const char *owner = s->commands & COMMAND_TRAIN     ? "train"
-                        : s->commands & COMMAND_COMPARE ? "compare"
-                                                        : "bench";
+    const char *owner = !s->commands || (s->commands & COMMAND_TRAIN) ? "train"
+                        : s->commands & COMMAND_COMPARE               ? "compare"
+                        : s->commands & COMMAND_BENCH                 ? "bench"
+                                                                      : "audit";
     return setting_in_command(s, command) || BAD_INPUT(error, "%s belongs to `train_gpt %s`", where, owner);
 }
 
@@ -162,8 +163,8 @@ static bool apply_config(Settings *settings, Command command, const cJSON *confi
         snprintf(where, sizeof where, "%s: \"%s\"", path, s->key);
         if (cJSON_GetObjectItemCaseSensitive(config, s->key) != value)
             return BAD_INPUT(error, "%s appears twice", where);
-        // A run's config is also what a benchmark of that run takes.
-        if (cJSON_IsNull(value) || (command == COMMAND_BENCH && !setting_in_command(s, command))) continue;
+        // A run's config is also what a benchmark or an audit of that run takes.
+        if (cJSON_IsNull(value) || (command >= COMMAND_BENCH && !setting_in_command(s, command))) continue;
         if (!check_command(s, command, where, error) || !set_from_json(settings, s, value, where, error))
             return false;
         settings->sources[s - SETTINGS] = FROM_FILE;

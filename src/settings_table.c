@@ -24,13 +24,13 @@
 
 // clang-format off
 const Setting SETTINGS[] = {
-    {TEXT(data, "FILE", "data/tinyshakespeare.txt"), .heading = "Data",
+    {TEXT(data, "FILE", "data/tinyshakespeare.txt"), .heading = "Data", .traits = AUDITED,
      .commands = RUNS, .help = "training text"},
     {CHOICE(tokenizer, "char|bytes", "char"), .traits = FIXED,
      .commands = RUNS, .help = "the UTF-8 text's characters, or the file's bytes"},
-    {CHOICE(data_order, "random|sequential", "random"), .traits = FIXED,
+    {CHOICE(data_order, "random|sequential", "random"), .traits = AUDITED | FIXED,
      .commands = RUNS, .help = "where the rows of a batch start"},
-    {NUMBER(val_fraction, "0.1", 0, 1), .traits = FIXED | BELOW_MAX,
+    {NUMBER(val_fraction, "0.1", 0, 1), .traits = AUDITED | FIXED | BELOW_MAX,
      .commands = RUNS, .help = "share of the text, at its end, that is held out"},
     {INTEGER(eval_every, "100", 0, MANY),
      .commands = RUNS, .help = "evaluate on every Nth step and the last; 0 for never"},
@@ -58,9 +58,9 @@ const Setting SETTINGS[] = {
 
     {INTEGER(steps, "600", 1, MANY), .heading = "Training",
      .commands = RUNS, .help = "optimizer steps, skipped ones included"},
-    {INTEGER(batch, "32", 1, 1 << 24), .traits = FIXED,
+    {INTEGER(batch, "32", 1, 1 << 24), .traits = AUDITED | FIXED,
      .help = "sequences per optimizer step"},
-    {INTEGER(grad_accum, "1", 1, 1 << 24),
+    {INTEGER(grad_accum, "1", 1, 1 << 24), .traits = AUDITED,
      .help = "split the batch into N parts, to save memory"},
     {NUMBER(lr, "3e-3", 0, HUGE_FLOAT),
      .help = "AdamW's learning rate"},
@@ -78,14 +78,14 @@ const Setting SETTINGS[] = {
      .help = "the learning rate at which it ends"},
     {NUMBER(grad_clip, "0", 0, HUGE_FLOAT),
      .help = "largest norm of the unscaled gradient; 0 for off"},
-    {INTEGER(seed, "0", 0, MANY), .traits = FIXED,
+    {INTEGER(seed, "0", 0, MANY), .traits = AUDITED | FIXED,
      .help = "of the initial weights and the data order"},
 
-    {TEXT(recipe, "NAME", "bf16"), .traits = FIXED | PER_RUN, .heading = "Precision",
+    {TEXT(recipe, "NAME", "bf16"), .traits = AUDITED | FIXED | PER_RUN, .heading = "Precision",
      .help = "one of the recipes below, or a .json file"},
-    {NUMBER(loss_shrink, "1", 1e-38, HUGE_FLOAT), .traits = FIXED | PER_RUN,
+    {NUMBER(loss_shrink, "1", 1e-38, HUGE_FLOAT), .traits = AUDITED | FIXED | PER_RUN,
      .help = "multiply the loss, to get a large model's tiny gradients"},
-    {NUMBER(loss_scale, "65536", LOSS_SCALE_MIN, LOSS_SCALE_MAX), .traits = FIXED | NEEDS_LOSS_SCALE,
+    {NUMBER(loss_scale, "65536", LOSS_SCALE_MIN, LOSS_SCALE_MAX), .traits = AUDITED | FIXED | NEEDS_LOSS_SCALE,
      .help = "the loss scale, or the scaler's first one"},
     {INTEGER(growth_interval, "2000", 1, MANY), .traits = NEEDS_SCALER,
      .help = "clean steps before the scale grows"},
@@ -95,9 +95,9 @@ const Setting SETTINGS[] = {
      .help = "on the scale after an overflow"},
     {INTEGER(amax_history, "1024", 1, AMAX_HISTORY), .traits = FIXED | NEEDS_HISTORY,
      .help = "steps whose amaxes a delayed scale remembers"},
-    {INTEGER(amax_margin, "0", 0, 16), .traits = FIXED | NEEDS_HISTORY,
+    {INTEGER(amax_margin, "0", 0, 16), .traits = AUDITED | FIXED | NEEDS_HISTORY,
      .help = "binades that a delayed scale leaves free"},
-    {CHOICE(scale_rounding, "up|floor", "up"), .traits = FIXED | NEEDS_BLOCKS,
+    {CHOICE(scale_rounding, "up|floor", "up"), .traits = AUDITED | FIXED | NEEDS_BLOCKS,
      .help = "of a block's power of two; floor is the OCP standard's, and clips"},
     {INTEGER(max_skips, "50", 1, MANY),
      .commands = RUNS, .help = "skipped steps in a row that end the run"},
@@ -105,6 +105,13 @@ const Setting SETTINGS[] = {
      .commands = RUNS, .help = "overflow@STEP[/RANK], spike@STEP or range@STEP"},
     {INTEGER(count_every, "[CPU 1, GPU 20]", 1, MANY),
      .help = "count the casts' underflow on steps 1-10 and every Nth"},
+
+    {BOOLEAN(alarms, "on"), .commands = RUNS, .heading = "Diagnosis",
+     .help = "say why the run is failing, and what fixes it"},
+    {BOOLEAN(stop_on_alarm, "off"), .commands = RUNS, .traits = NEEDS_ALARMS,
+     .help = "end the run at a new alarm, with status 3"},
+    {INTEGER(trace_every, "0", 0, MANY), .commands = RUNS,
+     .help = "write tensors.jsonl on step 1 and every Nth; 0 for never"},
 
     {INTEGER(checkpoint_every, "200", 0, MANY), .commands = RUNS, .heading = "Faults",
      .help = "save on every Nth step and the last; 0 only when interrupted"},
@@ -114,7 +121,7 @@ const Setting SETTINGS[] = {
      .help = "go on in that folder, with its saved settings"},
     {BOOLEAN(rewind_on_spike, "off"), .commands = RUNS,
      .help = "after a jump of the loss, go back to a checkpoint"},
-    {NUMBER(spike_factor, "1.5", 1, HUGE_FLOAT), .commands = RUNS, .traits = NEEDS_REWINDS,
+    {NUMBER(spike_factor, "1.5", 1, HUGE_FLOAT), .commands = RUNS, .traits = NEEDS_SPIKES,
      .help = "a jump is a loss above X times the usual one, plus 0.25"},
     {INTEGER(max_rewinds, "3", 0, MANY), .commands = RUNS, .traits = NEEDS_REWINDS,
      .help = "a jump after that many ends the run"},
@@ -128,21 +135,21 @@ const Setting SETTINGS[] = {
     {CHOICE(gather_format, "fp32|bf16|e4m3", "fp32"), .traits = NEEDS_SHARDS,
      .help = "of the new weights on the wire"},
 
-    {CHOICE(device, "auto|cpu|cuda", "auto"), .heading = "Machine",
+    {CHOICE(device, "auto|cpu|cuda", "auto"), .heading = "Machine", .traits = AUDITED,
      .help = "where to train"},
-    {INTEGER(threads, "[its share of the cores]", 1, 1024), .traits = CPU_ONLY,
+    {INTEGER(threads, "[its share of the cores]", 1, 1024), .traits = AUDITED | CPU_ONLY,
      .help = "CPU threads; the results do not depend on it"},
-    {CHOICE(isa, "auto|avx512|avx2|neon|portable", "auto"), .traits = CPU_ONLY,
+    {CHOICE(isa, "auto|avx512|avx2|neon|portable", "auto"), .traits = AUDITED | CPU_ONLY,
      .help = "the CPU's instruction set"},
 
     {TEXT(out, "DIR", "[a new folder under out/]"), .traits = UNRECORDED, .heading = "Output",
      .commands = RUNS, .help = "where the results go"},
-    {BOOLEAN(overwrite, "off"), .traits = UNRECORDED,
-     .commands = RUNS, .help = "replace the run that is in that folder"},
-    {BOOLEAN(json, "off"), .traits = UNRECORDED,
+    {BOOLEAN(overwrite, "off"), .traits = AUDITED | UNRECORDED,
+     .commands = RUNS, .help = "replace the results that are already there"},
+    {BOOLEAN(json, "off"), .traits = AUDITED | UNRECORDED,
      .help = "print JSON instead of a table"},
 
-    {LIST(recipes, "A,B", "fp32,fp16,fp16_scaler,bf16,fp8"), .heading = "Comparison",
+    {LIST(recipes, "A,B", "fp32,fp16,fp16_scaler,bf16,fp8"), .heading = "Comparison", .traits = AUDITED,
      .commands = COMMAND_COMPARE | COMMAND_BENCH,
      .help = "with --recipe NAME instead, fp32 and that one"},
     {LIST(shrinks, "X,Y", "1,1e-3"), .commands = COMMAND_COMPARE,
@@ -156,6 +163,19 @@ const Setting SETTINGS[] = {
      .help = "of the square matrices"},
     {NUMBER(peak_tflops, "[the measured matmul]", 0, HUGE_FLOAT), .traits = ABOVE_MIN,
      .commands = COMMAND_BENCH, .help = "the rate that counts as 100% utilization"},
+
+    {TEXT(model, "RUN", "[required]"), .commands = COMMAND_AUDIT, .heading = "Audit",
+     .help = "a run's folder, whose settings become the defaults, or its weights"},
+    {INTEGER(batches, "4", 1, 64), .commands = COMMAND_AUDIT,
+     .help = "batches that the gradients are measured on"},
+    {BOOLEAN(rank_sites, "on"), .commands = COMMAND_AUDIT,
+     .help = "measure the error of each site alone, at one pass a site"},
+    {TEXT(suggest, "FILE.json", "[none]"), .commands = COMMAND_AUDIT,
+     .help = "write the recipe with the most work in --format, within --budget"},
+    {CHOICE(format, "e4m3|e2m1", "e4m3"), .commands = COMMAND_AUDIT, .traits = NEEDS_SUGGESTION,
+     .help = "of the suggested recipe's matmuls"},
+    {NUMBER(budget, "0.2", 0, 10), .commands = COMMAND_AUDIT, .traits = NEEDS_SUGGESTION | ABOVE_MIN,
+     .help = "the relative error that its whole gradient may have"},
 };
 // clang-format on
 const int SETTING_COUNT = sizeof SETTINGS / sizeof *SETTINGS;
@@ -189,6 +209,7 @@ static void print_row(const Setting *s) {
 void settings_print_help(Command command) {
     puts("Usage: train_gpt [train] [FLAGS]    train one model\n"
          "       train_gpt compare [FLAGS]    train one per recipe, shrink and seed, and compare them\n"
+         "       train_gpt audit [FLAGS]      measure what recipes do to a trained model's gradients\n"
          "       train_gpt bench [FLAGS]      time matmuls per format, and a model's steps per recipe\n"
          "       train_gpt recipes [NAME]     list the recipes, or print one as a file\n"
          "       train_gpt formats ...        look into number formats; see formats --help\n"

@@ -16,18 +16,22 @@ enum {
     OPTIONAL = 1 << 7,   // text that may be empty
     NEEDS_REWINDS = 1 << 8,
     NEEDS_SHARDS = 1 << 9,
+    FIXED = 1 << 10, // a resumed run keeps it
     NEEDS_LOSS_SCALE = 1 << 11,
     NEEDS_HISTORY = 1 << 12,
     NEEDS_BLOCKS = 1 << 13,
-    FIXED = 1 << 10, // a resumed run keeps it
+    NEEDS_ALARMS = 1 << 14,
+    NEEDS_SUGGESTION = 1 << 15,
+    NEEDS_SPIKES = 1 << 16,
+    AUDITED = 1 << 17, // it bears on the gradients, so `audit` takes it too
 };
 
 typedef struct {
     const char *key;
     size_t offset;
     Kind kind;
-    uint16_t traits;
-    uint16_t commands;    // that take it; 0 for all
+    uint32_t traits;
+    uint32_t commands;    // that take it; 0 for those that run steps
     const char *value;    // its name in --help; for a choice, the choices
     const char *fallback; // the default; in brackets, a description of one that is worked out later
     double min, max;
@@ -47,5 +51,6 @@ Flag setting_flag(const Setting *);
 const Setting *setting_of(const Settings *, const void *member);
 
 static inline bool setting_in_command(const Setting *s, Command command) {
+    if (command == COMMAND_AUDIT) return (s->traits & AUDITED) || (s->commands & command);
     return !s->commands || (s->commands & command);
 }

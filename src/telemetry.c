@@ -123,5 +123,6 @@ cJSON *summary_to_json(const RunSummary *s) {
     cJSON_AddNumberToObject(json, "skipped_steps", (double)s->skipped_steps);
     cJSON_AddNumberToObject(json, "loss_scale", s->loss_scale);
     cJSON_AddNumberToObject(json, "tokens_per_s", summary_tokens_per_s(s));
+    cJSON_AddItemToObject(json, "alarms", alarms_to_json(&s->alarms));
     return json;
 }

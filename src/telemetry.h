@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/numerics/step.h"
-#include "src/json.h"
+#include "src/alarm.h"
 
 typedef struct {
     int64_t step;
@@ -35,6 +35,7 @@ typedef struct {
     double first_loss, val_loss, loss_scale;
     double tokens, seconds;
     double recent_losses[SUMMARY_WINDOW], recent_zero_fractions[SUMMARY_WINDOW];
+    Alarms alarms;
 } RunSummary;
 
 RunSummary summary_begin(const char *recipe, double loss_shrink, int64_t seed);

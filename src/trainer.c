@@ -51,24 +51,33 @@ static bool adamw_writes_copies(const Trainer *t) {
            optimizer_is_plain(&t->model.recipe->optimizer);
 }
 
-void trainer_compute_gradients(Trainer *t) {
-    const Settings *s = t->settings;
+// A probe's passes count everything, and keep to this rank.
+static void run_passes(Trainer *t, bool probing, bool wide) {
     Model *m = &t->model;
     t->backend->zero(t->backend, m->gradients, m->parameter_count * (int64_t)sizeof *m->gradients);
     for (int64_t part = 0; part < t->parts; part++) {
         const int64_t first = t->sequences * part / t->parts, end = t->sequences * (part + 1) / t->parts;
         Pass pass = pass_over(t, first, end - first, &m->state.step->loss_sum);
         pass.training = true;
-        pass.counting = t->counting;
-        pass.gradient_factor = (float)(s->loss_shrink / (double)t->batch_tokens);
-        if (part == 0) model_cast_weights(&pass, adamw_writes_copies(t) && !t->counting);
-        if (t->backend->collectives) pass.amaxes_to = &t->exchange;
+        pass.counting = t->counting || probing;
+        pass.counting_wide = wide;
+        pass.gradient_factor = (float)(t->settings->loss_shrink / (double)t->batch_tokens);
+        if (part == 0) model_cast_weights(&pass, adamw_writes_copies(t) && !pass.counting);
+        if (t->backend->collectives && !probing) pass.amaxes_to = &t->exchange;
         pass.histories_are_empty = trainer_asks_for_amaxes(t);
         pass.salt = (uint64_t)(t->first_sequence + first);
-        if (t->exchange.active && part == t->parts - 1) pass.gradients_to = &t->exchange;
+        if (t->exchange.active && part == t->parts - 1 && !probing) pass.gradients_to = &t->exchange;
         model_forward(&pass);
         model_backward(&pass);
     }
+}
+
+void trainer_probe_passes(Trainer *t, bool wide) { run_passes(t, true, wide); }
+
+void trainer_compute_gradients(Trainer *t) {
+    const Settings *s = t->settings;
+    const Model *m = &t->model;
+    run_passes(t, false, false);
     if (*s->inject) t->backend->inject_overflow(t->backend, m->gradients, t->feed + 2 * own_tokens(t));
     if (t->exchange.active) exchange_finish_gradients(&t->exchange);
 }

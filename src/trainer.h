@@ -20,6 +20,7 @@ typedef struct {
     // data.
     ParameterArray master, adam_m, adam_v, lost;
     double *validation_loss_sum;
+    Binade *histograms; // [sites, BINADES], with --trace-every
 
     int64_t batch_tokens;              // of all ranks
     int64_t first_sequence, sequences; // this rank's share of a batch
@@ -53,6 +54,8 @@ bool trainer_refresh_weights(Trainer *, Error *);
 void trainer_feed(Trainer *, int64_t step);
 // Forward and backward over the batch, leaving the loss and the gradients in the model.
 void trainer_compute_gradients(Trainer *);
+// The same for a probe; see probe.h.
+void trainer_probe_passes(Trainer *, bool wide);
 // Counts the gradients, and updates the weights unless one of them is not finite.
 void trainer_update(Trainer *);
 

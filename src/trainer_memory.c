@@ -31,6 +31,8 @@ static void plan(Trainer *t, Arena *arena) {
     t->adam_v.data = arena_take(arena, bytes_of(t, &t->adam_v), 1);
     if (kind->rounding == UPDATE_KAHAN) t->lost.data = arena_take(arena, bytes_of(t, &t->lost), 1);
     t->validation_loss_sum = ARENA_ARRAY(arena, double, 1);
+    if (t->settings->trace_every > 0)
+        t->histograms = ARENA_ARRAY(arena, Binade, m->state.site_count * BINADES);
     t->feed = ARENA_ARRAY(arena, int32_t, 2 * t->sequences * t->settings->context + 1);
 }
 

@@ -58,11 +58,25 @@ class Result:
 
     @property
     def log(self):
-        return [strict_json(line) for line in (self.out / "log.jsonl").read_text().splitlines()]
+        return self.lines("log.jsonl")
+
+    def lines(self, name):
+        return [strict_json(line) for line in (self.out / name).read_text().splitlines()]
 
     def events(self, kind):
-        lines = (self.out / "events.jsonl").read_text().splitlines()
-        return [event for event in map(strict_json, lines) if event["kind"] == kind]
+        return [event for event in self.lines("events.jsonl") if event["kind"] == kind]
+
+    @property
+    def alarms(self):
+        return [event for event in self.lines("events.jsonl") if event["level"] != "info"]
+
+    @property
+    def trace(self):
+        """By step and then by site, each of which has one line."""
+        steps = {}
+        for line in self.lines("tensors.jsonl"):
+            assert steps.setdefault(line["step"], {}).setdefault(line["tensor"], line) is line
+        return steps
 
     @property
     def checkpoints(self):

@@ -51,6 +51,7 @@ struct Sum {
 struct Max {
     MEMBER float operator()(float a, float b) const { return fmaxf(a, b); }
     MEMBER uint32_t operator()(uint32_t a, uint32_t b) const { return a > b ? a : b; }
+    MEMBER uint64_t operator()(uint64_t a, uint64_t b) const { return a > b ? a : b; }
 };
 
 // Over each group of GROUP neighbouring threads, which all get the result. A group is a part of a warp, which

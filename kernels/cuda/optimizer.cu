@@ -53,11 +53,14 @@ KERNEL(BLOCK, 1) decide(StepBlock block, StepRules rules) {
     StepRecord record = {};
     for (int64_t i = threadIdx.x; i < block.site_count; i += BLOCK) {
         step_merge_site(&block.sites[i], i, block.peers);
-        step_record_site(&record, &block.sites[i]);
+        step_record_site(&record, &block.sites[i], i, step_site_scale(&block.sites[i], block.scales));
     }
     record.gradient_casts = reduce<BLOCK>(record.gradient_casts, Sum());
     record.gradient_flushes = reduce<BLOCK>(record.gradient_flushes, Sum());
     record.saturations = reduce<BLOCK>(record.saturations, Sum());
+    const Suspects own = record.suspects;
+    record.suspects = {reduce<BLOCK>(own.underflow, Max()), reduce<BLOCK>(own.saturation, Max()),
+                       reduce<BLOCK>(own.fullest, Max())};
     record.skipped = reduce<BLOCK>((uint32_t)record.skipped, Max());
     if (threadIdx.x == 0) {
         step_merge_state(block.step, block.peers);

@@ -123,10 +123,12 @@ DEVICE void store_pack(float *array, int64_t at, int n, const Pack &p) {
 struct Counter {
     CastCounts *counts;
     CastLimits limits = {};
+    bool traced = false;
     uint32_t nonzero = 0, flushed = 0, subnormal = 0, overflowed = 0, nonfinite = 0, amax = 0;
 
     MEMBER explicit Counter(Cast cast) : counts(cast.format == FORMAT_FP32 ? nullptr : cast.counts) {
         if (counts) limits = cast_limits(cast.format);
+        traced = counts && counts->histogram;
     }
 
     // The caller checks `counts`, outside its loop.
@@ -139,6 +141,11 @@ struct Counter {
         subnormal += scaled > limits.zero && scaled <= limits.subnormal;
         overflowed += finite && scaled > limits.finite;
         amax = finite && input > amax ? input : amax;
+        if (traced && binade_takes(input)) {
+            Binade *binade = counts->histogram + binade_of(input);
+            atomicAdd((unsigned long long *)&binade->count, 1ull);
+            atomicAdd((unsigned long long *)&binade->squares, (unsigned long long)binade_square(input));
+        }
     }
 
     MEMBER void add(const Pack &pack, int n, float scale = 1) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/numerics/format.h"
+#include "kernels/numerics/histogram.h"
 
 typedef struct {
     uint64_t nonzero;    // inputs that were not zero
@@ -11,6 +12,7 @@ typedef struct {
     uint64_t overflowed; // ... that were finite and rounded past the range: clipped, or made infinite
     uint64_t nonfinite;  // ... that were infinite or NaN already
     uint32_t amax_bits;  // the largest finite input magnitude, before any scale
+    Binade *histogram;   // of an unscaled cast's inputs. It is NULL except while a trace is taken
 } CastCounts;
 
 NUMERIC void cast_counts_add(CastCounts *sum, const CastCounts *part) {

@@ -9,6 +9,7 @@
 #include "kernels/numerics/loss_scaler.h"
 #include "kernels/numerics/scaling.h"
 #include "kernels/numerics/schedule.h"
+#include "kernels/numerics/suspects.h"
 
 // Fixed for a whole run.
 typedef struct {
@@ -38,6 +39,8 @@ typedef struct {
     bool of_parameter; // every rank makes the same cast
     bool saturates;
     int32_t scale_index; // of its DelayedScale, or -1 for an unscaled cast
+    Format format;
+    bool has_blocks; // each with a scale of its own, so that the site's range says nothing
 } SiteState;
 
 // What a finished step reports.
@@ -46,6 +49,7 @@ typedef struct {
     GradientStats gradients;
     uint64_t gradient_casts, gradient_flushes; // non-zero gradient values cast, and those that became zero
     uint64_t saturations;                      // values that scaled casts clipped
+    Suspects suspects;
     double grad_norm, lr;
     float loss_scale;
     bool skipped;
@@ -89,8 +93,26 @@ NUMERIC void step_merge_site(SiteState *site, int64_t index, Peers peers) {
             &((const SiteState *)(peers.states + r * peers.stride + peers.sites_offset))[index].counts);
 }
 
-// Adds a site to the step's record.
-NUMERIC void step_record_site(StepRecord *record, const SiteState *site) {
+NUMERIC float step_site_scale(const SiteState *site, const DelayedScale *scales) {
+    return site->scale_index >= 0 ? 1 / scales[site->scale_index].dequantize : 1;
+}
+
+NUMERIC void step_judge_site(Suspects *s, const SiteState *site, int64_t index, float scale) {
+    const CastCounts *c = &site->counts;
+    if (c->nonzero == 0 || site->has_blocks) return;
+    if (site->saturates)
+        s->saturation =
+            suspect_worse(s->saturation, suspect_of(harmful_clips(c, site->format, scale), index));
+    if (!site->of_gradient) return;
+    s->underflow = suspect_worse(s->underflow, suspect_of(harmful_flushes(c, site->format, scale), index));
+    if (site->scale_index < 0)
+        s->fullest = suspect_worse(
+            s->fullest, suspect_of(float_from_bits(c->amax_bits) / format_largest(site->format), index));
+}
+
+// Adds a site to the step's record. `scale` is what its cast multiplied by.
+NUMERIC void step_record_site(StepRecord *record, const SiteState *site, int64_t index, float scale) {
+    step_judge_site(&record->suspects, site, index, scale);
     if (site->of_gradient) {
         record->gradient_casts += site->counts.nonzero;
         record->gradient_flushes += site->counts.flushed;

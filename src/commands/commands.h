@@ -5,6 +5,7 @@
 
 bool command_train(Settings *, TrainingLoop, Error *);
 bool command_compare(Settings *, TrainingLoop, Error *);
+bool command_audit(Settings *, TrainingLoop, Error *);
 bool command_bench(Settings *, TrainingLoop, Error *);
 
 // These take the words after the command's name, which end with NULL.

@@ -12,7 +12,7 @@
 typedef struct {
     RecipeList recipes;
     double shrinks[MAX_ITEMS];
-    int shrink_count;
+    int shrink_count, seeds;
 
     Path folder;
     FolderLock lock;
@@ -39,22 +39,49 @@ static bool parse_shrinks(Comparison *c, Settings *s, Error *error) {
     return true;
 }
 
-static const RunSummary *baseline_of(const Comparison *c, int run) {
-    const int group = run - run % c->recipes.count;
-    for (int i = group; i < min_i64(c->finished, group + c->recipes.count); i++)
-        if (strcmp(c->runs[i].recipe, BASELINE) == 0) return &c->runs[i];
-    return NULL;
+// How many of the seeds of that run's recipe and shrink have finished, from that run on.
+static int finished_seeds(const Comparison *c, int first) {
+    return (int)min_i64(c->seeds, ceil_div(max_i64(0, c->finished - first), c->recipes.count));
 }
 
-// Judges all finished runs anew, since a baseline may finish after the others of its group.
+// Judges all finished runs anew, since each bears on the others of its recipe, and a baseline on all.
+static void judge_all(Comparison *c) {
+    int baseline = 0;
+    while (baseline < c->recipes.count && strcmp(c->recipes.items[baseline]->name, BASELINE) != 0) baseline++;
+    const bool has_baseline = baseline < c->recipes.count;
+    for (int shrink = 0; shrink < c->finished; shrink += c->seeds * c->recipes.count)
+        for (int first = shrink; first < shrink + c->recipes.count; first++)
+            judge_seeds(&c->judgements[first], &c->runs[first], finished_seeds(c, first),
+                        &c->runs[shrink + baseline], has_baseline ? finished_seeds(c, shrink + baseline) : 0,
+                        c->recipes.count);
+}
+
+static void add_statistics(cJSON *row, const SeedStatistics *s) {
+    cJSON_AddNumberToObject(row, "mean_gap", s->mean_gap);
+    cJSON_AddItemToObject(row, "interval",
+                          s->seeds > 1 ? cJSON_CreateDoubleArray((double[]){s->low, s->high}, 2)
+                                       : cJSON_CreateNull());
+    cJSON_AddNumberToObject(row, "seed_spread", s->spread);
+}
+
 static cJSON *summarize(Comparison *c) {
-    cJSON *summary = cJSON_CreateObject(), *rows = cJSON_AddArrayToObject(summary, "runs");
+    judge_all(c);
+    cJSON *summary = cJSON_CreateObject(), *rows = cJSON_AddArrayToObject(summary, "runs"),
+          *recipes = cJSON_AddArrayToObject(summary, "recipes");
     for (int i = 0; i < c->finished; i++) {
-        c->judgements[i] = judge(&c->runs[i], baseline_of(c, i));
+        const Judgement *j = &c->judgements[i];
         cJSON *row = summary_to_json(&c->runs[i]);
-        cJSON_AddNumberToObject(row, "gap", c->judgements[i].gap);
-        cJSON_AddStringToObject(row, "verdict", verdict_name(c->judgements[i].verdict));
+        cJSON_AddNumberToObject(row, "gap", j->gap);
+        add_statistics(row, &j->all);
+        cJSON_AddStringToObject(row, "verdict", verdict_name(j->verdict));
         cJSON_AddItemToArray(rows, row);
+        if (c->runs[i].seed != c->runs[0].seed) continue;
+        row = json_append_object(recipes);
+        cJSON_AddStringToObject(row, "recipe", c->runs[i].recipe);
+        cJSON_AddNumberToObject(row, "loss_shrink", c->runs[i].loss_shrink);
+        cJSON_AddNumberToObject(row, "seeds", j->all.seeds);
+        add_statistics(row, &j->all);
+        cJSON_AddStringToObject(row, "verdict", verdict_name(j->all.verdict));
     }
     return summary;
 }
@@ -114,7 +141,8 @@ bool command_compare(Settings *s, TrainingLoop loop, Error *error) {
     if (!ranks_agree(recipe_list_parse(&c.recipes, s, error), error) || !parse_shrinks(&c, s, error) ||
         !settings_resolve(s, c.recipes.features, error))
         return false;
-    c.total = c.recipes.count * c.shrink_count * (int)s->seeds;
+    c.seeds = (int)s->seeds;
+    c.total = c.recipes.count * c.shrink_count * c.seeds;
     c.runs = allocate((size_t)c.total, sizeof *c.runs);
     c.judgements = allocate((size_t)c.total, sizeof *c.judgements);
     Experiment experiment;

@@ -71,7 +71,8 @@ static uint32_t draw(int64_t index) { return random_word(random_key(0, STREAM_RO
 
 static bool round_word(const Request *r, const char *word, int64_t index, Error *error) {
     float input;
-    if (!parse_value(&input, word, error)) return false;
+    if (!parse_value(&input, word, error))
+        return BAD_INPUT(error, "value %d, '%.50s', is not a number", (int)index + 1, word);
     const float chosen =
         r->stochastic ? format_round_stochastic(r->format, input, draw(index), r->saturate) : input;
     const uint32_t code = format_encode(r->format, chosen, r->saturate);
@@ -89,7 +90,7 @@ static bool round_values(Request *r, Error *error) {
     if (*r->words) return true;
     Bytes text;
     if (!file_read(&text, "/dev/stdin", 64 << 20, "64 MiB", error)) return false;
-    static const char MARK[] = "\xEF\xBB\xBF", SEPARATORS[] = " \t\r\n,";
+    static const char MARK[] = "\xEF\xBB\xBF", SEPARATORS[] = " \t\r\n";
     bool read = strlen(text.data) == text.size || BAD_INPUT(error, "standard input is not UTF-8 text");
     char *word = strtok(text.data + (strncmp(text.data, MARK, 3) == 0 ? 3 : 0), SEPARATORS);
     for (int64_t i = 0; read && word; word = strtok(NULL, SEPARATORS), i++)
@@ -163,13 +164,12 @@ static bool sum(Request *r, Error *error) {
         return BAD_INPUT(error, "COUNT must be a whole number from 0 to %d, not '%.50s'", MAX_ADDITIONS,
                          r->words[2]);
     const double exact = start + (double)addend * count;
-    addend = format_round(f, addend, false);
     float nearest = format_round(f, start, false), stochastic = nearest, kahan = nearest, lost = 0;
     int64_t stalls_after = -1;
     for (int64_t i = 0; i < (int64_t)count; i++) {
         const float before = nearest, wanted = addend + lost, kahan_before = kahan;
         nearest = format_round(f, nearest + addend, false);
-        if (nearest == before && stalls_after < 0) stalls_after = i;
+        if (nearest == before && isfinite(nearest) && stalls_after < 0) stalls_after = i;
         stochastic = format_round_stochastic(f, stochastic + addend, draw(i), false);
         kahan = format_round(f, kahan + wanted, false);
         lost = format_round(f, wanted - (kahan - kahan_before), false);

@@ -19,7 +19,7 @@ bool command_recipes(char **arguments, Error *error) {
     if (take_flag(arguments, "--help") || take_flag(arguments, "-h")) {
         puts("Usage: train_gpt recipes [--json]               list the built-in recipes\n"
              "       train_gpt recipes NAME [--json]          print one as a file for --recipe FILE.json\n"
-             "       train_gpt recipes FILE.json [--json]     check a file, and print it");
+             "       train_gpt recipes FILE.json [--json]     check a file's keys and values, and print it");
         return true;
     }
     if (!*arguments) {

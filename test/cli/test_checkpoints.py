@@ -25,7 +25,12 @@ def stateful(recipe):
 
 def start(text, out, flags):
     command = [PROGRAM, "--data", text, "--out", out, *ODD_MODEL.split(), *flags.split()]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    return subprocess.Popen(
+        command,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # the tests may be under nohup
+    )
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -33,7 +33,7 @@ def test_the_summary_agrees_with_the_logs(train):
     flags = "--recipes fp16_scaler,fp32 --shrinks 1 --seeds 2 --seed 5 --steps 60 --inject overflow@9 --json"
     result = train(f"{flags} --loss-scale {2**28}", command="compare")
     rows = rows_of(result)
-    assert json.loads(result.stdout) == {"runs": rows}
+    assert json.loads(result.stdout) == result.json("summary.json")
     assert [row["seed"] for row in rows] == [5, 5, 6, 6]
     for row, baseline in zip(rows, [rows[1], rows[1], rows[3], rows[3]]):
         run = run_of(row)
@@ -106,3 +106,20 @@ def test_overwrite_leaves_a_copy_that_was_set_aside(train):
 def test_runs_that_mostly_skipped_are_not_ok(train):
     rows = rows_of(train("--recipe bf16 --shrinks 1 --inject overflow@2-5", command="compare"))
     assert [row["verdict"] for row in rows] == ["unclear", "unclear"]
+
+
+def test_seeds_give_a_paired_interval_beside_their_own_spread(train):
+    result = train("--recipes fp8,fp32 --shrinks 1,0.5 --seeds 3 --steps 20", command="compare")
+    summary = result.json("summary.json")
+    assert [(r["recipe"], r["loss_shrink"]) for r in summary["recipes"]] == [
+        (recipe, shrink) for shrink in (1, 0.5) for recipe in ("fp8", "fp32")
+    ]
+    ours, baselines = summary["runs"][6::2], summary["runs"][7::2]
+    gaps = [row["gap"] for row in ours]
+    mean, reach = statistics.mean(gaps), 4.303 * statistics.stdev(gaps) / 3**0.5
+    for row in [*ours, summary["recipes"][2]]:
+        assert row["interval"] == pytest.approx([mean - reach, mean + reach])
+        assert row["seed_spread"] == pytest.approx(statistics.stdev(r["final_loss"] for r in baselines))
+        assert row["verdict"] == "ok"
+    assert f"{mean - reach:+.3f} to {mean + reach:+.3f}" in result.stdout
+    assert rows_of(train("--recipe fp8 --shrinks 1", command="compare"))[1]["interval"] is None

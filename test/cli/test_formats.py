@@ -46,7 +46,7 @@ def test_bits_saturation_and_standard_input():
         "0x2E66",
     ]
     assert [row["value"] for row in formats("round e4m3 1e9 -inf nan --saturate")] == [448, -448, "nan"]
-    assert [row["value"] for row in formats("round e2m1", input="\ufeff100\r\n-5, 0.25\n")] == [6, -4, 0]
+    assert [row["value"] for row in formats("round e2m1", input="\ufeff100\r\n-5 0.25\n")] == [6, -4, 0]
     assert [row["value"] for row in formats("round e3m4 15.74 15.75 -1e9")] == [15.5, "inf", "-inf"]
 
 
@@ -125,7 +125,9 @@ def test_stochastic_rounding_is_unbiased(name, value, gap):
     [
         ("round fp12 1", "unknown format"),
         ("round e9m2 1", "2 to 8 exponent bits"),
-        ("round fp16 one", "'one' is not a number"),
+        ("round fp16 one", "value 1, 'one', is not a number"),
+        ("round fp16 1,5", "not a number"),
+        ("table e4m03", "unknown format"),
         ("round fp16 1 --sat", "unknown flag --sat"),
         ("decode e2m1 0x10", "up to 4 bits"),
         ("decode fp16", "takes FORMAT 0xBITS"),

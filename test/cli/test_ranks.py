@@ -65,6 +65,8 @@ def test_gradients_near_the_top_of_fp16_are_summed_without_overflow(train):
 def test_each_wire_format_sends_less_and_costs_a_little(train):
     exact = train(f"{TWENTY} --zero-stage 1", ranks=2)
     assert set(train(TWENTY).column("bytes_sent")) == {0}
+    parameters = exact.json("run.json")["about"]["parameters"]
+    counts = 90 * 72  # of each of the model's sites, whatever the wire's format
     for flags, share, tolerance in [
         ("", 1, 1e-4),
         ("--reduce-format bf16", 4 / 8, 2e-3),
@@ -73,8 +75,7 @@ def test_each_wire_format_sends_less_and_costs_a_little(train):
         ("--zero-stage 1 --gather-format e4m3", 5 / 8, 4e-2),
     ]:
         run = train(f"{TWENTY} {flags}", ranks=2)
-        parameters = run.json("run.json")["about"]["parameters"]
-        assert run.log[0]["bytes_sent"] == pytest.approx(share * 4 * parameters, rel=0.02)
+        assert run.log[0]["bytes_sent"] - counts == pytest.approx(share * 4 * parameters, rel=0.02)
         assert_follows(run, exact, tolerance)
         assert (run.weights == exact.weights) == (not flags)
 

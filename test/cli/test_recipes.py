@@ -5,6 +5,7 @@ import re
 import shutil
 
 import pytest
+from safetensors.numpy import load
 
 from program import ALL_RECIPES, ROOT, execute, resume, strict_json
 
@@ -99,8 +100,8 @@ def test_a_file_can_keep_blocks_wide(train, recipe_file):
         {"sites": "*.grad_output", "format": "e5m2", "rounding": "stochastic"},
         {"sites": "*.scores", "format": "fp16"},
         {"sites": "*.accumulator", "format": "fp16"},
-        {"sites": "residual", "format": "bf16"},
-        {"sites": "grad_residual", "format": "bf16"},
+        {"sites": "*.residual", "format": "bf16"},
+        {"sites": "h.1.ln_2.grad_residual", "format": "bf16"},
     ],
 )
 def test_each_kind_of_rule_changes_the_result_a_little(train, recipe_file, rule):
@@ -120,6 +121,38 @@ def test_a_recipe_s_setting_changes_it_resumes_and_is_refused_elsewhere(train, r
     assert whole.weights != train(flags).weights
     assert resume(train(f"{flags} {flag} --steps 5"), "--steps 9").outcome == whole.outcome
     assert "needs a recipe with" in refused(f"--recipe fp8_current {flag}")
+
+
+def test_stochastic_rounding_to_the_kept_format_has_something_to_round(train, recipe_file):
+    rule = {"sites": "*.input", "format": "bf16", "rounding": "stochastic"}
+    assert train("--recipe", recipe_file("bf16", rule)).weights != train("--recipe bf16").weights
+
+
+@pytest.mark.parametrize("count_every", [1, 100])
+def test_a_format_without_infinity_cannot_hide_one(train, recipe_file, count_every):
+    rules = [{"sites": f"*.grad_{role}", "format": "e3m2"} for role in ("weight", "bias", "input")]
+    flags = f"--loss-scale 1e12 --steps 12 --count-every {count_every} --recipe"
+    assert all(train(flags, recipe_file("fp16_static", *rules)).column("skipped"))
+
+
+@pytest.mark.parametrize("scaling", ["block", "delayed"])
+def test_a_cast_can_be_for_some_matmuls_only(train, recipe_file, scaling):
+    def first_step(*matmuls):
+        rule = {"sites": "*", "format": "e4m3", "scaling": scaling, "matmuls": matmuls}
+        run = train("--steps 1 --adam-eps 1 --recipe", recipe_file("bf16", *([rule] if matmuls else [])))
+        weights = load(run.weights)
+        return run.log[0]["loss"], weights["wte.weight"].tobytes(), weights["lm_head.weight"].tobytes()
+
+    def changed(*matmuls):
+        return [ours != plain for ours, plain in zip(first_step(*matmuls), first_step())]
+
+    assert changed("forward") == [True, True, True]
+    assert changed("grad_input") == [False, True, False]
+    assert changed("grad_weight") == [False, False, True]
+    assert first_step("grad_input", "grad_weight")[1:] == (
+        first_step("grad_input")[1],
+        first_step("grad_weight")[2],
+    )
 
 
 def test_a_jump_in_range_is_clipped_by_delayed_scales_only(train):
@@ -147,6 +180,10 @@ def test_a_jump_in_range_is_clipped_by_delayed_scales_only(train):
         ({"rules": [{"sites": "*", "format": "e4m3", "scaling": "block", "block": 48}]}, "16, 32, 64 or 128"),
         ({"rules": [{"sites": "*", "format": "e4m3", "square": True}]}, "need the scaling"),
         ({"rules": [{"sites": "*.input", "format": "e4m3", "hadamard": True}]}, "both input and grad_output"),
+        ({"rules": [{"sites": "*", "format": "e4m3", "matmuls": ["backward"]}]}, "list of forward"),
+        ({"rules": [{"sites": "*.weight", "format": "e4m3", "matmuls": ["grad_weight"]}]}, "matches no"),
+        ({"rules": [{"sites": "*.qk_norm.*", "format": "fp16"}]}, "matches no"),
+        ({"base": "fp8", "rules": [{"sites": "*.accumulator", "format": "fp16"}]}, "8 exponent bits"),
         ({"optimizer": {"rounding": "kahan"}}, 'needs "weights"'),
         ({"loss_scaling": True}, "must be a string"),
     ],

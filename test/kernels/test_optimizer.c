@@ -103,7 +103,7 @@ TEST(adamw_unscales_clips_and_leaves_no_trace_of_a_skipped_step) {
 TEST(a_saturated_infinity_skips_the_step_and_stays_out_of_the_history) {
     for (uint64_t nonfinite = 0; nonfinite < 2; nonfinite++) {
         const SiteState sites[] = {
-            {{.nonzero = 100, .flushed = 10, .overflowed = 7}, true, false, false, -1},
+            {{.nonzero = 100, .flushed = 10, .overflowed = 7}, true, false, false, -1, FORMAT_FP16, false},
             {{.nonzero = 50,
               .flushed = 5,
               .overflowed = 3,
@@ -112,7 +112,9 @@ TEST(a_saturated_infinity_skips_the_step_and_stays_out_of_the_history) {
              false,
              false,
              true,
-             0},
+             0,
+             FORMAT_E4M3,
+             false},
         };
         const StepBlock block = step_block(sites, 2);
         const StepRecord record = finish(&block);
@@ -127,12 +129,44 @@ TEST(a_saturated_infinity_skips_the_step_and_stays_out_of_the_history) {
     }
 }
 
+static SiteState gradient_site(uint64_t flushed, float amax) {
+    return (SiteState){.counts = {.nonzero = 10000, .flushed = flushed, .amax_bits = float_bits(amax)},
+                       .of_gradient = true,
+                       .scale_index = -1,
+                       .format = FORMAT_FP16};
+}
+
+TEST(the_record_names_the_first_of_the_worst_sites) {
+    enum { SITES = 600 }; // more than a GPU's block has threads
+    static SiteState sites[SITES];
+    for (int i = 0; i < SITES; i++) sites[i] = gradient_site(2000, 1e-6f);
+    sites[3] = gradient_site(9900, 16376); // only a tail
+    sites[300] = sites[599] = gradient_site(5000, 1e-6f);
+    sites[301] = gradient_site(9000, 1e-6f), sites[301].has_blocks = true;
+    sites[302] = gradient_site(9000, 1e-6f), sites[302].of_gradient = false;
+    for (int i = 400; i < 402; i++) // the first clips more, but only a little
+        sites[i] = (SiteState){.counts = {.nonzero = 100,
+                                          .overflowed = i == 400 ? 50 : 25,
+                                          .amax_bits = float_bits(i == 400 ? 500 : 5000)},
+                               .saturates = true,
+                               .scale_index = -1,
+                               .format = FORMAT_E4M3};
+    const StepBlock block = step_block(sites, SITES);
+    const Suspects s = finish(&block).suspects;
+    assert_int_equal(s.underflow, suspect_of(0.5f, 300));
+    assert_int_equal(s.saturation, suspect_of(0.25f, 401));
+    assert_int_equal(suspect_site(s.fullest), 3);
+    assert_exactly(suspect_figure(s.fullest), 0.25);
+    assert_int_equal(finish(&block).suspects.underflow, 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         RIG_TEST(statistics_count_negative_zero_but_no_subnormal_and_no_padding),
         RIG_TEST(the_norm_survives_squares_outside_fp32),
         RIG_TEST(adamw_unscales_clips_and_leaves_no_trace_of_a_skipped_step),
         RIG_TEST(a_saturated_infinity_skips_the_step_and_stays_out_of_the_history),
+        RIG_TEST(the_record_names_the_first_of_the_worst_sites),
     };
     return rig_run("optimizer", tests, LENGTH(tests));
 }

@@ -134,6 +134,32 @@ static void all_inputs(__attribute__((unused)) void **state) {
     }
 }
 
+TEST(a_histogram_has_the_inputs_of_a_cast_even_one_that_changes_nothing) {
+    enum { COUNT = 5003 };
+    const Format formats[] = {FORMAT_FP16, format_in_fp32(FORMAT_FP32)};
+    double *values = host_random(COUNT, 1, FORMAT_FP32), squares = 0;
+    uint64_t want[BINADES] = {0};
+    values[0] = 0, values[1] = INFINITY, values[2] = NAN, values[3] = -0x1p-140, want[0] = 1;
+    for (int i = 4; i < COUNT; i++) {
+        values[i] = ldexp(values[i], 20 - i % 60);
+        want[ilogb(values[i]) + F32_BIAS]++;
+        squares += values[i] * values[i];
+    }
+    for (int f = 0; f < LENGTH(formats); f++) {
+        Binade got[BINADES] = {{0}};
+        const CastCounts counts = {.histogram = device_copy(got, sizeof got)};
+        const Tensor in = device_tensor(values, 1, COUNT, FORMAT_FP32);
+        Tensor out = device_tensor(NULL, 1, COUNT, formats[f]);
+        out.cast.counts = device_copy(&counts, sizeof counts);
+        backend->quantize(backend, &out, &in);
+        device_read(got, counts.histogram, sizeof got);
+        for (int b = 0; b < BINADES; b++) assert_int_equal(got[b].count, want[b]);
+        assert_near(histogram_sum_of_squares(got), squares, squares * 0x1p-12);
+        const double *cast = tensor_values(&out);
+        for (int i = 3; i < COUNT; i++) assert_exactly(cast[i], rounded(formats[f], values[i]));
+    }
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest exhaustive[] = {RIG_TEST(all_inputs)};
     if (argc > 1 && strcmp(argv[1], "--exhaustive") == 0) return rig_run("all inputs", exhaustive, 1);
@@ -143,6 +169,7 @@ int main(int argc, char **argv) {
         RIG_TEST(random_values_of_any_length_under_any_scale),
         RIG_TEST(every_code_widens_exactly),
         RIG_TEST(without_a_history_the_scale_comes_from_the_finite_values_of_the_tensor),
+        RIG_TEST(a_histogram_has_the_inputs_of_a_cast_even_one_that_changes_nothing),
     };
     return rig_run("quantize", tests, LENGTH(tests));
 }

@@ -216,6 +216,10 @@ static void attention_task(const void *argument, int64_t task, int thread) {
     const Tensor *result = backward ? job->dqkv : &a->out;
     Casters casters = {caster_begin(a->scores), caster_begin(a->probabilities), caster_begin(job->dscores),
                        caster_begin(result->cast)};
+    if (backward) { // it only repeats these two, so they do not count again
+        casters.scores = caster_begin((Cast){a->scores.format, NULL});
+        casters.probabilities = caster_begin((Cast){a->probabilities.format, NULL});
+    }
     const int64_t end = min_i64(job->head_count, (task + 1) * job->heads_per_task);
     for (int64_t index = task * job->heads_per_task; index < end; index++) {
         // While one head is computed, the place of its result and the inputs of the next are fetched.
@@ -235,8 +239,8 @@ static void attention_task(const void *argument, int64_t task, int thread) {
         else
             forward_head(a, head, &casters, &prefetcher);
     }
-    if (!backward)
-        caster_finish(&casters.scores), caster_finish(&casters.probabilities); // backward only repeats them
+    caster_finish(&casters.scores);
+    caster_finish(&casters.probabilities);
     caster_finish(&casters.dscores);
     caster_finish(&casters.result);
 }

@@ -75,8 +75,26 @@ static void cast_unpacked(Caster *caster, float *to, int64_t stride, Block value
     cast_block(caster->cast.format, TO_FLOATS_OF_ANY_FORMAT, caster, (char *)to, stride, values);
 }
 
+static __attribute__((noinline)) void add_to_histogram(Binade *histogram, Block values) {
+    Binade own[BINADES] = {0};
+    for (int64_t r = 0; r < values.rows; r++) {
+        for (int64_t c = 0; c < values.cols; c++) {
+            const uint32_t magnitude = magnitude_bits(block_row(values, r)[c]);
+            if (!binade_takes(magnitude)) continue;
+            own[binade_of(magnitude)].count++;
+            own[binade_of(magnitude)].squares += binade_square(magnitude);
+        }
+    }
+    for (int b = 0; b < BINADES; b++) {
+        if (own[b].count == 0) continue;
+        __atomic_fetch_add(&histogram[b].count, own[b].count, __ATOMIC_RELAXED);
+        __atomic_fetch_add(&histogram[b].squares, own[b].squares, __ATOMIC_RELAXED);
+    }
+}
+
 Block caster_round(Caster *caster, Block values, float *spare) {
     if (caster->cast.format == FORMAT_FP32) return values;
+    if (caster->histogram) add_to_histogram(caster->histogram, values);
     if (format_is_packed(caster->cast.format)) {
         WITH_FORMAT(caster->cast.format, cast_block, TO_FLOATS, caster, (char *)spare, values.stride, values)
     } else {
@@ -88,6 +106,7 @@ Block caster_round(Caster *caster, Block values, float *spare) {
 
 void caster_store(Caster *caster, const Tensor *to, int64_t row, int64_t col, Block values) {
     char *start = tensor_at(to, row, col);
+    if (caster->histogram) add_to_histogram(caster->histogram, values);
     if (to->cast.format == FORMAT_FP32) {
         for (int64_t r = 0; r < values.rows && start != (char *)values.data; r++)
             row_copy((float *)start + r * to->cols, block_row(values, r), values.cols);

@@ -19,9 +19,13 @@ typedef struct {
     float scale;
     bool scaled; // a scaled cast saturates
     CastCounts tally;
+    Binade *histogram;
 } Caster;
 
-static inline Caster caster_begin(Cast cast) { return (Caster){.cast = cast, .scale = 1}; }
+static inline Caster caster_begin(Cast cast) {
+    const bool counts = cast.counts && cast.format != FORMAT_FP32;
+    return (Caster){.cast = cast, .scale = 1, .histogram = counts ? cast.counts->histogram : NULL};
+}
 
 #define caster_finish PER_ISA(caster_finish)
 #define caster_round PER_ISA(caster_round)

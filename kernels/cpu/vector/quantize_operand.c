@@ -119,10 +119,13 @@ static void round_panel(Block panel, const OperandJob *job, int64_t first, Caste
         else
             round_row(block_row(panel, r), &scales, job, first, &t, false);
     }
-    const CastCounts counts = {
-        (uint64_t)vsum_int(t.nonzero),         (uint64_t)vsum_int(t.nonzero - t.nonfinite - t.kept),
-        (uint64_t)vsum_int(t.kept - t.normal), (uint64_t)vsum_int(t.beyond),
-        (uint64_t)vsum_int(t.nonfinite),       (uint32_t)vlargest_int(t.amax)};
+    const CastCounts counts = {(uint64_t)vsum_int(t.nonzero),
+                               (uint64_t)vsum_int(t.nonzero - t.nonfinite - t.kept),
+                               (uint64_t)vsum_int(t.kept - t.normal),
+                               (uint64_t)vsum_int(t.beyond),
+                               (uint64_t)vsum_int(t.nonfinite),
+                               (uint32_t)vlargest_int(t.amax),
+                               NULL};
     cast_counts_add(&caster->tally, &counts);
 }
 

@@ -1,0 +1,45 @@
+// Which casts of a step did harm, judged from their counts. A step reports only the worst site of each kind,
+// so the host can raise an alarm with a name in it and read no more than the step's record.
+#pragma once
+
+#include "kernels/numerics/counts.h"
+
+// Flushing the tail of a wide distribution is harmless: a softmax's gradient is nearly all tail. Harm begins
+// when even the largest value is within a few bits of zero.
+#define UNDERFLOW_SHARE 0.1f
+#define UNDERFLOW_AMAX 128.0f    // in smallest subnormals
+enum { UNDERFLOW_COUNT = 1000 }; // fewer may be the rounding noise of a gradient that is really zero
+
+// A delayed scale clips a few values a little whenever a tensor sets a record.
+#define SATURATION_SHARE 0.001f
+#define SATURATION_OVERSHOOT 4.0f
+
+// A figure above its site's index, so that the largest of several is the worst, and then the first. 0 is
+// none.
+typedef uint64_t Suspect;
+
+NUMERIC Suspect suspect_of(float figure, int64_t site) {
+    return figure > 0 ? (uint64_t)float_bits(figure) << 32 | (uint32_t)(UINT32_MAX - site) : 0;
+}
+NUMERIC float suspect_figure(Suspect s) { return float_from_bits((uint32_t)(s >> 32)); }
+NUMERIC int64_t suspect_site(Suspect s) { return UINT32_MAX - (uint32_t)s; }
+NUMERIC Suspect suspect_worse(Suspect a, Suspect b) { return a > b ? a : b; }
+
+typedef struct {
+    Suspect underflow;  // the share of its non-zero gradients that were flushed
+    Suspect saturation; // the share of its non-zero values that were clipped
+    Suspect fullest; // of the gradients that follow the loss scale: the amax over the format's largest value
+} Suspects;
+
+// `scale` is what the cast multiplied by.
+NUMERIC float harmful_flushes(const CastCounts *c, Format f, float scale) {
+    const float share = (float)c->flushed / (float)c->nonzero;
+    const bool sunk = float_from_bits(c->amax_bits) * scale < UNDERFLOW_AMAX * format_decode(f, 1);
+    return sunk && share >= UNDERFLOW_SHARE && c->flushed >= UNDERFLOW_COUNT ? share : 0;
+}
+
+NUMERIC float harmful_clips(const CastCounts *c, Format f, float scale) {
+    const float share = (float)c->overflowed / (float)c->nonzero;
+    const bool stale = float_from_bits(c->amax_bits) * scale >= SATURATION_OVERSHOOT * format_largest(f);
+    return stale && share >= SATURATION_SHARE ? share : 0;
+}

@@ -1,0 +1,95 @@
+#include "src/audit/auditor.h"
+
+#include <stdlib.h>
+
+bool auditor_open_trainer(Trainer *t, const Auditor *a, const Recipe *recipe, Error *error) {
+    return trainer_open(t, a->experiment, a->settings, recipe, error) && trainer_initialize_weights(t, error);
+}
+
+// Leaves the gradients, still scaled, in `to`.
+static bool run_batch(Probe *probe, float *to, Trainer *t, int64_t batch, float loss_scale, Error *error) {
+    return probe_run(probe, t, (ProbeOrder){.step = batch + 1, .loss_scale = loss_scale}, error) &&
+           t->backend->download(t->backend, to, t->model.gradients,
+                                t->model.parameter_count * (int64_t)sizeof *to, error);
+}
+
+static bool all_finite(const float *values, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        if (!isfinite(values[i])) return false;
+    return true;
+}
+
+bool auditor_open(Auditor *a, const Experiment *e, const Settings *s, Error *error) {
+    *a = (Auditor){.experiment = e, .settings = s, .count = parameter_total(&e->config)};
+    a->reference = allocate((size_t)(s->batches * a->count), sizeof *a->reference);
+    a->gradients = allocate((size_t)a->count, sizeof *a->gradients);
+    Trainer t;
+    bool done = auditor_open_trainer(&t, a, recipe_called("fp32"), error);
+    for (int64_t batch = 0; done && batch < s->batches; batch++) {
+        Probe probe;
+        done = run_batch(&probe, a->reference + batch * a->count, &t, batch, 1, error);
+        a->loss += probe.loss / (double)s->batches;
+        probe_free(&probe);
+    }
+    trainer_close(&t);
+    return done &&
+           (all_finite(a->reference, s->batches * a->count) ||
+            BAD_INPUT(error,
+                      "the gradients of %s overflow even in fp32, so there is nothing to compare with; "
+                      "audit an earlier checkpoint",
+                      s->model));
+}
+
+void auditor_close(Auditor *a) {
+    free(a->reference);
+    free(a->gradients);
+}
+
+static void agreement_add(Agreement *sum, const Agreement *part) {
+    sum->gg += part->gg, sum->gr += part->gr, sum->rr += part->rr, sum->errors += part->errors;
+}
+
+static Agreement agreement_of(const float *scaled, double unscale, const float *reference, int64_t count) {
+    Agreement a = {0};
+    for (int64_t i = 0; i < count; i++) {
+        const double g = scaled[i] * unscale, r = reference[i];
+        a.gg += g * g, a.gr += g * r, a.rr += r * r, a.errors += (g - r) * (g - r);
+    }
+    return a;
+}
+
+bool auditor_read(Reading *reading, Agreement *by_parameter, Auditor *a, Trainer *t, float loss_scale,
+                  int64_t batches, Error *error) {
+    *reading = (Reading){0};
+    for (int64_t batch = 0; batch < batches; batch++) {
+        Probe probe;
+        const bool ran = run_batch(&probe, a->gradients, t, batch, loss_scale, error);
+        const StepRecord record = probe_record(&probe);
+        reading->loss += probe.loss / (double)batches;
+        probe_free(&probe);
+        if (!ran) return false;
+        for (Parameter p = {0}; parameter_next(&p, &t->model.config);) {
+            const Agreement own =
+                agreement_of(a->gradients + p.offset, 1.0 / loss_scale,
+                             a->reference + batch * a->count + p.offset, parameter_size(&p));
+            agreement_add(&reading->all, &own);
+            if (by_parameter) agreement_add(&by_parameter[p.number - 1], &own);
+        }
+        reading->flushed_fraction +=
+            (double)record.gradient_flushes / fmax(1, (double)record.gradient_casts) / (double)batches;
+        reading->overflows |= record.skipped || !isfinite(reading->all.gg);
+        reading->underflows |= record.suspects.underflow != 0;
+    }
+    return true;
+}
+
+bool auditor_error_of(double *relative_error, Auditor *a, const Recipe *recipe, float loss_scale,
+                      int64_t batches, Error *error) {
+    Trainer t;
+    Reading reading = {0};
+    const bool read = auditor_open_trainer(&t, a, recipe, error) &&
+                      auditor_read(&reading, NULL, a, &t, loss_scale, batches, error);
+    trainer_close(&t);
+    *relative_error = reading.overflows ? INFINITY : agreement_error(&reading.all);
+    return read;
+}

@@ -1,0 +1,61 @@
+// The loss scales at which a recipe neither underflows nor overflows. All that the scaler can reach are
+// powers of two apart; every sixth is tried, and then those around each edge.
+#include "src/audit/auditor.h"
+
+enum { LOWEST = -14, SCALES = 55, STRIDE = 6 }; // LOSS_SCALE_MIN to LOSS_SCALE_MAX
+typedef enum { UNTRIED, UNDERFLOW, SAFE, OVERFLOW } State;
+
+typedef struct {
+    Auditor *auditor;
+    Trainer *trainer;
+    Reading readings[SCALES];
+    State states[SCALES];
+} Scan;
+
+static double scale_at(int i) { return ldexp(1, LOWEST + i); }
+
+static bool try_scale(Scan *s, int i, Error *error) {
+    Reading *r = &s->readings[i];
+    if (!auditor_read(r, NULL, s->auditor, s->trainer, (float)scale_at(i), s->auditor->settings->batches,
+                      error))
+        return false;
+    s->states[i] = r->overflows ? OVERFLOW : r->underflows ? UNDERFLOW : SAFE;
+    return true;
+}
+
+static bool scan(Scan *s, Error *error) {
+    for (int i = 0; i < SCALES; i += STRIDE) {
+        if (!try_scale(s, i, error)) return false;
+        if (i == 0 || s->states[i] == s->states[i - STRIDE]) continue;
+        for (int between = i - STRIDE + 1; between < i; between++)
+            if (!try_scale(s, between, error)) return false;
+    }
+    return true;
+}
+
+bool audit_window(cJSON *json, Auditor *a, Trainer *t, Error *error) {
+    static const char *const NAMES[] = {"", "underflow", "safe", "overflow"};
+    Scan s = {.auditor = a, .trainer = t};
+    if (!scan(&s, error)) return false;
+    cJSON *points = cJSON_CreateArray();
+    int first = -1, last = -1;
+    for (int i = 0; i < SCALES; i++) {
+        if (s.states[i] == UNTRIED) continue;
+        if (s.states[i] == UNDERFLOW) first = last = -1;
+        if (s.states[i] == SAFE) first = first < 0 ? i : first, last = i;
+        cJSON *point = json_append_object(points);
+        cJSON_AddNumberToObject(point, "loss_scale", scale_at(i));
+        cJSON_AddStringToObject(point, "state", NAMES[s.states[i]]);
+        cJSON_AddNumberToObject(point, "relative_error",
+                                s.states[i] == OVERFLOW ? NAN : agreement_error(&s.readings[i].all));
+        cJSON_AddNumberToObject(point, "flushed_fraction", s.readings[i].flushed_fraction);
+    }
+    cJSON *window =
+        first < 0 ? cJSON_AddNullToObject(json, "window") : cJSON_AddObjectToObject(json, "window");
+    if (first >= 0) {
+        cJSON_AddNumberToObject(window, "min", scale_at(first));
+        cJSON_AddNumberToObject(window, "max", scale_at(last));
+    }
+    cJSON_AddItemToObject(json, "scales", points);
+    return true;
+}

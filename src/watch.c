@@ -1,0 +1,182 @@
+// The alarms of runs that go on and learn less.
+#include "src/watch.h"
+
+#include <stdlib.h>
+
+#include "src/formats.h"
+#include "src/inspection.h"
+
+enum { UNDERFLOW_STEPS = 3, INSPECT_EVERY = 256 };
+#define STAGNATION_SHARE 0.5
+#define ZERO_MOMENT_SHARE 0.1
+#define SPIKE_NOISES 6.0 // a jump is also this many times the usual change from a step to the next
+#define NEW_NOISE_WEIGHT 0.1
+#define BLAMED_GROWTH 2.0
+
+Watch watch_begin(Trainer *t, const Alarms *earlier) {
+    return (Watch){.trainer = t, .alarms = *earlier, .usual_loss = t->course.usual_loss, .last_loss = NAN};
+}
+
+void watch_end(Watch *w) { free(w->parameter_sizes); }
+
+Alarm *watch_raise(Watch *w, AlarmKind kind, const char *tensor, double value) {
+    Alarm *alarm = &w->alarms.items[w->alarms.count++];
+    *alarm = (Alarm){.kind = kind, .step = w->step, .value = value};
+    ALARM_WRITE(alarm->tensor, "%s", tensor);
+    return alarm;
+}
+
+double loss_scale_with_room(const StepRecord *r, double room) {
+    const double scale = exp2(floor(log2(r->loss_scale / room / suspect_figure(r->suspects.fullest))));
+    return fmin(fmax(scale, LOSS_SCALE_MIN), LOSS_SCALE_MAX);
+}
+
+static void advise_on_underflow(Alarm *a, const Recipe *recipe, const Site *site, const StepRecord *r) {
+    const double scale = loss_scale_with_room(r, 64);
+    if (site->second || scale <= r->loss_scale)
+        ALARM_WRITE(a->remedy,
+                    "give %s block scales or a format with more range in a recipe file, or train with "
+                    "--recipe bf16",
+                    site->name);
+    else if (recipe->features & RECIPE_LOSS_SCALER)
+        ALARM_WRITE(a->remedy,
+                    "start with --loss-scale %.15g, or let the scale grow sooner with a lower "
+                    "--growth-interval",
+                    scale);
+    else if (recipe->from_file || format_exponent_bits(site->format) == 8)
+        ALARM_WRITE(a->remedy,
+                    "put \"loss_scaling\": \"dynamic\" into a recipe file, and start with "
+                    "--loss-scale %.15g",
+                    scale);
+    else
+        ALARM_WRITE(a->remedy,
+                    "train with --recipe fp16_scaler --loss-scale %.15g, or with --recipe bf16, which "
+                    "needs no scale",
+                    scale);
+}
+
+static void watch_underflow(Watch *w, const StepReport *report) {
+    const StepRecord *r = &report->record;
+    if (!report->counted || alarms_have(&w->alarms, ALARM_UNDERFLOW)) return;
+    w->underflowing_steps = r->suspects.underflow ? w->underflowing_steps + 1 : 0;
+    if (w->underflowing_steps < UNDERFLOW_STEPS) return;
+    const Model *m = &w->trainer->model;
+    const Site *site = &m->sites[suspect_site(r->suspects.underflow)];
+    Alarm *a = watch_raise(w, ALARM_UNDERFLOW, site->name, suspect_figure(r->suspects.underflow));
+    ALARM_WRITE(
+        a->message,
+        "%.0f%% of the non-zero gradients in %s are too small for %s and become zero, as do %.0f%% in the "
+        "whole backward pass",
+        100 * a->value, site->name, format_name(site->format).text,
+        100 * (double)r->gradient_flushes / (double)r->gradient_casts);
+    advise_on_underflow(a, m->recipe, site, r);
+}
+
+static void watch_saturation(Watch *w, const StepRecord *r) {
+    if (!r->suspects.saturation || alarms_have(&w->alarms, ALARM_SATURATION)) return;
+    const Model *m = &w->trainer->model;
+    const Site *site = &m->sites[suspect_site(r->suspects.saturation)];
+    Alarm *a = watch_raise(w, ALARM_SATURATION, site->name, suspect_figure(r->suspects.saturation));
+    ALARM_WRITE(a->message, "%.1f%% of %s is clipped: its values are over %g times what %s holds%s",
+                100 * a->value, site->name, SATURATION_OVERSHOOT, format_name(site->format).text,
+                site->scaling == SCALING_DELAYED ? " under the scale from earlier steps" : "");
+    ALARM_WRITE(a->remedy, "%s",
+                site->scaling != SCALING_DELAYED || m->recipe->from_file
+                    ? "give that site \"scaling\": \"current\" in the recipe file"
+                    : "train with --recipe fp8_current, which measures each tensor, or leave room with "
+                      "--amax-margin");
+}
+
+static void watch_moments(Watch *w, const Finding *zeros) {
+    const Trainer *t = w->trainer;
+    const OptimizerKind *kind = &t->model.recipe->optimizer;
+    const bool no_epsilon = round_to_storage(kind->arithmetic, (float)t->settings->adam_eps) == 0;
+    if (alarms_have(&w->alarms, ALARM_OPTIMIZER_UNDERFLOW) ||
+        (!no_epsilon && zeros->share < ZERO_MOMENT_SHARE))
+        return;
+    Alarm *a = watch_raise(w, ALARM_OPTIMIZER_UNDERFLOW, zeros->parameter, zeros->share);
+    char epsilon[96] = "epsilon alone divides those updates";
+    if (no_epsilon)
+        ALARM_WRITE(epsilon, "its epsilon of %g is 0 in %s, so those updates divide by zero",
+                    t->settings->adam_eps, format_name(kind->arithmetic).text);
+    ALARM_WRITE(a->message,
+                "Adam's second moment is zero for %.0f%% of the weights that have a gradient, most of "
+                "them in %s; %s",
+                100 * a->value, zeros->parameter, epsilon);
+    ALARM_WRITE(
+        a->remedy, "%s",
+        kind->moments == FORMAT_FP16 || kind->arithmetic == FORMAT_FP16
+            ? "keep Adam in fp32, as --recipe fp16_scaler does; a larger --adam-eps only puts the failure off"
+            : "the squares of these gradients are below even fp32's range; raise --loss-shrink");
+}
+
+// While the schedule itself holds the rate down, small updates are intended.
+static void watch_updates(Watch *w, const Finding *lost, double lr) {
+    const Trainer *t = w->trainer;
+    if (alarms_have(&w->alarms, ALARM_STAGNATION) || lost->share < STAGNATION_SHARE ||
+        t->course.updates < t->settings->warmup || lr < t->settings->lr / 20)
+        return;
+    const Format format = t->model.recipe->optimizer.weights;
+    Alarm *a = watch_raise(w, ALARM_STAGNATION, lost->parameter, lost->share);
+    ALARM_WRITE(a->message,
+                "%.0f%% of the updates are below half a gap of their %s weights and round away, most of "
+                "them in %s",
+                100 * a->value, format_name(format).text, lost->parameter);
+    ALARM_WRITE(a->remedy, "%s",
+                format == FORMAT_FP32
+                    ? "raise --lr"
+                    : "train with --recipe bf16_kahan or --recipe bf16_sr, which keep small updates "
+                      "in narrow weights, or with fp32 master weights");
+}
+
+static void raise_spike(Watch *w, const Inspection *seen, double loss) {
+    const bool blamed = seen->growth >= BLAMED_GROWTH;
+    Alarm *a = watch_raise(w, ALARM_SPIKE, blamed ? seen->grown : "lm_head.output", loss);
+    char cause[128] = "no parameter has grown much, so look at the learning rate and at this batch";
+    if (blamed) ALARM_WRITE(cause, "%s has lately grown %.3g times", seen->grown, seen->growth);
+    ALARM_WRITE(a->message, "the loss jumped to %.4g from about %.4g; %s", loss, w->usual_loss, cause);
+    ALARM_WRITE(a->remedy, "lower --lr, or add --warmup 100 or --grad-clip 1%s",
+                w->trainer->settings->rewind_on_spike ? "" : "; --rewind-on-spike goes back by itself");
+}
+
+static bool is_spike(const Watch *w, double loss) {
+    return isfinite(loss) && loss_is_spike(w->trainer->settings, loss, w->usual_loss) &&
+           loss - w->usual_loss > SPIKE_NOISES * w->loss_noise && !alarms_have(&w->alarms, ALARM_SPIKE);
+}
+
+static void follow_loss(Watch *w, double loss) {
+    const double change = fabs(loss - w->last_loss);
+    if (isfinite(change))
+        w->loss_noise += (w->loss_noise > 0 ? NEW_NOISE_WEIGHT : 1) * (change - w->loss_noise);
+    w->last_loss = loss;
+    w->usual_loss = w->trainer->course.usual_loss;
+}
+
+bool watch_inspects(const Watch *w, int64_t step) {
+    return w->trainer->settings->alarms &&
+           (!w->parameter_sizes || (step & (step - 1)) == 0 || step % INSPECT_EVERY == 0);
+}
+
+static bool watch_optimizer(Watch *w, const StepReport *report, bool spike, Error *error) {
+    if (!w->parameter_sizes)
+        w->parameter_sizes = allocate((size_t)parameter_tensors(&w->trainer->model.config), sizeof(double));
+    Inspection seen;
+    if (!inspect_optimizer(&seen, w->parameter_sizes, w->trainer, report->record.lr, error)) return false;
+    watch_moments(w, &seen.zero_moments);
+    watch_updates(w, &seen.lost_updates, report->record.lr);
+    if (spike) raise_spike(w, &seen, report->loss);
+    return true;
+}
+
+bool watch_step(Watch *w, const StepReport *report, Error *error) {
+    if (!w->trainer->settings->alarms) return true;
+    w->step = report->step;
+    const bool spike = is_spike(w, report->loss);
+    if ((spike || watch_inspects(w, w->step)) && !watch_optimizer(w, report, spike, error)) return false;
+    follow_loss(w, report->loss);
+    if (!report->record.skipped) { // the counts of a skipped step are of what followed an infinity
+        watch_underflow(w, report);
+        watch_saturation(w, &report->record);
+    }
+    return watch_overflows(w, report, error);
+}

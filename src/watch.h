@@ -1,0 +1,40 @@
+// Decides when a run is failing. A healthy step costs a few comparisons on its record; only a suspicious one
+// is probed. Every rank has a watch, and all come to the same alarms.
+#pragma once
+
+#include "src/alarm.h"
+#include "src/telemetry.h"
+#include "src/trainer.h"
+
+typedef struct {
+    Trainer *trainer;
+    Alarms alarms; // also those from before a resume
+    int64_t step;  // the one that is being judged
+
+    int64_t underflowing_steps; // counted ones, in a row
+    int64_t skips, next_probe;  // a probe that finds nothing doubles the skips until the next
+    float peak_scale;           // since the scale was last at rest
+    int64_t clean_steps;
+    double usual_loss, last_loss, loss_noise;
+    double *parameter_sizes; // NULL before the first inspection
+} Watch;
+
+Watch watch_begin(Trainer *, const Alarms *earlier);
+void watch_end(Watch *);
+
+// Whether it will read the optimizer's state as that step leaves it.
+bool watch_inspects(const Watch *, int64_t step);
+// Collective. Adds to the alarms.
+bool watch_step(Watch *, const StepReport *, Error *);
+
+// For the rules' own files.
+
+// A new alarm of this step, whose message and remedy are still to be written.
+Alarm *watch_raise(Watch *, AlarmKind, const char *tensor, double value);
+#define ALARM_WRITE(text, ...) snprintf(text, sizeof(text), __VA_ARGS__)
+
+// The power of two that leaves the fullest gradient of that step a factor of `room` below its format's top.
+double loss_scale_with_room(const StepRecord *, double room);
+
+// watch_overflow.c
+bool watch_overflows(Watch *, const StepReport *, Error *);

@@ -1,0 +1,77 @@
+"""Alarms, traces and audits on the CUDA back end, simulated or real, beside the CPU's."""
+
+import json
+
+import pytest
+
+from program import execute, strict_json
+
+ROUND = "--layers 1 --width 32 --heads 1 --context 16 --batch 2 --eval-every 0"
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--recipe fp16 --loss-shrink 1e-5 --steps 3",
+        "--recipe fp16 --qk-init-gain 1e5 --steps 1",
+        "--recipe fp8 --inject range@3 --steps 5",
+        "--recipe bf16_pure --lr 3e-5 --steps 1",
+        "--recipe fp16_static --inject spike@5 --steps 7",
+    ],
+)
+def test_it_raises_the_cpu_s_alarms(train, flags):
+    gpu, cpu = (train(f"{flags} --device", device, model=ROUND).alarms for device in ("cuda", "cpu"))
+    assert cpu and [(a["kind"], a["step"]) for a in gpu] == [(a["kind"], a["step"]) for a in cpu]
+    assert gpu[0]["tensor"] == cpu[0]["tensor"]
+    assert gpu[0]["value"] == pytest.approx(cpu[0]["value"], rel=0.05)
+
+
+def test_a_probe_behind_a_queued_step_leaves_no_trace(train):
+    flags = "--device cuda --recipe fp16 --inject overflow@5 --steps 7"
+    assert train(flags, model=ROUND).outcome == train(f"{flags} --no-alarms", model=ROUND).outcome
+
+
+@pytest.mark.parametrize("recipe", ["fp32", "fp8"])
+def test_its_trace_is_the_cpu_s_and_changes_no_bit(train, recipe):
+    flags = f"--recipe {recipe} --steps 4 --device"
+    gpu, cpu = (train(flags, device, "--trace-every", 4, model=ROUND) for device in ("cuda", "cpu"))
+    assert gpu.outcome == train(flags, "cuda", model=ROUND).outcome
+    ours, theirs = gpu.trace[1], cpu.trace[1]
+    assert ours.keys() == theirs.keys()
+    for name, line in theirs.items():
+        assert ours[name]["rms"] == pytest.approx(line["rms"], rel=0.03), name
+        assert sum(ours[name]["histogram"].values()) == pytest.approx(
+            sum(line["histogram"].values()), rel=0.04
+        )
+
+
+@pytest.mark.parametrize("matmul", ["forward", "grad_input", "grad_weight"])
+def test_fp8_in_one_matmul_follows_the_cpu(train, tmp_path, matmul):
+    rule = {"sites": "*", "format": "e4m3", "scaling": "current", "matmuls": [matmul]}
+    (tmp_path / "one.json").write_text(json.dumps({"base": "bf16", "rules": [rule]}))
+    gpu, cpu = (
+        train("--recipe one.json --steps 2 --device", device, model=ROUND) for device in ("cuda", "cpu")
+    )
+    assert gpu.column("loss") == pytest.approx(cpu.column("loss"), abs=0.01)
+    assert gpu.column("grad_norm") == pytest.approx(cpu.column("grad_norm"), rel=0.01)
+
+
+def test_its_audit_is_the_cpu_s(train):
+    model = train("--device cpu --layers 1 --width 8 --heads 1 --context 4 --batch 2")
+    flags = [
+        "audit",
+        "--model",
+        model.out,
+        "--recipe",
+        "bf16",
+        "--batches",
+        1,
+        "--no-rank-sites",
+        "--json",
+        "--device",
+    ]
+    gpu, cpu = (
+        strict_json(execute([*flags, device], None).stdout)["recipes"][0] for device in ("cuda", "cpu")
+    )
+    assert gpu["window"] == cpu["window"]
+    assert gpu["relative_error"] == pytest.approx(cpu["relative_error"], rel=0.3)
