@@ -17,6 +17,8 @@ static const Row HEADINGS = {{"recipe", "shrink", "seed", "loss", "val loss", "g
 #define SET_FIGURE(column, format, value)                                                                    \
     (isfinite(value) ? SET(column, fabs(value) < 1e9 ? (format) : "%.3g", value) : SET(column, "-"))
 
+static double as_shown(double gap) { return fabs(gap) < 5e-4 ? 0 : gap; } // never -0.000
+
 static Row row_of(const RunSummary *run, const Judgement *judgement) {
     Row row = {0};
     SET(RECIPE, "%s", run->recipe);
@@ -30,7 +32,7 @@ static Row row_of(const RunSummary *run, const Judgement *judgement) {
     SET_FIGURE(SCALE, "%.9g", run->loss_scale);
     SET_FIGURE(SPEED, "%.0f", summary_tokens_per_s(run));
     if (!judgement) return row;
-    SET_FIGURE(GAP, "%+.3f", fabs(judgement->gap) < 5e-4 ? 0 : judgement->gap);
+    SET_FIGURE(GAP, "%+.3f", as_shown(judgement->gap));
     if (run->status == STATUS_DONE)
         SET(VERDICT, "%s", verdict_name(judgement->verdict));
     else
@@ -55,8 +57,9 @@ static void print_seeds(const RunSummary *runs, const Judgement *judgements, int
         const SeedStatistics *s = &judgements[i].all;
         if (runs[i].seed != runs[0].seed) continue;
         char mean[32] = "-", interval[64] = "-", spread[32] = "-";
-        if (s->seeds > 0) snprintf(mean, sizeof mean, "%+.3f", s->mean_gap);
-        if (s->seeds > 1) snprintf(interval, sizeof interval, "%+.3f to %+.3f", s->low, s->high);
+        if (s->seeds > 0) snprintf(mean, sizeof mean, "%+.3f", as_shown(s->mean_gap));
+        if (s->seeds > 1)
+            snprintf(interval, sizeof interval, "%+.3f to %+.3f", as_shown(s->low), as_shown(s->high));
         if (s->seeds > 1) snprintf(spread, sizeof spread, "%.3f", s->spread);
         printf("%-*s  %6g  %5d  %8s  %18s  %11s  %s\n", recipe_width, runs[i].recipe, runs[i].loss_shrink,
                s->seeds, mean, interval, spread, verdict_name(s->verdict));

@@ -11,7 +11,7 @@ bool trace_is_due(const Settings *s, int64_t step) {
 static cJSON *histogram_to_json(const Binade *histogram) {
     cJSON *json = cJSON_CreateObject();
     for (int b = 0; b < BINADES; b++) {
-        char exponent[8];
+        char exponent[16];
         snprintf(exponent, sizeof exponent, "%d", b - F32_BIAS);
         if (histogram[b].count) cJSON_AddNumberToObject(json, exponent, (double)histogram[b].count);
     }

@@ -4,7 +4,7 @@
 
 // GROUP threads have a row. Packs start at aligned addresses even where rows do not, so the first may be
 // short.
-template <int GROUP> KERNEL(BLOCK) row_losses(double *losses, CrossEntropy op) {
+template <int GROUP> KERNEL(BLOCK, 2) row_losses(double *losses, CrossEntropy op) {
     const int64_t V = op.logits.cols;
     const float factor = op.dlogits.data ? op.gradient_factor * *op.loss_scale : 0;
     Counter counter(op.dlogits.cast);

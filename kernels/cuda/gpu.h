@@ -14,7 +14,7 @@ extern "C" {
 enum { STAGING_SLOTS = 4, STAGING_BYTES = 4 << 20 };
 
 typedef struct {
-    char slots[STAGING_SLOTS][STAGING_BYTES]; // what `upload` has queued
+    char slots[STAGING_SLOTS][STAGING_BYTES]; // on their way up or down
     StepRecord mailboxes[MAILBOXES];
 } Pinned;
 

@@ -101,14 +101,17 @@ void gpu_upload(Backend *backend, void *to, const void *host, int64_t bytes) {
     }
 }
 
+// Through a slot too: a copy to pageable memory would wait by itself, even for a collective that never ends.
 bool gpu_download(Backend *backend, void *host, const void *from, int64_t bytes, Error *error) {
     Gpu *gpu = as_gpu(backend);
-    if (backend->collectives) { // the copy to pageable memory would itself wait, and without an end
+    char *slot = gpu->pinned->slots[gpu->next_slot];
+    for (int64_t at = 0; at < bytes; at += STAGING_BYTES) {
+        const size_t size = (size_t)min_i64(STAGING_BYTES, bytes - at);
+        GPU_DO(gpu,
+               cudaMemcpyAsync(slot, (const char *)from + at, size, cudaMemcpyDeviceToHost, gpu->stream));
         GPU_DO(gpu, cudaEventRecord(gpu->handover, gpu->stream));
-        wait_for(gpu, gpu->handover);
+        if (wait_for(gpu, gpu->handover)) memcpy((char *)host + at, slot, size);
     }
-    GPU_DO(gpu, cudaMemcpyAsync(host, from, (size_t)bytes, cudaMemcpyDeviceToHost, gpu->stream));
-    GPU_DO(gpu, cudaStreamSynchronize(gpu->stream));
     return gpu_report(gpu, error);
 }
 

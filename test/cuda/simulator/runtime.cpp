@@ -160,11 +160,11 @@ cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t 
     return simulator::enqueue(stream, [=] { memset(devPtr, value, count); });
 }
 
-// Stricter than the runtime, which would stage an upload from pageable memory and so make the host wait.
+// Stricter than the runtime, which would take pageable memory too, and so make the host wait.
 cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, cudaMemcpyKind kind,
                             cudaStream_t stream) {
     MAY_FAIL();
     const bool valid = inside(kind == cudaMemcpyHostToDevice ? pinned_memory : device_memory, src, count) &&
-                       inside(device_memory, dst, count) == (kind != cudaMemcpyDeviceToHost);
+                       inside(kind == cudaMemcpyDeviceToHost ? pinned_memory : device_memory, dst, count);
     return valid ? simulator::enqueue(stream, [=] { memcpy(dst, src, count); }) : cudaErrorInvalidValue;
 }
