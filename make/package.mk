@@ -1,17 +1,19 @@
-# The program, its plot script and its configs, outside the checkout.
+# The program, its plot scripts and its configs, outside the checkout.
 .PHONY: install dist
 
 VERSION := $(shell sed -n 's/.*AMPC_VERSION "\(.*\)"/\1/p' src/version.h)
 DIST_NAME := amp.c-$(VERSION)-$(MACHINE)
 ROOT = $(DESTDIR)$(PREFIX)
 SHARE = $(ROOT)/share/amp.c
+PLOT_SCRIPTS := plot plot_formats plot_tensors plot_window report
+PLOT_MODULES := audits figures histograms markup results runs traces underflow
 
 install: $(BUILD)/train_gpt ## install under PREFIX (/usr/local)
 	install -d "$(ROOT)/bin" "$(SHARE)/configs" "$(SHARE)/scripts" "$(SHARE)/data" "$(SHARE)/docs"
 	install -m 755 $< "$(ROOT)/bin"
-	install -m 755 scripts/plot.py scripts/plot_formats.py "$(SHARE)/scripts"
+	install -m 755 $(PLOT_SCRIPTS:%=scripts/%.py) "$(SHARE)/scripts"
 	install -m 755 data/get_tinyshakespeare.sh "$(SHARE)/data"
-	install -m 644 scripts/runs.py "$(SHARE)/scripts"
+	install -m 644 $(PLOT_MODULES:%=scripts/%.py) "$(SHARE)/scripts"
 	cp -R configs/. "$(SHARE)/configs"
 	install -m 644 docs/* "$(SHARE)/docs"
 	install -m 644 README.md LICENSE "$(SHARE)"

@@ -6,44 +6,26 @@ from __future__ import annotations
 import argparse
 import math
 import sys
-import zlib
 from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from runs import Run, RunError, read_runs
+from figures import add_out, in_order, plain, save, style_of, tidy, with_status
+from runs import Run, read_runs
 
-try:
-    from matplotlib import rcParams
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
-    from matplotlib.ticker import MaxNLocator, PercentFormatter
-except ImportError:
-    sys.exit("plot.py needs matplotlib: use .venv/bin/python after `make setup`, or `pip install matplotlib`")
+# isort: split
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-FORMATS = (".png", ".svg", ".pdf")
 ROWS = {
     "loss": "loss",
     "zero_grad_fraction": "zero gradients",
     "nan_count": "NaN gradients",
     "loss_scale": "loss scale",
 }
-# Okabe and Ito's colour-blind-safe colours. Healthy recipes coincide, so each line is thinner than the last.
-STYLES = {
-    "fp32": ("#555555", 4.4),
-    "fp16": ("#D55E00", 3.3),
-    "fp16_scaler": ("#E69F00", 2.4),
-    "bf16": ("#56B4E9", 1.5),
-    "fp8": ("#009E73", 0.7),
-}
-OTHER_COLOURS = ("#CC79A7", "#0072B2", "#882255", "#999933", "#332288", "#44AA99")
 DASHES = ("solid", "dashed", "dotted", "dashdot")
-
-
-def style_of(recipe: str) -> tuple[str, float]:
-    """The same in every picture, whatever else is in it."""
-    return STYLES.get(recipe) or (OTHER_COLOURS[zlib.crc32(recipe.encode()) % len(OTHER_COLOURS)], 1.2)
 
 
 def labels_of(runs: list[Run]) -> list[str]:
@@ -101,9 +83,7 @@ def set_scales(column: list[Axes], runs: list[Run]) -> None:
 
 
 def make_figure(runs: list[Run]) -> Figure:
-    rcParams["svg.fonttype"] = "none"  # text stays text
-    order = list(STYLES)
-    runs = sorted(runs, key=lambda r: (order.index(r.recipe) if r.recipe in order else len(order), r.seed))
+    runs = in_order(runs)
     shrinks = sorted({run.shrink for run in runs}, reverse=True)
     figure = Figure(figsize=(2.5 + 4.5 * len(shrinks), 8.5), layout="constrained")
     heights = (2.4, 1.3, 0.8, 0.9)
@@ -121,40 +101,26 @@ def make_figure(runs: list[Run]) -> Figure:
 
     set_scales(list(grid[:, 0]), runs)
     for axes in grid.flat:
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
+        tidy(axes)
     for top, bottom, shrink in zip(grid[0], grid[-1], shrinks):
         top.set_title(f"loss shrink {shrink:g}")
         bottom.set_xlabel("step")
     figure.align_ylabels()
     columns = max(1, min(len(legend), (40 + 45 * len(shrinks)) // (8 + max(map(len, legend)))))
-    key = figure.legend(legend.values(), legend, loc="outside upper center", ncols=columns, frameon=False)
-    for text in key.get_texts():
-        text.set_parse_math(False)  # a folder's name is text, dollar signs and all
+    labels = [plain(label) for label in legend]
+    figure.legend(legend.values(), labels, loc="outside upper center", ncols=columns, frameon=False)
     return figure
 
 
-def main() -> int:
+def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "paths", nargs="+", type=Path, metavar="RUN_OR_COMPARISON", help="finished or still running"
     )
-    parser.add_argument(
-        "--out", type=Path, required=True, metavar="FILE", help="ending in .png, .svg or .pdf"
-    )
-    args = parser.parse_args()
-    if args.out.suffix.lower() not in FORMATS:
-        parser.error(f"--out must end in one of {', '.join(FORMATS)}")
-    try:
-        figure = make_figure(read_runs(args.paths))
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(args.out, dpi=110)
-    except (RunError, OSError) as error:
-        print(f"plot.py: {error}", file=sys.stderr)
-        return 2 if isinstance(error, RunError) else 1
-    print(f"Plot: {args.out}")
-    return 0
+    add_out(parser)
+    args = parser.parse_args(arguments)
+    save(make_figure(read_runs(args.paths)), args.out)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(with_status(main, sys.argv[1:]))

@@ -8,12 +8,11 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
-from matplotlib import rcParams
+from figures import add_out, save, with_status
+
+# isort: split
 from matplotlib.figure import Figure
-
-from plot import FORMATS
 
 
 def gaps_of(program: str, name: str) -> tuple[list[float], list[float]]:
@@ -26,18 +25,15 @@ def gaps_of(program: str, name: str) -> tuple[list[float], list[float]]:
     return values, [row["gap"] for row in [*rows, rows[-1]]]
 
 
-def main() -> None:
+def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("formats", nargs="*", default=["fp16", "bf16", "e4m3", "e5m2", "e2m1"])
-    parser.add_argument("--out", type=Path, required=True, help=f"ending in one of {', '.join(FORMATS)}")
+    add_out(parser)
     parser.add_argument("--program", default=shutil.which("./train_gpt") or "train_gpt")
-    args = parser.parse_args()
-    if args.out.suffix.lower() not in FORMATS:
-        parser.error(f"--out must end in one of {', '.join(FORMATS)}")
+    args = parser.parse_args(arguments)
     if not shutil.which(args.program):
         parser.error(f"cannot find {args.program}; give --program")
 
-    rcParams["svg.fonttype"] = "none"
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
     lines = {name: gaps_of(args.program, name) for name in args.formats}
@@ -52,10 +48,8 @@ def main() -> None:
     axes.set(xlabel="value", ylabel="gap to the next value")
     axes.grid(alpha=0.25)
     axes.legend(title="a dot ends a format's range")
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(args.out, dpi=110)
-    print(f"Plot: {args.out}")
+    save(figure, args.out)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(with_status(main, sys.argv[1:]))

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 LOG_FILE = "log.jsonl"
+Record = dict[str, Any]
+NUMBER = (int, float)
+FIGURE = (int, float, type(None))  # what is not finite is written as null
 
 
 class RunError(Exception):
@@ -21,53 +25,69 @@ class Run:
     recipe: str
     shrink: float
     seed: int
-    steps: list[dict[str, Any]]
+    settings: Record
+    steps: list[Record]
 
     def series(self, key: str) -> list[float]:
         """A value per step, NaN where the log has none."""
         return [math.nan if line.get(key) is None else float(line[key]) for line in self.steps]
 
 
-def read_text(path: Path) -> str:
+def has(record: object, **types: type | tuple[type, ...]) -> bool:
+    """Whether it is an object whose keys have those types. A missing key counts as null."""
+    return isinstance(record, dict) and all(isinstance(record.get(key), kind) for key, kind in types.items())
+
+
+def read_json(path: Path, is_valid: Callable[[Any], bool], what: str) -> Record:
     try:
-        return path.read_text(encoding="utf-8-sig", errors="replace")
-    except (OSError, UnicodeError) as error:
-        raise RunError(f"cannot read {path}: {error}") from error
+        record: Record = json.loads(path.read_text(encoding="utf-8-sig", errors="replace"))
+    except OSError as error:
+        raise RunError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise RunError(f"{path} is not {what}: {error}") from error
+    if not is_valid(record):
+        raise RunError(f"{path} is not {what}")
+    return record
+
+
+def read_lines(path: Path, is_valid: Callable[[Any], bool], what: str) -> Iterator[Record]:
+    """JSON lines, one at a time. A last line with no end is still being written, and is left out."""
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            for number, text in enumerate(file, start=1):
+                try:
+                    line = json.loads(text)
+                except ValueError:
+                    if not text.endswith("\n") or not text.strip():
+                        continue
+                    line = None
+                if not is_valid(line):
+                    raise RunError(f"{path}, line {number}: not {what}")
+                yield line
+    except OSError as error:
+        raise RunError(f"cannot read {path}: {error.strerror}") from error
 
 
 def is_step(line: object) -> bool:
-    if not isinstance(line, dict) or line.get("step") is None:
-        return False
-    figures = ("step", "loss", "zero_grad_fraction", "nan_count", "loss_scale", "skipped")
-    return all(line.get(key) is None or isinstance(line[key], (int, float)) for key in figures)
+    figures = ("loss", "val_loss", "zero_grad_fraction", "nan_count", "loss_scale", "skipped")
+    return has(line, step=NUMBER, **dict.fromkeys(figures, FIGURE))
 
 
-def read_log(path: Path) -> list[dict[str, Any]]:
-    texts = read_text(path).split("\n")
-    steps = []
-    for number, text in enumerate(texts, start=1):
-        try:
-            line = json.loads(text)
-        except ValueError:
-            if number == len(texts) or not text.strip():  # a line with no end is still being written
-                continue
-            line = None
-        if not is_step(line):
-            raise RunError(f"{path}, line {number}: not a step of a train_gpt log")
-        steps.append(line)
-    return steps
+def read_settings(path: Path) -> Record:
+    return read_json(path, has, "a file of settings") if path.exists() else {}
 
 
 def read_run(log: Path) -> Run:
     """A log that was copied without its run.json is named after its folder."""
     folder, path = log.resolve().parent, log.with_name("run.json")
+    settings = read_settings(path)
     try:
-        settings = json.loads(read_text(path)) if path.exists() else {}
         recipe = str(settings.get("about", {}).get("recipe") or settings.get("recipe", folder.name))
         shrink, seed = float(settings.get("loss_shrink", 1)), int(settings.get("seed", 0))
     except (ValueError, TypeError, AttributeError) as error:
         raise RunError(f"{path} is damaged: {error}") from error
-    return Run(folder, recipe, shrink, seed, read_log(log))
+    steps = list(read_lines(log, is_step, "a step of a train_gpt log"))
+    return Run(folder, recipe, shrink, seed, settings, steps)
 
 
 def find_logs(path: Path) -> list[Path]:

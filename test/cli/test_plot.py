@@ -9,6 +9,8 @@ from plot import make_figure
 from program import ROOT
 from runs import RunError, read_runs
 
+pytestmark = pytest.mark.release_only
+
 
 def plot(*arguments):
     return subprocess.run(

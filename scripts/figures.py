@@ -1,0 +1,139 @@
+"""What the plot scripts share: colours, labels, saving and the exit status.
+
+Import it before matplotlib, so that a missing matplotlib is one line and not a traceback.
+"""
+
+from __future__ import annotations
+
+import argparse
+import io
+import math
+import sys
+import warnings
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+from runs import Run, RunError
+
+try:
+    from matplotlib import rc_context
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure, SubFigure
+except ImportError:
+    sys.exit("plots need matplotlib: use .venv/bin/python after `make setup`, or `pip install matplotlib`")
+
+PICTURES = (".png", ".svg", ".pdf")
+# Okabe and Ito's colour-blind-safe colours. Healthy recipes coincide, so each line is thinner than the last.
+STYLES = {
+    "fp32": ("#555555", 4.4),
+    "fp16": ("#D55E00", 3.3),
+    "fp16_scaler": ("#E69F00", 2.4),
+    "bf16": ("#56B4E9", 1.5),
+    "fp8": ("#009E73", 0.7),
+}
+OTHER_COLOURS = ("#CC79A7", "#0072B2", "#882255", "#999933", "#332288", "#44AA99")
+SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+
+
+def style_of(recipe: str) -> tuple[str, float]:
+    """The same in every picture, whatever else is in it."""
+    return STYLES.get(recipe) or (
+        OTHER_COLOURS[zlib.crc32(printable(recipe).encode()) % len(OTHER_COLOURS)],
+        1.2,
+    )
+
+
+def in_order(runs: list[Run]) -> list[Run]:
+    order = list(STYLES)
+    return sorted(runs, key=lambda r: (order.index(r.recipe) if r.recipe in order else len(order), r.seed))
+
+
+def printable(text: str) -> str:
+    """A path can hold control characters and bytes that are not UTF-8. An SVG or a page cannot."""
+    return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)
+
+
+def plain(text: str) -> str:
+    """A user's text for matplotlib, which would read a formula between two dollar signs."""
+    return printable(text).replace("$", r"\$")
+
+
+def percent(share: float) -> str:
+    """Only nothing is 0%, and only everything is 100%."""
+    if 0 < share < 1e-4:
+        return "<0.01%"
+    if 0.995 <= share < 1:
+        return ">99%"
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
+def power_of_two(exponent: float) -> str:
+    return "2" + str(round(exponent)).translate(SUPERSCRIPTS) if round(exponent) else "1"
+
+
+def scale_label(scale: float) -> str:
+    return power_of_two(math.log2(scale)) if math.frexp(scale)[0] == 0.5 else f"{scale:g}"
+
+
+def tidy(axes: Axes) -> None:
+    axes.grid(alpha=0.25)
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def run_titles(runs: list[Run]) -> list[str]:
+    """Recipe, shrink and seed, and the folder where those do not tell two runs apart."""
+    titles = [f"{run.recipe}, shrink {run.shrink:g}, seed {run.seed}" for run in runs]
+    return [
+        f"{title}, {run.folder.parent.name}/{run.folder.name}" if titles.count(title) > 1 else title
+        for run, title in zip(runs, titles)
+    ]
+
+
+def tiles(count: int, width: float, height: float) -> tuple[Figure, list[SubFigure]]:
+    """A figure with that many parts of that size in inches, row by row."""
+    columns = min(count, 2 if count <= 8 else 4)
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
+    grid = figure.add_gridspec(rows, columns)
+    return figure, [figure.add_subfigure(grid[i]) for i in range(count)]
+
+
+def render(figure: Figure, suffix: str) -> bytes:
+    picture = io.BytesIO()
+    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():  # in an SVG, text stays text
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script that the font lacks
+        figure.savefig(picture, format=suffix.lower().lstrip("."), dpi=110)
+    return picture.getvalue()
+
+
+def write(path: Path, content: bytes, what: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    print(f"{what}: {printable(str(path))}")
+
+
+def save(figure: Figure, path: Path) -> None:
+    write(path, render(figure, path.suffix), "Plot")
+
+
+def add_out(parser: argparse.ArgumentParser, suffixes: tuple[str, ...] = PICTURES) -> None:
+    endings = f"one of {', '.join(suffixes)}"
+
+    def checked(text: str) -> Path:
+        if Path(text).suffix.lower() not in suffixes:
+            raise RunError(f"--out must end in {endings}")
+        return Path(text)
+
+    parser.add_argument("--out", type=checked, required=True, metavar="FILE", help=f"ending in {endings}")
+
+
+def with_status(main: Callable[[list[str]], None], arguments: list[str]) -> int:
+    """As train_gpt's: 2 for bad input and 1 if the system failed, with the cause on one line."""
+    try:
+        main(arguments)
+    except (RunError, OSError) as error:
+        print(f"{Path(sys.argv[0]).name}: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, RunError) else 1
+    return 0

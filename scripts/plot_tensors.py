@@ -1,0 +1,76 @@
+#!/usr/bin/env python3
+"""Plots the gradients of runs that were trained with --trace-every."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from figures import add_out, in_order, run_titles, save, with_status
+from histograms import histogram_figure, snapshot_of
+from runs import Run, RunError, read_runs
+from traces import TRACE_FILE, Trace, is_traced, read_trace
+from underflow import underflow_figure
+
+# isort: split
+from matplotlib.figure import Figure
+
+
+def trace_of(run: Run, pattern: str | None) -> Trace:
+    if not is_traced(run):
+        raise RunError(f"{run.folder} has no trace in {TRACE_FILE}: train with --trace-every N")
+    trace = read_trace(run, pattern or "*")
+    if not trace and pattern:
+        raise RunError(
+            f"no gradient of {run.folder} matches {pattern}: sites are named like h.0.mlp.c_fc.grad_output"
+        )
+    if not trace:
+        raise RunError(f"{run.folder} has not traced a whole step yet")
+    return trace
+
+
+def traced_step(run: Run, trace: Trace, step: int | None) -> int:
+    if step is None:
+        return max(trace)
+    if step not in trace:
+        nearest = min(trace, key=lambda traced: abs(traced - step))
+        raise RunError(f"{run.folder} has no trace of step {step}: the nearest is {nearest}")
+    return step
+
+
+def make_figure(action: str, runs: list[Run], pattern: str | None = None, step: int | None = None) -> Figure:
+    runs = sorted(in_order(runs), key=lambda run: -run.shrink)
+    titles = run_titles(runs)
+    if action == "underflow":
+        titles = [f"{title}: {pattern}" if pattern else title for title in titles]
+        return underflow_figure(titles, [trace_of(run, pattern) for run in runs])
+    snapshots = []
+    for run, title in zip(runs, titles):
+        trace = trace_of(run, pattern)
+        chosen = traced_step(run, trace, step)
+        snapshots.append(snapshot_of(title, chosen, trace[chosen], pattern))
+    return histogram_figure(snapshots)
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.set_defaults(step=None)
+    actions = parser.add_subparsers(dest="action", required=True)
+    histograms = actions.add_parser("histograms", help="by power of two, before and after scaling")
+    histograms.add_argument("--step", type=int, metavar="N", help="a traced step; by default the last")
+    underflow = actions.add_parser("underflow", help="the flushed share, by layer and step")
+    for action, default in ((histograms, "those of the activations"), (underflow, "all")):
+        action.add_argument("paths", nargs="+", type=Path, metavar="RUN", help="or a comparison")
+        action.add_argument(
+            "--sites",
+            metavar="PATTERN",
+            help=f"gradient sites, such as '*.grad_scores'; by default {default}",
+        )
+        add_out(action)
+    args = parser.parse_args(arguments)
+    save(make_figure(args.action, read_runs(args.paths), args.sites, args.step), args.out)
+
+
+if __name__ == "__main__":
+    sys.exit(with_status(main, sys.argv[1:]))

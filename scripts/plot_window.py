@@ -1,0 +1,93 @@
+#!/usr/bin/env python3
+"""Plots each recipe's gradient error against the loss scale, from `train_gpt audit --json`."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+from itertools import groupby
+from pathlib import Path
+
+from audits import read_audit, window_label
+from figures import add_out, plain, power_of_two, save, scale_label, tidy, with_status
+from runs import Record, RunError
+
+# isort: split
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, MultipleLocator, NullLocator
+
+STATE_COLOURS = {"underflow": "#C6DDF0", "safe": "#FFFFFF", "overflow": "#F5C9B0"}
+USED = {"color": "#555555", "linestyle": "dashed", "linewidth": 1}
+
+
+def draw_states(axes: Axes, exponents: list[float], states: list[str]) -> None:
+    """A band per stretch of one state, which ends halfway to the next scale that was tried."""
+    edges = [exponents[0] - 1, *((a + b) / 2 for a, b in zip(exponents, exponents[1:])), exponents[-1] + 1]
+    start = 0
+    for state, stretch in groupby(states):
+        end = start + len(list(stretch))
+        axes.axvspan(edges[start], edges[end], color=STATE_COLOURS[state], linewidth=0, zorder=0, label=state)
+        start = end
+    axes.set_xlim(edges[0], edges[-1])
+
+
+def draw_recipe(axes: Axes, row: Record) -> None:
+    points = sorted(row["scales"], key=lambda point: point["loss_scale"])
+    exponents = [math.log2(point["loss_scale"]) for point in points]
+    errors = [point.get("relative_error") or math.nan for point in points]  # 0 has no place on the axis
+    draw_states(axes, exponents, [point["state"] for point in points])
+    axes.plot(exponents, errors, color="black", marker="o", markersize=3.5, linewidth=1.2)
+    axes.axvline(math.log2(row["loss_scale"]), **USED)
+    if any(point.get("relative_error") == 0 for point in points):
+        axes.text(0.5, 0.5, "no error where no point is drawn", ha="center", transform=axes.transAxes)
+    axes.set_title(plain(row["recipe"]), loc="left", fontsize=11, fontweight="bold")
+    axes.set_title(
+        f"safe scales: {window_label(row)}; it uses {scale_label(row['loss_scale'])}",
+        loc="right",
+        fontsize=10,
+    )
+    axes.set_ylabel("relative error")
+    tidy(axes)
+
+
+def make_figure(audit: Record) -> Figure:
+    rows = audit["recipes"]
+    figure = Figure(figsize=(7.5, 1.3 + 1.7 * len(rows)), layout="constrained")
+    panels = figure.subplots(len(rows), sharex=True, sharey=True, squeeze=False)[:, 0]
+    errors = [1, *(p["relative_error"] for row in rows for p in row["scales"] if p.get("relative_error"))]
+    last = panels[-1]
+    last.set_yscale("log")
+    last.set_ylim(min(0.01, *errors) / 3, max(errors) * 3)
+    last.yaxis.set_major_formatter(FuncFormatter(lambda error, _: f"{100 * error:g}%"))
+    last.yaxis.set_minor_locator(NullLocator())
+    last.xaxis.set_major_locator(MultipleLocator(5))
+    last.xaxis.set_major_formatter(FuncFormatter(lambda exponent, _: power_of_two(exponent)))
+    last.set_xlabel("loss scale")
+    for axes, row in zip(panels, rows):
+        draw_recipe(axes, row)
+    figure.suptitle(f"The gradient's error against fp32, at shrink {audit['loss_shrink']:g}", fontsize=11)
+    bands = [
+        Patch(facecolor=colour, edgecolor="#999999", label=state) for state, colour in STATE_COLOURS.items()
+    ]
+    used = Line2D([], [], label="the scale in use", **USED)
+    figure.legend(handles=[*bands, used], loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    return figure
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("audit", type=Path, metavar="AUDIT.json")
+    add_out(parser)
+    args = parser.parse_args(arguments)
+    audit = read_audit(args.audit)
+    if not audit["recipes"]:
+        raise RunError(f"{args.audit} holds no recipe: audit with --recipes")
+    save(make_figure(audit), args.out)
+
+
+if __name__ == "__main__":
+    sys.exit(with_status(main, sys.argv[1:]))

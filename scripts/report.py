@@ -1,0 +1,255 @@
+#!/usr/bin/env python3
+"""Makes one self-contained HTML page of a run or a comparison, finished or not."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import sys
+from collections import Counter
+from pathlib import Path
+
+import plot
+import plot_window
+from audits import read_audit, window_label
+from figures import add_out, in_order, percent, run_titles, scale_label, with_status, write
+from histograms import histogram_figure, snapshot_of
+from markup import Html, facts, join, note, page, picture, table, tag
+from results import LAST_STEPS, read_alarms, read_summary, run_rows
+from runs import Record, Run, read_runs, read_settings
+from traces import is_traced, read_trace
+from underflow import underflow_figure
+
+MOST_CURVES = 20
+MOST_TRACES = 4
+WORST_SITES = 3
+MISSING = "\N{EN DASH}"
+Alarms = dict[Path, list[Record]]  # by the run's folder
+
+
+def number(value: float | None, spec: str) -> str:
+    return MISSING if value is None else format(value, spec) if math.isfinite(value) else "not finite"
+
+
+def share(value: float | None) -> str:
+    return MISSING if value is None or math.isnan(value) else percent(value)
+
+
+def setting(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def verdict(word: object) -> Html:
+    return tag("strong", word, css=str(word))
+
+
+def overview(runs: list[Run], rows: list[Record]) -> list[Html]:
+    def across(template: str) -> str:
+        """Each different way in which the runs fill it in."""
+        texts = []
+        for run in runs:
+            try:
+                texts.append(template.format_map(run.settings | run.settings.get("about", {})))
+            except (KeyError, ValueError, TypeError):  # a log that was copied without its run.json
+                texts.append("unknown")
+        return "; ".join(dict.fromkeys(texts))
+
+    endings = Counter(str(row.get("ended") or "unknown") for row in rows)
+    reasons = [
+        (title, run.settings.get("about", {}).get("reason")) for run, title in zip(runs, run_titles(runs))
+    ]
+    known: dict[str, object] = {
+        "recipes": ", ".join(dict.fromkeys(row["recipe"] for row in rows)),
+        "loss shrinks": ", ".join(dict.fromkeys(f"{row['loss_shrink']:g}" for row in rows)),
+        "model": across("{layers} layers of width {width}, {heads} heads, {parameters:,} parameters"),
+        "training": across("{steps} steps of {batch} x {context} tokens, at learning rate {lr:g}"),
+        "data": across("{data}"),
+        "program": across("amp.c {version} on {device} ({isa})"),
+        "runs": ", ".join(f"{count} {ending}" for ending, count in endings.items()),
+    }
+    return [facts(known), *(tag("p", f"{title} ended early: {why}") for title, why in reasons if why)]
+
+
+def alarm_section(runs: list[Run], alarms: Alarms) -> list[Html]:
+    """One box for the seeds that fail in the same way, with the words of the first."""
+    groups: dict[tuple[object, ...], list[tuple[Run, str, Record]]] = {}
+    for run, title in zip(runs, run_titles(runs)):
+        for alarm in alarms[run.folder]:
+            groups.setdefault((run.recipe, run.shrink, alarm["kind"]), []).append((run, title, alarm))
+    boxes = []
+    for (_, title, alarm), *others in groups.values():
+        also = ", ".join(f"seed {run.seed} at step {other['step']}" for run, _, other in others)
+        lines = [
+            tag(
+                "p", tag("strong", alarm["kind"]), f" ({alarm['level']}) in {title}, at step {alarm['step']}"
+            ),
+            tag("p", alarm["message"]),
+            tag("p", tag("strong", "Remedy: "), alarm.get("remedy") or MISSING),
+            *([note(f"Also {also}.")] if also else []),
+        ]
+        boxes.append(tag("div", *lines, css=f"alarm {alarm['level']}"))
+    unwatched = sum(run.settings.get("alarms") is False for run in runs)
+    if unwatched:
+        boxes.append(tag("p", f"Alarms were off in {unwatched} of {len(runs)} runs."))
+    return [tag("h2", "Alarms"), *(boxes or [tag("p", "None was raised.")])]
+
+
+def verdict_table(rows: list[Record]) -> Html:
+    headings = ("recipe", "shrink", "seeds", "gap to fp32", "95% interval", "fp32's seed spread", "verdict")
+    cells = (
+        (
+            row["recipe"],
+            f"{row['loss_shrink']:g}",
+            row["seeds"],
+            number(row.get("mean_gap"), "+.4f"),
+            " to ".join(number(end, "+.4f") for end in row.get("interval") or []) or MISSING,
+            number(row.get("seed_spread"), ".4f"),
+            verdict(row["verdict"]),
+        )
+        for row in rows
+    )
+    return table(headings, cells)
+
+
+def run_table(rows: list[Record]) -> Html:
+    def cells(row: Record) -> dict[str, object]:
+        loss = row.get("final_loss")
+        return {
+            "recipe": row["recipe"],
+            "shrink": f"{row['loss_shrink']:g}",
+            "seed": row["seed"],
+            "ended": row.get("ended") or MISSING,
+            "steps": number(row.get("steps"), ",.0f"),
+            "loss": number(math.nan if loss is None and row.get("steps") else loss, ".4f"),
+            "validation": number(row.get("val_loss"), ".4f"),
+            "zero gradients": share(row.get("zero_grad_fraction")),
+            "NaNs": number(row.get("nan_count"), ",.0f"),
+            "skipped": number(row.get("skipped_steps"), ",.0f"),
+        } | ({"verdict": verdict(row.get("verdict", MISSING))} if any("verdict" in r for r in rows) else {})
+
+    return table(cells(rows[0]), (cells(row).values() for row in rows))
+
+
+def result_section(summary: Record, rows: list[Record]) -> list[Html]:
+    runs = [
+        run_table(rows),
+        note(f"The loss and the zero gradients are means of the last {LAST_STEPS} steps."),
+    ]
+    if not summary["recipes"]:
+        return [tag("h2", "Results"), *runs]
+    unfinished = [tag("p", "Runs that are still going have no verdict.")] * (len(rows) > len(summary["runs"]))
+    return [
+        tag("h2", "Results"),
+        verdict_table(summary["recipes"]),
+        note("A gap is the final loss less that of the fp32 run with the same shrink and seed."),
+        *unfinished,
+        tag("details", tag("summary", "Each run"), *runs),
+    ]
+
+
+def curve_section(runs: list[Run]) -> list[Html]:
+    first_seed = min(run.seed for run in runs)
+    shown = runs if len(runs) <= MOST_CURVES else [run for run in runs if run.seed == first_seed]
+    curves = picture(plot.make_figure(shown), "Loss, zero gradients, NaNs and loss scale by step")
+    left_out = [note(f"Only seed {first_seed} is drawn.")] * (len(shown) < len(runs))
+    return [tag("h2", "Training"), curves, *left_out]
+
+
+def most_telling(runs: list[Run], alarms: Alarms) -> list[Run]:
+    """A seed of each recipe and shrink: first those with alarms, then the smallest shrinks, with fp32 last."""
+    chosen: dict[tuple[str, float], Run] = {}
+    for run in sorted(runs, key=lambda run: (not alarms[run.folder], run.shrink, run.recipe == "fp32")):
+        chosen.setdefault((run.recipe, run.shrink), run)
+    return list(chosen.values())[:MOST_TRACES]
+
+
+def tensor_section(runs: list[Run], alarms: Alarms) -> list[Html]:
+    traced = [run for run in runs if is_traced(run)]
+    chosen = most_telling(traced, alarms)
+    traces = {title: trace for run, title in zip(chosen, run_titles(chosen)) if (trace := read_trace(run))}
+    heading = tag("h2", "Gradients")
+    if not traces:
+        return [heading, note("There is no trace. Train with --trace-every N to see them here.")]
+    snapshots = [snapshot_of(title, max(trace), trace[max(trace)]) for title, trace in traces.items()]
+    left_out = f"{len(traces)} of {len(traced)} traced runs, those with alarms first. plot_tensors.py draws any other."
+    return [
+        heading,
+        *([note(left_out)] if len(traces) < len(traced) else []),
+        picture(histogram_figure(snapshots), "Gradients by power of two, above the formats' ranges"),
+        tag("h3", "Underflow by layer and step"),
+        picture(underflow_figure(list(traces), list(traces.values())), "The flushed share by layer and step"),
+    ]
+
+
+def worst_sites(row: Record) -> Html:
+    sites = (row.get("sites") or [])[:WORST_SITES]
+    return join(tag("div", f"{s['tensor']} ({s['format']}): {share(s.get('relative_error'))}") for s in sites)
+
+
+def audit_section(audit: Record) -> list[Html]:
+    about: dict[str, object] = {
+        "model": audit["model"],
+        "loss shrink": f"{audit['loss_shrink']:g}",
+        "batches": audit["batches"],
+    }
+    if found := audit.get("suggestion"):
+        about["suggestion"] = (
+            f"{found['file']}: {percent(found['work_share'])} of the matmul work in {found['format']},"
+            f" at a relative error of {share(found.get('relative_error'))}"
+        )
+    parts = [tag("h2", "Audit"), facts(about)]
+    if not audit["recipes"]:
+        return parts
+    headings = ("recipe", "loss scale", "cosine", "relative error", "safe scales", "worst sites, each alone")
+    cells = (
+        (
+            row["recipe"],
+            scale_label(row["loss_scale"]),
+            number(row.get("cosine"), ".6f"),
+            "overflows" if row.get("overflows") else share(row.get("relative_error")),
+            window_label(row),
+            worst_sites(row) or MISSING,
+        )
+        for row in audit["recipes"]
+    )
+    window = picture(plot_window.make_figure(audit), "The gradient's error against the loss scale")
+    return [*parts, table(headings, cells), tag("p", window)]
+
+
+def settings_section(settings: Record) -> list[Html]:
+    values: dict[str, object] = {key: setting(value) for key, value in settings.items() if key != "about"}
+    return [tag("h2", "Settings"), tag("div", facts(values), css="columns")] if values else []
+
+
+def make_page(path: Path, audit_path: Path | None = None) -> str:
+    runs = in_order(read_runs([path]))
+    audit = read_audit(audit_path) if audit_path else None
+    folder = (path if path.is_dir() else path.parent).resolve()
+    summary = read_summary(folder)
+    rows = run_rows(runs, summary)
+    alarms = {run.folder: read_alarms(run) for run in runs}
+    settings = read_settings(folder / "compare.json") or (runs[0].settings if len(runs) == 1 else {})
+    return page(
+        f"amp.c: {folder.name}",
+        *overview(runs, rows),
+        *alarm_section(runs, alarms),
+        *result_section(summary, rows),
+        *curve_section(runs),
+        *tensor_section(runs, alarms),
+        *(audit_section(audit) if audit else []),
+        *settings_section(settings),
+    )
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("path", type=Path, metavar="RUN_OR_COMPARISON")
+    parser.add_argument("--audit", type=Path, metavar="FILE.json", help="from `train_gpt audit --json`")
+    add_out(parser, (".html", ".htm"))
+    args = parser.parse_args(arguments)
+    write(args.out, make_page(args.path, args.audit).encode(), "Report")
+
+
+if __name__ == "__main__":
+    sys.exit(with_status(main, sys.argv[1:]))

@@ -1,0 +1,75 @@
+"""Reads how runs turned out: their alarms, their closing figures and a comparison's verdicts."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from runs import FIGURE, NUMBER, Record, Run, has, read_json, read_lines
+
+LAST_STEPS = 50  # as in summary.json
+RUN_FIGURES = ("steps", "final_loss", "val_loss", "zero_grad_fraction", "nan_count", "skipped_steps", "gap")
+
+
+def is_event(event: Any) -> bool:
+    return has(event, step=NUMBER, level=str, kind=str, message=str)
+
+
+def read_alarms(run: Run) -> list[Record]:
+    path = run.folder / "events.jsonl"
+    events = read_lines(path, is_event, "an event of a train_gpt run") if path.exists() else []
+    return [event for event in events if event["level"] != "info"]
+
+
+def is_run_row(row: Any) -> bool:
+    return has(row, recipe=str, loss_shrink=NUMBER, seed=NUMBER, **dict.fromkeys(RUN_FIGURES, FIGURE))
+
+
+def is_recipe_row(row: Any) -> bool:
+    return (
+        has(row, recipe=str, loss_shrink=NUMBER, seeds=int, verdict=str, mean_gap=FIGURE, seed_spread=FIGURE)
+        and has(row, interval=(list, type(None)))
+        and all(isinstance(end, FIGURE) for end in row.get("interval") or [])
+    )
+
+
+def is_summary(summary: Any) -> bool:
+    return (
+        has(summary, runs=list, recipes=list)
+        and all(map(is_run_row, summary["runs"]))
+        and all(map(is_recipe_row, summary["recipes"]))
+    )
+
+
+def read_summary(folder: Path) -> Record:
+    """A single run has none, nor has a comparison until its first run ends."""
+    path = folder / "summary.json"
+    return (
+        read_json(path, is_summary, "a comparison's summary")
+        if path.exists()
+        else {"runs": [], "recipes": []}
+    )
+
+
+def row_from_log(run: Run) -> Record:
+    """What summary.json would say of it so far, but for the gap and the verdict."""
+    evaluated = [line["val_loss"] for line in run.steps if "val_loss" in line]
+    means = {"final_loss": "loss", "zero_grad_fraction": "zero_grad_fraction"}
+    return {
+        "recipe": run.recipe,
+        "loss_shrink": run.shrink,
+        "seed": run.seed,
+        "ended": run.settings.get("about", {}).get("ended"),
+        "steps": len(run.steps),
+        "val_loss": evaluated[-1] if evaluated else None,
+        "nan_count": sum(line.get("nan_count") or 0 for line in run.steps),
+        "skipped_steps": sum(bool(line.get("skipped")) for line in run.steps),
+        **{name: fmean(run.series(key)[-LAST_STEPS:]) for name, key in means.items() if run.steps},
+    }
+
+
+def run_rows(runs: list[Run], summary: Record) -> list[Record]:
+    """The summary's rows, and one for each run that it does not have."""
+    known = {(row["recipe"], row["loss_shrink"], row["seed"]) for row in summary["runs"]}
+    return [*summary["runs"], *(row_from_log(r) for r in runs if (r.recipe, r.shrink, r.seed) not in known)]
