@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from figures import scale_label
 from runs import FIGURE, NUMBER, Record, has, read_json
@@ -11,7 +10,7 @@ from runs import FIGURE, NUMBER, Record, has, read_json
 STATES = ("underflow", "safe", "overflow")
 
 
-def is_scale(point: Any) -> bool:
+def is_scale(point: Record) -> bool:
     return (
         has(point, loss_scale=NUMBER, state=str, relative_error=FIGURE)
         and point["loss_scale"] > 0
@@ -19,7 +18,7 @@ def is_scale(point: Any) -> bool:
     )
 
 
-def is_recipe(row: Any) -> bool:
+def is_recipe(row: Record) -> bool:
     return (
         has(row, recipe=str, loss_scale=NUMBER, cosine=FIGURE, relative_error=FIGURE, scales=list)
         and has(row, sites=(list, type(None)))
@@ -31,7 +30,7 @@ def is_recipe(row: Any) -> bool:
     )
 
 
-def is_audit(audit: Any) -> bool:
+def is_audit(audit: Record) -> bool:
     return (
         has(audit, model=str, loss_shrink=NUMBER, batches=int, recipes=list)
         and all(map(is_recipe, audit["recipes"]))
@@ -48,4 +47,6 @@ def read_audit(path: Path) -> Record:
 
 def window_label(row: Record) -> str:
     window = row.get("window")
+    if window and all(point["state"] == "safe" for point in row["scales"]):
+        return "all that were tried"  # the ends are the search's, not the recipe's
     return f"{scale_label(window['min'])} to {scale_label(window['max'])}" if window else "none"

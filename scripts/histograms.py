@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 from figures import STYLES, percent, plain, power_of_two, scale_label, style_of, tidy, tiles
 from traces import Range, Site, flushed_share, range_of
@@ -12,12 +13,14 @@ from traces import Range, Site, flushed_share, range_of
 # isort: split
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 USUAL_FORMATS = ("bf16", "fp16", "e5m2", "e4m3")
 FORMAT_COLOURS = {"e5m2": STYLES["fp8"][0], "e4m3": "#CC79A7", "e2m1": "#332288"}
-FLUSHED = {"facecolor": "white", "edgecolor": "#999999", "hatch": "////", "linewidth": 0}
+FLUSHED: dict[str, Any] = {"facecolor": "white", "edgecolor": "#999999", "hatch": "////", "linewidth": 0}
+FLUSH_LINE: dict[str, Any] = {"color": "black", "linestyle": "dashed", "linewidth": 1}
 SUBNORMAL_ALPHA = 0.4
 TAIL = 1e-3  # the share of the smallest values that may fall off the axis
 Bins = dict[int, float]  # e: the count from 2^e to below 2^(e+1)
@@ -74,7 +77,7 @@ def describe(sites: list[Site], *, scaled: bool, as_run: bool) -> str:
     name = sites[0].format
     if not as_run:
         below = share_below(pooled(sites, scaled=scaled), sites[0].range.flush)
-        return f"{name} sites: {percent(below)} below its range"
+        return f"{name} sites: {percent(below)} would flush"
     blocks = " (block scales are not drawn)" if any(site.scale is None for site in sites) else ""
     return f"{name} sites: {percent(flushed_share(sites))} flushed{blocks}"
 
@@ -83,8 +86,10 @@ def draw_values(axes: Axes, sites: list[Site], *, scaled: bool, as_run: bool) ->
     """Stacked by format, with a dashed line where each format starts to flush."""
     total = sum(site.nonzero for site in sites)
     stack: Bins = defaultdict(float)
+    names = sorted({site.format for site in sites if site.nonzero})
+    height = 0.7 if len(names) <= 2 else 0.6  # of the axes; the legend has the rest to itself
     legend = []
-    for name in sorted({site.format for site in sites if site.nonzero}):
+    for name in names:
         group = [site for site in sites if site.format == name]
         bins, colour = pooled(group, scaled=scaled), colour_of(name)
         legend.append(Patch(color=colour, label=describe(group, scaled=scaled, as_run=as_run)))
@@ -96,7 +101,7 @@ def draw_values(axes: Axes, sites: list[Site], *, scaled: bool, as_run: bool) ->
             stack[exponent] += count / total
         tops = [stack[e] for e in edges[:-1]]
         axes.stairs(tops, edges, baseline=bottoms, fill=True, color=colour, linewidth=0, label=name)
-        axes.axvline(group[0].range.flush, ymax=0.7, color="black", linestyle="dashed", linewidth=1)
+        axes.axvline(group[0].range.flush, ymax=height, **FLUSH_LINE)
     if legend:
         axes.legend(
             handles=legend,
@@ -110,7 +115,7 @@ def draw_values(axes: Axes, sites: list[Site], *, scaled: bool, as_run: bool) ->
         )
     else:
         axes.text(0.5, 0.5, "every value is zero, infinite or NaN", ha="center", transform=axes.transAxes)
-    axes.set_ylim(0, 1.45 * max(stack.values(), default=0.1))  # the legend has the top to itself
+    axes.set_ylim(0, max(stack.values(), default=0.1) / height)
     axes.yaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.set_ylabel("non-zero values")
@@ -132,11 +137,22 @@ def draw_ranges(axes: Axes, sites: list[Site], left: int) -> None:
     axes.set_ylim(len(ranges) - 0.5, -0.5)
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right", "left"]].set_visible(False)
-    for row, limits in enumerate(ranges.values()):
-        share = percent(share_below(bins, limits.flush)) if bins else ""
-        axes.text(1.01, row, share, va="center", fontsize=9, transform=axes.get_yaxis_transform())
     axes.set_title("the formats' ranges", loc="left", fontsize=10)
-    axes.set_title("would flush, unscaled", loc="right", x=1.08, fontsize=9)
+    if not bins:
+        return
+    for row, limits in enumerate(ranges.values()):
+        share = percent(share_below(bins, limits.flush))
+        axes.text(1.01, row, share, va="center", fontsize=9, transform=axes.get_yaxis_transform())
+    # Not a title, whose width the layout would leave no room for.
+    axes.annotate(
+        "would flush, unscaled",
+        (1, 1),
+        (32, 6),
+        xycoords="axes fraction",
+        textcoords="offset points",
+        ha="right",
+        fontsize=9,
+    )
 
 
 def scaling_of(sites: list[Site]) -> str:
@@ -173,6 +189,7 @@ def histogram_figure(snapshots: list[Snapshot]) -> Figure:
     for part, snapshot in zip(parts, snapshots):
         draw_snapshot(part, snapshot, limits)
     key = [
+        Line2D([], [], label="where the sites start to flush", **FLUSH_LINE),
         Patch(label="flushed to zero", **FLUSHED),
         Patch(label="subnormal", facecolor="#555555", alpha=SUBNORMAL_ALPHA),
         Patch(label="normal", facecolor="#555555"),

@@ -27,7 +27,8 @@ dl { display: grid; grid-template-columns: max-content minmax(0, 1fr); gap: .15e
 dt, .note { color: #595959 }
 dd { margin: 0 }
 .scroll { overflow-x: auto }
-.columns { columns: 24em; font-size: .9em }
+.columns { columns: 22em; column-gap: 2.5em; font-size: .9em }
+.columns dl { margin: 0 }
 .alarm { border-left: 4px solid #E69F00; background: #FDF6E7; padding: .4em 1em; margin: .8em 0 }
 .alarm.error { border-color: #C0392B; background: #FBECEA }
 .alarm p { margin: .3em 0 }

@@ -43,6 +43,12 @@ def labels_of(runs: list[Run]) -> list[str]:
     return labels
 
 
+def isolated(values: list[float]) -> list[int]:
+    """The finite values with no finite neighbour, which a line does not show."""
+    finite = [False, *map(math.isfinite, values), False]
+    return [i for i in range(len(values)) if finite[i : i + 3] == [False, True, False]]
+
+
 def draw_run(column: list[Axes], run: Run, dash: str) -> Line2D:
     colour, width = style_of(run.recipe)
     steps = run.series("step")
@@ -51,12 +57,13 @@ def draw_run(column: list[Axes], run: Run, dash: str) -> Line2D:
         values = run.series(key)
         (line,) = axes.plot(steps, values, color=colour, linewidth=width, linestyle=dash)
         line.set_drawstyle("steps-post" if key == "loss_scale" else "default")
-        line.set_marker("o" if len(steps) == 1 else "")
+        if alone := isolated(values):
+            line.set(marker="o", markevery=alone)
         mark = partial(axes.scatter, marker="x", s=30 + 12 * width, color=colour, zorder=3, clip_on=False)
         on_line = [i for i in skipped if math.isfinite(values[i])]
         mark([steps[i] for i in on_line], [values[i] for i in on_line])
         at_top = [steps[i] for i in skipped if not math.isfinite(values[i])]  # there is no value to mark
-        mark(at_top, [1] * len(at_top), transform=axes.get_xaxis_transform())
+        mark(at_top, [0.96] * len(at_top), transform=axes.get_xaxis_transform())
     return line
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from figures import add_out, in_order, run_titles, save, with_status
 from histograms import histogram_figure, snapshot_of
 from runs import Run, RunError, read_runs
-from traces import TRACE_FILE, Trace, is_traced, read_trace
+from traces import TRACE_FILE, Trace, is_traced, last_live_step, read_trace
 from underflow import underflow_figure
 
 # isort: split
@@ -21,7 +21,7 @@ def trace_of(run: Run, pattern: str | None) -> Trace:
     if not is_traced(run):
         raise RunError(f"{run.folder} has no trace in {TRACE_FILE}: train with --trace-every N")
     trace = read_trace(run, pattern or "*")
-    if not trace and pattern:
+    if not trace and pattern and run.steps:
         raise RunError(
             f"no gradient of {run.folder} matches {pattern}: sites are named like h.0.mlp.c_fc.grad_output"
         )
@@ -32,7 +32,7 @@ def trace_of(run: Run, pattern: str | None) -> Trace:
 
 def traced_step(run: Run, trace: Trace, step: int | None) -> int:
     if step is None:
-        return max(trace)
+        return last_live_step(trace)
     if step not in trace:
         nearest = min(trace, key=lambda traced: abs(traced - step))
         raise RunError(f"{run.folder} has no trace of step {step}: the nearest is {nearest}")
@@ -58,7 +58,9 @@ def main(arguments: list[str]) -> None:
     parser.set_defaults(step=None)
     actions = parser.add_subparsers(dest="action", required=True)
     histograms = actions.add_parser("histograms", help="by power of two, before and after scaling")
-    histograms.add_argument("--step", type=int, metavar="N", help="a traced step; by default the last")
+    histograms.add_argument(
+        "--step", type=int, metavar="N", help="a traced step; by default the last with finite gradients"
+    )
     underflow = actions.add_parser("underflow", help="the flushed share, by layer and step")
     for action, default in ((histograms, "those of the activations"), (underflow, "all")):
         action.add_argument("paths", nargs="+", type=Path, metavar="RUN", help="or a comparison")

@@ -8,6 +8,7 @@ import math
 import sys
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from audits import read_audit, window_label
 from figures import add_out, plain, power_of_two, save, scale_label, tidy, with_status
@@ -21,7 +22,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MultipleLocator, NullLocator
 
 STATE_COLOURS = {"underflow": "#C6DDF0", "safe": "#FFFFFF", "overflow": "#F5C9B0"}
-USED = {"color": "#555555", "linestyle": "dashed", "linewidth": 1}
+USED: dict[str, Any] = {"color": "#555555", "linestyle": "dashed", "linewidth": 1}
 
 
 def draw_states(axes: Axes, exponents: list[float], states: list[str]) -> None:
@@ -32,18 +33,23 @@ def draw_states(axes: Axes, exponents: list[float], states: list[str]) -> None:
         end = start + len(list(stretch))
         axes.axvspan(edges[start], edges[end], color=STATE_COLOURS[state], linewidth=0, zorder=0, label=state)
         start = end
-    axes.set_xlim(edges[0], edges[-1])
+
+
+def errors_of(row: Record) -> dict[float, float | None]:
+    """By ascending scale: those that were tried, and the one in use, which may lie between them."""
+    errors = {point["loss_scale"]: point.get("relative_error") for point in [row, *row["scales"]]}
+    return dict(sorted(errors.items()))
 
 
 def draw_recipe(axes: Axes, row: Record) -> None:
     points = sorted(row["scales"], key=lambda point: point["loss_scale"])
-    exponents = [math.log2(point["loss_scale"]) for point in points]
-    errors = [point.get("relative_error") or math.nan for point in points]  # 0 has no place on the axis
-    draw_states(axes, exponents, [point["state"] for point in points])
-    axes.plot(exponents, errors, color="black", marker="o", markersize=3.5, linewidth=1.2)
+    draw_states(axes, [math.log2(p["loss_scale"]) for p in points], [p["state"] for p in points])
+    errors = errors_of(row)
+    heights = [error or math.nan for error in errors.values()]  # 0 has no place on the axis
+    axes.plot(list(map(math.log2, errors)), heights, color="black", marker="o", markersize=3.5, linewidth=1.2)
     axes.axvline(math.log2(row["loss_scale"]), **USED)
-    if any(point.get("relative_error") == 0 for point in points):
-        axes.text(0.5, 0.5, "no error where no point is drawn", ha="center", transform=axes.transAxes)
+    if 0 in errors.values():
+        axes.text(0.5, 0.5, "an error of 0 is not drawn", ha="center", transform=axes.transAxes)
     axes.set_title(plain(row["recipe"]), loc="left", fontsize=11, fontweight="bold")
     axes.set_title(
         f"safe scales: {window_label(row)}; it uses {scale_label(row['loss_scale'])}",
@@ -58,12 +64,14 @@ def make_figure(audit: Record) -> Figure:
     rows = audit["recipes"]
     figure = Figure(figsize=(7.5, 1.3 + 1.7 * len(rows)), layout="constrained")
     panels = figure.subplots(len(rows), sharex=True, sharey=True, squeeze=False)[:, 0]
-    errors = [1, *(p["relative_error"] for row in rows for p in row["scales"] if p.get("relative_error"))]
+    errors = [1, *(error for row in rows for error in errors_of(row).values() if error)]
     last = panels[-1]
     last.set_yscale("log")
     last.set_ylim(min(0.01, *errors) / 3, max(errors) * 3)
     last.yaxis.set_major_formatter(FuncFormatter(lambda error, _: f"{100 * error:g}%"))
     last.yaxis.set_minor_locator(NullLocator())
+    exponents = [math.log2(scale) for row in rows for scale in errors_of(row)]
+    last.set_xlim(min(exponents) - 1, max(exponents) + 1)
     last.xaxis.set_major_locator(MultipleLocator(5))
     last.xaxis.set_major_formatter(FuncFormatter(lambda exponent, _: power_of_two(exponent)))
     last.set_xlabel("loss scale")

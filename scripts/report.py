@@ -18,7 +18,7 @@ from histograms import histogram_figure, snapshot_of
 from markup import Html, facts, join, note, page, picture, table, tag
 from results import LAST_STEPS, read_alarms, read_summary, run_rows
 from runs import Record, Run, read_runs, read_settings
-from traces import is_traced, read_trace
+from traces import is_traced, last_live_step, read_trace
 from underflow import underflow_figure
 
 MOST_CURVES = 20
@@ -30,6 +30,10 @@ Alarms = dict[Path, list[Record]]  # by the run's folder
 
 def number(value: float | None, spec: str) -> str:
     return MISSING if value is None else format(value, spec) if math.isfinite(value) else "not finite"
+
+
+def gap(value: float | None) -> str:
+    return number(value, "+.4f").replace("-0.0000", "+0.0000")
 
 
 def share(value: float | None) -> str:
@@ -102,8 +106,8 @@ def verdict_table(rows: list[Record]) -> Html:
             row["recipe"],
             f"{row['loss_shrink']:g}",
             row["seeds"],
-            number(row.get("mean_gap"), "+.4f"),
-            " to ".join(number(end, "+.4f") for end in row.get("interval") or []) or MISSING,
+            gap(row.get("mean_gap")),
+            " to ".join(map(gap, row.get("interval") or [])) or MISSING,
             number(row.get("seed_spread"), ".4f"),
             verdict(row["verdict"]),
         )
@@ -134,7 +138,7 @@ def run_table(rows: list[Record]) -> Html:
 def result_section(summary: Record, rows: list[Record]) -> list[Html]:
     runs = [
         run_table(rows),
-        note(f"The loss and the zero gradients are means of the last {LAST_STEPS} steps."),
+        note(f"The loss and the zero gradients are means of up to the last {LAST_STEPS} steps."),
     ]
     if not summary["recipes"]:
         return [tag("h2", "Results"), *runs]
@@ -157,7 +161,7 @@ def curve_section(runs: list[Run]) -> list[Html]:
 
 
 def most_telling(runs: list[Run], alarms: Alarms) -> list[Run]:
-    """A seed of each recipe and shrink: first those with alarms, then the smallest shrinks, with fp32 last."""
+    """A seed of each recipe and shrink: those with alarms, then the smallest shrinks, with fp32 last."""
     chosen: dict[tuple[str, float], Run] = {}
     for run in sorted(runs, key=lambda run: (not alarms[run.folder], run.shrink, run.recipe == "fp32")):
         chosen.setdefault((run.recipe, run.shrink), run)
@@ -169,13 +173,16 @@ def tensor_section(runs: list[Run], alarms: Alarms) -> list[Html]:
     chosen = most_telling(traced, alarms)
     traces = {title: trace for run, title in zip(chosen, run_titles(chosen)) if (trace := read_trace(run))}
     heading = tag("h2", "Gradients")
+    if traced and not traces:
+        return [heading, note("No whole step has been traced yet.")]
     if not traces:
         return [heading, note("There is no trace. Train with --trace-every N to see them here.")]
-    snapshots = [snapshot_of(title, max(trace), trace[max(trace)]) for title, trace in traces.items()]
-    left_out = f"{len(traces)} of {len(traced)} traced runs, those with alarms first. plot_tensors.py draws any other."
+    steps = {title: last_live_step(trace) for title, trace in traces.items()}
+    snapshots = [snapshot_of(title, step, traces[title][step]) for title, step in steps.items()]
+    left_out = f"{len(traces)} of {len(traced)} traced runs, those with alarms first."
     return [
         heading,
-        *([note(left_out)] if len(traces) < len(traced) else []),
+        *([note(f"{left_out} plot_tensors.py draws any other.")] if len(traces) < len(traced) else []),
         picture(histogram_figure(snapshots), "Gradients by power of two, above the formats' ranges"),
         tag("h3", "Underflow by layer and step"),
         picture(underflow_figure(list(traces), list(traces.values())), "The flushed share by layer and step"),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from runs import FIGURE, NUMBER, Record, Run, has, read_json, read_lines
 
@@ -12,7 +11,7 @@ LAST_STEPS = 50  # as in summary.json
 RUN_FIGURES = ("steps", "final_loss", "val_loss", "zero_grad_fraction", "nan_count", "skipped_steps", "gap")
 
 
-def is_event(event: Any) -> bool:
+def is_event(event: Record) -> bool:
     return has(event, step=NUMBER, level=str, kind=str, message=str)
 
 
@@ -22,11 +21,11 @@ def read_alarms(run: Run) -> list[Record]:
     return [event for event in events if event["level"] != "info"]
 
 
-def is_run_row(row: Any) -> bool:
+def is_run_row(row: Record) -> bool:
     return has(row, recipe=str, loss_shrink=NUMBER, seed=NUMBER, **dict.fromkeys(RUN_FIGURES, FIGURE))
 
 
-def is_recipe_row(row: Any) -> bool:
+def is_recipe_row(row: Record) -> bool:
     return (
         has(row, recipe=str, loss_shrink=NUMBER, seeds=int, verdict=str, mean_gap=FIGURE, seed_spread=FIGURE)
         and has(row, interval=(list, type(None)))
@@ -34,7 +33,7 @@ def is_recipe_row(row: Any) -> bool:
     )
 
 
-def is_summary(summary: Any) -> bool:
+def is_summary(summary: Record) -> bool:
     return (
         has(summary, runs=list, recipes=list)
         and all(map(is_run_row, summary["runs"]))

@@ -7,9 +7,8 @@ import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
-from typing import Any
 
-from runs import FIGURE, NUMBER, Run, RunError, has, read_lines
+from runs import FIGURE, NUMBER, Record, Run, RunError, has, read_lines
 
 TRACE_FILE = "tensors.jsonl"
 ALIASES = {"fp32": "e8m23", "tf32": "e8m10", "fp16": "e5m10", "bf16": "e8m7"}
@@ -67,11 +66,17 @@ def flushed_share(sites: list[Site]) -> float:
     return sum(site.flushed * site.nonzero for site in sites) / nonzero if nonzero else math.nan
 
 
-def is_site(line: Any) -> bool:
+def last_live_step(trace: Trace) -> int:
+    """The last with a finite non-zero gradient, since a run that has diverged has none to draw."""
+    return max((step for step, sites in trace.items() if any(s.nonzero for s in sites)), default=max(trace))
+
+
+def is_site(line: Record) -> bool:
     return (
         has(line, step=int, tensor=str, layer=(int, type(None)), format=str, histogram=dict)
         and has(line, amax=FIGURE, loss_scale=NUMBER, scale=FIGURE, flushed=NUMBER)
         and line["loss_scale"] > 0
+        and (line.get("amax") or 0) >= 0
         and (line.get("scale") is None or line["scale"] > 0)
     )
 
@@ -107,5 +112,7 @@ def read_trace(run: Run, pattern: str = "*") -> Trace:
             flushed=line["flushed"],
             histogram=histogram,
         )
+    if len(steps) == 1 and not run.steps:  # a step is logged after it is traced
+        return {}
     whole = max(map(len, steps.values()), default=0)  # a step with fewer sites is still being written
     return {step: list(sites.values()) for step, sites in sorted(steps.items()) if len(sites) == whole}

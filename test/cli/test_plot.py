@@ -57,6 +57,11 @@ def test_a_diverged_run_and_names_with_dollar_signs(train, tmp_path):
     assert "$\\bad$" in picture and "&lt;b&gt;" in picture
 
 
+def test_the_only_finite_loss_is_a_dot(train):
+    (line,) = make_figure(read_runs([train("--recipe fp16 --lr 1e4").out])).axes[0].lines
+    assert (line.get_marker(), line.get_markevery()) == ("o", [0])
+
+
 def test_bad_input_names_its_cause(train, tmp_path):
     run = train()
     assert ".png" in plot(run.out, "--out", tmp_path / "a.gif").stderr
