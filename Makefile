@@ -23,7 +23,7 @@ include make/test.mk
 include make/test_cuda.mk
 include make/package.mk
 
-.PHONY: all help setup data run compare bench crosscheck clean
+.PHONY: all help setup data models run compare bench crosscheck clean
 
 all: train_gpt ## build ./train_gpt
 
@@ -35,6 +35,10 @@ setup: ## install what is missing, for the program, its plots and its tests
 
 data: ## download tiny Shakespeare
 	@data/get_tinyshakespeare.sh $(TINY_SHAKESPEARE)
+
+models: ## download distilgpt2 and gpt2 into data/ (900 MB)
+	@scripts/setup.sh models
+	@$(PYTHON) data/get_gpt2.py
 
 # The shell's $text is the file to train on: DATA, or tiny Shakespeare, or with no network the sources themselves.
 export DATA
@@ -54,17 +58,21 @@ run compare:
 	@$(MAKE) all
 	@$(CHOOSE_TEXT); out=out/$@-$$(date +%Y%m%d-%H%M%S); \
 	./train_gpt compare --config configs/compare.json --steps $(STEPS) --data "$$text" --out $$out && \
-	$(PYTHON) scripts/plot.py $$out --out $$out/plot.png
+	$(PYTHON) scripts/plot.py $$out --out $$out/plot.png && \
+	printf '\nWhat the bf16 run writes:\n\n' && ./train_gpt sample --model $$out/bf16_shrink1_seed0 --temperature 0.8 && echo
 
-bench: ## time a step beside PyTorch's, and on two ranks (BENCH_FLAGS=--help)
+bench: ## time training and sampling beside PyTorch's, and two ranks (BENCH_FLAGS=--help)
 	@scripts/setup.sh build $(if $(filter file,$(origin TORCH_PYTHON)),torch)
 	@$(MAKE) all
 	@$(CHOOSE_TEXT); $(TORCH_PYTHON) scripts/bench.py --data "$$text" $(BENCH_FLAGS) && \
 	    { ! command -v mpirun >/dev/null || $(TORCH_PYTHON) scripts/bench_ranks.py --data "$$text"; }
+	@$(TORCH_PYTHON) data/get_gpt2.py openai-community/gpt2
+	@$(TORCH_PYTHON) scripts/bench_sampling.py --model data/gpt2
 
-crosscheck: ## compare losses and gradients with PyTorch's, and roundings with ml_dtypes' and gfloat's
+crosscheck: ## compare losses and gradients with PyTorch's, GPT-2 with transformers', and roundings with others'
 	@scripts/setup.sh build $(if $(filter file,$(origin TORCH_PYTHON)),torch)
 	@$(MAKE) all $(BUILD)/test/crosscheck/mx_cast
+	@$(TORCH_PYTHON) data/get_gpt2.py
 	@$(CHOOSE_TEXT); CUDA_VISIBLE_DEVICES= DATA="$$text" $(TORCH_PYTHON) -m pytest -q -s test/crosscheck
 
 clean: ## remove what was built; results and downloads stay

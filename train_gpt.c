@@ -43,13 +43,14 @@ static bool finish_step(StepReport *report, Trainer *t, int64_t step, double sta
 }
 
 static bool stop_for_skips(const Trainer *t, const StepReport *last, Error *error) {
-    const char *cause = !isfinite(last->loss)
-                            ? "the forward pass overflows, which no loss scale can help; try a lower --lr"
-                        : injection_hits(t->settings->inject, INJECT_OVERFLOW, last->step, ANY_RANK)
-                            ? "--inject makes a gradient infinite"
-                        : t->model.recipe->features & RECIPE_LOSS_SCALE
-                            ? "the backward pass overflows; try a lower --loss-scale or --loss-shrink"
-                            : "the backward pass overflows; try a lower --loss-shrink or --lr";
+    const char *cause =
+        !isfinite(last->loss)
+            ? "the forward pass overflows, which no loss scale can help; see any alarm above, or lower --lr"
+        : injection_hits(t->settings->inject, INJECT_OVERFLOW, last->step, ANY_RANK)
+            ? "--inject makes a gradient infinite"
+        : t->model.recipe->features & RECIPE_LOSS_SCALE
+            ? "the backward pass overflows; try a lower --loss-scale or --loss-shrink"
+            : "the backward pass overflows; try a lower --loss-shrink or --lr";
     return FAIL(error, STATUS_SAFEGUARD,
                 "stopped at step %" PRId64 " after %" PRId64 " skipped steps in a row (--max-skips): %s",
                 last->step, t->course.skips_in_a_row, cause);
@@ -109,23 +110,32 @@ static bool training_loop(Run *run, Error *error) {
     return true;
 }
 
-static const struct {
-    const char *name;
-    Command command;
-    bool (*run)(Settings *, TrainingLoop, Error *);
-} COMMANDS[] = {{"train", COMMAND_TRAIN, command_train},
-                {"compare", COMMAND_COMPARE, command_compare},
-                {"audit", COMMAND_AUDIT, command_audit},
-                {"bench", COMMAND_BENCH, command_bench}};
+static bool run_command(Command command, Settings *s, Error *error) {
+    if (command == COMMAND_TRAIN) return command_train(s, training_loop, error);
+    if (command == COMMAND_COMPARE) return command_compare(s, training_loop, error);
+    if (ranks.count > 1)
+        return BAD_INPUT(error, "%s uses one device; run it without mpirun", command_name(command));
+    if (command == COMMAND_BENCH) return command_bench(s, error);
+    if (!*s->model)
+        return BAD_INPUT(error, "%s needs --model, with a run's folder or a Hugging Face GPT-2 folder",
+                         command_name(command));
+    switch (command) {
+    case COMMAND_AUDIT: return command_audit(s, error);
+    case COMMAND_EVAL: return command_eval(s, error);
+    case COMMAND_SAMPLE: return command_sample(s, error);
+    case COMMAND_TOKENIZE: return command_tokenize(s, error);
+    default: return command_export(s, error);
+    }
+}
 
 static bool dispatch(char **arguments, Error *error) {
     const char *name = *arguments && **arguments != '-' ? *arguments++ : "train";
     if (strcmp(name, "recipes") == 0) return ON_FIRST_RANK(command_recipes(arguments, error), error);
     if (strcmp(name, "formats") == 0) return ON_FIRST_RANK(command_formats(arguments, error), error);
-    for (size_t i = 0; i < sizeof COMMANDS / sizeof *COMMANDS; i++) {
-        if (strcmp(name, COMMANDS[i].name) != 0) continue;
+    for (Command command = COMMAND_TRAIN; command <= COMMAND_EXPORT; command <<= 1) {
+        if (strcmp(name, command_name(command)) != 0) continue;
         if (take_flag(arguments, "--help") || take_flag(arguments, "-h")) {
-            if (ranks_leads()) settings_print_help(COMMANDS[i].command);
+            if (ranks_leads()) settings_print_help(command);
             return true;
         }
         if (take_flag(arguments, "--version")) {
@@ -133,13 +143,10 @@ static bool dispatch(char **arguments, Error *error) {
             return true;
         }
         Settings settings;
-        return ranks_agree(settings_parse(&settings, COMMANDS[i].command, arguments, error), error) &&
-               COMMANDS[i].run(&settings, training_loop, error);
+        return ranks_agree(settings_parse(&settings, command, arguments, error), error) &&
+               run_command(command, &settings, error);
     }
-    return BAD_INPUT(error,
-                     "unknown command '%s'; the commands are train, compare, audit, bench, recipes and "
-                     "formats, see --help",
-                     name);
+    return BAD_INPUT(error, "unknown command '%s'; --help lists the commands", name);
 }
 
 int main(int argc, char **argv) {

@@ -114,6 +114,7 @@ static void fill_table(Backend *b) {
     b->qk_norm_backward = gpu_qk_norm_backward;
     b->attention_forward = gpu_attention_forward;
     b->attention_backward = gpu_attention_backward;
+    b->attention_cached = gpu_attention_cached;
     b->cross_entropy = gpu_cross_entropy;
     b->sum_rows = gpu_sum_rows;
     b->encode_wire = gpu_encode_wire;

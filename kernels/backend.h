@@ -9,6 +9,7 @@
 
 #include "kernels/collectives.h"
 #include "kernels/error.h"
+#include "kernels/numerics/cache.h"
 #include "kernels/numerics/narrow_adamw.h"
 #include "kernels/numerics/step.h"
 #include "kernels/numerics/wire.h"
@@ -42,6 +43,7 @@ typedef struct {
     Epilogue epilogue;
     const LayerNorm *norm; // after EPILOGUE_ADD, the forward pass of a norm whose input is `out`; or NULL
     Format accumulator;    // if not 0, the running sum is rounded to it after every ACCUMULATOR_STEP products
+    bool tanh_gelu;        // the epilogue's GELU is GPT-2's approximation
 } Matmul;
 
 // out = `in` as rounded by `how`, for a matmul that sums along `axis`. out's format holds code * unit
@@ -104,6 +106,7 @@ typedef struct {
     const StepState *step;
     const NarrowCopy *copies; // in ascending order
     int64_t copy_count;
+    const uint8_t *undecayed; // a bit for each weight that does not decay, or NULL
 } AdamW;
 
 // The same on arrays that are stored as `kind` says, and with no copies.
@@ -115,6 +118,7 @@ typedef struct {
     const StepState *step;
     OptimizerKind kind;
     uint64_t key; // element i draws random_word(random_key(key, step->updates), i)
+    const uint8_t *undecayed;
 } NarrowAdamW;
 
 // The step state, as pointers into one block.
@@ -194,6 +198,9 @@ struct Backend {
     void (*attention_forward)(Backend *, const Attention *);
     void (*attention_backward)(Backend *, const Tensor *dqkv, Cast dscores, const Tensor *dout,
                                const Attention *);
+    // The rows are one sequence's tokens from position `first`. Their keys and values join the cache, and
+    // they attend to that. It counts nothing, and writes no logsumexp.
+    void (*attention_cached)(Backend *, const Attention *, const KvCache *, int64_t first);
     void (*cross_entropy)(Backend *, const CrossEntropy *);
 
     // sums[N] = the sum of in's few rows, in order

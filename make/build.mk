@@ -6,7 +6,7 @@ CFLAGS ?= -O3 -g
 PROJECT_CFLAGS := -std=c11 -D_GNU_SOURCE -D_DARWIN_C_SOURCE -I. -pthread -ffp-contract=off -fno-math-errno \
                   -Wall -Wextra -Wshadow -Wstrict-prototypes -Wno-psabi $(if $(WERROR),-Werror)
 PROJECT_LDFLAGS := -pthread
-HOST_LIBS := -lcjson -lcrypto -lm
+HOST_LIBS := -lcjson -lcrypto -lpcre2-8 -lm
 
 MACHINE := $(shell $(CC) -dumpmachine 2>/dev/null)
 ifneq ($(findstring darwin,$(MACHINE)),)

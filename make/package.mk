@@ -12,7 +12,7 @@ install: $(BUILD)/train_gpt ## install under PREFIX (/usr/local)
 	install -d "$(ROOT)/bin" "$(SHARE)/configs" "$(SHARE)/scripts" "$(SHARE)/data" "$(SHARE)/docs"
 	install -m 755 $< "$(ROOT)/bin"
 	install -m 755 $(PLOT_SCRIPTS:%=scripts/%.py) "$(SHARE)/scripts"
-	install -m 755 data/get_tinyshakespeare.sh "$(SHARE)/data"
+	install -m 755 data/get_tinyshakespeare.sh data/get_gpt2.py "$(SHARE)/data"
 	install -m 644 $(PLOT_MODULES:%=scripts/%.py) "$(SHARE)/scripts"
 	cp -R configs/. "$(SHARE)/configs"
 	install -m 644 docs/* "$(SHARE)/docs"

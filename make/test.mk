@@ -57,7 +57,7 @@ lint: ## clang-format, clang-tidy, shellcheck, ruff and mypy
 	shellcheck .ci/run scripts/*.sh data/*.sh
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
-	$(PYTHON) -m mypy scripts
+	$(PYTHON) -m mypy scripts data
 	@$(MAKE) tidy
 
 # The vector code is checked as the best instruction set of the machine that it is linted on.

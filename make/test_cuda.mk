@@ -31,7 +31,7 @@ $(GPU_TESTS): $(BUILD)/gpu/%: $(BUILD)/test/kernels/%.o $(BUILD)/test/kernels/ri
 
 run-simulated-tests: $(SIMULATED_TESTS:=.run) $(BUILD)/simulated/train_gpt
 	@GPUS=2 SIMULATED_GPUS=2 TRAIN_GPT=$(BUILD)/simulated/train_gpt $(PYTHON) -m pytest -q $(PYTEST_PARALLEL) \
-	    test/cuda/test_device.py test/cuda/test_diagnosis.py test/cuda/test_simulated.py test/cuda/test_nccl.py $(PYTEST_FLAGS)
+	    test/cuda/test_device.py test/cuda/test_diagnosis.py test/cuda/test_inference.py test/cuda/test_simulated.py test/cuda/test_nccl.py $(PYTEST_FLAGS)
 
 test-cuda: ## the CUDA back end without a GPU: nvcc's build, and the simulator under the sanitizers
 	@scripts/setup.sh build plot test simulator
@@ -54,9 +54,9 @@ gpu-check: ## everything that needs a real GPU, offline and within 8 minutes, in
 	@python3 scripts/gpu_check.py $(if $(DATA),--data "$$DATA") $(GPU_CHECK_FLAGS)
 
 # A machine without a network may lack these libraries. The build prefers this folder wherever it exists.
-OFFLINE_LIBRARIES := cjson cmocka crypto
-offline-libraries: ## copy this machine's cJSON, cmocka and libcrypto into .offline/, to carry to another
+OFFLINE_LIBRARIES := cjson cmocka crypto pcre2-8
+offline-libraries: ## copy this machine's cJSON, cmocka, libcrypto and PCRE2 into .offline/, to carry to another
 	@scripts/setup.sh build test
 	mkdir -p .offline/include .offline/lib
-	cp -r /usr/include/cjson /usr/include/cmocka*.h /usr/include/openssl /usr/include/$(MACHINE)/openssl .offline/include
+	cp -r /usr/include/cjson /usr/include/cmocka*.h /usr/include/pcre2.h /usr/include/openssl /usr/include/$(MACHINE)/openssl .offline/include
 	cp -P $(OFFLINE_LIBRARIES:%=/usr/lib/$(MACHINE)/lib%.so*) .offline/lib

@@ -21,12 +21,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 RECIPES = ("fp32", "fp16", "fp16_scaler", "bf16", "fp8")
-MODELS = {
+GPT2 = {"layers": 12, "heads": 12, "width": 768, "head": "tied", "gelu": "tanh", "lr": 6e-4}
+MODELS: dict[str, dict[str, object]] = {
     "default": {"layers": 4, "heads": 4, "width": 128, "context": 64, "batch": 32},
     "large": {"layers": 6, "heads": 6, "width": 384, "context": 256, "batch": 8},
-    "gpt2": {"layers": 12, "heads": 12, "width": 768, "context": 1024, "batch": 16, "vocab-size": 50304},
+    "gpt2": {**GPT2, "context": 256, "batch": 4, "vocab-size": 50257},
+    "gpt2-gpu": {**GPT2, "context": 1024, "batch": 16, "vocab-size": 50304},
 }
-CPU_STEPS_PER_TURN = {"default": 4, "large": 1, "gpt2": 1}
+CPU_STEPS_PER_TURN = {"default": 4}
+SLOW_MODELS = ("gpt2", "gpt2-gpu")  # by default they get one recipe and few rounds
 # On a GPU a turn is timed by its mean, so that it includes our counted steps.
 GPU_STEPS_PER_TURN = 40
 PYTORCH_GPU_LOG_EVERY = 10
@@ -83,7 +86,8 @@ def race(args: argparse.Namespace, model: str) -> list[Contender]:
     vocabulary = len(set(args.data.read_text(encoding="utf-8-sig")))
     sizes = {"vocab-size": vocabulary, **MODELS[model], "steps": 10**6, "threads": args.threads}
     flags = [f"--{flag}={value}" for flag, value in sizes.items()] + [f"--device={args.device}"]
-    ours = [str(args.program), *flags, f"--data={args.data}", "--eval-every=0"]
+    ours = [str(args.program), *flags, f"--data={args.data}", "--eval-every=0", "--checkpoint-every=0"]
+    ours += ["--preset=gpt2"] * (model in SLOW_MODELS)
     peer = [sys.executable, str(Path(__file__).with_name("torch_gpt.py")), *flags]
     on_gpu = args.device == "cuda"
     if on_gpu:
@@ -93,20 +97,22 @@ def race(args: argparse.Namespace, model: str) -> list[Contender]:
         entries.append((f"{PYTORCH}, default malloc", peer, {}))
     if args.all_pytorch:
         entries.append((f"{PYTORCH}, compiled", [*peer, "--compile"], PYTORCH_ENVIRONMENT))
-    entries += [(recipe, [*ours, f"--recipe={recipe}"], {}) for recipe in args.recipes]
+    slow = model in SLOW_MODELS and not on_gpu
+    recipes, rounds = args.recipes or (RECIPES[:1] if slow else RECIPES), args.rounds or (5 if slow else 15)
+    entries += [(recipe, [*ours, f"--recipe={recipe}", *args.flags], {}) for recipe in recipes]
 
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         contenders = [
             stack.enter_context(running(name, command, Path(scratch, str(number)), environment))
             for number, (name, command, environment) in enumerate(entries)
         ]
-        for number in range(args.rounds):
-            print(f"{model} model: round {number + 1} of {args.rounds}", end="\r", file=sys.stderr)
+        for number in range(rounds):
+            print(f"{model} model: round {number + 1} of {rounds}", end="\r", file=sys.stderr)
             for contender in contenders if number % 2 else reversed(contenders):
                 contender.turns.append(
                     statistics.mean(contender.advance(GPU_STEPS_PER_TURN, PYTORCH_GPU_LOG_EVERY))
                     if on_gpu
-                    else statistics.median(contender.advance(CPU_STEPS_PER_TURN[model]))
+                    else statistics.median(contender.advance(CPU_STEPS_PER_TURN.get(model, 1)))
                 )
         print(file=sys.stderr)
     return contenders
@@ -135,15 +141,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=Path("train_gpt").absolute())
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=["default", "large"])
-    parser.add_argument("--recipes", nargs="+", default=RECIPES)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["default", "large", "gpt2"])
+    parser.add_argument("--recipes", nargs="+")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="on cuda PyTorch uses bf16")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int)
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     parser.add_argument("--threads", type=int, default=cores)
     parser.add_argument("--all-pytorch", action="store_true", help="add PyTorch's other settings")
+    parser.add_argument(
+        "--flags", type=str.split, default=[], help="more of train_gpt's, as --flags=--recompute"
+    )
     args = parser.parse_args()
-    if args.rounds < 2:
+    if args.rounds is not None and args.rounds < 2:
         parser.error("--rounds must be at least 2")
     for model in args.models:
         print_table(model, race(args, model))

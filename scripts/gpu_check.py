@@ -78,7 +78,12 @@ def stages(data: str, scratch: Path) -> list[Stage]:
         *(Stage(f"operations: {name}", [f"{BUILD}/gpu/test_{name}"], 40) for name in OPERATIONS),
         Stage(
             "runs beside the CPU's",
-            [*pytest, "test/cuda/test_device.py", "test/cuda/test_diagnosis.py"],
+            [
+                *pytest,
+                "test/cuda/test_device.py",
+                "test/cuda/test_diagnosis.py",
+                "test/cuda/test_inference.py",
+            ],
             90,
             no_pytest,
         ),
@@ -97,7 +102,7 @@ def stages(data: str, scratch: Path) -> list[Stage]:
         Stage("speed: default model", bench, 30),
         Stage("speed: default model beside PyTorch", [*peer, "--models=default"], 40, no_torch),
         Stage("speed: 1.5B", [*bench, "--config=configs/gpt2_1558m.json", "--recipes=bf16,fp8"], 100),
-        Stage("speed: 124M beside PyTorch", [*peer, "--models=gpt2", "--all-pytorch"], 150, no_torch),
+        Stage("speed: 124M beside PyTorch", [*peer, "--models=gpt2-gpu", "--all-pytorch"], 150, no_torch),
     ]
 
 

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Installs what is missing for the named purposes, saying so first. Where it cannot, it prints the command.
 #
-#   scripts/setup.sh [--check] [build] [plot] [test] [lint] [neon] [simulator] [torch]
+#   scripts/setup.sh [--check] [build] [plot] [test] [lint] [neon] [simulator] [models] [torch]
 #
 # With --check it installs nothing. Python packages go into .venv, and PyTorch into .venv-torch.
 set -eu
@@ -11,7 +11,7 @@ say() { printf '%s\n' "$*" >&2; }
 has() { command -v "$1" >/dev/null 2>&1; }
 brew_include=$(if has brew; then echo "$(brew --prefix)/include"; else echo .; fi)
 # shellcheck disable=SC2086 # CC may hold a wrapper or flags
-has_header() { echo "#include <$1>" | ${CC:-cc} ${CPPFLAGS:-} -I"$brew_include" -E -x c - >/dev/null 2>&1; }
+has_header() { echo "#include <$1>" | ${CC:-cc} ${CPPFLAGS:-} ${2:-} -I"$brew_include" -E -x c - >/dev/null 2>&1; }
 
 debian='' homebrew='' fedora=''
 missing() { debian="$debian $1" homebrew="$homebrew${2:+ $2}" fedora="$fedora $3"; }
@@ -24,6 +24,7 @@ find_missing() {
         has_header stdio.h || missing 'gcc libc6-dev' '' gcc
         has_header cjson/cJSON.h || missing libcjson-dev cjson cjson-devel
         has_header openssl/sha.h || missing libssl-dev openssl openssl-devel
+        has_header pcre2.h -DPCRE2_CODE_UNIT_WIDTH=8 || missing libpcre2-dev pcre2 pcre2-devel
         ;;
     plot)
         need_python
@@ -50,6 +51,7 @@ find_missing() {
         echo 'int main(void) {}' | ${CC:-cc} -x c - -lboost_context -o /dev/null 2>/dev/null ||
             missing libboost-context-dev boost boost-devel
         ;;
+    models) need_python ;;
     torch) has micromamba || need_python ;;
     *) say "setup.sh: unknown purpose '$1'" && exit 2 ;;
     esac
@@ -95,13 +97,13 @@ pip_install() {
 }
 
 install_pytorch() {
-    ! .venv-torch/bin/python -c 'import gfloat, ml_dtypes, pytest, safetensors, torch' 2>/dev/null || return 0
+    ! .venv-torch/bin/python -c 'import gfloat, ml_dtypes, pytest, safetensors, torch, transformers' 2>/dev/null || return 0
     if has micromamba; then
         say "Installing into .venv-torch from conda-forge: pytorch-cpu"
-        micromamba create --quiet -y -p "$PWD/.venv-torch" -c conda-forge python=3.12 pytorch-cpu numpy safetensors pytest pip >&2
-        pip_install .venv-torch gfloat ml_dtypes
+        [ -x .venv-torch/bin/python ] || micromamba create --quiet -y -p "$PWD/.venv-torch" -c conda-forge python=3.12 pytorch-cpu numpy safetensors pytest pip >&2
+        pip_install .venv-torch gfloat ml_dtypes transformers
     else
-        pip_install .venv-torch torch numpy safetensors pytest gfloat ml_dtypes
+        pip_install .venv-torch torch numpy safetensors pytest gfloat ml_dtypes transformers
     fi
 }
 
@@ -125,7 +127,8 @@ install_system_packages
 for purpose; do
     case $purpose in
     plot) pip_install .venv 'matplotlib>=3.7' ;;
-    test) pip_install .venv 'pytest>=7' 'pytest-xdist>=3' 'safetensors>=0.4' ;;
+    test) pip_install .venv 'pytest>=7' 'pytest-xdist>=3' 'safetensors>=0.4' 'tokenizers>=0.20,<1' ;;
+    models) pip_install .venv huggingface_hub ;;
     lint) pip_install .venv ruff==0.17.8 mypy==2.5.0 ;;
     neon) unpack_arm_cmocka ;;
     torch) install_pytorch ;;

@@ -26,6 +26,8 @@ class Shape:
     qk_norm: bool = False
     attn_scale: bool = True
     embed_gain: float = 1.0
+    head: str = "own"
+    gelu: str = "erf"
 
 
 class Attention(nn.Module):
@@ -47,13 +49,14 @@ class Attention(nn.Module):
 
 
 class Mlp(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, gelu: str) -> None:
         super().__init__()
+        self.approximation = "tanh" if gelu == "tanh" else "none"
         self.c_fc = nn.Linear(width, 4 * width)
         self.c_proj = nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.c_proj(functional.gelu(self.c_fc(x)))
+        return self.c_proj(functional.gelu(self.c_fc(x), approximate=self.approximation))
 
 
 class Block(nn.Module):
@@ -62,7 +65,7 @@ class Block(nn.Module):
         self.ln_1 = nn.LayerNorm(shape.width)
         self.attn = Attention(shape)
         self.ln_2 = nn.LayerNorm(shape.width)
-        self.mlp = Mlp(shape.width)
+        self.mlp = Mlp(shape.width, shape.gelu)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attn(self.ln_1(x))
@@ -77,7 +80,9 @@ class Gpt(nn.Module):
         self.wpe = nn.Embedding(shape.context, shape.width)
         self.h = nn.Sequential(*(Block(shape) for _ in range(shape.layers)))
         self.ln_f = nn.LayerNorm(shape.width)
-        self.lm_head = nn.Linear(shape.width, shape.vocab)
+        self.lm_head = nn.Linear(shape.width, shape.vocab, bias=shape.head == "own")
+        if shape.head == "tied":
+            self.wte.weight = self.lm_head.weight
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """The mean cross-entropy of [batch, context] tokens."""
@@ -97,6 +102,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag in ("layers", "heads", "width", "context", "vocab-size", "batch", "steps", "threads"):
         parser.add_argument(f"--{flag}", type=int, required=True)
+    parser.add_argument("--head", default="own")
+    parser.add_argument("--gelu", default="erf")
+    parser.add_argument("--lr", type=float, default=3e-3)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
     parser.add_argument("--device", default="cpu")
@@ -105,9 +113,10 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.set_num_threads(args.threads)
-    model = Gpt(Shape(args.layers, args.heads, args.width, args.context, args.vocab_size)).to(args.device)
+    sizes = args.layers, args.heads, args.width, args.context, args.vocab_size
+    model = Gpt(Shape(*sizes, head=args.head, gelu=args.gelu)).to(args.device)
     loss_of = torch.compile(model) if args.compile else model
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
     args.out.mkdir(parents=True, exist_ok=True)
     with (args.out / "log.jsonl").open("w") as log:
         started = time.perf_counter()

@@ -6,54 +6,96 @@
 
 #include "kernels/numerics/random.h"
 
-enum { MAX_VALIDATION_WINDOWS = 256 };
-
-static bool read_tokens(Dataset *data, Vocabulary *vocabulary, const Settings *settings, Error *error) {
+bool dataset_read_text(Tokens *tokens, Vocabulary *vocabulary, const Settings *settings, const char *path,
+                       EVP_MD_CTX *digest, Error *error) {
     if (!settings_given(settings, settings->data) && !path_exists(settings->data))
         return BAD_INPUT(error,
                          "%s is missing: pass --data FILE, or download it with `make data` (once installed, "
                          "with share/amp.c/data/get_tinyshakespeare.sh)",
                          settings->data);
+    if (shard_has_header(path))
+        return BAD_INPUT(error, "%s is a token shard of llm.c, not text; give --data-format llmc", path);
+    if (!path_exists(path) && strpbrk(path, "*,"))
+        return BAD_INPUT(
+            error, "cannot read %s: text is one file; for token shards, give --data-format llmc or uint16",
+            path);
     Bytes text;
-    if (!file_read(&text, settings->data, (size_t)2 << 30, "2 GiB", error)) return false;
-    unsigned char digest[SHA256_DIGEST_LENGTH];
-    SHA256((const unsigned char *)text.data, text.size, digest);
-    for (size_t i = 0; i < sizeof digest; i++) snprintf(data->sha256 + 2 * i, 3, "%02x", digest[i]);
-    const bool tokenized = tokenize(&data->tokens, vocabulary, text, settings->data, error);
+    if (!file_read(&text, path, (size_t)2 << 30,
+                   "2 GiB of text; token ids have none, with --data-format uint16", error))
+        return false;
+    if (digest) EVP_DigestUpdate(digest, text.data, text.size);
+    const bool tokenized = tokenize(tokens, vocabulary, text, path, error);
     free(text.data);
     return tokenized;
 }
 
-bool dataset_open(Dataset *data, Vocabulary *vocabulary, const Settings *settings, Error *error) {
-    *data = (Dataset){.context = settings->context};
-    if (!read_tokens(data, vocabulary, settings, error)) return false;
+static bool read_stream(TokenStream *stream, Vocabulary *vocabulary, const Settings *s, const char *path,
+                        EVP_MD_CTX *digest, Error *error) {
+    const int64_t vocab = s->vocab_size ? s->vocab_size : vocabulary->size ? vocabulary->size : MAX_TOKENS;
+    if (strcmp(s->data_format, "text") != 0)
+        return shards_open(stream, path, strcmp(s->data_format, "llmc") == 0, vocab, digest, error);
+    Tokens tokens = {0};
+    const bool read = dataset_read_text(&tokens, vocabulary, s, path, digest, error);
+    stream_add_tokens(stream, tokens);
+    return read;
+}
+
+static bool read_and_hash(Dataset *data, Vocabulary *vocabulary, const Settings *s, Error *error) {
+    EVP_MD_CTX *digest = EVP_MD_CTX_new();
+    unsigned char hash[SHA256_DIGEST_LENGTH];
+    EVP_DigestInit_ex(digest, EVP_sha256(), NULL);
+    const bool read = read_stream(&data->tokens, vocabulary, s, s->data, digest, error);
+    EVP_DigestFinal_ex(digest, hash, NULL);
+    EVP_MD_CTX_free(digest);
+    const bool whole = read || (strcmp(s->data_format, "text") == 0 && data->tokens.segments[0].ids);
+    for (size_t i = 0; whole && i < sizeof hash; i++) snprintf(data->sha256 + 2 * i, 3, "%02x", hash[i]);
+    return read;
+}
+
+static bool check_length(const char *path, int64_t count, int64_t context, const char *way_out,
+                         Error *error) {
+    return count > context || BAD_INPUT(error,
+                                        "%s is too short: it has %" PRId64
+                                        " tokens to use, and --context %" PRId64 " needs %" PRId64 "%s",
+                                        path, count, context, context + 1, way_out);
+}
+
+bool dataset_open(Dataset *data, Vocabulary *vocabulary, const Settings *s, Error *error) {
+    *data = (Dataset){.context = s->context, .most_windows = s->eval_windows};
+    if (!read_and_hash(data, vocabulary, s, error)) return false;
     const int64_t count = data->tokens.count;
-    if (count == 0) return BAD_INPUT(error, "%s is empty", settings->data);
-    data->train_count = count - (int64_t)((double)count * settings->val_fraction);
-    if (data->train_count > data->context) return true;
-    return BAD_INPUT(error,
-                     "%s is too short: it has %" PRId64 " tokens to train on, and --context %" PRId64
-                     " needs %" PRId64 "%s",
-                     settings->data, data->train_count, data->context, data->context + 1,
-                     count > data->context ? "; --val-fraction 0 would free the held-out ones" : "");
+    if (count == 0) return BAD_INPUT(error, "%s is empty", s->data);
+    data->train_count = count - (*s->val_data ? 0 : (int64_t)((double)count * s->val_fraction));
+    return check_length(s->data, data->train_count, s->context,
+                        count > s->context ? "; --val-fraction 0 would free the held-out ones" : "", error) &&
+           (!*s->val_data || (read_stream(&data->validation, vocabulary, s, s->val_data, NULL, error) &&
+                              check_length(s->val_data, data->validation.count, s->context, "", error)));
 }
 
 void dataset_make_random(Dataset *data, int64_t vocab, int64_t context) {
     const int64_t count = context + (1 << 20);
-    *data = (Dataset){{allocate((size_t)count, sizeof(uint16_t)), count}, count, context, ""};
+    const Tokens tokens = {allocate((size_t)count, sizeof(uint16_t)), count};
     for (int64_t i = 0; i < count; i++)
-        data->tokens.ids[i] =
-            (uint16_t)(random_bits(0, (uint64_t)i) % (uint64_t)min_i64(vocab, MAX_CHARACTERS));
+        tokens.ids[i] = (uint16_t)(random_bits(0, (uint64_t)i) % (uint64_t)min_i64(vocab, MAX_CHARACTERS));
+    *data = (Dataset){.train_count = count, .context = context};
+    stream_add_tokens(&data->tokens, tokens);
 }
 
-void dataset_close(Dataset *data) { free(data->tokens.ids); }
+void dataset_close(Dataset *data) {
+    stream_close(&data->tokens);
+    stream_close(&data->validation);
+}
 
 // The row wraps round to token 0 at `end`.
-static void fill_row(Batch batch, int64_t row, const Dataset *data, int64_t start, int64_t end) {
-    for (int64_t t = 0; t < data->context; t++) {
-        batch.inputs[row * data->context + t] = data->tokens.ids[start];
+static void fill_row(Batch batch, int64_t row, int64_t context, const TokenStream *stream, int64_t start,
+                     int64_t end) {
+    const Segment *segment = stream_segment_at(stream, start);
+    for (int64_t t = 0; t < context; t++) {
+        batch.inputs[row * context + t] = segment->ids[start - segment->first];
         start = start + 1 < end ? start + 1 : 0;
-        batch.targets[row * data->context + t] = data->tokens.ids[start];
+        if (start == 0 || start == segment->first + segment->count)
+            segment = stream_segment_at(stream, start);
+        batch.targets[row * context + t] = segment->ids[start - segment->first];
     }
 }
 
@@ -68,19 +110,32 @@ void dataset_train_batch(Batch batch, const Dataset *data, const Settings *setti
         const uint64_t number = first_row + (uint64_t)row;
         const uint64_t start = sequential ? (number % count * context + shift) % count
                                           : random_bits(key, number) % (count - context);
-        fill_row(batch, row, data, (int64_t)start, data->train_count);
+        fill_row(batch, row, data->context, &data->tokens, (int64_t)start, data->train_count);
     }
 }
 
+int64_t dataset_held_out(const Dataset *data) {
+    return data->validation.count + data->tokens.count - data->train_count;
+}
+
 int64_t dataset_validation_windows(const Dataset *data) {
-    return min_i64(MAX_VALIDATION_WINDOWS,
-                   max_i64(0, data->tokens.count - data->train_count - 1) / data->context);
+    return min_i64(data->most_windows, max_i64(0, dataset_held_out(data) - 1) / data->context);
 }
 
 void dataset_validation_batch(Batch batch, const Dataset *data, int64_t first_window) {
-    const int64_t span = data->tokens.count - data->train_count - 1 - data->context;
+    const TokenStream *stream = data->validation.count ? &data->validation : &data->tokens;
+    const int64_t begin = stream->count - dataset_held_out(data),
+                  span = dataset_held_out(data) - 1 - data->context;
     const int64_t gaps = max_i64(1, dataset_validation_windows(data) - 1);
     for (int64_t row = 0; row < batch.rows; row++)
-        fill_row(batch, row, data, data->train_count + (first_window + row) * span / gaps,
-                 data->tokens.count);
+        fill_row(batch, row, data->context, stream, begin + (first_window + row) * span / gaps,
+                 stream->count);
+}
+
+int64_t dataset_whole_windows(const Dataset *data) { return (data->train_count - 1) / data->context; }
+
+void dataset_whole_batch(Batch batch, const Dataset *data, int64_t first_window) {
+    for (int64_t row = 0; row < batch.rows; row++)
+        fill_row(batch, row, data->context, &data->tokens, (first_window + row) * data->context,
+                 data->train_count);
 }

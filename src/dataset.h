@@ -2,13 +2,14 @@
 #pragma once
 
 #include "src/settings.h"
-#include "src/tokenizer.h"
+#include "src/shards.h"
 
 typedef struct {
-    Tokens tokens;
-    int64_t train_count; // the rest is held out
-    int64_t context;
-    char sha256[65]; // of the file as it is
+    TokenStream tokens;
+    TokenStream validation;        // of --val-data; without it, empty
+    int64_t train_count;           // the rest of `tokens` is held out
+    int64_t context, most_windows; // of a validation
+    char sha256[65];               // of --data's files as they are
 } Dataset;
 
 // Rows of `context` tokens. A target is the token after its input.
@@ -17,15 +18,24 @@ typedef struct {
     int64_t rows;
 } Batch;
 
+// Close it even if this fails.
 bool dataset_open(Dataset *, Vocabulary *, const Settings *, Error *);
 // Uniform random tokens below `vocab`, for benchmarks.
 void dataset_make_random(Dataset *, int64_t vocab, int64_t context);
 void dataset_close(Dataset *);
+// `digest` may be NULL. The caller frees the tokens.
+bool dataset_read_text(Tokens *, Vocabulary *, const Settings *, const char *path, EVP_MD_CTX *digest,
+                       Error *);
 
 // Rows `first_row` onwards of the endless sequence of all batches. A row depends on nothing but its number,
 // the data order, the seed and `reordering`, which is 0 until a rewind asks for other batches.
 void dataset_train_batch(Batch, const Dataset *, const Settings *, uint64_t first_row, int64_t reordering);
 
-// The evenly spaced held-out windows: 256 at most, and none if less than one is held out.
+int64_t dataset_held_out(const Dataset *);
+// The evenly spaced held-out windows; none if less than one is held out.
 int64_t dataset_validation_windows(const Dataset *);
 void dataset_validation_batch(Batch, const Dataset *, int64_t first_window);
+
+// The training tokens from their start, in windows that do not overlap. A last short one is dropped.
+int64_t dataset_whole_windows(const Dataset *);
+void dataset_whole_batch(Batch, const Dataset *, int64_t first_window);

@@ -5,6 +5,7 @@
 
 #include "src/device.h"
 #include "src/ranks.h"
+#include "src/saved_model.h"
 #include "src/settings_table.h"
 #include "src/version.h"
 
@@ -20,36 +21,66 @@ static bool adopt_size(Settings *s, int64_t *size, int64_t stored, const char *p
     return true;
 }
 
-// Our own weights bring their shape and vocabulary. The switches that have no parameters may be overridden.
-static bool adopt_description(Experiment *e, Settings *s, const Safetensors *file, Error *error) {
-    const char *path = file->path.text;
-    ModelConfig c;
-    if (!weights_read_description(&c, &e->vocabulary, file, error)) return false;
-    const char *tokenizer = e->vocabulary.bytes ? "bytes" : "char";
-    if (settings_given(s, s->tokenizer) && strcmp(s->tokenizer, tokenizer) != 0)
-        return BAD_INPUT(error, "--tokenizer %s differs from the %s of the model in %s; leave it out",
-                         s->tokenizer, tokenizer, path);
-    snprintf(s->tokenizer, sizeof s->tokenizer, "%s", tokenizer);
-    if (!settings_given(s, &s->qk_norm)) s->qk_norm = c.qk_norm;
-    if (!settings_given(s, &s->attn_scale)) s->attn_scale = c.attn_scale;
-    if (!settings_given(s, &s->embed_gain)) s->embed_gain = c.embed_gain;
-    return adopt_size(s, &s->layers, c.layers, path, error) &&
-           adopt_size(s, &s->heads, c.heads, path, error) && adopt_size(s, &s->width, c.width, path, error) &&
-           adopt_size(s, &s->context, c.context, path, error) &&
-           adopt_size(s, &s->vocab_size, c.vocab, path, error);
+static bool adopt_choice(const Settings *s, Text choice, const char *stored, const char *path, Error *error) {
+    if (settings_given(s, choice) && strcmp(choice, stored) != 0)
+        return BAD_INPUT(error, "%s %s differs from the %s of the model in %s; leave it out",
+                         setting_flag(setting_of(s, choice)).text, choice, stored, path);
+    snprintf(choice, sizeof(Text), "%s", stored);
+    return true;
 }
 
-static bool open_init(Experiment *e, Settings *s, Error *error) {
-    const Path in_folder = path_join(s->init, WEIGHTS_FILE);
-    if (!safetensors_open(&e->init, path_is_folder(s->init) ? in_folder.text : s->init, error)) return false;
-    if (json_member(e->init.header, CHECKSUM_TENSOR) && !safetensors_verify(&e->init, error)) return false;
-    return !weights_have_description(&e->init) || adopt_description(e, s, &e->init, error);
+// Saved weights bring their shape. The switches that have no parameters may be overridden, and the context
+// may be shorter than their positions, which they all keep.
+static bool adopt_model(Settings *s, const ModelConfig *c, const char *path, Error *error) {
+    if (!settings_given(s, &s->qk_norm)) s->qk_norm = c->qk_norm;
+    if (!settings_given(s, &s->attn_scale)) s->attn_scale = c->attn_scale;
+    if (!settings_given(s, &s->embed_gain)) s->embed_gain = c->embed_gain;
+    if (!settings_given(s, s->gelu)) snprintf(s->gelu, sizeof s->gelu, "%s", c->tanh_gelu ? "tanh" : "erf");
+    if (settings_given(s, &s->context) && s->context > c->positions)
+        return BAD_INPUT(error,
+                         "--context %" PRId64 " is more than the %" PRId64 " positions of the model in %s",
+                         s->context, c->positions, path);
+    return adopt_size(s, &s->layers, c->layers, path, error) &&
+           adopt_size(s, &s->heads, c->heads, path, error) &&
+           adopt_size(s, &s->width, c->width, path, error) &&
+           (settings_given(s, &s->context) || adopt_size(s, &s->context, c->positions, path, error)) &&
+           adopt_size(s, &s->vocab_size, c->vocab, path, error) &&
+           adopt_choice(s, s->head, HEAD_NAMES[c->head], path, error);
 }
 
-// So that run.json repeats the run from any folder.
-static void make_absolute(Text path) {
-    const Path absolute = path_absolute(path);
-    memcpy(path, absolute.text, sizeof(Text));
+// The model's own, if it has one. Otherwise that of --tokenizer-from, or of --tokenizer, or none for token
+// ids.
+static bool settle_tokenizer(Experiment *e, Settings *s, const char *model, Error *error) {
+    Vocabulary *v = &e->vocabulary;
+    const bool has_own = model && v->kind != TOKENIZER_NONE, of_text = strcmp(s->data_format, "text") == 0;
+    if (has_own && *s->tokenizer_from && e->init.header)
+        return BAD_INPUT(error, "%s has its own tokenizer; leave --tokenizer-from out", model);
+    if (!has_own && *s->tokenizer_from && !saved_tokenizer_read(v, s->tokenizer_from, error)) return false;
+    if (has_own || *s->tokenizer_from)
+        return adopt_choice(s, s->tokenizer, TOKENIZER_NAMES[v->kind], has_own ? model : s->tokenizer_from,
+                            error);
+    if (!settings_given(s, s->tokenizer) && (model || !of_text))
+        snprintf(s->tokenizer, sizeof s->tokenizer, "none");
+    *v = vocabulary_of(tokenizer_called(s->tokenizer));
+    return (v->kind != TOKENIZER_BPE && (v->kind != TOKENIZER_CHAR || of_text)) ||
+           BAD_INPUT(error,
+                     "--tokenizer %s needs its vocabulary; name a model that has it with --tokenizer-from",
+                     s->tokenizer);
+}
+
+// So that run.json repeats the run from any folder. Files in a list or a pattern are taken from this one.
+static void make_absolute(Text paths) {
+    Text item, all = "";
+    if (!*paths) return;
+    if (path_exists(paths)) snprintf(all, sizeof all, "%s", path_absolute(paths).text);
+    for (const char *cursor = *all ? NULL : paths; list_next(&cursor, item);) {
+        const size_t used = strlen(all);
+        const Path whole = *item == '/' ? path_join("", item + 1) : path_join(path_absolute(".").text, item);
+        if (snprintf(all + used, sizeof all - used, "%s%s", used ? "," : "", whole.text) >=
+            (int)(sizeof all - used))
+            return;
+    }
+    memcpy(paths, all, sizeof all);
 }
 
 static bool check_heads(const Settings *s, Error *error) {
@@ -57,16 +88,28 @@ static bool check_heads(const Settings *s, Error *error) {
            BAD_INPUT(error, "--heads %" PRId64 " does not divide --width %" PRId64, s->heads, s->width);
 }
 
-static ModelConfig config_of(const Settings *s) {
-    return (ModelConfig){s->layers,     s->heads,   s->width,      s->context,
-                         s->vocab_size, s->qk_norm, s->attn_scale, s->embed_gain};
+// `positions` is a saved model's, or 0.
+static ModelConfig config_of(const Settings *s, int64_t positions) {
+    return (ModelConfig){
+        .layers = s->layers,
+        .heads = s->heads,
+        .width = s->width,
+        .vocab = s->vocab_size,
+        .context = s->context,
+        .positions = positions ? positions : s->context,
+        .qk_norm = s->qk_norm,
+        .attn_scale = s->attn_scale,
+        .tanh_gelu = strcmp(s->gelu, "tanh") == 0,
+        .head = head_called(s->head),
+        .embed_gain = s->embed_gain,
+    };
 }
 
 bool experiment_open_without_data(Experiment *e, Settings *s, Error *error) {
     enum { TINY_SHAKESPEARE_CHARACTERS = 65 };
     *e = (Experiment){0};
     if (s->vocab_size == 0) s->vocab_size = TINY_SHAKESPEARE_CHARACTERS;
-    e->config = config_of(s);
+    e->config = config_of(s, 0);
     dataset_make_random(&e->data, s->vocab_size, s->context);
     return check_heads(s, error) && device_open(&e->backend, s, error);
 }
@@ -80,22 +123,55 @@ static bool open_data(Experiment *e, const Settings *s, const char *expected, Er
                      s->data, e->data.sha256, expected);
 }
 
-static bool open_inputs(Experiment *e, Settings *s, const Past *past, Error *error) {
-    if (past->checkpoint ? !adopt_description(e, s, past->checkpoint, error)
-                         : *s->init && !open_init(e, s, error))
+// Leaves what the file says of its model in e->config.
+static bool open_model(Experiment *e, Settings *s, const Safetensors *checkpoint, const char *path,
+                       Error *error) {
+    if (checkpoint ? !weights_read_description(&e->config, &e->vocabulary, checkpoint, error)
+                   : *path && !saved_model_open(&e->init, &e->config, &e->vocabulary, path, error))
         return false;
-    if (!check_heads(s, error) || !open_data(e, s, past->data_sha256, error)) return false;
-    if (s->vocab_size == 0) s->vocab_size = e->vocabulary.size;
+    const char *described = !e->config.layers ? NULL : checkpoint ? checkpoint->path.text : e->init.path.text;
+    return (!described || adopt_model(s, &e->config, described, error)) &&
+           settle_tokenizer(e, s, described, error) && check_heads(s, error);
+}
+
+static bool settle_config(Experiment *e, Settings *s, Error *error) {
+    if (s->vocab_size == 0)
+        s->vocab_size = max_i64(e->vocabulary.size, max_i64(e->data.tokens.vocab, e->data.validation.vocab));
+    if (s->vocab_size < e->vocabulary.size && e->config.layers)
+        return BAD_INPUT(error, "the tokenizer has %" PRId64 " tokens, and the model only %" PRId64,
+                         e->vocabulary.size, s->vocab_size);
     if (s->vocab_size < e->vocabulary.size)
         return BAD_INPUT(
             error, "--vocab-size %" PRId64 "%s is below the tokenizer's %" PRId64 "; give at least that",
             s->vocab_size, settings_source(s, &s->vocab_size) == FROM_FILE ? ", set in the config file," : "",
             e->vocabulary.size);
-    e->config = config_of(s);
+    e->config = config_of(s, e->config.positions);
+    return !e->init.header || weights_check(&e->init, &e->config, error);
+}
+
+static bool open_inputs(Experiment *e, Settings *s, const Past *past, Error *error) {
+    if (!open_model(e, s, past->checkpoint, s->init, error) || !open_data(e, s, past->data_sha256, error) ||
+        !settle_config(e, s, error))
+        return false;
     make_absolute(s->data);
-    if (!e->init.header) return true;
-    make_absolute(s->init);
-    return weights_check(&e->init, &e->config, error);
+    make_absolute(s->val_data);
+    make_absolute(s->tokenizer_from);
+    if (e->init.header) make_absolute(s->init);
+    return true;
+}
+
+bool experiment_open_model(Experiment *e, Settings *s, Error *error) {
+    *e = (Experiment){0};
+    return open_model(e, s, NULL, s->model, error) &&
+           (e->config.layers ||
+            BAD_INPUT(error, "%s does not say what model it holds, and has no config.json beside it",
+                      e->init.path.text)) &&
+           settle_config(e, s, error) && device_open(&e->backend, s, error);
+}
+
+bool experiment_read_whole(Experiment *e, Settings *s, Error *error) {
+    s->val_fraction = 0;
+    return dataset_open(&e->data, &e->vocabulary, s, error);
 }
 
 // Each rank reads the file for itself, and on another machine the same path may hold other text.
@@ -108,7 +184,7 @@ static bool check_same_data(const Experiment *e, const Settings *s, Error *error
 }
 
 bool experiment_open(Experiment *e, Settings *s, const Past *past, Error *error) {
-    *e = (Experiment){.vocabulary.bytes = strcmp(s->tokenizer, "bytes") == 0};
+    *e = (Experiment){0};
     return device_open(&e->backend, s, error) &&
            ranks_agree(open_inputs(e, s, past ? past : &(Past){NULL, ""}, error), error) &&
            check_same_data(e, s, error);
@@ -117,7 +193,7 @@ bool experiment_open(Experiment *e, Settings *s, const Past *past, Error *error)
 void experiment_close(Experiment *e) {
     if (e->backend) e->backend->close(e->backend);
     dataset_close(&e->data);
-    free(e->vocabulary.code_points);
+    vocabulary_free(&e->vocabulary);
     safetensors_close(&e->init);
 }
 
@@ -133,7 +209,7 @@ void experiment_describe(cJSON *about, const Experiment *e) {
 void experiment_announce(const Experiment *e, const Settings *s, const char *folder) {
     if (!ranks_leads()) return;
     const ModelConfig *c = &e->config;
-    const int64_t held_out = e->data.tokens.count - e->data.train_count;
+    const int64_t held_out = dataset_held_out(&e->data);
     fprintf(stderr, ranks.count > 1 ? "device  %s, on each of %d ranks\n" : "device  %s\n",
             e->backend->description, ranks.count);
     if (*e->data.sha256)
@@ -147,5 +223,10 @@ void experiment_announce(const Experiment *e, const Settings *s, const char *fol
         dataset_validation_windows(&e->data) == 0)
         fprintf(stderr, "note    no validation loss: the held-out text is shorter than one context; raise "
                         "--val-fraction\n");
+    if (*s->init && settings_source(s, &s->lr) == FROM_PRESET && folder)
+        fprintf(stderr, "note    fine-tuning at --lr %g, with --batch %" PRId64 "\n", s->lr, s->batch);
+    if (*s->preset && *e->data.sha256 && e->vocabulary.kind == TOKENIZER_CHAR)
+        fprintf(stderr,
+                "note    the tokens are characters; for GPT-2's, add --tokenizer-from with its folder\n");
     if (folder) fprintf(stderr, "out     %s\n", folder);
 }

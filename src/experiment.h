@@ -23,6 +23,10 @@ typedef struct {
 bool experiment_open(Experiment *, Settings *, const Past *, Error *);
 // The same with random tokens and random weights.
 bool experiment_open_without_data(Experiment *, Settings *, Error *);
+// The device and --model alone, for the commands that train nothing. Its file takes the place of --init's.
+bool experiment_open_model(Experiment *, Settings *, Error *);
+// After that, all of --data with nothing held out.
+bool experiment_read_whole(Experiment *, Settings *, Error *);
 void experiment_close(Experiment *);
 
 // Says on stderr what will be trained, on what and where. `folder` may be NULL.

@@ -21,11 +21,36 @@ Path path_absolute(const char *path) {
     return realpath(path, resolved.text) ? resolved : path_of(path, "", "");
 }
 
+Path path_parent(const char *path) {
+    Path copy = path_of(path, "", "");
+    return path_of(dirname(copy.text), "", "");
+}
+
 bool path_exists(const char *path) { return access(path, F_OK) == 0; }
 
 bool path_is_folder(const char *path) {
     struct stat info;
     return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+bool cannot_create(const char *path, Error *error) {
+    const bool bad_path = errno == ENOTDIR || errno == ENAMETOOLONG || errno == EEXIST;
+    return FAIL(error, bad_path ? STATUS_BAD_INPUT : STATUS_SYSTEM, "cannot create the folder %s: %s", path,
+                strerror(errno));
+}
+
+bool make_folders(const char *path, Error *error) {
+    for (size_t end = 1; end <= strlen(path); end++) {
+        if (path[end] != '/' && path[end] != '\0') continue;
+        Path part;
+        snprintf(part.text, PATH_SIZE, "%.*s", (int)end, path);
+        if (mkdir(part.text, 0777) == 0) continue;
+        const int cause = errno;
+        if (path_is_folder(part.text)) continue;
+        errno = cause;
+        return cannot_create(part.text, error);
+    }
+    return true;
 }
 
 // Stops once it holds more than `limit`.
@@ -71,8 +96,8 @@ bool atomic_file_open(AtomicFile *file, const char *path, Error *error) {
 }
 
 // Makes a rename last through a power cut, on the file systems that can.
-static void sync_folder_of(Path file) {
-    const int folder = open(dirname(file.text), O_RDONLY);
+static void sync_folder_of(const char *file) {
+    const int folder = open(path_parent(file).text, O_RDONLY);
     if (folder < 0) return;
     fsync(folder);
     close(folder);
@@ -85,7 +110,7 @@ bool atomic_file_commit(AtomicFile *file, Error *error) {
         atomic_file_discard(file);
         return false;
     }
-    sync_folder_of(file->path);
+    sync_folder_of(file->path.text);
     return fclose(file->stream) == 0 || write_failed(file->path.text, error);
 }
 

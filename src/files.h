@@ -16,8 +16,14 @@ typedef struct {
 Path path_join(const char *folder, const char *name);
 // With links and dots resolved, or unchanged if it cannot be resolved, as a pipe's cannot.
 Path path_absolute(const char *path);
+// The folder that holds it.
+Path path_parent(const char *path);
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
+// As mkdir -p.
+bool make_folders(const char *path, Error *);
+// Sets the error from errno, and returns false.
+bool cannot_create(const char *folder, Error *);
 
 typedef struct {
     char *data; // with a NUL after the last byte; the caller frees it

@@ -45,11 +45,11 @@ static bool rounds_away(const OptimizerKind *kind, float weight, float change) {
 bool inspect_optimizer(Inspection *result, double *sizes, Trainer *t, double lr, Error *error) {
     *result = (Inspection){0};
     const AdamStep step = adam_step(max_i64(1, t->course.updates), lr, 0, t->settings->adam_eps);
-    Tally updates = {0}, moments = {0};
+    Tally updates = {0}, moments = {0}, stalls = {0};
     for (Parameter p = {0}; parameter_next(&p, &t->model.config); sizes++) {
         Sample s = {0};
         if (!read_sample(&s, t, &p, error)) return false;
-        double wanted = 0, lost = 0, moving = 0, without_v = 0, squares = 0;
+        double wanted = 0, lost = 0, moving = 0, without_v = 0, stalled = 0, squares = 0;
         for (int64_t i = s.begin; i < s.end; i++) {
             const float change = step.step_size * s.m[i] / (sqrtf(s.v[i]) * step.v_correction + step.epsilon);
             const bool is_wanted = fabsf(change) > SMALLEST_WANTED * lr && isfinite(s.weights[i]);
@@ -57,13 +57,18 @@ bool inspect_optimizer(Inspection *result, double *sizes, Trainer *t, double lr,
             lost += is_wanted && rounds_away(&t->model.recipe->optimizer, s.weights[i], change);
             moving += s.m[i] != 0;
             without_v += s.m[i] != 0 && s.v[i] == 0;
+            stalled += s.m[i] != 0 &&
+                       (isinf(s.v[i]) || sqrtf(s.v[i]) * step.v_correction < SMALLEST_WANTED * step.epsilon);
+            result->infinite_moments |= isinf(s.v[i]);
             squares += (double)s.weights[i] * s.weights[i];
         }
         const double sampled = (double)(s.end - s.begin), each = (double)parameter_size(&p) / sampled;
         tally_add(&updates, &result->lost_updates, &p, each * lost, each * wanted);
         tally_add(&moments, &result->zero_moments, &p, each * without_v, each * moving);
+        tally_add(&stalls, &result->stalled, &p, each * stalled, each * moving);
         const double size = sqrt(squares / sampled);
-        if (p.init != INIT_ZERO && *sizes > 0 && size / *sizes > result->growth) { // from 0, all is growth
+        const bool is_bias = p.rank == 1 && p.init != INIT_ONE;
+        if (!is_bias && *sizes > 0 && size / *sizes > result->growth) { // from 0, all is growth
             result->growth = size / *sizes;
             snprintf(result->grown, sizeof result->grown, "%s", p.name);
         }

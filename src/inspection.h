@@ -12,7 +12,9 @@ typedef struct {
 typedef struct {
     Finding lost_updates; // of those that Adam asks for, the ones that leave their weight as it was
     Finding zero_moments; // of the weights that have had a gradient, those whose second moment is 0
-    double growth;        // the largest factor on a parameter's RMS since the inspection before
+    Finding stalled;      // of the same, those that no gradient of their usual size would move
+    bool infinite_moments;
+    double growth; // the largest factor on a parameter's RMS since the inspection before
     char grown[64];
 } Inspection;
 

@@ -13,6 +13,7 @@ static bool parse_object(cJSON **json, Bytes bytes, const char *path, Error *err
     if (cJSON_IsObject(*json)) return true;
     if (*json) {
         cJSON_Delete(*json);
+        *json = NULL;
         return BAD_INPUT(error, "%s must hold one JSON object, such as {\"steps\": 100}", path);
     }
     int line = 1;
@@ -24,8 +25,13 @@ static bool parse_object(cJSON **json, Bytes bytes, const char *path, Error *err
 }
 
 bool json_read_object(cJSON **json, const char *path, Error *error) {
+    return json_read_large_object(json, path, 1000000, "1 MB", error);
+}
+
+bool json_read_large_object(cJSON **json, const char *path, size_t limit, const char *limit_text,
+                            Error *error) {
     Bytes bytes;
-    if (!file_read(&bytes, path, 1000000, "1 MB", error)) return false;
+    if (!file_read(&bytes, path, limit, limit_text, error)) return false;
     const bool parsed = parse_object(json, bytes, path, error);
     free(bytes.data);
     return parsed;

@@ -7,6 +7,7 @@
 
 // The file must hold one object, of at most 1 MB. The caller deletes it.
 bool json_read_object(cJSON **, const char *path, Error *);
+bool json_read_large_object(cJSON **, const char *path, size_t limit, const char *limit_text, Error *);
 
 // These take the value over, and delete it.
 bool json_write_file(const char *path, cJSON *, Error *);
@@ -15,6 +16,12 @@ void json_print(cJSON *);
 
 static inline cJSON *json_member(const cJSON *object, const char *key) {
     return cJSON_GetObjectItemCaseSensitive(object, key);
+}
+
+// "" for a member that is there but is no string.
+static inline const char *json_text_or(const cJSON *object, const char *key, const char *fallback) {
+    const cJSON *member = json_member(object, key);
+    return !member ? fallback : cJSON_IsString(member) ? member->valuestring : "";
 }
 
 static inline cJSON *json_append_object(cJSON *array) {

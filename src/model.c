@@ -7,7 +7,7 @@ static const Tensor NONE = {0};
 static Cast pass_cast(const Pass *pass, Cast cast) {
     const bool hides_infinity =
         format_specials(cast.format) == SPECIALS_NONE; // only its counts can skip the step
-    if (!pass->counting && !(pass->training && hides_infinity)) cast.counts = NULL;
+    if (pass->repeating || (!pass->counting && !(pass->training && hides_infinity))) cast.counts = NULL;
     if (pass->counting_wide && cast.counts && cast.format == FORMAT_FP32)
         cast.format = format_in_fp32(FORMAT_FP32);
     return cast;
@@ -39,8 +39,8 @@ static Occasion occasion_of(const Pass *pass, int64_t rows) {
     return (Occasion){
         .backend = pass->backend,
         .rows = rows,
-        .counts = pass->counting,
-        .counts_quantized = pass->training,
+        .counts = pass->counting && !pass->repeating,
+        .counts_quantized = pass->training && !pass->repeating,
         .both_axes = pass->training,
         .salt = pass->salt,
         .counter = &pass->model->state.step->updates,
@@ -93,6 +93,7 @@ static void linear_forward(const Pass *pass, const Linear *l, Epilogue epilogue,
         .product = pass_cast(pass, l->output.cast),
         .epilogue = epilogue,
         .norm = norm,
+        .tanh_gelu = pass->model->config.tanh_gelu,
     };
     pass->backend->matmul(pass->backend, &matmul);
 }
@@ -102,7 +103,7 @@ static void linear_forward(const Pass *pass, const Linear *l, Epilogue epilogue,
 static void linear_backward(const Pass *pass, const Linear *l, Epilogue epilogue, Tensor out, Tensor aux) {
     Backend *backend = pass->backend;
     const Tensor unquantized = pass_tensor(pass, l->grad_output.source);
-    backend->column_sums(backend, l->dbias, pass_cast(pass, l->grad_bias), &unquantized);
+    if (l->dbias) backend->column_sums(backend, l->dbias, pass_cast(pass, l->grad_bias), &unquantized);
 
     make_operands(pass, &l->grad_output);
     const Tensor dweight = fp32_tensor(l->dweight, l->weight.source.rows, l->weight.source.cols);
@@ -125,6 +126,7 @@ static void linear_backward(const Pass *pass, const Linear *l, Epilogue epilogue
         .accumulator = l->accumulator,
         .product = pass_cast(pass, l->grad_input.cast),
         .epilogue = epilogue,
+        .tanh_gelu = pass->model->config.tanh_gelu,
     };
     backend->matmul(backend, &for_input);
 }
@@ -147,12 +149,10 @@ static void end_branch(const Pass *pass, const Linear *last, const Norm *start, 
     pass->backend->layernorm_forward(pass->backend, &norm);
 }
 
-// Goes back through `fed` and its norm into the residual stream's gradient. `earlier` is the layer whose
-// output last joined the stream, and so takes that gradient next; NULL at the embeddings.
-static void norm_and_linear_backward(const Pass *pass, const Norm *norm, const Linear *fed,
-                                     const Linear *earlier) {
+// Goes back from the input of `fed` through its norm into the residual stream's gradient. `earlier` is the
+// layer whose output last joined the stream, and so takes that gradient next; NULL at the embeddings.
+static void norm_backward(const Pass *pass, const Norm *norm, const Linear *fed, const Linear *earlier) {
     const Model *m = pass->model;
-    linear_backward(pass, fed, EPILOGUE_STORE, fed->grad_input, NONE);
     const bool narrows = earlier && earlier->grad_output.source.data != m->dresidual;
     const LayerNorm op = layernorm_of(pass, norm, fed);
     const LayerNormGradients gradients = {
@@ -187,24 +187,42 @@ static Embedding embedding_of(const Pass *pass) {
     return (Embedding){pass->inputs, pass->rows, c->context, c->width, c->vocab, (float)c->embed_gain};
 }
 
-// From the output of the layer's first norm to that of `next`, the norm that follows the layer.
-static void layer_forward(const Pass *pass, const Layer *l, const Norm *next, const Linear *fed) {
+static void norm_forward(const Pass *pass, const Norm *norm, const Linear *fed) {
+    const LayerNorm op = layernorm_of(pass, norm, fed);
+    pass->backend->layernorm_forward(pass->backend, &op);
+}
+
+// From the output of the layer's first norm to the input of its last linear layer.
+static void layer_forward(const Pass *pass, const Layer *l) {
     Backend *backend = pass->backend;
     const Attention attention = attention_of(pass, l);
     const Tensor qkv = pass_tensor(pass, l->qkv.output);
     linear_forward(pass, &l->qkv, EPILOGUE_STORE, qkv, NONE, NULL);
     if (pass->model->config.qk_norm) backend->qk_norm_forward(backend, &attention.qkv, &qkv, attention.heads);
-    backend->attention_forward(backend, &attention);
+    if (l->cache.codes)
+        backend->attention_cached(backend, &attention, &l->cache, pass->position);
+    else
+        backend->attention_forward(backend, &attention);
     end_branch(pass, &l->attn_proj, &l->ln_1, &l->ln_2, &l->fc);
-
     linear_forward(pass, &l->fc, EPILOGUE_GELU, l->mlp_proj.input.source, l->fc.output, NULL);
-    end_branch(pass, &l->mlp_proj, &l->ln_2, next, fed);
+}
+
+// Brings back the activations that later layers have overwritten. The scales are as they were, and so the
+// bits.
+static void layer_repeat(const Pass *pass, const Layer *l) {
+    Pass again = *pass;
+    again.repeating = true;
+    again.amaxes_to = NULL;
+    norm_forward(&again, &l->ln_1, &l->qkv);
+    layer_forward(&again, l);
+    make_operands(&again, &l->mlp_proj.input);
 }
 
 static void layer_backward(const Pass *pass, const Layer *l, const Linear *earlier) {
     Backend *backend = pass->backend;
     linear_backward(pass, &l->mlp_proj, EPILOGUE_GELU_BACKWARD, l->fc.grad_output.source, l->fc.output);
-    norm_and_linear_backward(pass, &l->ln_2, &l->fc, &l->attn_proj);
+    linear_backward(pass, &l->fc, EPILOGUE_STORE, l->fc.grad_input, NONE);
+    norm_backward(pass, &l->ln_2, &l->fc, &l->attn_proj);
 
     const Attention attention = attention_of(pass, l);
     const Tensor dout = pass_tensor(pass, l->attn_proj.grad_input),
@@ -214,41 +232,86 @@ static void layer_backward(const Pass *pass, const Layer *l, const Linear *earli
     backend->attention_backward(backend, &dinput, pass_cast(pass, l->grad_scores), &dout, &attention);
     if (pass->model->config.qk_norm)
         backend->qk_norm_backward(backend, &dqkv, &dinput, &qkv, attention.heads);
-    norm_and_linear_backward(pass, &l->ln_1, &l->qkv, earlier);
+    linear_backward(pass, &l->qkv, EPILOGUE_STORE, l->qkv.grad_input, NONE);
+    norm_backward(pass, &l->ln_1, &l->qkv, earlier);
 }
 
 void model_forward(const Pass *pass) {
-    Backend *backend = pass->backend;
     const Model *m = pass->model;
     const Embedding embedding = embedding_of(pass);
-    const Layer *layer = m->layers, *last = layer + m->config.layers - 1;
-    const LayerNorm first_norm = layernorm_of(pass, &layer->ln_1, &layer->qkv);
-    backend->embed_forward(backend, layer->ln_1.input, m->wte, m->wpe, &embedding);
-    round_residual(pass, layer->ln_1.input, layer->ln_1.residual);
-    backend->layernorm_forward(backend, &first_norm);
-    for (; layer < last; layer++) layer_forward(pass, layer, &layer[1].ln_1, &layer[1].qkv);
-    layer_forward(pass, last, &m->ln_f, &m->head);
-    linear_forward(pass, &m->head, EPILOGUE_STORE, m->head.output, NONE, NULL);
-
-    const CrossEntropy loss = {
-        .loss_sum = pass->loss_sum,
-        .dlogits = pass->training ? pass_tensor(pass, m->head.grad_output.source) : NONE,
-        .logits = pass_tensor(pass, m->head.output),
-        .targets = pass->targets,
-        .gradient_factor = pass->gradient_factor,
-        .loss_scale = &m->state.step->scaler.scale,
-    };
-    backend->cross_entropy(backend, &loss);
+    const Layer *first = m->layers, *last = first + m->config.layers - 1;
+    pass->backend->embed_forward(pass->backend, first->ln_1.input, m->wte,
+                                 m->wpe + pass->position * m->config.width, &embedding);
+    round_residual(pass, first->ln_1.input, first->ln_1.residual);
+    norm_forward(pass, &first->ln_1, &first->qkv);
+    for (const Layer *l = first; l <= last; l++) {
+        layer_forward(pass, l);
+        end_branch(pass, &l->mlp_proj, &l->ln_2, l < last ? &l[1].ln_1 : &m->ln_f,
+                   l < last ? &l[1].qkv : &m->head);
+    }
 }
 
-void model_backward(const Pass *pass) {
+// The head as it meets the rows from `first`. Its logits and its casts start over at their own row 0.
+static Linear head_from(const Model *m, int64_t first) {
+    Linear head = m->head;
+    Tensor *input = &head.input.source;
+    for (int axis = 0; axis < 2; axis++)
+        if (head.input.along[axis].data == input->data)
+            head.input.along[axis].data = tensor_at(input, first, 0);
+    input->data = tensor_at(input, first, 0);
+    if (head.grad_input.data) head.grad_input.data = tensor_at(&head.grad_input, first, 0);
+    return head;
+}
+
+static Pass chunk_of(const Pass *pass, int64_t first, int64_t rows) {
+    Pass chunk = *pass;
+    chunk.rows = rows;
+    chunk.salt += (uint64_t)first << 24; // above any sequence's number
+    return chunk;
+}
+
+void model_logits(const Pass *pass, int64_t first_row, int64_t rows) {
+    const Pass chunk = chunk_of(pass, first_row, rows);
+    const Linear head = head_from(pass->model, first_row);
+    linear_forward(&chunk, &head, EPILOGUE_STORE, head.output, NONE, NULL);
+}
+
+// Logits, loss and the way back through the head, so that only one chunk of logits ever exists.
+static void run_head(const Pass *pass, int64_t first, int64_t rows) {
+    const Pass chunk = chunk_of(pass, first, rows);
+    const Linear head = head_from(pass->model, first);
+    model_logits(pass, first, rows);
+    const CrossEntropy loss = {
+        .loss_sum = pass->loss_sum,
+        .dlogits = pass->training ? pass_tensor(&chunk, head.grad_output.source) : NONE,
+        .logits = pass_tensor(&chunk, head.output),
+        .targets = pass->targets + first,
+        .gradient_factor = pass->gradient_factor,
+        .loss_scale = &pass->model->state.step->scaler.scale,
+    };
+    pass->backend->cross_entropy(pass->backend, &loss);
+    if (pass->training) linear_backward(&chunk, &head, EPILOGUE_STORE, head.grad_input, NONE);
+}
+
+static void model_backward(const Pass *pass) {
     const Model *m = pass->model;
-    norm_and_linear_backward(pass, &m->ln_f, &m->head, &m->layers[m->config.layers - 1].mlp_proj);
-    for (int64_t i = m->config.layers - 1; i >= 0; i--) {
+    const int64_t last = m->config.layers - 1;
+    norm_backward(pass, &m->ln_f, &m->head, &m->layers[last].mlp_proj);
+    for (int64_t i = last; i >= 0; i--) {
+        if (m->options.recompute && i < last) layer_repeat(pass, &m->layers[i]);
         layer_backward(pass, &m->layers[i], i > 0 ? &m->layers[i - 1].mlp_proj : NULL);
         if (pass->gradients_to)
             exchange_gradients(pass->gradients_to, m->layers[i].ln_1.dweight - m->gradients);
     }
     const Embedding embedding = embedding_of(pass);
     pass->backend->embed_backward(pass->backend, m->dwte, m->dwpe, m->dresidual, &embedding);
+}
+
+void model_run(const Pass *pass) {
+    model_forward(pass);
+    const int64_t chunks = ceil_div(pass->model->max_rows, pass->model->head.output.rows);
+    const int64_t each = ceil_div(pass->rows, chunks);
+    for (int64_t first = 0; first < pass->rows; first += each)
+        run_head(pass, first, min_i64(each, pass->rows - first));
+    if (pass->training) model_backward(pass);
 }

@@ -34,12 +34,14 @@ typedef struct {
     Tensor attn_input, attn_grad_input; // qkv's output and its gradient, or the QK norm's
     float *logsumexp;
     Cast scores, probs, grad_scores;
+    KvCache cache; // has codes if the options ask for it
 } Layer;
 
 // Tensors that live only briefly share memory with their kind in all layers.
 typedef enum {
     SHARED_INPUT,        // a linear layer's input, until it is quantized
     SHARED_OPERAND,      // a quantized input, where the backward pass reads another copy
+    SHARED_LAYER,        // all of one layer's activations, where no backward pass counts on finding them
     SHARED_GRAD_BRANCH,  // the residual stream's gradient, rounded for a branch
     SHARED_GRAD_WIDE,    // of qkv and of the MLP's hidden layer
     SHARED_GRAD_NORMED,  // of the QK norm's output
@@ -51,12 +53,16 @@ typedef enum {
 
 // What the plan takes from the settings and the trainer.
 typedef struct {
-    int64_t max_sequences; // of one pass
+    int64_t max_rows; // of one pass
     Format weights_format;
     int64_t padded_count; // of the parameters
     uint64_t seed;
     int amax_history, amax_margin;
     bool floor_units;
+    int64_t logit_rows; // the head takes a pass's rows that many at a time; 0 for the default
+    bool recompute;     // the backward pass repeats each layer's forward pass
+    bool forward_only;  // there is no memory for any gradient
+    KvCache cache;      // with a capacity, each layer gets one like it; with no format, in that of its keys
 } ModelOptions;
 
 typedef struct {
@@ -94,7 +100,9 @@ typedef struct {
     const Model *model;
     const int32_t *inputs, *targets; // [rows]
     int64_t rows;
+    int64_t position;          // with caches, the rows are one sequence's tokens from there on
     bool training;             // otherwise the pass leaves no gradient and no count
+    bool repeating;            // it is a layer's second forward pass, which counts nothing
     bool counting;             // otherwise only the scaled casts count, which need it for their scales
     bool counting_wide;        // the sites that are fp32 count too, in a format that changes no value
     float gradient_factor;     // on the gradient of each token's loss, besides the loss scale
@@ -110,6 +118,8 @@ static inline bool is_narrow_copy(const Tensor *source, const Tensor *copy) {
     return source->cast.format == FORMAT_FP32 && format_bytes(copy->cast.format) == 2;
 }
 
+// All but the weights' format and count.
+ModelOptions model_options_of(const Settings *, int64_t max_rows);
 void model_create(Model *, const ModelConfig *, const Recipe *, const ModelOptions *);
 void model_destroy(Model *);
 Extents model_extents(const Model *);
@@ -122,6 +132,9 @@ void model_plan(Model *, Arena *, Backend *);
 // Rounds the master weights to what the matmuls read. Needed after each change of them, but for the
 // narrow copies where AdamW has already written those.
 void model_cast_weights(const Pass *, bool copies_are_fresh);
+// Up to the head's input.
 void model_forward(const Pass *);
-// Adds to the gradients.
-void model_backward(const Pass *);
+// After that, the logits of at most `head.output.rows` rows, into `head.output`.
+void model_logits(const Pass *, int64_t first_row, int64_t rows);
+// The forward pass and the loss. A training pass goes on backward, and adds to the gradients.
+void model_run(const Pass *);

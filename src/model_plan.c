@@ -4,14 +4,30 @@
 #include "src/files.h"
 #include "src/planner.h"
 
+// Each further chunk of logits reads the head's weights again, and adds to their gradient. At GPT-2's
+// vocabulary this is 1,335 rows, over which that costs a few percent.
+enum { DEFAULT_LOGITS = 1 << 26 };
+
+ModelOptions model_options_of(const Settings *s, int64_t max_rows) {
+    return (ModelOptions){
+        .max_rows = max_rows,
+        .seed = (uint64_t)s->seed,
+        .amax_history = (int)s->amax_history,
+        .amax_margin = (int)s->amax_margin,
+        .floor_units = strcmp(s->scale_rounding, "floor") == 0,
+        .logit_rows = s->logit_rows,
+        .recompute = s->recompute,
+    };
+}
+
 void model_create(Model *model, const ModelConfig *config, const Recipe *recipe,
                   const ModelOptions *options) {
-    const size_t parameters = (size_t)parameter_tensors(config); // at most twice as many casts and scales
+    const size_t parameters = (size_t)parameter_tensors(config) + 1; // at most twice as many casts and scales
     *model = (Model){
         .config = *config,
         .recipe = recipe,
         .options = *options,
-        .max_rows = options->max_sequences * config->context,
+        .max_rows = options->max_rows,
         .parameter_count = parameter_total(config),
         .weights = tensor_of(NULL, 1, options->padded_count, (Cast){options->weights_format, NULL}),
         .layers = allocate((size_t)config->layers, sizeof(Layer)),
@@ -51,7 +67,7 @@ static Tensor plan_unstored(Planner *p, const char *prefix, const char *role, in
 static Tensor next_parameter(Planner *p, float **gradient) {
     const Parameter *row = &p->parameter;
     parameter_next(&p->parameter, &p->model->config);
-    *gradient = placing(p) ? p->model->gradients + row->offset : NULL;
+    *gradient = p->model->gradients ? p->model->gradients + row->offset : NULL;
     const Tensor *all = &p->model->weights;
     return tensor_of(placing(p) ? tensor_at(all, 0, row->offset) : NULL, row->rows, row->cols, all->cast);
 }
@@ -82,8 +98,7 @@ static Tensor plan_stored_parameter(Planner *p, Tensor source, const char *role)
 }
 
 // A weight is rounded once, from the master, whichever kind of cast a matmul reads.
-static MatmulInput plan_weight(Planner *p, float **gradient, bool out_major) {
-    const Tensor source = next_parameter(p, gradient);
+static MatmulInput plan_weight(Planner *p, Tensor source, bool out_major) {
     const char *prefix = p->parameter.prefix;
     const MatmulKind matmuls[] = {out_major ? MATMUL_FORWARD : MATMUL_GRAD_INPUT,
                                   out_major ? MATMUL_GRAD_INPUT : MATMUL_FORWARD};
@@ -105,22 +120,21 @@ static MatmulInput plan_weight(Planner *p, float **gradient, bool out_major) {
 }
 
 // The embeddings and the norms read fp32.
-static const float *plan_wide_parameter(Planner *p, float **gradient) {
-    const Tensor source = next_parameter(p, gradient);
+static const float *plan_wide_parameter(Planner *p, Tensor source) {
     if (source.cast.format == FORMAT_FP32) return source.data;
     const Tensor wide = plan_tensor(p, (Cast){FORMAT_FP32, NULL}, source.rows, source.cols, PRIVATE);
     return add_cast(p, plain_input(source, wide), sizeof(float)).along[0].data;
 }
 
-static Norm plan_norm(Planner *p) {
+static Norm plan_norm(Planner *p, SharedKind input_kind) {
     const int64_t rows = p->model->max_rows;
     Norm norm;
-    norm.weight = plan_wide_parameter(p, &norm.dweight);
-    norm.bias = plan_wide_parameter(p, &norm.dbias);
+    norm.weight = plan_wide_parameter(p, next_parameter(p, &norm.dweight));
+    norm.bias = plan_wide_parameter(p, next_parameter(p, &norm.dbias));
     norm.residual = plan_cast(p, p->parameter.prefix, "residual", (double)p->model->config.width, 0);
     norm.grad_residual =
         plan_cast(p, p->parameter.prefix, "grad_residual", (double)p->model->config.width, 0);
-    norm.input = ARENA_ARRAY(p->arena, float, saturating_multiply(rows, p->model->config.width));
+    norm.input = plan_tensor(p, (Cast){FORMAT_FP32, NULL}, rows, p->model->config.width, input_kind).data;
     norm.mean = ARENA_ARRAY(p->arena, float, rows);
     norm.rstd = ARENA_ARRAY(p->arena, float, rows);
     return norm;
@@ -144,27 +158,35 @@ static Tensor plan_grad_output(Planner *p, const char *prefix, const Tensor *out
     return plan_tensor(p, cast, rows, cols, wiring & ENDS_BRANCH ? SHARED_GRAD_BRANCH : SHARED_GRAD_WIDE);
 }
 
-static Linear plan_linear(Planner *p, unsigned wiring) {
-    Linear l = {.out_major = wiring & MAKES_LOGITS};
-    l.weight = plan_weight(p, &l.dweight, l.out_major);
-    l.bias = plan_stored_parameter(p, next_parameter(p, &l.dbias), "bias");
-    const char *prefix = p->parameter.prefix;
-    const int64_t in = p->parameter.fan_in, out = p->parameter.cols;
+// The rows of a pass go through the head in equal chunks.
+static int64_t logit_rows(const Model *m) {
+    const int64_t most =
+        m->options.logit_rows ? m->options.logit_rows : ceil_div(DEFAULT_LOGITS, m->config.vocab);
+    return ceil_div(m->max_rows, ceil_div(m->max_rows, most));
+}
 
+// All of a linear layer but its parameters, which `l` has already.
+static Linear plan_activations(Planner *p, Linear l, const char *prefix, unsigned wiring) {
+    const Tensor *weight = &l.weight.source;
+    const int64_t in = l.out_major ? weight->cols : weight->rows,
+                  out = l.out_major ? weight->rows : weight->cols;
     static const MatmulKind OF_INPUT[] = {MATMUL_FORWARD, MATMUL_GRAD_WEIGHT},
                             OF_GRADIENT[] = {MATMUL_GRAD_INPUT, MATMUL_GRAD_WEIGHT};
     const bool input_is_brief =
         formats_at(p, prefix, "input").quantized == (MATMUL_FORWARD | MATMUL_GRAD_WEIGHT) &&
         !(wiring & KEEPS_INPUT);
-    const Tensor input = plan_activation(p, prefix, "input", in, input_is_brief ? SHARED_INPUT : PRIVATE);
-    l.input = plan_operands(p, input, prefix, "input", OF_INPUT, SHARED_OPERAND, PRIVATE);
-    l.output = wiring & ENDS_BRANCH ? plan_unstored(p, prefix, "output", out)
-                                    : plan_activation(p, prefix, "output", out, PRIVATE);
+    const Tensor input = plan_activation(p, prefix, "input", in, input_is_brief ? SHARED_INPUT : p->kept);
+    l.input = plan_operands(p, input, prefix, "input", OF_INPUT, SHARED_OPERAND, p->kept);
+    l.output = wiring & ENDS_BRANCH
+                   ? plan_unstored(p, prefix, "output", out)
+                   : plan_tensor(p, plan_cast(p, prefix, "output", (double)out, 0),
+                                 wiring & MAKES_LOGITS ? logit_rows(p->model) : input.rows, out, p->kept);
 
     l.grad_input = wiring & AFTER_GELU ? plan_unstored(p, prefix, "grad_input", in)
                                        : plan_activation(p, prefix, "grad_input", in, SHARED_GRAD_INPUT);
     l.grad_weight = plan_cast(p, prefix, "grad_weight", 0, in * out);
-    l.grad_bias = plan_cast(p, prefix, "grad_bias", 0, out);
+    if (!l.out_major || p->model->config.head == HEAD_OWN)
+        l.grad_bias = plan_cast(p, prefix, "grad_bias", 0, out);
     l.grad_output = plan_operands(p, plan_grad_output(p, prefix, &l.output, wiring), prefix, "grad_output",
                                   OF_GRADIENT, SHARED_GRAD_OPERAND, SHARED_GRAD_ALONG_ROWS);
     const Format accumulator = formats_at(p, prefix, "accumulator").stored;
@@ -174,6 +196,24 @@ static Linear plan_linear(Planner *p, unsigned wiring) {
     return l;
 }
 
+static Linear plan_linear(Planner *p, unsigned wiring) {
+    Linear l = {.out_major = wiring & MAKES_LOGITS};
+    l.weight = plan_weight(p, next_parameter(p, &l.dweight), l.out_major);
+    if (!l.out_major || p->model->config.head == HEAD_OWN)
+        l.bias = plan_stored_parameter(p, next_parameter(p, &l.dbias), "bias");
+    return plan_activations(p, l, p->parameter.prefix, wiring);
+}
+
+static KvCache plan_cache(Planner *p, Format of_keys) {
+    const ModelConfig *c = &p->model->config;
+    KvCache cache = p->model->options.cache;
+    if (!cache.format) cache.format = format_is_packed(of_keys) ? of_keys : FORMAT_FP32;
+    const int64_t bytes = format_bytes(cache.format);
+    cache.codes = arena_take(p->arena, saturating_multiply(2 * c->width, cache.capacity), bytes);
+    if (bytes == 1) cache.scales = ARENA_ARRAY(p->arena, float, 2 * c->heads * cache.capacity);
+    return cache;
+}
+
 static void plan_attention(Planner *p, Layer *layer, int number) {
     const ModelConfig *c = &p->model->config;
     char prefix[32];
@@ -181,7 +221,7 @@ static void plan_attention(Planner *p, Layer *layer, int number) {
     layer->attn_grad_input = layer->qkv.grad_output.source;
     if (c->qk_norm) {
         snprintf(prefix, sizeof prefix, "h.%d.attn.qk_norm", number);
-        layer->attn_input = plan_activation(p, prefix, "output", 3 * c->width, PRIVATE);
+        layer->attn_input = plan_activation(p, prefix, "output", 3 * c->width, p->kept);
         layer->attn_grad_input = plan_activation(p, prefix, "grad_output", 3 * c->width, SHARED_GRAD_NORMED);
     }
     snprintf(prefix, sizeof prefix, "h.%d.attn", number);
@@ -190,24 +230,35 @@ static void plan_attention(Planner *p, Layer *layer, int number) {
     layer->scores = plan_cast(p, prefix, "scores", seen, 0);
     layer->probs = plan_cast(p, prefix, "probs", seen, 0);
     layer->grad_scores = plan_cast(p, prefix, "grad_scores", seen, 0);
+    if (p->model->options.cache.capacity) layer->cache = plan_cache(p, layer->attn_input.cast.format);
 }
 
 static void plan_layers(Planner *p) {
     Model *m = p->model;
-    m->wte = plan_wide_parameter(p, &m->dwte);
-    m->wpe = plan_wide_parameter(p, &m->dwpe);
+    const Tensor table = next_parameter(p, &m->dwte);
+    m->wte = plan_wide_parameter(p, table);
+    Linear tied = {.out_major = true, .dweight = m->dwte};
+    if (m->config.head == HEAD_TIED) { // here, since the copies are in the parameters' order
+        snprintf(p->parameter.prefix, sizeof p->parameter.prefix, "lm_head");
+        tied.weight = plan_weight(p, table, true);
+    }
+    m->wpe = plan_wide_parameter(p, next_parameter(p, &m->dwpe));
+    p->kept = m->options.recompute || m->options.forward_only ? SHARED_LAYER : PRIVATE;
     for (int i = 0; i < m->config.layers; i++) {
         Layer *layer = &m->layers[i];
-        layer->ln_1 = plan_norm(p);
+        p->layer_used = 0;
+        layer->ln_1 = plan_norm(p, PRIVATE);
         layer->qkv = plan_linear(p, 0);
         plan_attention(p, layer, i);
         layer->attn_proj = plan_linear(p, KEEPS_INPUT | ENDS_BRANCH);
-        layer->ln_2 = plan_norm(p);
+        layer->ln_2 = plan_norm(p, p->kept);
         layer->fc = plan_linear(p, 0);
         layer->mlp_proj = plan_linear(p, AFTER_GELU | ENDS_BRANCH);
     }
-    m->ln_f = plan_norm(p);
-    m->head = plan_linear(p, MAKES_LOGITS);
+    p->kept = PRIVATE;
+    m->ln_f = plan_norm(p, PRIVATE);
+    m->head = m->config.head == HEAD_TIED ? plan_activations(p, tied, "lm_head", MAKES_LOGITS)
+                                          : plan_linear(p, MAKES_LOGITS);
 }
 
 // What the layers point into. Its sizes are known only once they have been measured.
@@ -218,8 +269,10 @@ static void plan_common(Planner *p) {
     m->state.scales = ARENA_ARRAY(p->arena, DelayedScale, m->scale_count);
     m->copies = ARENA_ARRAY(p->arena, NarrowCopy, m->copy_count);
     m->weights.data = arena_take(p->arena, m->weights.cols, format_bytes(m->weights.cast.format));
-    m->gradients = ARENA_ARRAY(p->arena, float, m->weights.cols);
-    m->dresidual = ARENA_ARRAY(p->arena, float, saturating_multiply(m->max_rows, m->config.width));
+    if (!m->options.forward_only) {
+        m->gradients = ARENA_ARRAY(p->arena, float, m->weights.cols);
+        m->dresidual = ARENA_ARRAY(p->arena, float, saturating_multiply(m->max_rows, m->config.width));
+    }
     for (int kind = 0; kind < SHARED_KINDS; kind++)
         p->shared[kind] = arena_take(p->arena, m->shared_bytes[kind], 1);
 }

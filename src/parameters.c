@@ -5,6 +5,14 @@
 
 #include "kernels/numerics/random.h"
 
+const char *const HEAD_NAMES[HEAD_KINDS] = {"own", "no_bias", "tied"};
+
+HeadKind head_called(const char *name) {
+    HeadKind kind = HEAD_OWN;
+    while (kind < HEAD_KINDS && strcmp(HEAD_NAMES[kind], name) != 0) kind++;
+    return kind;
+}
+
 // A positive size is a multiple of the width.
 enum { VECTOR = 0, VOCAB = -1, CONTEXT = -2 };
 
@@ -32,13 +40,16 @@ static const Row HEAD[] = {NORM("ln_f"),
 #define LENGTH(array) ((int64_t)(sizeof(array) / sizeof *(array)))
 
 static int64_t size_of(int size, const ModelConfig *c) {
-    return size == VECTOR ? 1 : size == VOCAB ? c->vocab : size == CONTEXT ? c->context : size * c->width;
+    return size == VECTOR ? 1 : size == VOCAB ? c->vocab : size == CONTEXT ? c->positions : size * c->width;
 }
+
+// Each further kind of head lacks one more of the last rows.
+static int64_t head_rows(const ModelConfig *c) { return LENGTH(HEAD) - c->head; }
 
 bool parameter_next(Parameter *p, const ModelConfig *config) {
     const int64_t in_blocks = p->number - LENGTH(EMBEDDINGS),
                   in_head = in_blocks - config->layers * LENGTH(BLOCK);
-    if (in_head >= LENGTH(HEAD)) return false;
+    if (in_head >= head_rows(config)) return false;
     const Row *row = in_blocks < 0 ? &EMBEDDINGS[p->number]
                      : in_head < 0 ? &BLOCK[in_blocks % LENGTH(BLOCK)]
                                    : &HEAD[in_head];
@@ -60,7 +71,7 @@ bool parameter_next(Parameter *p, const ModelConfig *config) {
 }
 
 int64_t parameter_tensors(const ModelConfig *config) {
-    return LENGTH(EMBEDDINGS) + config->layers * LENGTH(BLOCK) + LENGTH(HEAD);
+    return LENGTH(EMBEDDINGS) + config->layers * LENGTH(BLOCK) + head_rows(config);
 }
 
 int64_t parameter_total(const ModelConfig *config) {
@@ -69,13 +80,20 @@ int64_t parameter_total(const ModelConfig *config) {
     return p.offset + parameter_size(&p);
 }
 
-void parameter_initialize(float *values, const Parameter *p, int64_t first, int64_t count, uint64_t seed) {
-    const uint64_t key = random_key(seed, STREAM_PARAMETERS + (uint64_t)p->number);
+void parameter_initialize(float *values, const Parameter *p, const ModelConfig *config, int64_t first,
+                          int64_t count, InitStyle style) {
+    const uint64_t key = random_key(style.seed, STREAM_PARAMETERS + (uint64_t)p->number);
     const double bound = 1 / sqrt((double)p->fan_in);
+    double deviation = 1;
+    Init init = p->init;
+    if (style.as_gpt2) {
+        deviation = strstr(p->prefix, "c_proj") ? 0.02 / sqrt(2 * (double)config->layers) : 0.02;
+        if (init == INIT_UNIFORM) init = p->rank == 2 ? INIT_NORMAL : INIT_ZERO;
+    }
     for (int64_t i = 0; i < count; i++) {
         const uint64_t index = (uint64_t)(first + i);
-        switch (p->init) {
-        case INIT_NORMAL: values[i] = (float)random_normal(key, index); break;
+        switch (init) {
+        case INIT_NORMAL: values[i] = (float)(random_normal(key, index) * deviation); break;
         case INIT_UNIFORM: values[i] = (float)((2 * random_uniform(key, index) - 1) * bound); break;
         case INIT_ONE: values[i] = 1; break;
         case INIT_ZERO: values[i] = 0; break;

@@ -5,9 +5,17 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+// A tied head multiplies by the token embeddings, and has no bias.
+typedef enum { HEAD_OWN, HEAD_NO_BIAS, HEAD_TIED, HEAD_KINDS } HeadKind;
+extern const char *const HEAD_NAMES[HEAD_KINDS];
+// HEAD_KINDS if there is none of that name.
+HeadKind head_called(const char *name);
+
 typedef struct {
-    int64_t layers, heads, width, context, vocab;
-    bool qk_norm, attn_scale;
+    int64_t layers, heads, width, vocab;
+    int64_t context, positions; // of a sequence, and of the position embeddings, which may be more
+    bool qk_norm, attn_scale, tanh_gelu;
+    HeadKind head;
     double embed_gain;
 } ModelConfig;
 
@@ -31,5 +39,13 @@ bool parameter_next(Parameter *, const ModelConfig *);
 int64_t parameter_tensors(const ModelConfig *);
 int64_t parameter_total(const ModelConfig *);
 
-// Elements `first` to `first + count - 1`, drawn as PyTorch's defaults are.
-void parameter_initialize(float *values, const Parameter *, int64_t first, int64_t count, uint64_t seed);
+// PyTorch's defaults, or GPT-2's: N(0, 0.02), less by sqrt(2 layers) into the residual stream, and zero
+// biases.
+typedef struct {
+    uint64_t seed;
+    bool as_gpt2;
+} InitStyle;
+
+// Elements `first` to `first + count - 1`.
+void parameter_initialize(float *values, const Parameter *, const ModelConfig *, int64_t first, int64_t count,
+                          InitStyle);

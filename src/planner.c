@@ -46,8 +46,13 @@ void plan_uncast_parameter(Planner *p, Tensor source, const char *role) {
 Tensor plan_tensor(Planner *p, Cast cast, int64_t rows, int64_t cols, SharedKind kind) {
     const int64_t bytes = saturating_multiply(rows, cols * format_bytes(cast.format));
     if (kind == PRIVATE) return tensor_of(arena_take(p->arena, bytes, 1), rows, cols, cast);
-    p->model->shared_bytes[kind] = max_i64(p->model->shared_bytes[kind], bytes);
-    return tensor_of(p->shared[kind], rows, cols, cast);
+    if (kind >= SHARED_GRAD_BRANCH && p->model->options.forward_only)
+        return tensor_of(NULL, rows, cols, cast);
+    Arena region = {p->shared[kind], kind == SHARED_LAYER ? p->layer_used : 0};
+    void *data = arena_take(&region, bytes, 1);
+    if (kind == SHARED_LAYER) p->layer_used = region.used;
+    p->model->shared_bytes[kind] = max_i64(p->model->shared_bytes[kind], region.used);
+    return tensor_of(data, rows, cols, cast);
 }
 
 static DelayedScale *plan_scale(Planner *p, const Quantizer *how, const char *site) {

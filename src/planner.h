@@ -9,6 +9,8 @@ typedef struct {
     Backend *backend;
     Parameter parameter; // the latest one taken from the table
     void *shared[SHARED_KINDS];
+    SharedKind kept;    // where an activation goes that the backward pass reads
+    int64_t layer_used; // of SHARED_LAYER, by this layer
     int64_t site_count, scale_count, copy_count;
 } Planner;
 

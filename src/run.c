@@ -45,8 +45,7 @@ static void train_and_save(Run *run, const RunOrder *order, Error *ending) {
     Trainer *t = &run->trainer;
     run->progress = progress_begin(order->label, order->settings->steps, order->steps_after);
     ranks_share(&run->journal.summary->alarms, sizeof(Alarms), 0);
-    run->watch = watch_begin(t, &run->journal.summary->alarms);
-    order->loop(run, ending);
+    if (watch_begin(&run->watch, t, &run->journal.summary->alarms, ending)) order->loop(run, ending);
     watch_end(&run->watch);
     if (ranks_leads()) progress_end(&run->progress);
     Error failure;

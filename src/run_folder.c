@@ -20,27 +20,6 @@ static const char *const RESULTS[] = {RUN_FILE,     RECIPE_FILE,         LOG_FIL
                                       SUMMARY_FILE, TRACE_FILE};
 enum { RESULT_COUNT = sizeof RESULTS / sizeof *RESULTS };
 
-static bool cannot_create(const char *path, Error *error) {
-    const bool bad_path = errno == ENOTDIR || errno == ENAMETOOLONG || errno == EEXIST;
-    return FAIL(error, bad_path ? STATUS_BAD_INPUT : STATUS_SYSTEM, "cannot create the folder %s: %s", path,
-                strerror(errno));
-}
-
-// As mkdir -p.
-static bool make_folders(const char *path, Error *error) {
-    for (size_t end = 1; end <= strlen(path); end++) {
-        if (path[end] != '/' && path[end] != '\0') continue;
-        Path part;
-        snprintf(part.text, PATH_SIZE, "%.*s", (int)end, path);
-        if (mkdir(part.text, 0777) == 0) continue;
-        const int cause = errno;
-        if (path_is_folder(part.text)) continue;
-        errno = cause;
-        return cannot_create(part.text, error);
-    }
-    return true;
-}
-
 static bool make_new_folder(Path *folder, const char *label, Error *error) {
     if (!make_folders("out", error)) return false;
     char stamp[32];

@@ -67,6 +67,8 @@ void safetensors_close(Safetensors *file) {
     *file = (Safetensors){0};
 }
 
+void safetensors_release(const Safetensors *file) { madvise(file->mapping, file->size, MADV_DONTNEED); }
+
 bool safetensors_verify(const Safetensors *file, Error *error) {
     unsigned char digest[CHECKSUM_BYTES];
     const unsigned char *bytes = file->mapping;

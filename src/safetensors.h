@@ -33,6 +33,8 @@ typedef struct {
 // Close the file even if this fails.
 bool safetensors_open(Safetensors *, const char *path, Error *);
 void safetensors_close(Safetensors *);
+// Lets go of the pages that have been read, so that loading does not hold a model twice.
+void safetensors_release(const Safetensors *);
 // The file must have a checksum, and match it.
 bool safetensors_verify(const Safetensors *, Error *);
 

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "src/injection.h"
+#include "src/presets.h"
 #include "src/ranks.h"
 #include "src/recipe.h"
 #include "src/settings_table.h"
@@ -28,7 +29,7 @@ typedef struct {
     const char *text;
 } Need;
 
-enum { NEEDS = 10 };
+enum { NEEDS = 11 };
 
 static void list_needs(Need *needs, const Settings *s, unsigned features) {
     const Source one = settings_source(s, s->recipe), several = settings_source(s, s->recipes);
@@ -48,6 +49,7 @@ static void list_needs(Need *needs, const Settings *s, unsigned features) {
         {NEEDS_SPIKES, s->alarms || s->rewind_on_spike, settings_source(s, &s->alarms),
          "--alarms or --rewind-on-spike"},
         {NEEDS_SUGGESTION, *s->suggest != 0, settings_source(s, s->suggest), "--suggest"},
+        {NEEDS_TAIL, !*s->val_data, settings_source(s, s->val_data), "a run without --val-data"},
     };
     memcpy(needs, all, sizeof all);
 }
@@ -68,7 +70,8 @@ static bool check_all_have_effect(const Settings *settings, unsigned features, E
 
 bool settings_resolve(Settings *s, unsigned features, Error *error) {
     const int rank_count = settings_source(s, s->inject) == FROM_SAVED ? ANY_RANK : ranks.count;
-    if (!check_all_have_effect(s, features, error) || !injection_check(s->inject, rank_count, error))
+    if (!presets_apply(s, error) || !check_all_have_effect(s, features, error) ||
+        !injection_check(s->inject, rank_count, error))
         return false;
     if (s->rewind_on_spike && s->checkpoint_every == 0)
         return BAD_INPUT(error, "--rewind-on-spike needs checkpoints; raise --checkpoint-every");

@@ -5,28 +5,40 @@
 
 #include "src/json.h"
 
-typedef enum { COMMAND_TRAIN = 1, COMMAND_COMPARE = 2, COMMAND_BENCH = 4, COMMAND_AUDIT = 8 } Command;
+typedef enum {
+    COMMAND_TRAIN = 1 << 0,
+    COMMAND_COMPARE = 1 << 1,
+    COMMAND_BENCH = 1 << 2,
+    COMMAND_AUDIT = 1 << 3,
+    COMMAND_EVAL = 1 << 4,
+    COMMAND_SAMPLE = 1 << 5,
+    COMMAND_TOKENIZE = 1 << 6,
+    COMMAND_EXPORT = 1 << 7,
+} Command;
+const char *command_name(Command);
 
-// A later source wins. The second is the run that is being resumed.
-typedef enum { FROM_DEFAULT, FROM_SAVED, FROM_FILE, FROM_FLAG } Source;
+// A later source wins. The third is the run that is being resumed.
+typedef enum { FROM_DEFAULT, FROM_PRESET, FROM_SAVED, FROM_FILE, FROM_FLAG } Source;
 
-enum { MAX_SETTINGS = 96 };
+enum { MAX_SETTINGS = 128 };
 
 typedef char Text[PATH_SIZE];
 
 typedef struct {
-    Text data, tokenizer, data_order;
+    Text data, data_format, val_data, tokenizer, tokenizer_from, data_order;
     double val_fraction;
-    int64_t eval_every;
+    int64_t eval_every, eval_windows;
 
     int64_t layers, heads, width, context, vocab_size;
     bool qk_norm, attn_scale;
     double embed_gain, qk_init_gain;
-    Text init;
+    Text preset, head, gelu, weight_init, init;
 
     int64_t steps, batch, grad_accum, warmup, decay_steps, seed;
     double lr, min_lr, adam_eps, weight_decay, grad_clip;
-    Text schedule;
+    Text schedule, decay;
+    bool recompute;
+    int64_t logit_rows;
 
     Text recipe, inject, scale_rounding;
     int64_t amax_history, amax_margin;
@@ -61,6 +73,10 @@ typedef struct {
     bool rank_sites;
     double budget;
 
+    Text prompt, prompt_file, kv_cache, shard_format;
+    int64_t tokens, top_k;
+    double temperature;
+
     Source sources[MAX_SETTINGS]; // by row of the table
 } Settings;
 
@@ -77,6 +93,9 @@ bool settings_parse(Settings *, Command, char **arguments, Error *);
 // Fills in what was not given from a resumed run's saved settings, and refuses a change to those that are
 // fixed.
 bool settings_adopt(Settings *, const cJSON *saved, const char *path, Error *);
+
+// Takes those values of a preset's JSON that nothing has set.
+void settings_fill(Settings *, const char *json);
 
 // Checks the settings against each other, and fills in the defaults that depend on others.
 // `features` are the recipe's, or those of any recipe of a comparison.

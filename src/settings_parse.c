@@ -104,11 +104,10 @@ static const Setting *nearest_setting(const char *typed) {
 }
 
 static bool check_command(const Setting *s, Command command, const char *where, Error *error) {
-    const char *owner = !s->commands || (s->commands & COMMAND_TRAIN) ? "train"
-                        : s->commands & COMMAND_COMPARE               ? "compare"
-                        : s->commands & COMMAND_BENCH                 ? "bench"
-                                                                      : "audit";
-    return setting_in_command(s, command) || BAD_INPUT(error, "%s belongs to `train_gpt %s`", where, owner);
+    Command owner = COMMAND_TRAIN;
+    while (!setting_in_command(s, owner)) owner <<= 1;
+    return setting_in_command(s, command) ||
+           BAD_INPUT(error, "%s belongs to `train_gpt %s`", where, command_name(owner));
 }
 
 // A JSON array of names or numbers is the list that a flag spells with commas.
@@ -163,7 +162,7 @@ static bool apply_config(Settings *settings, Command command, const cJSON *confi
         snprintf(where, sizeof where, "%s: \"%s\"", path, s->key);
         if (cJSON_GetObjectItemCaseSensitive(config, s->key) != value)
             return BAD_INPUT(error, "%s appears twice", where);
-        // A run's config is also what a benchmark or an audit of that run takes.
+        // A run's config also serves the commands that train nothing.
         if (cJSON_IsNull(value) || (command >= COMMAND_BENCH && !setting_in_command(s, command))) continue;
         if (!check_command(s, command, where, error) || !set_from_json(settings, s, value, where, error))
             return false;
@@ -191,7 +190,7 @@ bool settings_adopt(Settings *settings, const cJSON *json, const char *path, Err
         if (saved.sources[s - SETTINGS] == FROM_DEFAULT || (s->traits & UNRECORDED)) continue;
         void *mine = member_of(settings, s);
         const void *theirs = member_of(&saved, s);
-        if (settings->sources[s - SETTINGS] == FROM_DEFAULT) {
+        if (settings->sources[s - SETTINGS] < FROM_SAVED) {
             memcpy(mine, theirs, size_of(s));
             settings->sources[s - SETTINGS] = FROM_SAVED;
         } else if ((s->traits & FIXED) &&
@@ -205,6 +204,18 @@ bool settings_adopt(Settings *settings, const cJSON *json, const char *path, Err
         }
     }
     return true;
+}
+
+void settings_fill(Settings *settings, const char *json) {
+    cJSON *values = cJSON_Parse(json);
+    Error never;
+    for (const Setting *s = SETTINGS; s < SETTINGS + SETTING_COUNT; s++) {
+        const cJSON *value = json_member(values, s->key);
+        Source *source = &settings->sources[s - SETTINGS];
+        if (value && *source == FROM_DEFAULT && set_from_json(settings, s, value, s->key, &never))
+            *source = FROM_PRESET;
+    }
+    cJSON_Delete(values);
 }
 
 // One flag, with its value. `setting` is NULL for --config.
@@ -225,7 +236,9 @@ static bool find_flag(Argument *argument, const char *name, Error *error) {
         return true;
     }
     if (name[0] != '-')
-        return BAD_INPUT(error, "unexpected argument '%s'; flags start with --, see --help", name);
+        return BAD_INPUT(
+            error, "unexpected argument '%s'; flags start with --, and a text or a pattern needs quotes",
+            name);
     const char *typed = name + strspn(name, "-");
     const bool negated = strncmp(typed, "no-", 3) == 0;
     const Setting *nearest = nearest_setting(negated ? typed + 3 : typed);

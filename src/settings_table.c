@@ -4,7 +4,6 @@
 
 #include "kernels/numerics/loss_scaler.h"
 #include "kernels/numerics/scaling.h"
-#include "src/recipe.h"
 
 #define ROW(member, kind_, value_, fallback_)                                                                \
     .key = #member, .offset = offsetof(Settings, member), .kind = (kind_), .value = (value_),                \
@@ -21,30 +20,49 @@
 #define MANY 999999999999999.0 // every whole number up to it survives JSON's 15 digits
 #define HUGE_FLOAT 1e38
 #define RUNS (COMMAND_TRAIN | COMMAND_COMPARE)
+#define PREDICTIONS (COMMAND_EVAL | COMMAND_SAMPLE)
 
 // clang-format off
 const Setting SETTINGS[] = {
+    {TEXT(model, "DIR", "[required]"), .heading = "Input",
+     .commands = COMMAND_AUDIT | PREDICTIONS | COMMAND_TOKENIZE | COMMAND_EXPORT,
+     .help = "a run's folder, a Hugging Face GPT-2 folder, or a weights file"},
+
     {TEXT(data, "FILE", "data/tinyshakespeare.txt"), .heading = "Data", .traits = AUDITED,
-     .commands = RUNS, .help = "training text"},
-    {CHOICE(tokenizer, "char|bytes", "char"), .traits = FIXED,
-     .commands = RUNS, .help = "the UTF-8 text's characters, or the file's bytes"},
+     .commands = RUNS, .also = COMMAND_EVAL | COMMAND_TOKENIZE, .help = "the text, or shards: A,B or 'train_*.bin'"},
+    {CHOICE(data_format, "text|llmc|uint16", "text"), .traits = AUDITED | FIXED,
+     .commands = RUNS, .also = COMMAND_EVAL, .help = "or token ids: llm.c's shards, or nanoGPT's bare ones"},
+    {CHOICE(tokenizer, "char|bytes|bpe|none", "char"), .traits = FIXED,
+     .commands = RUNS, .help = "the UTF-8 text's characters, or the file's bytes; a model brings its own"},
+    {TEXT(tokenizer_from, "DIR", "[no model]"), .traits = OPTIONAL,
+     .commands = RUNS, .also = PREDICTIONS | COMMAND_EXPORT, .help = "take that model's tokenizer, such as GPT-2's BPE"},
     {CHOICE(data_order, "random|sequential", "random"), .traits = AUDITED | FIXED,
      .commands = RUNS, .help = "where the rows of a batch start"},
-    {NUMBER(val_fraction, "0.1", 0, 1), .traits = AUDITED | FIXED | BELOW_MAX,
+    {NUMBER(val_fraction, "0.1", 0, 1), .traits = AUDITED | FIXED | BELOW_MAX | NEEDS_TAIL,
      .commands = RUNS, .help = "share of the text, at its end, that is held out"},
+    {TEXT(val_data, "FILE", "[that share]"), .traits = AUDITED | OPTIONAL,
+     .commands = RUNS, .help = "validate on this instead, in the same format"},
+    {INTEGER(eval_windows, "256", 1, 1 << 20),
+     .commands = RUNS, .help = "the most held-out windows that a validation reads"},
     {INTEGER(eval_every, "100", 0, MANY),
      .commands = RUNS, .help = "evaluate on every Nth step and the last; 0 for never"},
 
-    {INTEGER(layers, "4", 1, 1 << 14), .heading = "Model", .traits = FIXED,
+    {CHOICE(preset, "gpt2|gpt2-medium|gpt2-large|gpt2-xl", "[none]"), .heading = "Model", .traits = FIXED,
+     .help = "that shape, with GPT-2's first weights, decay and schedule"},
+    {INTEGER(layers, "4", 1, 1 << 14), .traits = FIXED,
      .help = "transformer blocks"},
     {INTEGER(heads, "4", 1, 1 << 20), .traits = FIXED,
      .help = "attention heads; must divide the width"},
     {INTEGER(width, "128", 1, 1 << 20), .traits = FIXED,
      .help = "size of the residual stream"},
-    {INTEGER(context, "64", 1, 1 << 24), .traits = FIXED,
-     .help = "tokens in a sequence"},
+    {INTEGER(context, "64", 1, 1 << 24), .traits = AUDITED | FIXED, .also = PREDICTIONS,
+     .help = "tokens in a sequence; with a saved model, its own or fewer"},
     {INTEGER(vocab_size, "[the tokenizer's]", 1, 1 << 24), .traits = FIXED,
      .help = "a larger vocabulary, for benchmarks of real shapes"},
+    {CHOICE(head, "own|no_bias|tied", "own"), .traits = FIXED,
+     .help = "a matrix with a bias or without, or the token embeddings"},
+    {CHOICE(gelu, "erf|tanh", "erf"), .traits = FIXED,
+     .help = "exact, or GPT-2's approximation"},
     {BOOLEAN(qk_norm, "off"), .traits = FIXED,
      .help = "RMS-normalize each head's queries and keys"},
     {BOOLEAN(attn_scale, "on"), .traits = FIXED,
@@ -53,8 +71,10 @@ const Setting SETTINGS[] = {
      .help = "multiply the sum of the embeddings"},
     {NUMBER(qk_init_gain, "1", 0, HUGE_FLOAT), .traits = FIXED | ABOVE_MIN,
      .commands = RUNS, .help = "multiply the first weights of queries and keys"},
+    {CHOICE(weight_init, "pytorch|gpt2", "pytorch"), .traits = FIXED,
+     .help = "how random weights are drawn"},
     {TEXT(init, "PATH", "[random weights]"), .traits = OPTIONAL,
-     .commands = RUNS, .help = "start from a .safetensors file or a run's folder"},
+     .commands = RUNS, .help = "start from a run's folder, a Hugging Face GPT-2 folder or a file"},
 
     {INTEGER(steps, "600", 1, MANY), .heading = "Training",
      .commands = RUNS, .help = "optimizer steps, skipped ones included"},
@@ -62,12 +82,18 @@ const Setting SETTINGS[] = {
      .help = "sequences per optimizer step"},
     {INTEGER(grad_accum, "1", 1, 1 << 24), .traits = AUDITED,
      .help = "split the batch into N parts, to save memory"},
+    {BOOLEAN(recompute, "off"), .traits = AUDITED,
+     .help = "repeat each layer in the backward pass, to save memory"},
+    {INTEGER(logit_rows, "[2^26 logits]", 0, MANY), .traits = AUDITED, .also = COMMAND_EVAL,
+     .help = "the most tokens whose logits are held at once"},
     {NUMBER(lr, "3e-3", 0, HUGE_FLOAT),
      .help = "AdamW's learning rate"},
     {NUMBER(adam_eps, "1e-8", 1e-37, HUGE_FLOAT),
      .help = "AdamW's epsilon"},
     {NUMBER(weight_decay, "0.01", 0, HUGE_FLOAT),
-     .help = "AdamW's decay, on every parameter"},
+     .help = "AdamW's decay"},
+    {CHOICE(decay, "all|matrices", "all"),
+     .help = "the parameters that decay"},
     {INTEGER(warmup, "0", 0, MANY),
      .help = "updates over which the learning rate rises"},
     {CHOICE(schedule, "constant|cosine", "constant"),
@@ -78,11 +104,11 @@ const Setting SETTINGS[] = {
      .help = "the learning rate at which it ends"},
     {NUMBER(grad_clip, "0", 0, HUGE_FLOAT),
      .help = "largest norm of the unscaled gradient; 0 for off"},
-    {INTEGER(seed, "0", 0, MANY), .traits = AUDITED | FIXED,
-     .help = "of the initial weights and the data order"},
+    {INTEGER(seed, "0", 0, MANY), .traits = AUDITED | FIXED, .also = COMMAND_SAMPLE,
+     .help = "of all that is random"},
 
     {TEXT(recipe, "NAME", "bf16"), .traits = AUDITED | FIXED | PER_RUN, .heading = "Precision",
-     .help = "one of the recipes below, or a .json file"},
+     .also = PREDICTIONS, .help = "one of the recipes below, or a .json file"},
     {NUMBER(loss_shrink, "1", 1e-38, HUGE_FLOAT), .traits = AUDITED | FIXED | PER_RUN,
      .help = "multiply the loss, to get a large model's tiny gradients"},
     {NUMBER(loss_scale, "65536", LOSS_SCALE_MIN, LOSS_SCALE_MAX), .traits = AUDITED | FIXED | NEEDS_LOSS_SCALE,
@@ -98,6 +124,7 @@ const Setting SETTINGS[] = {
     {INTEGER(amax_margin, "0", 0, 16), .traits = AUDITED | FIXED | NEEDS_HISTORY,
      .help = "binades that a delayed scale leaves free"},
     {CHOICE(scale_rounding, "up|floor", "up"), .traits = AUDITED | FIXED | NEEDS_BLOCKS,
+     .also = PREDICTIONS,
      .help = "of a block's power of two; floor is the OCP standard's, and clips"},
     {INTEGER(max_skips, "50", 1, MANY),
      .commands = RUNS, .help = "skipped steps in a row that end the run"},
@@ -135,19 +162,21 @@ const Setting SETTINGS[] = {
     {CHOICE(gather_format, "fp32|bf16|e4m3", "fp32"), .traits = NEEDS_SHARDS,
      .help = "of the new weights on the wire"},
 
-    {CHOICE(device, "auto|cpu|cuda", "auto"), .heading = "Machine", .traits = AUDITED,
-     .help = "where to train"},
-    {INTEGER(threads, "[its share of the cores]", 1, 1024), .traits = AUDITED | CPU_ONLY,
+    {CHOICE(device, "auto|cpu|cuda", "auto"), .heading = "Machine", .traits = AUDITED, .also = PREDICTIONS,
+     .help = "where to compute"},
+    {INTEGER(threads, "[its share of the cores]", 1, 1024), .traits = AUDITED | CPU_ONLY, .also = PREDICTIONS,
      .help = "CPU threads; the results do not depend on it"},
-    {CHOICE(isa, "auto|avx512|avx2|neon|portable", "auto"), .traits = AUDITED | CPU_ONLY,
+    {CHOICE(isa, "auto|avx512|avx2|neon|portable", "auto"), .traits = AUDITED | CPU_ONLY, .also = PREDICTIONS,
      .help = "the CPU's instruction set"},
 
     {TEXT(out, "DIR", "[a new folder under out/]"), .traits = UNRECORDED, .heading = "Output",
-     .commands = RUNS, .help = "where the results go"},
+     .commands = RUNS, .also = COMMAND_TOKENIZE | COMMAND_EXPORT, .help = "where the results go"},
     {BOOLEAN(overwrite, "off"), .traits = AUDITED | UNRECORDED,
-     .commands = RUNS, .help = "replace the results that are already there"},
-    {BOOLEAN(json, "off"), .traits = AUDITED | UNRECORDED,
-     .help = "print JSON instead of a table"},
+     .commands = RUNS, .also = COMMAND_TOKENIZE | COMMAND_EXPORT, .help = "replace the results that are already there"},
+    {BOOLEAN(json, "off"), .traits = AUDITED | UNRECORDED, .also = PREDICTIONS | COMMAND_TOKENIZE,
+     .help = "print JSON"},
+    {CHOICE(shard_format, "llmc|uint16", "llmc"), .commands = COMMAND_TOKENIZE,
+     .help = "of the file that --out names"},
 
     {LIST(recipes, "A,B", "fp32,fp16,fp16_scaler,bf16,fp8"), .heading = "Comparison", .traits = AUDITED,
      .commands = COMMAND_COMPARE | COMMAND_BENCH,
@@ -164,9 +193,7 @@ const Setting SETTINGS[] = {
     {NUMBER(peak_tflops, "[the measured matmul]", 0, HUGE_FLOAT), .traits = ABOVE_MIN,
      .commands = COMMAND_BENCH, .help = "the rate that counts as 100% utilization"},
 
-    {TEXT(model, "RUN", "[required]"), .commands = COMMAND_AUDIT, .heading = "Audit",
-     .help = "a run's folder, whose settings become the defaults, or its weights"},
-    {INTEGER(batches, "4", 1, 64), .commands = COMMAND_AUDIT,
+    {INTEGER(batches, "4", 1, 64), .commands = COMMAND_AUDIT, .heading = "Audit",
      .help = "batches that the gradients are measured on"},
     {BOOLEAN(rank_sites, "on"), .commands = COMMAND_AUDIT,
      .help = "measure the error of each site alone, at one pass a site"},
@@ -176,6 +203,19 @@ const Setting SETTINGS[] = {
      .help = "of the suggested recipe's matmuls"},
     {NUMBER(budget, "0.2", 0, 10), .commands = COMMAND_AUDIT, .traits = NEEDS_SUGGESTION | ABOVE_MIN,
      .help = "the relative error that its whole gradient may have"},
+
+    {TEXT(prompt, "TEXT", "[none]"), .commands = COMMAND_SAMPLE, .traits = OPTIONAL, .heading = "Inference",
+     .help = "the text to continue"},
+    {TEXT(prompt_file, "FILE", "[none]"), .commands = COMMAND_SAMPLE,
+     .help = "the same from a file, of up to 1 MB"},
+    {INTEGER(tokens, "200", 0, MANY), .commands = COMMAND_SAMPLE,
+     .help = "how many to add"},
+    {NUMBER(temperature, "1", 0, HUGE_FLOAT), .commands = COMMAND_SAMPLE,
+     .help = "divides the logits; 0 always takes the likeliest"},
+    {INTEGER(top_k, "0", 0, MANY), .commands = COMMAND_SAMPLE,
+     .help = "choose among the N likeliest; 0 for all"},
+    {CHOICE(kv_cache, "fp16|int8|e4m3", "[as the recipe has them]"), .commands = PREDICTIONS,
+     .help = "how the keys and values of earlier tokens are kept"},
 };
 // clang-format on
 const int SETTING_COUNT = sizeof SETTINGS / sizeof *SETTINGS;
@@ -196,37 +236,8 @@ const Setting *setting_of(const Settings *settings, const void *member) {
     return row;
 }
 
-static void print_row(const Setting *s) {
-    char usage[96];
-    snprintf(usage, sizeof usage, "--%s%s %s", s->kind == KIND_BOOLEAN ? "[no-]" : "",
-             setting_flag(s).text + 2, s->value);
-    const bool bracketed = s->fallback[0] == '[';
-    const char *gap = strlen(usage) > 26 ? "\n                            " : "";
-    printf("  %-26s%s %s %s%s%s\n", usage, gap, s->help, bracketed ? "" : "[", s->fallback,
-           bracketed ? "" : "]");
-}
-
-void settings_print_help(Command command) {
-    puts("Usage: train_gpt [train] [FLAGS]    train one model\n"
-         "       train_gpt compare [FLAGS]    train one per recipe, shrink and seed, and compare them\n"
-         "       train_gpt audit [FLAGS]      measure what recipes do to a trained model's gradients\n"
-         "       train_gpt bench [FLAGS]      time matmuls per format, and a model's steps per recipe\n"
-         "       train_gpt recipes [NAME]     list the recipes, or print one as a file\n"
-         "       train_gpt formats ...        look into number formats; see formats --help\n"
-         "       train_gpt --version\n\n"
-         "  --config FILE.json         settings as JSON (--loss-shrink is \"loss_shrink\"); flags win over "
-         "it");
-    const char *heading = NULL;
-    for (const Setting *s = SETTINGS; s < SETTINGS + SETTING_COUNT; s++) {
-        if (s->heading) heading = s->heading;
-        if (!setting_in_command(s, command)) continue;
-        if (heading) printf("\n%s\n", heading);
-        heading = NULL;
-        print_row(s);
-    }
-    puts("\nRecipes");
-    for (int i = 0; i < RECIPE_COUNT; i++)
-        printf("  %-26s %s\n", recipe_builtin(i)->name, recipe_builtin(i)->summary);
-    puts("\nExit status: 0 done, 1 the system failed, 2 bad input, 3 a safeguard stopped the run, 130 "
-         "interrupted.");
+const char *command_name(Command command) {
+    static const char *const NAMES[] = {"train", "compare", "bench",    "audit",
+                                        "eval",  "sample",  "tokenize", "export"};
+    return NAMES[__builtin_ctz(command)];
 }

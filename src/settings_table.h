@@ -23,7 +23,8 @@ enum {
     NEEDS_ALARMS = 1 << 14,
     NEEDS_SUGGESTION = 1 << 15,
     NEEDS_SPIKES = 1 << 16,
-    AUDITED = 1 << 17, // it bears on the gradients, so `audit` takes it too
+    NEEDS_TAIL = 1 << 17,
+    AUDITED = 1 << 18, // it bears on the gradients, so `audit` takes it too
 };
 
 typedef struct {
@@ -32,6 +33,7 @@ typedef struct {
     Kind kind;
     uint32_t traits;
     uint32_t commands;    // that take it; 0 for those that run steps
+    uint32_t also;        // further commands, of those that train nothing
     const char *value;    // its name in --help; for a choice, the choices
     const char *fallback; // the default; in brackets, a description of one that is worked out later
     double min, max;
@@ -51,6 +53,6 @@ Flag setting_flag(const Setting *);
 const Setting *setting_of(const Settings *, const void *member);
 
 static inline bool setting_in_command(const Setting *s, Command command) {
-    if (command == COMMAND_AUDIT) return (s->traits & AUDITED) || (s->commands & command);
-    return !s->commands || (s->commands & command);
+    const uint32_t commands = s->commands ? s->commands : COMMAND_TRAIN | COMMAND_COMPARE | COMMAND_BENCH;
+    return (commands | s->also | (s->traits & AUDITED ? COMMAND_AUDIT : 0)) & command;
 }

@@ -34,6 +34,11 @@ static Location locate(const Sharding *s, int64_t index) {
     return (Location){(int)((index - start) / chunk), start / ranks.count + within, chunk - within};
 }
 
+int64_t shard_place(const Sharding *s, int64_t index) {
+    const Location l = locate(s, index);
+    return l.owner == ranks.rank ? l.at : -1;
+}
+
 int64_t shard_real_count(const Sharding *s) {
     const Location last = locate(s, s->count - 1);
     const int64_t start = (s->count - 1) / s->bucket * s->bucket / ranks.count;

@@ -15,6 +15,8 @@ Sharding sharding_of(int64_t count);
 int64_t shard_size(const Sharding *);
 // The elements of this rank's shard that are not padding.
 int64_t shard_real_count(const Sharding *);
+// Where this rank keeps an element of the whole, or -1. With no sharding, that is where it is.
+int64_t shard_place(const Sharding *, int64_t index);
 
 typedef enum { CODING_NONE, CODING_SIGNED, CODING_UNSIGNED } Coding; // the last two are in MomentBlocks
 

@@ -9,7 +9,7 @@ int site_layer(const Site *site) {
 
 const char *site_operation(const Site *site) {
     static const char *const OPERATIONS[][2] = {
-        {"h.0.ln_1.residual", "the sum of the embeddings"},
+        {"h.0.ln_1.residual", "the embedded input"},
         {"*.residual", "the sum into the residual stream"},
         {"*.weight", "the cast of the weights"},
         {"*.bias", "the cast of the bias"},

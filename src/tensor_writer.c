@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "src/ranks.h"
-#include "src/safetensors.h"
 
 enum { PIECE = 1 << 20 }; // floats that pass through the host at a time
 
@@ -45,6 +44,19 @@ void tensor_writer_add_array(TensorWriter *w, const ParameterArray *array, int64
         tensor_writer_add(w, piece, length * (int64_t)sizeof *piece);
     }
     free(piece);
+}
+
+void tensor_writer_copy(TensorWriter *w, const Safetensors *file, const char *name) {
+    StoredTensor t = {0};
+    if (w->writing && !safetensors_find(&t, file, name, &w->failure)) give_up(w);
+    float *piece = allocate(PIECE, sizeof *piece);
+    for (int64_t at = 0; w->writing && at < t.rows * t.cols; at += PIECE) {
+        const int64_t length = min_i64(PIECE, t.rows * t.cols - at);
+        stored_tensor_read(piece, &t, at, length);
+        tensor_writer_add(w, piece, length * (int64_t)sizeof *piece);
+    }
+    free(piece);
+    safetensors_release(file);
 }
 
 bool tensor_writer_fail(TensorWriter *w, const Error *error) {

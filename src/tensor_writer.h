@@ -5,7 +5,7 @@
 
 #include <openssl/evp.h>
 
-#include "src/json.h"
+#include "src/safetensors.h"
 #include "src/sharding.h"
 
 typedef struct {
@@ -19,6 +19,8 @@ typedef struct {
 void tensor_writer_open(TensorWriter *, const char *path, cJSON *header, int64_t data_bytes, bool checksum);
 void tensor_writer_add(TensorWriter *, const void *data, int64_t bytes);
 void tensor_writer_add_array(TensorWriter *, const ParameterArray *, int64_t count);
+// A tensor of another file, as fp32.
+void tensor_writer_copy(TensorWriter *, const Safetensors *, const char *name);
 // In place of closing, when a back end has failed. See `ranks_abort`.
 bool tensor_writer_fail(TensorWriter *, const Error *);
 bool tensor_writer_close(TensorWriter *, Error *);

@@ -1,102 +1,90 @@
 #include "src/tokenizer.h"
 
-#include <errno.h>
-#include <iconv.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define WAY_OUT "save it as UTF-8, or use --tokenizer bytes"
+const char *const TOKENIZER_NAMES[TOKENIZER_KINDS] = {"char", "bytes", "bpe", "none"};
 
-// Characters are numbered as they first appear, and renumbered once all are known.
-typedef struct {
-    Tokens *tokens;
-    const char *name;
-    uint16_t *number; // by code point: 1 + its number, or 0 if it has not appeared
-    int64_t distinct;
-    bool closed; // the vocabulary was given
-    uint32_t previous;
-    int64_t line;
-} Reader;
+TokenizerKind tokenizer_called(const char *name) {
+    TokenizerKind kind = name ? TOKENIZER_CHAR : TOKENIZER_KINDS;
+    while (kind < TOKENIZER_KINDS && strcmp(TOKENIZER_NAMES[kind], name) != 0) kind++;
+    return kind;
+}
 
-static bool add_character(Reader *r, uint32_t character, Error *error) {
-    if (!r->number[character]) {
-        if (r->closed)
-            return BAD_INPUT(error,
-                             "%s, line %" PRId64 ": character U+%04" PRIX32
-                             " is not in the vocabulary of the --init model",
-                             r->name, r->line, character);
-        if (r->distinct == MAX_CHARACTERS)
-            return BAD_INPUT(
-                error, "%s has more than the limit of 65,535 distinct characters; use --tokenizer bytes",
-                r->name);
-        r->number[character] = (uint16_t)++r->distinct;
+void vocabulary_free(Vocabulary *vocabulary) {
+    free(vocabulary->code_points);
+    bpe_free(vocabulary->bpe);
+    *vocabulary = vocabulary_of(TOKENIZER_NONE);
+}
+
+int32_t vocabulary_end_of_text(const Vocabulary *v) {
+    for (int i = 0; v->bpe && i < v->bpe->special_count; i++)
+        if (strcmp(v->bpe->pieces[v->bpe->special[i]].data, END_OF_TEXT) == 0) return v->bpe->special[i];
+    return -1;
+}
+
+// `number` is by code point: 1 + its id, or 0 outside the vocabulary.
+static bool collect_characters(Vocabulary *vocabulary, uint32_t *number, Bytes text, const char *name,
+                               Error *error) {
+    int64_t distinct = 0;
+    for (const char *c = text.data; *c;) {
+        uint32_t *seen = &number[text_next_character(&c)];
+        distinct += !*seen;
+        *seen = 1;
     }
-    r->tokens->ids[r->tokens->count++] = (uint16_t)(r->number[character] - 1);
-    r->line += character == '\n';
+    if (distinct > MAX_CHARACTERS)
+        return BAD_INPUT(
+            error, "%s has more than the limit of 65,535 distinct characters; use --tokenizer bytes", name);
+    vocabulary->code_points = allocate((size_t)distinct, sizeof *vocabulary->code_points);
+    for (uint32_t character = 0; character < CODE_POINTS; character++)
+        if (number[character]) vocabulary->code_points[vocabulary->size++] = character;
     return true;
-}
-
-// A CR waits for the next character, which tells whether it was half of a line end.
-static bool read_character(Reader *r, uint32_t character, Error *error) {
-    const bool lone_return = r->previous == '\r' && character != '\n';
-    r->previous = character;
-    if (lone_return && !add_character(r, '\r', error)) return false;
-    return character == '\r' || add_character(r, character, error);
-}
-
-static bool decode(Reader *r, iconv_t decoder, Bytes text, Error *error) {
-    // A NUL is valid UTF-8, but in a text file it means UTF-16 or binary data.
-    const size_t length = strlen(text.data);
-    char *next = text.data + (strncmp(text.data, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0);
-    size_t left = length - (size_t)(next - text.data);
-    while (left > 0) {
-        uint32_t characters[4096];
-        char *to = (char *)characters;
-        size_t room = sizeof characters;
-        if (iconv(decoder, &next, &left, &to, &room) == (size_t)-1 && errno != E2BIG)
-            return BAD_INPUT(error, "%s is not valid UTF-8 at byte offset %td (0x%02X); " WAY_OUT, r->name,
-                             next - text.data, (unsigned char)*next);
-        for (size_t i = 0; i < (sizeof characters - room) / sizeof *characters; i++)
-            if (!read_character(r, characters[i], error)) return false;
-    }
-    if (length < text.size)
-        return BAD_INPUT(error, "%s is not UTF-8 text: it has a NUL at byte offset %zu; " WAY_OUT, r->name,
-                         length);
-    return r->previous != '\r' || add_character(r, '\r', error);
-}
-
-static void number_in_ascending_order(Reader *r, Vocabulary *vocabulary) {
-    uint16_t *renumbered = allocate((size_t)r->distinct, sizeof *renumbered);
-    vocabulary->code_points = allocate((size_t)r->distinct, sizeof *vocabulary->code_points);
-    for (uint32_t character = 0; character < CODE_POINTS; character++) {
-        if (!r->number[character]) continue;
-        renumbered[r->number[character] - 1] = (uint16_t)vocabulary->size;
-        vocabulary->code_points[vocabulary->size++] = character;
-    }
-    for (int64_t i = 0; i < r->tokens->count; i++) r->tokens->ids[i] = renumbered[r->tokens->ids[i]];
-    free(renumbered);
 }
 
 static bool tokenize_characters(Tokens *tokens, Vocabulary *vocabulary, Bytes text, const char *name,
                                 Error *error) {
-    iconv_t decoder = iconv_open("UTF-32LE", "UTF-8");
-    if ((intptr_t)decoder == -1)
-        return FAIL(error, STATUS_SYSTEM, "iconv cannot decode UTF-8: %s", strerror(errno));
-    Reader r = {.tokens = tokens, .name = name, .closed = vocabulary->size > 0, .line = 1};
-    r.number = allocate(CODE_POINTS, sizeof *r.number);
-    for (int64_t i = 0; i < vocabulary->size; i++) r.number[vocabulary->code_points[i]] = (uint16_t)(i + 1);
-    const bool decoded = decode(&r, decoder, text, error);
-    if (decoded && !r.closed) number_in_ascending_order(&r, vocabulary);
-    free(r.number);
-    iconv_close(decoder);
-    return decoded;
+    uint32_t *number = allocate(CODE_POINTS, sizeof *number);
+    bool known = vocabulary->size > 0 || collect_characters(vocabulary, number, text, name, error);
+    for (int64_t i = 0; i < vocabulary->size; i++) number[vocabulary->code_points[i]] = (uint32_t)i + 1;
+    int64_t line = 1;
+    for (const char *c = text.data; known && *c;) {
+        const uint32_t character = text_next_character(&c);
+        known = number[character] ||
+                BAD_INPUT(error,
+                          "%s, line %" PRId64 ": character U+%04" PRIX32 " is not in the model's vocabulary",
+                          name, line, character);
+        tokens->ids[tokens->count++] = (uint16_t)(number[character] - 1);
+        line += character == '\n';
+    }
+    free(number);
+    return known;
 }
 
 bool tokenize(Tokens *tokens, Vocabulary *vocabulary, Bytes text, const char *name, Error *error) {
     *tokens = (Tokens){allocate(text.size, sizeof *tokens->ids), 0};
-    if (!vocabulary->bytes) return tokenize_characters(tokens, vocabulary, text, name, error);
-    vocabulary->size = 256;
-    for (size_t i = 0; i < text.size; i++) tokens->ids[tokens->count++] = (unsigned char)text.data[i];
-    return true;
+    switch (vocabulary->kind) {
+    case TOKENIZER_BYTES:
+        for (size_t i = 0; i < text.size; i++) tokens->ids[tokens->count++] = (unsigned char)text.data[i];
+        return true;
+    case TOKENIZER_CHAR:
+        return text_clean(&text, name, error) && tokenize_characters(tokens, vocabulary, text, name, error);
+    case TOKENIZER_BPE:
+        return text_clean(&text, name, error) &&
+               bpe_encode(tokens->ids, &tokens->count, vocabulary->bpe, text, error);
+    default:
+        return BAD_INPUT(error,
+                         "there is no tokenizer to read %s with; name a model that has one with "
+                         "--tokenizer-from, or give token ids with --data-format",
+                         name);
+    }
+}
+
+void token_write(TextStream *stream, const Vocabulary *vocabulary, int32_t id) {
+    char own[4] = {(char)id};
+    const Bytes piece = vocabulary->kind == TOKENIZER_BPE ? vocabulary->bpe->pieces[id]
+                        : vocabulary->kind == TOKENIZER_CHAR
+                            ? (Bytes){own, text_put_character(own, vocabulary->code_points[id])}
+                            : (Bytes){own, 1};
+    text_stream_write(stream, piece.data, piece.size);
 }

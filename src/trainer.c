@@ -67,8 +67,7 @@ static void run_passes(Trainer *t, bool probing, bool wide) {
         pass.histories_are_empty = trainer_asks_for_amaxes(t);
         pass.salt = (uint64_t)(t->first_sequence + first);
         if (t->exchange.active && part == t->parts - 1 && !probing) pass.gradients_to = &t->exchange;
-        model_forward(&pass);
-        model_backward(&pass);
+        model_run(&pass);
     }
 }
 
@@ -89,14 +88,15 @@ static void apply_adamw(const Trainer *t, const float *gradients, int64_t count)
     if (optimizer_is_plain(&m->recipe->optimizer)) {
         const int64_t copy_count = adamw_writes_copies(t) ? m->copy_count : 0;
         t->backend->adamw(t->backend, &(AdamW){weights, first, second, gradients, count, m->state.step,
-                                               m->copies, copy_count});
+                                               m->copies, copy_count, t->undecayed});
         return;
     }
     // Whole copies must round alike on all ranks, and shards independently.
     const uint64_t key = random_key(random_key((uint64_t)t->settings->seed, STREAM_ROUNDING),
                                     t->exchange.sharded ? (uint64_t)ranks.rank : 0);
-    t->backend->narrow_adamw(t->backend, &(NarrowAdamW){weights, first, second, t->lost.data, gradients,
-                                                        count, m->state.step, m->recipe->optimizer, key});
+    t->backend->narrow_adamw(t->backend,
+                             &(NarrowAdamW){weights, first, second, t->lost.data, gradients, count,
+                                            m->state.step, m->recipe->optimizer, key, t->undecayed});
 }
 
 // Each rank counts its shard of the gradients. All decide from the same totals, and so decide alike.
@@ -147,7 +147,7 @@ bool trainer_evaluate(Trainer *t, double *loss, Error *error) {
         send_feed(t);
         const Pass pass = pass_over(t, 0, count, t->validation_loss_sum);
         if (first == begin) model_cast_weights(&pass, false);
-        model_forward(&pass);
+        model_run(&pass);
     }
     if (!t->backend->download(t->backend, loss, t->validation_loss_sum, sizeof *loss, error))
         return ranks_abort(error);

@@ -19,6 +19,7 @@ typedef struct {
     // Shards if the exchange says so; else `master` is the model's own weights. `lost` is Kahan's, or has no
     // data.
     ParameterArray master, adam_m, adam_v, lost;
+    uint8_t *undecayed; // a bit for each of `master`, with --decay matrices
     double *validation_loss_sum;
     Binade *histograms; // [sites, BINADES], with --trace-every
 

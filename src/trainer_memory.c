@@ -30,6 +30,8 @@ static void plan(Trainer *t, Arena *arena) {
     t->adam_m.data = arena_take(arena, bytes_of(t, &t->adam_m), 1);
     t->adam_v.data = arena_take(arena, bytes_of(t, &t->adam_v), 1);
     if (kind->rounding == UPDATE_KAHAN) t->lost.data = arena_take(arena, bytes_of(t, &t->lost), 1);
+    if (strcmp(t->settings->decay, "matrices") == 0)
+        t->undecayed = ARENA_ARRAY(arena, uint8_t, ceil_div(optimizer_count(t), 8) + 1);
     t->validation_loss_sum = ARENA_ARRAY(arena, double, 1);
     if (t->settings->trace_every > 0)
         t->histograms = ARENA_ARRAY(arena, Binade, m->state.site_count * BINADES);
@@ -50,15 +52,9 @@ static bool measure(Trainer *t, int64_t *arena_bytes, const Experiment *e, const
         .parts = min_i64(s->grad_accum, s->batch / ranks.count),
     };
     t->sequences = s->batch * (ranks.rank + 1) / ranks.count - t->first_sequence;
-    const ModelOptions options = {
-        .max_sequences = ceil_div(t->sequences, t->parts),
-        .weights_format = exchange_weights_format(&t->exchange),
-        .padded_count = t->exchange.sharding.padded,
-        .seed = (uint64_t)s->seed,
-        .amax_history = (int)s->amax_history,
-        .amax_margin = (int)s->amax_margin,
-        .floor_units = strcmp(s->scale_rounding, "floor") == 0,
-    };
+    ModelOptions options = model_options_of(s, ceil_div(t->sequences, t->parts) * s->context);
+    options.weights_format = exchange_weights_format(&t->exchange);
+    options.padded_count = t->exchange.sharding.padded;
     model_create(&t->model, &e->config, recipe, &options);
     Arena arena = {0};
     plan(t, &arena);
@@ -73,7 +69,7 @@ static bool measure(Trainer *t, int64_t *arena_bytes, const Experiment *e, const
                      t->model.parameter_count, t->bytes == INT64_MAX ? "more than " : "", t->bytes,
                      (double)t->bytes / 0x1p30, recipe->name, t->backend->device,
                      (double)t->backend->memory_bytes / 0x1p30, ranks.count > 1 ? " a rank" : "",
-                     parameters_fit ? "raise --grad-accum, or lower --batch or --context"
+                     parameters_fit ? "raise --grad-accum, add --recompute, or lower --batch or --context"
                      : ranks.count > 1 && !t->exchange.sharded
                          ? "try --zero-stage 1, or lower --width or --layers"
                          : "lower --width or --layers");
@@ -99,6 +95,19 @@ static StepRules rules_of(const Settings *s, const Recipe *recipe) {
     };
 }
 
+static void exempt_vectors_from_decay(const Trainer *t) {
+    const int64_t bytes = ceil_div(optimizer_count(t), 8);
+    uint8_t *mask = allocate((size_t)bytes, 1);
+    for (Parameter p = {0}; parameter_next(&p, &t->model.config);) {
+        for (int64_t i = 0; p.rank == 1 && i < p.cols; i++) {
+            const int64_t at = shard_place(t->master.sharding, p.offset + i);
+            if (at >= 0) mask[at / 8] |= (uint8_t)(1 << at % 8);
+        }
+    }
+    t->backend->upload(t->backend, t->undecayed, mask, bytes);
+    free(mask);
+}
+
 bool trainer_open(Trainer *t, const Experiment *e, const Settings *s, const Recipe *recipe, Error *error) {
     int64_t arena_bytes;
     const bool fits = measure(t, &arena_bytes, e, s, recipe, error);
@@ -108,6 +117,7 @@ bool trainer_open(Trainer *t, const Experiment *e, const Settings *s, const Reci
         return false;
     plan(t, &(Arena){.base = memory});
     t->host_feed = allocate((size_t)(2 * t->sequences * s->context + 1), sizeof *t->host_feed);
+    if (t->undecayed) exempt_vectors_from_decay(t);
     t->rules = rules_of(s, recipe);
     const StepState first = {.scaler.scale = recipe->features & RECIPE_LOSS_SCALE ? (float)s->loss_scale : 1,
                              .lr_factor = 1};
@@ -156,7 +166,8 @@ void trainer_announce(const Trainer *t) {
 
 bool trainer_initialize_weights(Trainer *t, Error *error) {
     const Experiment *e = t->experiment;
-    if (!e->init.header) weights_randomize(&t->master, &e->config, (uint64_t)t->settings->seed);
+    const InitStyle style = {(uint64_t)t->settings->seed, strcmp(t->settings->weight_init, "gpt2") == 0};
+    if (!e->init.header) weights_randomize(&t->master, &e->config, style);
     return ranks_agree(!e->init.header || weights_load(&t->master, &e->config, &e->init, "", error), error) &&
            trainer_apply_qk_gain(t, error) && trainer_refresh_weights(t, error);
 }

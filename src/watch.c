@@ -8,13 +8,21 @@
 
 enum { UNDERFLOW_STEPS = 3, INSPECT_EVERY = 256 };
 #define STAGNATION_SHARE 0.5
+#define STALLED_SHARE 0.9
 #define ZERO_MOMENT_SHARE 0.1
 #define SPIKE_NOISES 6.0 // a jump is also this many times the usual change from a step to the next
 #define NEW_NOISE_WEIGHT 0.1
 #define BLAMED_GROWTH 2.0
 
-Watch watch_begin(Trainer *t, const Alarms *earlier) {
-    return (Watch){.trainer = t, .alarms = *earlier, .usual_loss = t->course.usual_loss, .last_loss = NAN};
+bool watch_begin(Watch *w, Trainer *t, const Alarms *earlier, Error *error) {
+    *w = (Watch){.trainer = t,
+                 .alarms = *earlier,
+                 .first_step = t->course.step + 1,
+                 .usual_loss = t->course.usual_loss,
+                 .last_loss = NAN,
+                 .parameter_sizes = allocate((size_t)parameter_tensors(&t->model.config), sizeof(double))};
+    Inspection for_the_sizes;
+    return !t->settings->alarms || inspect_optimizer(&for_the_sizes, w->parameter_sizes, t, 0, error);
 }
 
 void watch_end(Watch *w) { free(w->parameter_sizes); }
@@ -33,7 +41,7 @@ double loss_scale_with_room(const StepRecord *r, double room) {
 
 static void advise_on_underflow(Alarm *a, const Recipe *recipe, const Site *site, const StepRecord *r) {
     const double scale = loss_scale_with_room(r, 64);
-    if (site->second || scale <= r->loss_scale)
+    if (site->scaling != SCALING_NONE || scale <= r->loss_scale || scale >= LOSS_SCALE_MAX)
         ALARM_WRITE(a->remedy,
                     "give %s block scales or a format with more range in a recipe file, or train with "
                     "--recipe bf16",
@@ -81,7 +89,10 @@ static void watch_saturation(Watch *w, const StepRecord *r) {
                 100 * a->value, site->name, SATURATION_OVERSHOOT, format_name(site->format).text,
                 site->scaling == SCALING_DELAYED ? " under the scale from earlier steps" : "");
     ALARM_WRITE(a->remedy, "%s",
-                site->scaling != SCALING_DELAYED || m->recipe->from_file
+                site->scaling == SCALING_NONE && strncmp(site_role(site), "grad_", 5) == 0 &&
+                        r->loss_scale > 1
+                    ? "lower --loss-scale, or give that site \"scaling\": \"current\" in the recipe file"
+                : site->scaling != SCALING_DELAYED || m->recipe->from_file
                     ? "give that site \"scaling\": \"current\" in the recipe file"
                     : "train with --recipe fp8_current, which measures each tensor, or leave room with "
                       "--amax-margin");
@@ -114,7 +125,7 @@ static void watch_moments(Watch *w, const Finding *zeros) {
 static void watch_updates(Watch *w, const Finding *lost, double lr) {
     const Trainer *t = w->trainer;
     if (alarms_have(&w->alarms, ALARM_STAGNATION) || lost->share < STAGNATION_SHARE ||
-        t->course.updates < t->settings->warmup || lr < t->settings->lr / 20)
+        t->course.updates < t->settings->warmup || lr < t->settings->lr / 5)
         return;
     const Format format = t->model.recipe->optimizer.weights;
     Alarm *a = watch_raise(w, ALARM_STAGNATION, lost->parameter, lost->share);
@@ -127,6 +138,23 @@ static void watch_updates(Watch *w, const Finding *lost, double lr) {
                     ? "raise --lr"
                     : "train with --recipe bf16_kahan or --recipe bf16_sr, which keep small updates "
                       "in narrow weights, or with fp32 master weights");
+}
+
+static void watch_stalls(Watch *w, const Inspection *seen) {
+    if (alarms_have(&w->alarms, ALARM_STAGNATION) || alarms_have(&w->alarms, ALARM_OPTIMIZER_UNDERFLOW) ||
+        seen->stalled.share < STALLED_SHARE)
+        return;
+    Alarm *a = watch_raise(w, ALARM_STAGNATION, seen->stalled.parameter, seen->stalled.share);
+    ALARM_WRITE(a->message,
+                "%.0f%% of the updates are below a thousandth of the learning rate, most of them in %s: %s",
+                100 * a->value, seen->stalled.parameter,
+                seen->infinite_moments ? "Adam's second moment has overflowed"
+                                       : "Adam's epsilon swamps their gradients");
+    if (seen->infinite_moments)
+        ALARM_WRITE(a->remedy, "add --grad-clip 1, or lower the loss shrink");
+    else
+        ALARM_WRITE(a->remedy, "lower epsilon with --adam-eps %g",
+                    fmax(1e-37, w->trainer->settings->adam_eps * 1e-8));
 }
 
 static void raise_spike(Watch *w, const Inspection *seen, double loss) {
@@ -153,17 +181,17 @@ static void follow_loss(Watch *w, double loss) {
 }
 
 bool watch_inspects(const Watch *w, int64_t step) {
-    return w->trainer->settings->alarms &&
-           (!w->parameter_sizes || (step & (step - 1)) == 0 || step % INSPECT_EVERY == 0);
+    const Settings *s = w->trainer->settings;
+    return s->alarms && (step == w->first_step || (step & (step - 1)) == 0 || step % INSPECT_EVERY == 0 ||
+                         step == s->warmup || step == s->steps);
 }
 
 static bool watch_optimizer(Watch *w, const StepReport *report, bool spike, Error *error) {
-    if (!w->parameter_sizes)
-        w->parameter_sizes = allocate((size_t)parameter_tensors(&w->trainer->model.config), sizeof(double));
     Inspection seen;
     if (!inspect_optimizer(&seen, w->parameter_sizes, w->trainer, report->record.lr, error)) return false;
     watch_moments(w, &seen.zero_moments);
     watch_updates(w, &seen.lost_updates, report->record.lr);
+    watch_stalls(w, &seen);
     if (spike) raise_spike(w, &seen, report->loss);
     return true;
 }

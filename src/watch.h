@@ -8,18 +8,19 @@
 
 typedef struct {
     Trainer *trainer;
-    Alarms alarms; // also those from before a resume
-    int64_t step;  // the one that is being judged
+    Alarms alarms;            // also those from before a resume
+    int64_t first_step, step; // the first that it sees, and the one that is being judged
 
     int64_t underflowing_steps; // counted ones, in a row
     int64_t skips, next_probe;  // a probe that finds nothing doubles the skips until the next
     float peak_scale;           // since the scale was last at rest
     int64_t clean_steps;
     double usual_loss, last_loss, loss_noise;
-    double *parameter_sizes; // NULL before the first inspection
+    double *parameter_sizes; // at the last inspection
 } Watch;
 
-Watch watch_begin(Trainer *, const Alarms *earlier);
+// Collective. End the watch even if this fails.
+bool watch_begin(Watch *, Trainer *, const Alarms *earlier, Error *);
 void watch_end(Watch *);
 
 // Whether it will read the optimizer's state as that step leaves it.

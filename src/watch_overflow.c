@@ -29,12 +29,12 @@ static Alarm *raise_overflow(Watch *w, AlarmKind kind, const Culprit *c, const c
     const CastCounts *counts = &c->state.counts;
     const Format format = c->site->format;
     Alarm *a = watch_raise(w, kind, c->site->name, (double)(counts->overflowed + counts->nonfinite));
-    char place[32] = "after the last layer", what[96] = "that are infinite or NaN";
-    if (site_layer(c->site) >= 0) ALARM_WRITE(place, "in layer %d", site_layer(c->site));
+    char place[32] = "", what[96] = "that are infinite or NaN";
+    if (site_layer(c->site) >= 0) ALARM_WRITE(place, " in layer %d", site_layer(c->site));
     if (counts->overflowed)
         ALARM_WRITE(what, "of up to %.3g, past %s's largest of %.6g", float_from_bits(counts->amax_bits),
                     format_name(format).text, format_largest(format));
-    ALARM_WRITE(a->message, "%s %s is the first to overflow: %s has %.0f values %s; %s",
+    ALARM_WRITE(a->message, "%s%s is the first to overflow: %s has %.0f values %s; %s",
                 site_operation(c->site), place, c->site->name, a->value, what, outlook);
     return a;
 }
@@ -87,6 +87,9 @@ static void raise_collapse(Watch *w, const Culprit *c, float scale) {
                 w->peak_scale, scale, cause);
     ALARM_WRITE(a->remedy, "%s",
                 forward ? forward_remedy(w, c)
+                : c->site && w->trainer->course.updates == 0
+                    ? "the first gradients are too large even with no scale; lower --loss-shrink, or train "
+                      "with --recipe bf16"
                 : c->site
                     ? "the gradients are exploding; lower --lr or --loss-shrink, or train with --recipe bf16"
                     : "leave out --inject, if it is on; else suspect the hardware or the network");
@@ -94,6 +97,10 @@ static void raise_collapse(Watch *w, const Culprit *c, float scale) {
 
 // The fall that finds the first usable scale is the scaler's ordinary work, and does not count later.
 static void follow_scale(Watch *w, const StepRecord *r) {
+    const int64_t earlier_skips = w->trainer->course.skips_in_a_row - r->skipped;
+    if (w->step == w->first_step) // a resumed run may be in the middle of a fall
+        w->peak_scale = (float)fmin(LOSS_SCALE_MAX, r->loss_scale / pow(w->trainer->settings->backoff_factor,
+                                                                        (double)max_i64(0, earlier_skips)));
     w->clean_steps = r->skipped ? 0 : w->clean_steps + 1;
     const bool at_rest = !r->skipped && (w->trainer->course.updates == 1 || w->clean_steps >= RESTING_STEPS);
     w->peak_scale = at_rest ? r->loss_scale : fmaxf(w->peak_scale, r->loss_scale);

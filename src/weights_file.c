@@ -16,13 +16,16 @@ static cJSON *describe_model(const ModelConfig *config, const Vocabulary *vocabu
     cJSON_AddNumberToObject(model, "layers", (double)config->layers);
     cJSON_AddNumberToObject(model, "heads", (double)config->heads);
     cJSON_AddNumberToObject(model, "width", (double)config->width);
-    cJSON_AddNumberToObject(model, "context", (double)config->context);
+    cJSON_AddNumberToObject(model, "context", (double)config->positions);
     cJSON_AddNumberToObject(model, "vocab_size", (double)config->vocab);
     cJSON_AddBoolToObject(model, "qk_norm", config->qk_norm);
     cJSON_AddBoolToObject(model, "attn_scale", config->attn_scale);
     cJSON_AddItemToObject(model, "embed_gain", json_exact_number(config->embed_gain));
-    cJSON_AddStringToObject(model, "tokenizer", vocabulary->bytes ? "bytes" : "char");
-    if (!vocabulary->bytes)
+    cJSON_AddStringToObject(model, "gelu", config->tanh_gelu ? "tanh" : "erf");
+    cJSON_AddStringToObject(model, "head", HEAD_NAMES[config->head]);
+    cJSON_AddStringToObject(model, "tokenizer", TOKENIZER_NAMES[vocabulary->kind]);
+    if (vocabulary->bpe) cJSON_AddItemReferenceToObject(model, "bpe", vocabulary->bpe->json);
+    if (vocabulary->kind == TOKENIZER_CHAR)
         cJSON_AddItemToObject(
             model, "code_points",
             cJSON_CreateIntArray((const int *)vocabulary->code_points, (int)vocabulary->size));
@@ -68,14 +71,21 @@ bool weights_have_description(const Safetensors *file) {
     return safetensors_metadata(file, VERSION_KEY) != NULL;
 }
 
-static bool parse_vocabulary(Vocabulary *vocabulary, const cJSON *model) {
-    const char *tokenizer = cJSON_GetStringValue(json_member(model, "tokenizer"));
-    if (!tokenizer) return false;
-    *vocabulary = (Vocabulary){.bytes = strcmp(tokenizer, "bytes") == 0};
-    if (vocabulary->bytes) return true;
+static bool parse_vocabulary(Vocabulary *vocabulary, cJSON *model) {
+    const TokenizerKind kind = tokenizer_called(cJSON_GetStringValue(json_member(model, "tokenizer")));
+    if (kind == TOKENIZER_KINDS) return false;
+    *vocabulary = vocabulary_of(kind);
+    if (kind == TOKENIZER_BPE) {
+        Error unused;
+        if (!bpe_from_json(&vocabulary->bpe, cJSON_DetachItemFromObjectCaseSensitive(model, "bpe"), "",
+                           &unused))
+            return false;
+        vocabulary->size = vocabulary->bpe->size;
+    }
+    if (kind != TOKENIZER_CHAR) return true;
     const cJSON *list = json_member(model, "code_points"), *item;
     const int size = cJSON_GetArraySize(list);
-    if (strcmp(tokenizer, "char") != 0 || size == 0 || size > MAX_CHARACTERS) return false;
+    if (size == 0 || size > MAX_CHARACTERS) return false;
     vocabulary->code_points = allocate((size_t)size, sizeof *vocabulary->code_points);
     int64_t previous = -1;
     cJSON_ArrayForEach (item, list) {
@@ -88,18 +98,23 @@ static bool parse_vocabulary(Vocabulary *vocabulary, const cJSON *model) {
 }
 
 static bool parse_config(ModelConfig *c, const cJSON *model) {
+    const char *gelu = json_text_or(model, "gelu", "erf");
     *c = (ModelConfig){
         .layers = json_count(json_member(model, "layers")),
         .heads = json_count(json_member(model, "heads")),
         .width = json_count(json_member(model, "width")),
         .context = json_count(json_member(model, "context")),
+        .positions = json_count(json_member(model, "context")),
+        .tanh_gelu = strcmp(gelu, "tanh") == 0,
+        .head = head_called(json_text_or(model, "head", "own")),
         .vocab = json_count(json_member(model, "vocab_size")),
         .qk_norm = cJSON_IsTrue(json_member(model, "qk_norm")),
         .attn_scale = cJSON_IsTrue(json_member(model, "attn_scale")),
         .embed_gain = cJSON_GetNumberValue(json_member(model, "embed_gain")),
     };
     return c->layers > 0 && c->heads > 0 && c->width > 0 && c->context > 0 && c->vocab > 0 &&
-           c->embed_gain > 0 && c->embed_gain <= FLT_MAX && cJSON_IsBool(json_member(model, "qk_norm")) &&
+           c->head < HEAD_KINDS && (c->tanh_gelu || strcmp(gelu, "erf") == 0) && c->embed_gain > 0 &&
+           c->embed_gain <= FLT_MAX && cJSON_IsBool(json_member(model, "qk_norm")) &&
            cJSON_IsBool(json_member(model, "attn_scale"));
 }
 
@@ -149,9 +164,13 @@ static bool check_tensor(const Safetensors *file, const Parameter *p, Error *err
         stored_tensor_read(piece, &t, at, count);
         for (int64_t i = 0; i < count; i++)
             if (!isfinite(piece[i]))
-                return BAD_INPUT(error, "%s: element %" PRId64 " of tensor %s is not finite", file->path.text,
-                                 at + i, p->name);
+                return BAD_INPUT(
+                    error,
+                    "%s: element %" PRId64
+                    " of tensor %s is not finite; if its run diverged, take an earlier checkpoint",
+                    file->path.text, at + i, p->name);
     }
+    safetensors_release(file);
     return true;
 }
 
@@ -178,7 +197,7 @@ bool weights_check(const Safetensors *file, const ModelConfig *config, Error *er
 // From the file, or at random if that is NULL. The pieces ignore the parameters' ends, and so keep blocks
 // whole.
 static bool fill_array(const ParameterArray *array, const ModelConfig *config, const Safetensors *file,
-                       const char *prefix, uint64_t seed, Error *error) {
+                       const char *prefix, InitStyle style, Error *error) {
     float piece[PIECE];
     int64_t first = 0, filled = 0;
     for (Parameter p = {0}; parameter_next(&p, config);) {
@@ -189,11 +208,12 @@ static bool fill_array(const ParameterArray *array, const ModelConfig *config, c
             if (file)
                 stored_tensor_read(piece + filled, &stored, at, count);
             else
-                parameter_initialize(piece + filled, &p, at, count, seed);
+                parameter_initialize(piece + filled, &p, config, at, count, style);
             if ((filled += count) < PIECE) continue;
             parameter_array_write(array, first, piece, PIECE);
             first += PIECE, filled = 0;
         }
+        if (file) safetensors_release(file);
     }
     parameter_array_write(array, first, piece, filled);
     return true;
@@ -201,9 +221,9 @@ static bool fill_array(const ParameterArray *array, const ModelConfig *config, c
 
 bool weights_load(const ParameterArray *array, const ModelConfig *config, const Safetensors *file,
                   const char *prefix, Error *error) {
-    return fill_array(array, config, file, prefix, 0, error);
+    return fill_array(array, config, file, prefix, (InitStyle){0}, error);
 }
 
-void weights_randomize(const ParameterArray *array, const ModelConfig *config, uint64_t seed) {
-    fill_array(array, config, NULL, "", seed, NULL);
+void weights_randomize(const ParameterArray *array, const ModelConfig *config, InitStyle style) {
+    fill_array(array, config, NULL, "", style, NULL);
 }

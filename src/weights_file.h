@@ -29,4 +29,4 @@ bool weights_check(const Safetensors *, const ModelConfig *, Error *);
 // From the tensors that have `prefix` before the parameters' names.
 bool weights_load(const ParameterArray *, const ModelConfig *, const Safetensors *, const char *prefix,
                   Error *);
-void weights_randomize(const ParameterArray *, const ModelConfig *, uint64_t seed);
+void weights_randomize(const ParameterArray *, const ModelConfig *, InitStyle);

@@ -1,7 +1,9 @@
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
+from gpt2_folder import make_tokenizer, make_weights, write_folder
 from program import ODD_MODEL, execute, sample_text
 
 
@@ -10,6 +12,21 @@ def text(tmp_path):
     path = tmp_path / "text.txt"
     path.write_text(sample_text(), encoding="utf-8")
     return path
+
+
+@pytest.fixture
+def short_text(tmp_path):
+    path = tmp_path / "short.txt"
+    path.write_text(sample_text(20), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    tokenizer = make_tokenizer()
+    weights = make_weights(tokenizer.get_vocab_size())
+    folder = write_folder(tmp_path_factory.mktemp("gpt2"), weights, tokenizer)
+    return SimpleNamespace(folder=folder, weights=weights, tokenizer=tokenizer)
 
 
 @pytest.fixture

@@ -123,6 +123,21 @@ def execute(arguments, out, status=0, ranks=0, **options):
     return Result(done.returncode, done.stdout, done.stderr, out)
 
 
+def answer(*arguments, raw=False):
+    """What a command prints: with --json and parsed, or as it is."""
+    command = [PROGRAM, *map(str, arguments), *([] if raw else ["--json"])]
+    done = subprocess.run(command, capture_output=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    return done.stdout if raw else strict_json(done.stdout)
+
+
+def refusal(*arguments, status=2):
+    """Its one line."""
+    message = execute(arguments, None, status).stderr
+    assert message.count("\n") == 1, message
+    return message
+
+
 def resume(run, flags="", *more, **options):
     return execute(["--resume", run.out, *flags.split(), *more], run.out, **options)
 

@@ -104,6 +104,7 @@ void gpu_qk_norm_backward(Backend *, const Tensor *dqkv, const Tensor *dout, con
 void gpu_attention_forward(Backend *, const Attention *);
 void gpu_attention_backward(Backend *, const Tensor *dqkv, Cast dscores, const Tensor *dout,
                             const Attention *);
+void gpu_attention_cached(Backend *, const Attention *, const KvCache *, int64_t first);
 void gpu_cross_entropy(Backend *, const CrossEntropy *);
 void gpu_sum_rows(Backend *, float *sums, const Tensor *in);
 void gpu_encode_wire(Backend *, WireBlock *, const float *values, int64_t count);

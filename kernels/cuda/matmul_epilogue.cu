@@ -7,11 +7,16 @@
 // `p` is the rounded product.
 DEVICE void apply_epilogue(const Matmul &m, int64_t at, int n, Pack p, Counter &out_counter) {
     if (m.epilogue == EPILOGUE_GELU) {
-        EACH_IN_PACK(i) p.v[i] = gelu_value(p.v[i]);
+        if (m.tanh_gelu)
+            EACH_IN_PACK(i) p.v[i] = tanh_gelu(p.v[i], false);
+        else
+            EACH_IN_PACK(i) p.v[i] = gelu_value(p.v[i]);
     } else {
         const Pack aux = load_pack(m.aux, at, n);
         if (m.epilogue == EPILOGUE_ADD)
             EACH_IN_PACK(i) p.v[i] += aux.v[i];
+        else if (m.tanh_gelu)
+            EACH_IN_PACK(i) p.v[i] *= tanh_gelu(aux.v[i], true);
         else
             EACH_IN_PACK(i) p.v[i] *= gelu_derivative(aux.v[i]);
     }

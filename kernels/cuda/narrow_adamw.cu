@@ -41,7 +41,8 @@ KERNEL(BLOCK, 2) update(NarrowAdamW op) {
             if (at >= op.count) continue;
             AdamElement e = {load_value(op.weights, f, at), load_moment(op, op.m, at),
                              load_moment(op, op.v, at), op.lost ? load_value(op.lost, f, at) : 0};
-            narrow_adam_update(&e, op.gradients[at], step, &op.kind, random_word(key, (uint32_t)at));
+            narrow_adam_update(&e, op.gradients[at], adam_step_of(step, op.undecayed, at), &op.kind,
+                               random_word(key, (uint32_t)at));
             store_value(op.weights, f, at, e.weight);
             if (op.lost) store_value(op.lost, f, at, e.lost);
             m[i] = e.m, v[i] = e.v;

@@ -25,6 +25,12 @@ NUMERIC AdamStep adam_step(int64_t update, double lr, double weight_decay, doubl
     return step;
 }
 
+// The step of element `i`, given a mask with a bit for each element that does not decay, or NULL.
+NUMERIC AdamStep adam_step_of(AdamStep step, const uint8_t *undecayed, int64_t i) {
+    if (undecayed && undecayed[i >> 3] >> (i & 7) & 1) step.decay = 1;
+    return step;
+}
+
 NUMERIC void adam_update(float *weight, float *m, float *v, float gradient, AdamStep step) {
     const float g = gradient * step.unscale * step.clip;
     *m += (g - *m) * (float)(1 - ADAM_BETA1);

@@ -29,3 +29,19 @@ NUMERIC float gelu_derivative(float x) {
     const float left = fmaf(fabsf(x), -NORMAL_PEAK, normal_tail_ratio(x)) * normal_bell(x);
     return x < 0 ? left : 1 - left;
 }
+
+// GPT-2's approximation, x (1 + tanh(z / 2)) / 2 with z = x (LINEAR + CUBIC x^2). That is x sigmoid(z), which
+// does not cancel. Past LIMIT the sigmoid is 0 or 1 in fp32, and the cube must not overflow.
+#define TANH_GELU_LINEAR 1.595769122f // 2 sqrt(2 / pi)
+#define TANH_GELU_CUBIC (TANH_GELU_LINEAR * 0.044715f)
+#define TANH_GELU_LIMIT 16.0f
+
+// The value, or with `slope` the derivative.
+NUMERIC float tanh_gelu(float x, bool slope) {
+    const float a = fminf(fabsf(x), TANH_GELU_LIMIT),
+                e = expf(-a * fmaf(a * a, TANH_GELU_CUBIC, TANH_GELU_LINEAR));
+    const float upper = 1 / (1 + e), lower = e * upper; // the sigmoid at |z| and at -|z|
+    if (!slope) return x * (x < 0 ? lower : upper);
+    const float left = lower * (1 - a * fmaf(a * a, 3 * TANH_GELU_CUBIC, TANH_GELU_LINEAR) * upper);
+    return x != x ? x : x < 0 ? left : 1 - left;
+}

@@ -4,7 +4,7 @@
 #include "kernels/numerics/scalar.h"
 
 // Parameter i draws from stream STREAM_PARAMETERS + i.
-enum { STREAM_DATA_ORDER, STREAM_PARAMETERS, STREAM_ROUNDING = 1 << 30 };
+enum { STREAM_DATA_ORDER, STREAM_PARAMETERS, STREAM_ROUNDING = 1 << 30, STREAM_SAMPLING };
 
 // The output function of SplitMix64 (Steele, Lea and Flood, 2014).
 NUMERIC uint64_t random_mix(uint64_t x) {

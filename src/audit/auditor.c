@@ -58,6 +58,15 @@ static Agreement agreement_of(const float *scaled, double unscale, const float *
     return a;
 }
 
+// A cast that saturates has no infinity to show that the loss scale is too large for it.
+static bool clips_gradients(const Probe *probe) {
+    for (const SiteState *s = probe->sites; s < probe->sites + probe->model->state.site_count; s++)
+        if (s->of_gradient && s->saturates && s->scale_index < 0 && !s->has_blocks &&
+            s->counts.overflowed > 0)
+            return true;
+    return false;
+}
+
 bool auditor_read(Reading *reading, Agreement *by_parameter, Auditor *a, Trainer *t, float loss_scale,
                   int64_t batches, Error *error) {
     *reading = (Reading){0};
@@ -66,6 +75,7 @@ bool auditor_read(Reading *reading, Agreement *by_parameter, Auditor *a, Trainer
         const bool ran = run_batch(&probe, a->gradients, t, batch, loss_scale, error);
         const StepRecord record = probe_record(&probe);
         reading->loss += probe.loss / (double)batches;
+        reading->clips |= clips_gradients(&probe);
         probe_free(&probe);
         if (!ran) return false;
         for (Parameter p = {0}; parameter_next(&p, &t->model.config);) {

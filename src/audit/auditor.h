@@ -26,6 +26,7 @@ typedef struct {
     Agreement all;
     double loss, flushed_fraction;
     bool overflows, underflows; // in any batch: the step would be skipped, or count towards the alarm
+    bool clips;                 // a gradient, in a cast that follows the loss scale
 } Reading;
 
 // Close it even if this fails.

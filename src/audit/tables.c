@@ -36,7 +36,10 @@ static void print_overview(const cJSON *recipes) {
         print_figure("%12.4f", number_at(r, "loss"));
         print_figure("%12.9g", number_at(r, "loss_scale"));
         print_figure("%12.6f", number_at(r, "cosine"));
-        print_figure("%12.2e", number_at(r, "relative_error"));
+        if (cJSON_IsTrue(json_member(r, "overflows")))
+            printf("%12s", "overflows");
+        else
+            print_figure("%12.2e", number_at(r, "relative_error"));
         printf("  ");
         print_window(json_member(r, "window"));
     }
@@ -72,12 +75,14 @@ static void print_suggestion(const cJSON *s) {
 void audit_print(const cJSON *report) {
     const cJSON *recipes = json_member(report, "recipes"), *suggestion = json_member(report, "suggestion"),
                 *r;
-    printf("Against fp32, whose loss is %.4f, on %.0f batches at loss shrink %g\n\n",
-           number_at(report, "loss"), number_at(report, "batches"), number_at(report, "loss_shrink"));
+    printf("Against fp32, whose loss is %.4f, on %.0f batch%s at loss shrink %g\n\n",
+           number_at(report, "loss"), number_at(report, "batches"),
+           number_at(report, "batches") == 1 ? "" : "es", number_at(report, "loss_shrink"));
     if (recipes->child) print_overview(recipes);
     cJSON_ArrayForEach (r, recipes) {
         if (number_at(r, "relative_error") == 0) continue;
-        print_worst(json_member(r, "gradients"), text_at(r, "recipe"), "gradients", false);
+        if (!cJSON_IsTrue(json_member(r, "overflows")))
+            print_worst(json_member(r, "gradients"), text_at(r, "recipe"), "gradients", false);
         print_worst(json_member(r, "sites"), text_at(r, "recipe"),
                     "the whole gradient's error from each site alone", true);
     }

@@ -19,7 +19,7 @@ static bool try_scale(Scan *s, int i, Error *error) {
     if (!auditor_read(r, NULL, s->auditor, s->trainer, (float)scale_at(i), s->auditor->settings->batches,
                       error))
         return false;
-    s->states[i] = r->overflows ? OVERFLOW : r->underflows ? UNDERFLOW : SAFE;
+    s->states[i] = r->overflows || r->clips ? OVERFLOW : r->underflows ? UNDERFLOW : SAFE;
     return true;
 }
 

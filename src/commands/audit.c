@@ -2,16 +2,25 @@
 #include <stdlib.h>
 
 #include "src/audit/auditor.h"
+#include "src/checkpoint_folder.h"
 #include "src/commands/commands.h"
-#include "src/ranks.h"
 #include "src/recipe_list.h"
 #include "src/settings_table.h"
 
-// The run's batches, shrink and recipe are the defaults. Its machine's settings are not.
+// The folder itself, or that of its weights or of one of its checkpoints. Empty if there is no such run.
+static Path run_folder_of(const char *model) {
+    const Path whole = path_absolute(model);
+    Path folder = path_is_folder(model) ? whole : path_parent(whole.text);
+    if (strcmp(strrchr(path_join("", folder.text).text, '/') + 1, CHECKPOINT_FOLDER) == 0)
+        folder = path_parent(folder.text);
+    return path_exists(path_join(folder.text, RUN_FILE).text) ? folder : (Path){""};
+}
+
+// The run's batches, shrink, recipe and last loss scale are the defaults. Its machine's settings are not.
 static bool adopt_run(Settings *s, Error *error) {
-    const Path path = path_join(s->model, RUN_FILE);
+    const Path folder = run_folder_of(s->model), path = path_join(folder.text, RUN_FILE);
     cJSON *run;
-    if (!path_exists(path.text)) return true;
+    if (!*folder.text) return true;
     if (!json_read_object(&run, path.text, error)) return false;
     cJSON *taken = cJSON_CreateObject();
     for (const Setting *row = SETTINGS; row < SETTINGS + SETTING_COUNT; row++) {
@@ -23,7 +32,12 @@ static bool adopt_run(Settings *s, Error *error) {
     const bool adopted = settings_adopt(s, taken, path.text, error);
     cJSON_Delete(taken);
     cJSON_Delete(run);
-    const Path copy = path_join(s->model, RECIPE_FILE); // the folder may have been moved
+    RunSummary summary = summary_begin("", 1, 0);
+    summary.dir = folder;
+    journal_read_summary(&summary);
+    if (settings_source(s, &s->loss_scale) == FROM_SAVED && summary.steps > 0 && summary.loss_scale > 0)
+        s->loss_scale = summary.loss_scale;
+    const Path copy = path_join(folder.text, RECIPE_FILE); // the folder may have been moved
     if (settings_source(s, s->recipe) == FROM_SAVED && recipe_names_file(s->recipe))
         snprintf(s->recipe, sizeof s->recipe, "%s", copy.text);
     return adopted;
@@ -52,6 +66,15 @@ static bool check_suggestion_file(const Settings *s, Error *error) {
         return BAD_INPUT(error, "--suggest %s: name a file that ends in .json", s->suggest);
     if (path_exists(s->suggest) && !s->overwrite)
         return BAD_INPUT(error, "%s exists; choose another name, or pass --overwrite", s->suggest);
+    cJSON *old = NULL;
+    Error unreadable;
+    const bool is_other = json_read_object(&old, s->suggest, &unreadable) && !json_member(old, "rules") &&
+                          !json_member(old, "base");
+    if (is_other)
+        error_set(error, STATUS_BAD_INPUT,
+                  "%s is not a recipe, so --overwrite leaves it; choose another name", s->suggest);
+    cJSON_Delete(old);
+    if (is_other) return false;
     AtomicFile trial;
     if (!atomic_file_open(&trial, s->suggest, error)) return false;
     atomic_file_discard(&trial);
@@ -126,6 +149,9 @@ static bool audit_recipe(cJSON *json, Auditor *a, const Recipe *recipe, Error *e
     float scale = 1;
     bool done = auditor_open_trainer(&t, a, recipe, error) && compare_gradients(json, &scale, a, &t, error) &&
                 audit_window(json, a, &t, error);
+    const cJSON *top = json_member(json_member(json, "window"), "max");
+    if (cJSON_IsTrue(json_member(json, "overflows")) && top)
+        scale = (float)top->valuedouble; // or no site could be ranked
     Site *sites = t.model.sites;
     const int64_t site_count = t.model.state.site_count;
     t.model.sites = NULL; // they outlive the trainer
@@ -157,13 +183,7 @@ static bool audit_all(cJSON *report, const Experiment *e, const Settings *s, con
     return done;
 }
 
-bool command_audit(Settings *s, TrainingLoop loop, Error *error) {
-    (void)loop;
-    if (ranks.count > 1) return BAD_INPUT(error, "audit uses one device; run it without mpirun");
-    if (!*s->model) return BAD_INPUT(error, "audit needs --model, with a run's folder or its weights");
-    if (path_exists(path_join(s->model, COMPARE_FILE).text))
-        return BAD_INPUT(error, "%s holds a comparison; --model takes the folder of one of its runs",
-                         s->model);
+bool command_audit(Settings *s, Error *error) {
     memcpy(s->init, s->model, sizeof s->init);
     s->eval_every = 0;
     RecipeList recipes;

@@ -3,7 +3,6 @@
 
 #include "src/commands/commands.h"
 #include "src/formats.h"
-#include "src/ranks.h"
 #include "src/recipe_list.h"
 #include "src/throughput.h"
 
@@ -96,9 +95,7 @@ static bool bench_all(Bench *b, const RecipeList *recipes, Error *error) {
     return true;
 }
 
-bool command_bench(Settings *s, TrainingLoop loop, Error *error) {
-    (void)loop;
-    if (ranks.count > 1) return BAD_INPUT(error, "bench measures one device; run it without mpirun");
+bool command_bench(Settings *s, Error *error) {
     RecipeList recipes;
     if (!recipe_list_parse(&recipes, s, error) || !settings_resolve(s, recipes.features, error)) return false;
     Experiment experiment;

@@ -5,8 +5,20 @@
 
 bool command_train(Settings *, TrainingLoop, Error *);
 bool command_compare(Settings *, TrainingLoop, Error *);
-bool command_audit(Settings *, TrainingLoop, Error *);
-bool command_bench(Settings *, TrainingLoop, Error *);
+
+// These use one device, and so refuse mpirun.
+bool command_bench(Settings *, Error *);
+bool command_audit(Settings *, Error *);
+bool command_eval(Settings *, Error *);
+bool command_sample(Settings *, Error *);
+bool command_tokenize(Settings *, Error *);
+bool command_export(Settings *, Error *);
+
+// That of --recipe, or else fp32.
+static inline bool inference_recipe(const Recipe **recipe, Settings *s, Error *error) {
+    return recipe_find(recipe, settings_given(s, s->recipe) ? s->recipe : "fp32", error) &&
+           settings_resolve(s, (*recipe)->features, error);
+}
 
 // These take the words after the command's name, which end with NULL.
 bool command_recipes(char **arguments, Error *);

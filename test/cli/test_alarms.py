@@ -110,6 +110,32 @@ def test_small_updates_stagnate(train):
     assert kinds(train("--recipe fp32 --lr 1e-10")) == ["stagnation"]
 
 
+def test_stagnation_shows_when_the_warm_up_ends(train):
+    (alarm,) = train("--recipe bf16_pure --lr 1e-5 --warmup 9 --steps 12").alarms
+    assert (alarm["kind"], alarm["step"]) == ("stagnation", 9)
+
+
+@pytest.mark.parametrize(("shrink", "cause"), [(1e-11, "epsilon"), (1e25, "overflowed")])
+def test_updates_that_adam_itself_stalls(train, shrink, cause):
+    flags = f"--recipe fp32 --loss-shrink {shrink} --steps 12"
+    stalled = train(flags)
+    (alarm,) = stalled.alarms
+    assert alarm["kind"] == "stagnation" and cause in alarm["message"]
+    cured = train(f"{flags} {first_flags(alarm)}")
+    assert not cured.alarms and cured.log[-1]["loss"] < stalled.log[-1]["loss"] - 0.2
+
+
+@pytest.mark.parametrize(
+    ("flags", "pause"), [("--inject spike@10", 9), ("--recipe fp16_scaler --inject overflow@3-14", 7)]
+)
+def test_a_resumed_run_raises_what_a_whole_one_does(train, flags, pause):
+    whole, resumed = train(f"{flags} --steps 13"), resume(train(f"{flags} --steps {pause}"), "--steps 13")
+    (want,), (got,) = whole.alarms, resumed.alarms
+    assert [got[key] for key in ("kind", "step", "tensor")] == [
+        want[key] for key in ("kind", "step", "tensor")
+    ]
+
+
 def test_adam_in_fp16(train):
     run = train("--recipe fp16_pure")
     assert kinds(run) == ["optimizer_underflow", "overflow_forward"]

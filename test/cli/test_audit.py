@@ -77,12 +77,28 @@ def test_the_window_holds_in_training(audit, train, model):
     assert (alarms_at(low / 32), alarms_at(high * 4)) == (["underflow"], ["overflow_backward"])
 
 
+def test_the_window_ends_where_a_saturating_cast_clips(audit, tmp_path):
+    rule = {"sites": "h.*.grad_output", "format": "e5m2", "scaling": "none"}
+    (tmp_path / "clips.json").write_text(json.dumps({"base": "bf16", "rules": [rule]}))
+    (recipe,) = audit("--recipes clips.json --no-rank-sites --json")["recipes"]
+    errors = {point["loss_scale"]: point["relative_error"] for point in recipe["scales"]}
+    assert recipe["window"]["max"] < 2**30 and errors[recipe["window"]["max"]] < 0.1
+
+
+def test_a_checkpoint_has_its_run_s_settings_and_last_scale(train):
+    run = train("--recipe fp16_scaler --loss-shrink 1e-3 --loss-scale 1 --growth-interval 1", model=SMALL)
+    flags = ["--batches", 1, "--no-rank-sites", "--json"]
+    report = strict_json(execute(["audit", "--model", run.checkpoints[-1], *flags], None).stdout)
+    assert (report["loss_shrink"], report["recipes"][0]["loss_scale"]) == (1e-3, 32)
+
+
 def test_a_dynamic_scale_backs_off_and_a_fixed_one_overflows(audit):
     flags = "--recipes fp16_scaler,fp16_static --loss-scale 1073741824 --no-rank-sites"
     dynamic, fixed = audit(f"{flags} --json")["recipes"]
     assert dynamic["loss_scale"] == dynamic["window"]["max"] and dynamic["relative_error"] < 0.01
     assert fixed["overflows"] and fixed["relative_error"] is None
-    assert "nan" not in audit(flags)
+    table = audit(flags)
+    assert "nan" not in table and "overflows" in table
 
 
 def test_a_suggestion_keeps_to_its_budget_and_trains(audit, train, tmp_path):
@@ -120,6 +136,7 @@ def test_the_run_gives_the_defaults_even_after_a_move(train, tmp_path):
         ("--format e2m1", "needs --suggest"),
         ("--suggest text.txt", "ends in .json"),
         ("--suggest run0/run.json", "--overwrite"),
+        ("--suggest run0/run.json --overwrite", "not a recipe"),
         ("--suggest s.json --budget 1e-6", "below the"),
         ("--lr 1", "belongs to `train_gpt train`"),
     ],

@@ -36,6 +36,6 @@ def test_a_stated_peak_and_the_table():
 def test_a_config_of_a_run_is_taken_and_a_model_that_cannot_fit_is_a_row():
     config = ["--config", ROOT / "configs/gpt2_1558m.json"]
     report = strict_json(bench(*config, "--batch", 100000, "--recipes", "fp8", "--json").stdout)
-    assert report["parameters"] == 1557611200 + 47 * 1600 + 50304 * 1601  # the padding and the untied head
+    assert report["parameters"] == 1557611200 + 47 * 1600  # the padding
     assert "--grad-accum" in report["recipes"][0]["refused"] or "--width" in report["recipes"][0]["refused"]
     assert "belongs to `train_gpt train`" in bench("--steps", 5, status=2).stderr

@@ -59,8 +59,11 @@ def test_under_mpirun_with_shards(train, name):
 
 
 def test_current_scales_are_those_of_all_ranks(train):
-    flags = f"{SAFE} --recipe fp8_current --steps 3"
-    assert train(flags, ranks=2).column("loss") == pytest.approx(train(flags).column("loss"), abs=1e-6)
+    """The weights stay fixed: after an update, the order of its sums could tip a rounding."""
+    flags = f"{SAFE} --recipe fp8_current --steps 3 --lr 0"
+    together, alone = train(flags, ranks=2), train(flags)
+    for key in ("loss", "grad_norm"):
+        assert together.column(key) == pytest.approx(alone.column(key), abs=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -119,15 +119,14 @@ def test_help_run_json_and_the_manual_list_the_same_settings(train, tmp_path):
         "json",
     }
     manual = (ROOT / "docs/settings-and-logs.md").read_text()
-    assert [
-        flag
-        for flag in flags_of("compare") | flags_of("bench") | flags_of("train")
-        if f"`--{flag}" not in manual
-    ] == []
+    commands = ["train", "compare", "bench", "audit", "eval", "sample", "tokenize", "export", "quantize"]
+    assert [flag for command in commands for flag in flags_of(command) if f"`--{flag}" not in manual] == []
 
 
 @pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.json")))
-def test_the_shipped_configs_run(train, config):
+def test_the_shipped_configs_run(train, gpt2, tmp_path, config):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/distilgpt2").symlink_to(gpt2.folder)
     command = "compare" if config == "compare.json" else "train"
     assert train("--steps 1 --config", ROOT / "configs" / config, command=command).stdout
 

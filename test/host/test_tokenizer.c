@@ -14,7 +14,9 @@ typedef struct {
 
 static Result read_text(const char *text, size_t size) {
     Result r = {0};
-    r.read = tokenize(&r.tokens, &r.vocabulary, (Bytes){(char *)text, size}, "text", &r.error);
+    const Bytes copy = {memcpy(allocate(size + 1, 1), text, size), size};
+    r.read = tokenize(&r.tokens, &r.vocabulary, copy, "text", &r.error);
+    free(copy.data);
     return r;
 }
 

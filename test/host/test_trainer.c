@@ -96,6 +96,8 @@ TEST(gradients_match_finite_differences) { check_finite_differences(""); }
 
 TEST(gradients_match_finite_differences_with_every_switch) {
     check_finite_differences("--qk-norm --no-attn-scale --embed-gain 0.7 --grad-accum 2");
+    check_finite_differences(
+        "--head tied --gelu tanh --embed-gain 4 --weight-init gpt2 --logit-rows 20 --recompute");
 }
 
 // Of the gradients after one step, unscaled, relative to `want`'s.
@@ -208,14 +210,16 @@ TEST(fp8_clips_nothing_at_first_and_clips_when_a_range_jumps) {
 
 TEST(the_default_model_has_818241_parameters) {
     assert_int_equal(
-        parameter_total(&(ModelConfig){.layers = 4, .heads = 4, .width = 128, .context = 64, .vocab = 65}),
+        parameter_total(&(ModelConfig){.layers = 4, .heads = 4, .width = 128, .positions = 64, .vocab = 65}),
         818241);
 }
 
 TEST(sequential_rows_follow_each_other_and_wrap) {
     uint16_t ids[14];
     for (int i = 0; i < LENGTH(ids); i++) ids[i] = (uint16_t)i;
-    const Dataset data = {.tokens = {ids, 14}, .train_count = 10, .context = 3};
+    Segment segments[] = {{.ids = ids, .count = 7}, {.ids = ids + 7, .first = 7, .count = 7}};
+    const Dataset data = {
+        .tokens = {segments, 2, 14, 14}, .train_count = 10, .context = 3, .most_windows = 256};
     static const Settings settings = {.data_order = "sequential"};
     int32_t inputs[6], targets[6];
     dataset_train_batch((Batch){inputs, targets, 2}, &data, &settings, 2, 0);
@@ -229,7 +233,9 @@ TEST(sequential_rows_follow_each_other_and_wrap) {
 TEST(random_rows_reach_all_of_the_training_text_and_none_of_the_rest) {
     uint16_t ids[14];
     for (int i = 0; i < LENGTH(ids); i++) ids[i] = (uint16_t)i;
-    const Dataset data = {.tokens = {ids, 14}, .train_count = 10, .context = 3};
+    Segment segments[] = {{.ids = ids, .count = 7}, {.ids = ids + 7, .first = 7, .count = 7}};
+    const Dataset data = {
+        .tokens = {segments, 2, 14, 14}, .train_count = 10, .context = 3, .most_windows = 256};
     static const Settings settings = {.data_order = "random"};
     int32_t inputs[3], targets[3], seen = 0;
     for (int index = 0; index < 200; index++) {

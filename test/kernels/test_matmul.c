@@ -40,16 +40,20 @@ static Operand make_operand(double **values, int64_t outer, int64_t depth, Summe
 }
 
 static double normal_cdf(double x) { return erfc(-x / sqrt(2)) / 2; }
-static double gelu(double x) { return x * normal_cdf(x); }
-static double gelu_slope(double x) { return normal_cdf(x) + x * exp(-x * x / 2) / sqrt(2 * PI); }
+static double tanh_of(double x) { return tanh(sqrt(2 / PI) * (x + 0.044715 * x * x * x)); }
+static double gelu(double x, bool by_tanh) { return x * (by_tanh ? (1 + tanh_of(x)) / 2 : normal_cdf(x)); }
+static double gelu_slope(double x, bool by_tanh) {
+    if (!by_tanh) return normal_cdf(x) + x * exp(-x * x / 2) / sqrt(2 * PI);
+    return (1 + tanh_of(x) + x * (1 - pow(tanh_of(x), 2)) * sqrt(2 / PI) * (1 + 3 * 0.044715 * x * x)) / 2;
+}
 
-static void check_matmul(Case c) {
+static void check_with_gelu(Case c, bool by_tanh) {
     const int64_t size = c.M * c.N;
     double *a, *b, *product = host_zeros(size), *want = host_zeros(size);
     const double *bias = c.bias ? grid_values(c.N, c.product) : host_zeros(c.N);
     const Format wide = c.epilogue == EPILOGUE_ADD ? FORMAT_FP32 : c.product;
     const double *aux = host_random(size, 3, wide);
-    Matmul m = {.epilogue = c.epilogue, .product = counted_cast(c.product)};
+    Matmul m = {.epilogue = c.epilogue, .product = counted_cast(c.product), .tanh_gelu = by_tanh};
     m.a = make_operand(&a, c.M, c.K, c.a_axis, c.a, 0.25f);
     m.b = make_operand(&b, c.N, c.K, c.b_axis, c.b, 8);
     if (c.bias) m.bias = device_tensor(bias, 1, c.N, c.product);
@@ -67,8 +71,8 @@ static void check_matmul(Case c) {
         largest = fmax(largest, fabs(p));
         want[i] = c.epilogue == EPILOGUE_STORE  ? p
                   : c.epilogue == EPILOGUE_ADD  ? (float)(aux[i] + p)
-                  : c.epilogue == EPILOGUE_GELU ? gelu(p)
-                                                : p * gelu_slope(aux[i]);
+                  : c.epilogue == EPILOGUE_GELU ? gelu(p, by_tanh)
+                                                : p * gelu_slope(aux[i], by_tanh);
     }
     const double slack = c.epilogue == EPILOGUE_GELU            ? 3e-7
                          : c.epilogue == EPILOGUE_GELU_BACKWARD ? 4e-7 * largest
@@ -77,6 +81,8 @@ static void check_matmul(Case c) {
     if (c.epilogue == EPILOGUE_GELU) assert_tensor_near("aux", &m.aux, product, 0);
     rig_reset();
 }
+
+static void check_matmul(Case c) { check_with_gelu(c, false); }
 
 // The three products of a linear layer, in the formats of each recipe.
 static void check_linear(int64_t rows, int64_t in, int64_t out, Format input, Format gradient,
@@ -114,6 +120,23 @@ TEST(sizes_around_the_register_tile_in_every_layout) {
             check_matmul((Case){M, COLS[n], 1 + trial % 11, a_axis, b_axis, f, f, f,
                                 (Epilogue)rig_random_below(4), trial % 7 < 3});
         }
+    }
+}
+
+TEST(gpt_2_s_gelu_and_its_slope) {
+    for (Epilogue e = EPILOGUE_GELU; e <= EPILOGUE_GELU_BACKWARD; e++)
+        for (int i = 0; i < LENGTH(STORAGE_FORMATS); i++) {
+            const Format f = STORAGE_FORMATS[i];
+            check_with_gelu((Case){19, 150, 30, SUM_OVER_COLS, SUM_OVER_ROWS, f, f, f, e, true}, true);
+        }
+}
+
+TEST(one_row_in_several_tasks) {
+    for (SummedAxis axis = SUM_OVER_COLS; axis <= SUM_OVER_ROWS; axis++) {
+        check_matmul((Case){1, 1003, 77, SUM_OVER_COLS, axis, FORMAT_BF16, FORMAT_BF16, FORMAT_BF16,
+                            EPILOGUE_ADD, true});
+        check_matmul((Case){1, 1003, 77, SUM_OVER_COLS, axis, FORMAT_E4M3, FORMAT_E4M3, FORMAT_BF16,
+                            EPILOGUE_GELU, true});
     }
 }
 
@@ -250,7 +273,7 @@ TEST(gelu_keeps_its_relative_accuracy_in_the_tail_and_passes_non_finite_values_o
     assert_exactly(got[2], 0);
     assert_exactly(got[3], x[3]);
     for (int i = 4; i < COUNT; i++)
-        assert_near(got[i], gelu(x[i]), fabs(gelu(x[i])) * 5e-7 * (1 + x[i] * x[i] / 2));
+        assert_near(got[i], gelu(x[i], false), fabs(gelu(x[i], false)) * 5e-7 * (1 + x[i] * x[i] / 2));
 }
 
 TEST(a_weight_gradient_that_underflows_or_overflows_fp16_is_counted) {
@@ -292,6 +315,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         RIG_TEST(linear_layers_of_the_odd_model_and_of_a_round_one),
         RIG_TEST(sizes_around_the_register_tile_in_every_layout),
+        RIG_TEST(gpt_2_s_gelu_and_its_slope),
+        RIG_TEST(one_row_in_several_tasks),
         RIG_TEST(sizes_past_the_cache_blocks),
         RIG_TEST(a_product_of_many_slices),
         RIG_TEST(operands_of_unlike_formats),

@@ -21,7 +21,8 @@ static double *train(OptimizerKind kind, double lr, double epsilon, const double
                             COUNT,
                             on_device,
                             kind,
-                            5};
+                            5,
+                            NULL};
     for (int step = 0; step <= STEPS; step++) {
         state.record.skipped = step == 0;
         state.adam = adam_step(state.updates = max_i64(step, 1), lr, 0, epsilon);

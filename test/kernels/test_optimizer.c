@@ -75,7 +75,7 @@ TEST(adamw_unscales_clips_and_leaves_no_trace_of_a_skipped_step) {
         backend->gradient_stats(backend, &block.step->gradients, gradients, COUNT);
         const StepRecord record = finish(&block);
         backend->adamw(backend, &(AdamW){got_w, got_m, got_v, gradients, COUNT, block.step,
-                                         device_copy(copies, sizeof copies), LENGTH(copies)});
+                                         device_copy(copies, sizeof copies), LENGTH(copies), NULL});
         assert_int_equal(record.skipped, overflow);
         assert_exactly(record.loss_scale, scale);
         if (overflow) {
@@ -98,6 +98,30 @@ TEST(adamw_unscales_clips_and_leaves_no_trace_of_a_skipped_step) {
         assert_tensor_near("narrow copy", &narrow[i], float_values(got_w, COUNT) + copies[i].first, 0);
     assert_floats_near("m", got_m, COUNT, m, 2e-8);
     assert_floats_near("v", got_v, COUNT, v, 1e-10);
+}
+
+TEST(the_weights_in_the_mask_do_not_decay) {
+    enum { COUNT = 20003 };
+    static uint8_t mask[COUNT / 8 + 1];
+    const StepBlock block = step_block(&(SiteState){.scale_index = -1}, 1);
+    const double *w = host_random(COUNT, 1, FORMAT_FP32), *zeros = host_zeros(COUNT);
+    double *want = host_zeros(COUNT);
+    for (int i = 0; i < COUNT; i++) {
+        const bool exempt = i == 2 || (i >= 29 && i < 9001) || i >= COUNT - 5;
+        mask[i / 8] |= (uint8_t)(exempt << i % 8);
+        want[i] = exempt ? w[i] : w[i] * (1 - 0.01 / 4 * 0.1);
+    }
+    finish(&block);
+    float *plain = device_floats(w, COUNT), *narrow = device_floats(w, COUNT),
+          *m = device_floats(zeros, COUNT), *v = device_floats(zeros, COUNT),
+          *g = device_floats(zeros, COUNT);
+    const uint8_t *undecayed = device_copy(mask, sizeof mask);
+    const OptimizerKind kind = {FORMAT_FP32, FORMAT_FP32, FORMAT_FP32, UPDATE_NEAREST, false};
+    backend->adamw(backend, &(AdamW){plain, m, v, g, COUNT, block.step, NULL, 0, undecayed});
+    backend->narrow_adamw(backend,
+                          &(NarrowAdamW){narrow, m, v, NULL, g, COUNT, block.step, kind, 0, undecayed});
+    assert_floats_near("plain", plain, COUNT, want, 6e-8);
+    assert_floats_near("narrow", narrow, COUNT, want, 6e-8);
 }
 
 TEST(a_saturated_infinity_skips_the_step_and_stays_out_of_the_history) {
@@ -139,7 +163,7 @@ static SiteState gradient_site(uint64_t flushed, float amax) {
 TEST(the_record_names_the_first_of_the_worst_sites) {
     enum { SITES = 600 }; // more than a GPU's block has threads
     static SiteState sites[SITES];
-    for (int i = 0; i < SITES; i++) sites[i] = gradient_site(2000, 1e-6f);
+    for (int i = 0; i < SITES; i++) sites[i] = gradient_site(4500, 1e-6f);
     sites[3] = gradient_site(9900, 16376); // only a tail
     sites[300] = sites[599] = gradient_site(5000, 1e-6f);
     sites[301] = gradient_site(9000, 1e-6f), sites[301].has_blocks = true;
@@ -165,6 +189,7 @@ int main(void) {
         RIG_TEST(statistics_count_negative_zero_but_no_subnormal_and_no_padding),
         RIG_TEST(the_norm_survives_squares_outside_fp32),
         RIG_TEST(adamw_unscales_clips_and_leaves_no_trace_of_a_skipped_step),
+        RIG_TEST(the_weights_in_the_mask_do_not_decay),
         RIG_TEST(a_saturated_infinity_skips_the_step_and_stays_out_of_the_history),
         RIG_TEST(the_record_names_the_first_of_the_worst_sites),
     };

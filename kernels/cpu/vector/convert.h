@@ -63,6 +63,12 @@ INLINE vfloat vload_as(const Format f, const void *from, const int64_t n) {
     return vdecode(f, vexpand16(codes));
 }
 
+INLINE vfloat vload_int8(const void *from, const int64_t n) {
+    vcode8 codes = {0};
+    memcpy(&codes, from, (size_t)n);
+    return __builtin_convertvector(vexpand8_signed(codes), vfloat);
+}
+
 // The two below have vencode's limits. This one stores the first n <= LANES lanes.
 INLINE void vstore_as(const Format f, void *to, vfloat x, const int64_t n) {
     if (format_bytes(f) == 1) {

@@ -34,27 +34,31 @@ static Block dequantize_and_add_bias(const EpilogueTask *task, Block to, Block s
 }
 
 // out = gelu(x), or with `gradient`, out = gradient * gelu'(x).
-INLINE void gelu_vectors(float *out, const float *x, const float *gradient, const int ways, int64_t n) {
+INLINE void gelu_vectors(float *out, const float *x, const float *gradient, bool tanh_gelu, const int ways,
+                         int64_t n) {
     vfloat v[WAYS];
     EACH_WAY(w) v[w] = vload_first(x + w * LANES, n);
-    if (gradient) {
+    if (tanh_gelu)
+        vtanh_gelu(v, gradient != NULL, ways);
+    else if (gradient)
         vgelu_slope(v, ways);
-        EACH_WAY(w) v[w] *= vload(gradient + w * LANES);
-    } else {
+    else
         vgelu(v, ways);
-    }
+    if (gradient) EACH_WAY(w) v[w] *= vload(gradient + w * LANES);
     EACH_WAY(w) vstore_first(out + w * LANES, v[w], n);
 }
 
-INLINE void gelu_block(Block out, Block x, const Block *gradient) {
+INLINE void gelu_block(Block out, Block x, const Block *gradient, bool tanh_gelu) {
     for (int64_t r = 0; r < out.rows; r++) {
         float *to = block_row(out, r);
         const float *from = block_row(x, r);
         int64_t c = 0;
         for (; c + WAYS * LANES <= out.cols; c += WAYS * LANES)
-            gelu_vectors(to + c, from + c, gradient ? block_row(*gradient, r) + c : NULL, WAYS, LANES);
+            gelu_vectors(to + c, from + c, gradient ? block_row(*gradient, r) + c : NULL, tanh_gelu, WAYS,
+                         LANES);
         for (; c < out.cols; c += LANES)
-            gelu_vectors(to + c, from + c, gradient ? block_row(*gradient, r) + c : NULL, 1, out.cols - c);
+            gelu_vectors(to + c, from + c, gradient ? block_row(*gradient, r) + c : NULL, tanh_gelu, 1,
+                         out.cols - c);
     }
 }
 
@@ -67,7 +71,7 @@ void epilogue_apply(EpilogueTask *task, int64_t row, Block sums) {
         caster_store(&task->product, stored, row, col,
                      dequantize_and_add_bias(task, block_to_write(stored, row, col, sums), sums));
         if (m->epilogue == EPILOGUE_STORE) return;
-        gelu_block(out, block_to_read(stored, row, col, sums), NULL);
+        gelu_block(out, block_to_read(stored, row, col, sums), NULL, m->tanh_gelu);
     } else {
         const Block product =
             caster_round(&task->product, dequantize_and_add_bias(task, sums, sums), task->spare);
@@ -75,7 +79,7 @@ void epilogue_apply(EpilogueTask *task, int64_t row, Block sums) {
                               sums.stride};
         const Block aux = block_to_read(&m->aux, row, col, unused);
         if (m->epilogue == EPILOGUE_GELU_BACKWARD)
-            gelu_block(out, aux, &product);
+            gelu_block(out, aux, &product, m->tanh_gelu);
         else
             for (int64_t r = 0; r < out.rows; r++)
                 row_add(block_row(out, r), block_row(aux, r), block_row(product, r), out.cols);

@@ -189,7 +189,9 @@ void cpu_matmul(Backend *backend, const Matmul *matmul) {
     MatmulJob job = {
         .cpu = as_cpu(backend), .matmul = matmul, .M = matmul->out.rows, .K = operand_depth(&matmul->a)};
     const bool panel_fits = 2 * panel_floats(job.K) <= job.cpu->shared_floats;
-    if (matmul->a.axis == SUM_OVER_COLS && panel_fits)
+    if (matmul->a.axis == SUM_OVER_COLS && panel_fits && job.M == 1 && !matmul->accumulator)
+        cpu_matvec(job.cpu, matmul);
+    else if (matmul->a.axis == SUM_OVER_COLS && panel_fits)
         run_tall(&job, matmul->out.cols);
     else
         run_deep(&job, matmul->out.cols);

@@ -56,8 +56,8 @@ static void narrow_task(const void *argument, int64_t task, int thread) {
         if (op->lost) load((Block){lost, 1, n, n}, op->lost, kind.weights, first);
         for (int64_t i = 0; i < n; i++) {
             AdamElement e = {w[i], m[i], v[i], lost[i]};
-            narrow_adam_update(&e, op->gradients[first + i], step, &kind,
-                               random_word(key, (uint32_t)(first + i)));
+            narrow_adam_update(&e, op->gradients[first + i], adam_step_of(step, op->undecayed, first + i),
+                               &kind, random_word(key, (uint32_t)(first + i)));
             w[i] = e.weight, m[i] = e.m, v[i] = e.v, lost[i] = e.lost;
         }
         store(op->weights, kind.weights, first, (Block){w, 1, n, n});

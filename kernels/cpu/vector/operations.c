@@ -14,6 +14,7 @@ void PER_ISA(cpu_operations)(Backend *backend) {
     backend->qk_norm_backward = cpu_qk_norm_backward;
     backend->attention_forward = cpu_attention_forward;
     backend->attention_backward = cpu_attention_backward;
+    backend->attention_cached = cpu_attention_cached;
     backend->cross_entropy = cpu_cross_entropy;
     backend->sum_rows = cpu_sum_rows;
     backend->encode_wire = cpu_encode_wire;

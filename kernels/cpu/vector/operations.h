@@ -8,6 +8,8 @@
 #define cpu_quantize_operand PER_ISA(cpu_quantize_operand)
 #define cpu_narrow_adamw PER_ISA(cpu_narrow_adamw)
 #define cpu_matmul PER_ISA(cpu_matmul)
+#define cpu_matvec PER_ISA(cpu_matvec)
+#define cpu_attention_cached PER_ISA(cpu_attention_cached)
 #define cpu_column_sums PER_ISA(cpu_column_sums)
 #define cpu_embed_forward PER_ISA(cpu_embed_forward)
 #define cpu_embed_backward PER_ISA(cpu_embed_backward)
@@ -30,6 +32,8 @@ void cpu_quantize(Backend *, const Tensor *out, const Tensor *in);
 void cpu_quantize_operand(Backend *, const Quantization *);
 void cpu_narrow_adamw(Backend *, const NarrowAdamW *);
 void cpu_matmul(Backend *, const Matmul *);
+// The case of one row, without the norm.
+void cpu_matvec(const Cpu *, const Matmul *);
 void cpu_column_sums(Backend *, float *sums, Cast product, const Tensor *in);
 void cpu_embed_forward(Backend *, float *out, const float *token_table, const float *position_table,
                        const Embedding *);
@@ -43,6 +47,7 @@ void cpu_qk_norm_backward(Backend *, const Tensor *dqkv, const Tensor *dout, con
 void cpu_attention_forward(Backend *, const Attention *);
 void cpu_attention_backward(Backend *, const Tensor *dqkv, Cast dscores, const Tensor *dout,
                             const Attention *);
+void cpu_attention_cached(Backend *, const Attention *, const KvCache *, int64_t first);
 void cpu_cross_entropy(Backend *, const CrossEntropy *);
 void cpu_sum_rows(Backend *, float *sums, const Tensor *in);
 void cpu_encode_wire(Backend *, WireBlock *, const float *values, int64_t count);

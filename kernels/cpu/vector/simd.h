@@ -128,11 +128,13 @@ INLINE vint vmin_int(vint a, vint b) { return vselect_int(a < b, a, b); }
 #if defined(ISA_avx512)
 INLINE vuint vexpand16(vcode16 c) { return (vuint)_mm512_cvtepu16_epi32((__m256i)c); }
 INLINE vuint vexpand8(vcode8 c) { return (vuint)_mm512_cvtepu8_epi32((__m128i)c); }
+INLINE vint vexpand8_signed(vcode8 c) { return (vint)_mm512_cvtepi8_epi32((__m128i)c); }
 INLINE vcode16 vpack16(vuint c) { return (vcode16)_mm512_cvtepi32_epi16((__m512i)c); }
 INLINE vcode8 vpack8(vuint c) { return (vcode8)_mm512_cvtepi32_epi8((__m512i)c); }
 #elif defined(ISA_avx2)
 INLINE vuint vexpand16(vcode16 c) { return (vuint)_mm256_cvtepu16_epi32((__m128i)c); }
 INLINE vuint vexpand8(vcode8 c) { return (vuint)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)c)); }
+INLINE vint vexpand8_signed(vcode8 c) { return (vint)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)c)); }
 INLINE vcode16 vpack16(vuint c) {
     return (vcode16)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)c),
                                      _mm256_extracti128_si256((__m256i)c, 1));
@@ -144,6 +146,7 @@ INLINE vcode8 vpack8(vuint c) {
 #else
 INLINE vuint vexpand16(vcode16 c) { return __builtin_convertvector(c, vuint); }
 INLINE vuint vexpand8(vcode8 c) { return __builtin_convertvector(c, vuint); }
+INLINE vint vexpand8_signed(vcode8 c) { return (vint)(vexpand8(c) << 24) >> 24; }
 INLINE vcode16 vpack16(vuint c) { return __builtin_convertvector(c, vcode16); }
 INLINE vcode8 vpack8(vuint c) { return __builtin_convertvector(c, vcode8); }
 #endif

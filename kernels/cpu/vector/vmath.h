@@ -71,3 +71,17 @@ INLINE void vgelu_slope(vfloat *x, const int ways) {
         x[w] = vselect(x[w] < 0, left, 1 - left);
     }
 }
+
+// x = tanh_gelu(x, slope)
+INLINE void vtanh_gelu(vfloat *x, const bool slope, const int ways) {
+    vfloat a[WAYS], e[WAYS];
+    EACH_WAY(w) a[w] = vmin(vsplat(TANH_GELU_LIMIT), (vfloat)vmagnitude(x[w]));
+    EACH_WAY(w) e[w] = -a[w] * vfma(a[w] * a[w], vsplat(TANH_GELU_CUBIC), vsplat(TANH_GELU_LINEAR));
+    vexp(e, ways);
+    EACH_WAY(w) {
+        const vfloat upper = 1 / (1 + e[w]), lower = e[w] * upper;
+        const vfloat steepness = vfma(a[w] * a[w], vsplat(3 * TANH_GELU_CUBIC), vsplat(TANH_GELU_LINEAR));
+        const vfloat left = lower * (1 - a[w] * steepness * upper);
+        x[w] = slope ? vselect(x[w] < 0, left, 1 - left) : x[w] * vselect(x[w] < 0, lower, upper);
+    }
+}

@@ -1,0 +1,107 @@
+// Attention over a key-value cache: one query of one head at a time, which reads each line once.
+#include "kernels/cpu/vector/cast.h"
+#include "kernels/cpu/vector/convert.h"
+#include "kernels/cpu/vector/operations.h"
+#include "kernels/cpu/vector/rows.h"
+#include "kernels/cpu/vector/vmath.h"
+
+typedef struct {
+    const Cpu *cpu;
+    const Attention *attention;
+    const KvCache *cache;
+    int64_t first, size;
+} CacheJob;
+
+static void append(const CacheJob *job, int64_t row, int64_t head, float *line) {
+    const Attention *a = job->attention;
+    const KvCache *cache = job->cache;
+    for (int section = 0; section < 2; section++) {
+        widen((Block){line, 1, job->size, 0}, &a->qkv, row, (section + 1) * a->out.cols + head * job->size);
+        const int64_t at = cache_line(cache, a->heads, section, head, job->first + row);
+        uint32_t amax = 0;
+        for (int64_t i = 0; i < job->size; i++) amax = (uint32_t)max_i64(amax, magnitude_bits(line[i]));
+        const float scale = cache_scale(cache, amax);
+        if (cache->scales) cache->scales[at] = scale;
+        for (int64_t i = 0; i < job->size; i++) cache_store(cache, at * job->size + i, line[i], scale);
+    }
+}
+
+INLINE vfloat load_codes(const Format f, const bool integers, const void *codes, int64_t at, int64_t n) {
+    const char *from = (const char *)codes + at * format_bytes(f);
+    return integers ? vload_int8(from, n) : vload_as(f, from, n);
+}
+
+// Returns the weights of the values: the probabilities, as they are rounded.
+static Block softmax(const Attention *a, Block scores, float *spare) {
+    Caster of_scores = caster_begin((Cast){a->scores.format, NULL}),
+           of_probabilities = caster_begin((Cast){a->probabilities.format, NULL});
+    float *p = scores.data;
+    row_scale(p, caster_round(&of_scores, scores, spare).data, a->scale, scores.cols);
+    vfloat lanes = vsplat(-INFINITY), sums = {0};
+    EACH_VECTOR(scores.cols, lanes = vmax(lanes, vfirst_or(vload_first(p + c, n), n, -INFINITY)));
+    const float largest = vlargest(lanes);
+    EACH_VECTOR(scores.cols, {
+        vfloat e = vfirst_or(vload_first(p + c, n) - largest, n, -INFINITY);
+        vexp(&e, 1);
+        sums += e;
+        vstore_first(p + c, e, n);
+    });
+    row_scale(p, p, 1 / vsum(sums), scores.cols);
+    return caster_round(&of_probabilities, scores, spare);
+}
+
+// out[`ways` vectors, the last of n lanes] = the sum of the lines from element `at`, by their weights
+INLINE void mix_lines(const Format f, const bool integers, float *out, const CacheJob *job, int64_t at,
+                      Block weights, const int ways, int64_t n) {
+    vfloat sums[WAYS] = {0};
+    for (int64_t key = 0; key < weights.cols; key++, at += job->size) {
+        const vfloat weight = vsplat(weights.data[key]);
+        EACH_WAY(w)
+        sums[w] = vfma(weight, load_codes(f, integers, job->cache->codes, at + w * LANES, n), sums[w]);
+    }
+    EACH_WAY(w) vstore_first(out + w * LANES, sums[w], n);
+}
+
+INLINE void attend(const Format f, const bool integers, const CacheJob *job, int64_t row, int64_t head,
+                   float *scratch) {
+    const Attention *a = job->attention;
+    const KvCache *cache = job->cache;
+    const int64_t size = job->size, seen = job->first + row + 1, room = round_up(seen, NR);
+    const int64_t keys = cache_line(cache, a->heads, 0, head, 0),
+                  values = cache_line(cache, a->heads, 1, head, 0);
+    const Block scores = {scratch, 1, seen, room}, line = {scratch + 2 * room, 1, size, round_up(size, NR)};
+    widen(line, &a->qkv, row, head * size);
+    for (int64_t key = 0; key < seen; key++) {
+        vfloat sum = {0};
+        EACH_VECTOR(size, sum = vfma(vload_first(line.data + c, n),
+                                     load_codes(f, integers, cache->codes, (keys + key) * size + c, n), sum));
+        scores.data[key] = vsum(sum) * (cache->scales ? cache->scales[keys + key] : 1);
+    }
+    const Block weights = softmax(a, scores, scratch + room);
+    for (int64_t key = 0; cache->scales && key < seen; key++)
+        weights.data[key] *= cache->scales[values + key];
+    int64_t c = 0;
+    for (; c + WAYS * LANES <= size; c += WAYS * LANES)
+        mix_lines(f, integers, line.data + c, job, values * size + c, weights, WAYS, LANES);
+    for (; c < size; c += LANES)
+        mix_lines(f, integers, line.data + c, job, values * size + c, weights, 1, min_i64(LANES, size - c));
+    Caster caster = caster_begin((Cast){a->out.cast.format, NULL});
+    caster_store(&caster, &a->out, row, head * size, line);
+}
+
+static void head_task(const void *argument, int64_t head, int thread) {
+    const CacheJob *job = argument;
+    float *scratch = thread_scratch(job->cpu, thread);
+    for (int64_t row = 0; row < job->attention->out.rows; row++) {
+        append(job, row, head, scratch);
+        if (job->cache->integers)
+            attend(FORMAT_E4M3, true, job, row, head, scratch);
+        else
+            WITH_FORMAT(job->cache->format, attend, false, job, row, head, scratch)
+    }
+}
+
+void cpu_attention_cached(Backend *backend, const Attention *a, const KvCache *cache, int64_t first) {
+    const CacheJob job = {as_cpu(backend), a, cache, first, a->out.cols / a->heads};
+    pool_run(job.cpu->pool, head_task, &job, a->heads);
+}

@@ -1,0 +1,88 @@
+// `train_gpt sample`: streams a prompt and its continuation.
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "src/commands/commands.h"
+#include "src/sampler.h"
+
+static bool read_prompt(Tokens *prompt, Vocabulary *vocabulary, Settings *s, Error *error) {
+    if (*s->prompt && *s->prompt_file) return BAD_INPUT(error, "give --prompt or --prompt-file, not both");
+    Bytes file = {0};
+    const bool read = *s->prompt_file ? file_read(&file, s->prompt_file, 1000000, "1 MB", error) &&
+                                            tokenize(prompt, vocabulary, file, s->prompt_file, error)
+                                      : tokenize(prompt, vocabulary, (Bytes){s->prompt, strlen(s->prompt)},
+                                                 "--prompt", error);
+    free(file.data);
+    return read;
+}
+
+// What a text follows: the end of another, or of a line.
+static uint16_t first_token(const Vocabulary *v) {
+    if (vocabulary_end_of_text(v) >= 0) return (uint16_t)vocabulary_end_of_text(v);
+    if (v->kind != TOKENIZER_CHAR) return v->bpe ? v->bpe->of_byte['\n'] : '\n';
+    for (int64_t id = 0; id < v->size; id++)
+        if (v->code_points[id] == '\n') return (uint16_t)id;
+    return 0;
+}
+
+// The speed leaves out the first token, which waits for the prompt.
+static bool stream_tokens(FILE *to, cJSON *report, Sampler *sampler, const Vocabulary *vocabulary,
+                          Tokens prompt, Error *error) {
+    const Settings *s = sampler->settings;
+    const uint16_t first = first_token(vocabulary);
+    sampler_start(sampler, prompt.count ? prompt.ids : &first, max_i64(1, prompt.count));
+    TextStream stream = {.stream = to};
+    for (int64_t i = 0; i < prompt.count; i++) token_write(&stream, vocabulary, prompt.ids[i]);
+    cJSON *ids = cJSON_AddArrayToObject(report, "ids");
+    double started = 0;
+    for (int64_t i = 0; i < s->tokens; i++) {
+        int32_t token;
+        if (fflush(to) != 0) return write_failed("standard output", error);
+        if (!sampler_next(&token, sampler, error)) return false;
+        if (i == 0) started = seconds_now();
+        token_write(&stream, vocabulary, token);
+        if (s->json) cJSON_AddItemToArray(ids, cJSON_CreateNumber(token));
+    }
+    text_stream_end(&stream);
+    cJSON_AddNumberToObject(report, "tokens_per_s",
+                            s->tokens > 1 ? (double)(s->tokens - 1) / (seconds_now() - started) : NAN);
+    return true;
+}
+
+static bool write_sample(Sampler *sampler, const Vocabulary *vocabulary, Tokens prompt, Error *error) {
+    const bool as_json = sampler->settings->json;
+    Bytes text = {0};
+    FILE *to = as_json ? open_memstream(&text.data, &text.size) : stdout;
+    if (!to) return write_failed("the sample", error);
+    cJSON *report = cJSON_CreateObject();
+    const bool done = stream_tokens(to, report, sampler, vocabulary, prompt, error);
+    if (as_json) fclose(to);
+    if (!as_json && isatty(STDOUT_FILENO)) putchar('\n');
+    cJSON_AddStringToObject(report, "text", as_json ? text.data : "");
+    free(text.data);
+    if (done && as_json)
+        json_print(report);
+    else
+        cJSON_Delete(report);
+    return done;
+}
+
+bool command_sample(Settings *s, Error *error) {
+    const Recipe *recipe;
+    if (!inference_recipe(&recipe, s, error)) return false;
+    Experiment e;
+    Tokens prompt = {0};
+    Sampler sampler = {0};
+    const bool done =
+        experiment_open_model(&e, s, error) &&
+        (e.vocabulary.kind != TOKENIZER_NONE ||
+         BAD_INPUT(error, "%s has no tokenizer; name a model that has its one with --tokenizer-from",
+                   s->model)) &&
+        read_prompt(&prompt, &e.vocabulary, s, error) &&
+        sampler_open(&sampler, &e, s, recipe, max_i64(1, prompt.count) + s->tokens, error) &&
+        write_sample(&sampler, &e.vocabulary, prompt, error);
+    sampler_close(&sampler);
+    free(prompt.ids);
+    experiment_close(&e);
+    return done;
+}

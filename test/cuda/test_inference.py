@@ -1,0 +1,26 @@
+"""GPT-2's architecture, `eval` and `sample` on the CUDA back end, simulated or real."""
+
+import pytest
+
+from gpt2_folder import greedy, loss_of
+from program import answer
+
+TINY = "--preset gpt2 --layers 2 --width 32 --heads 1 --context 8 --vocab-size 37 --batch 2 --steps 3 --eval-every 0"
+
+
+def test_eval_and_sample_are_the_reference_s(gpt2, short_text):
+    short_text.write_text(short_text.read_text()[:90])
+    ids = gpt2.tokenizer.encode(short_text.read_text()).ids
+    flags = ["--model", gpt2.folder, "--device", "cuda"]
+    loss = answer("eval", *flags, "--data", short_text, "--context", 7, "--logit-rows", 9)["loss"]
+    assert loss == pytest.approx(loss_of(gpt2.weights, ids, 7), abs=1e-5)
+    added = answer("sample", *flags, "--prompt", "the scale", "--tokens", 3, "--temperature", 0)["ids"]
+    assert added == greedy(gpt2.weights, gpt2.tokenizer.encode("the scale").ids, 3)
+
+
+@pytest.mark.parametrize(("recipe", "tolerance"), [("fp32", 1e-5), ("fp8", 2e-2)])
+def test_a_preset_follows_the_cpu_and_recomputing_changes_no_bit(train, recipe, tolerance):
+    flags = f"--recipe {recipe} --lr 0.01 --weight-decay 5 --logit-rows 7 --device"
+    gpu, cpu = (train(flags, device, model=TINY) for device in ("cuda", "cpu"))
+    assert gpu.column("loss") == pytest.approx(cpu.column("loss"), abs=tolerance)
+    assert train(flags, "cuda", "--recompute", model=TINY).outcome == gpu.outcome
