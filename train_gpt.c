@@ -124,7 +124,8 @@ static bool run_command(Command command, Settings *s, Error *error) {
     case COMMAND_EVAL: return command_eval(s, error);
     case COMMAND_SAMPLE: return command_sample(s, error);
     case COMMAND_TOKENIZE: return command_tokenize(s, error);
-    default: return command_export(s, error);
+    case COMMAND_EXPORT: return command_export(s, error);
+    default: return command_quantize(s, error);
     }
 }
 
@@ -132,7 +133,7 @@ static bool dispatch(char **arguments, Error *error) {
     const char *name = *arguments && **arguments != '-' ? *arguments++ : "train";
     if (strcmp(name, "recipes") == 0) return ON_FIRST_RANK(command_recipes(arguments, error), error);
     if (strcmp(name, "formats") == 0) return ON_FIRST_RANK(command_formats(arguments, error), error);
-    for (Command command = COMMAND_TRAIN; command <= COMMAND_EXPORT; command <<= 1) {
+    for (Command command = COMMAND_TRAIN; command <= COMMAND_QUANTIZE; command <<= 1) {
         if (strcmp(name, command_name(command)) != 0) continue;
         if (take_flag(arguments, "--help") || take_flag(arguments, "-h")) {
             if (ranks_leads()) settings_print_help(command);

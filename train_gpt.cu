@@ -104,6 +104,7 @@ static void fill_table(Backend *b) {
     b->multiplies_blocks = multiplies_blocks;
     b->quantize_operand = gpu_quantize_operand;
     b->narrow_adamw = gpu_narrow_adamw;
+    b->round_weights = gpu_round_weights;
     b->matmul = gpu_matmul;
     b->column_sums = gpu_column_sums;
     b->embed_forward = gpu_embed_forward;

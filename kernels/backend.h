@@ -11,6 +11,7 @@
 #include "kernels/error.h"
 #include "kernels/numerics/cache.h"
 #include "kernels/numerics/narrow_adamw.h"
+#include "kernels/numerics/packed.h"
 #include "kernels/numerics/step.h"
 #include "kernels/numerics/wire.h"
 #include "kernels/tensor.h"
@@ -44,7 +45,16 @@ typedef struct {
     const LayerNorm *norm; // after EPILOGUE_ADD, the forward pass of a norm whose input is `out`; or NULL
     Format accumulator;    // if not 0, the running sum is rounded to it after every ACCUMULATOR_STEP products
     bool tanh_gelu;        // the epilogue's GELU is GPT-2's approximation
+    PackedMatrix packed;   // if it has words, it stands for b, and `a` is fp32 and summed over its columns
 } Matmul;
+
+// Each fp32 weight becomes what packing it to nearest would make of it.
+typedef struct {
+    float *out;
+    const float *in;
+    int64_t inputs, outputs, input_step, output_step;
+    Packing packing;
+} WeightRounding;
 
 // out = `in` as rounded by `how`, for a matmul that sums along `axis`. out's format holds code * unit
 // exactly, its counts are the rounding's, and its scale is the tensor scale.
@@ -61,6 +71,7 @@ typedef struct {
     const int32_t *tokens; // [R]
     int64_t rows, context, width, vocab;
     float gain;
+    PackedMatrix packed; // if it has words, it stands for the token table, with an output per token
 } Embedding;
 
 typedef struct {
@@ -181,6 +192,7 @@ struct Backend {
     // Rounds `in` to out's format. If out has a scale, it multiplies by that first and saturates.
     void (*quantize)(Backend *, const Tensor *out, const Tensor *in);
     void (*quantize_operand)(Backend *, const Quantization *);
+    void (*round_weights)(Backend *, const WeightRounding *);
     void (*matmul)(Backend *, const Matmul *);
     // sums[N] += product(the sum of in's rows)
     void (*column_sums)(Backend *, float *sums, Cast product, const Tensor *in);

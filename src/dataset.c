@@ -122,14 +122,21 @@ int64_t dataset_validation_windows(const Dataset *data) {
     return min_i64(data->most_windows, max_i64(0, dataset_held_out(data) - 1) / data->context);
 }
 
+static void fill_evenly(Batch batch, int64_t context, const TokenStream *stream, int64_t begin, int64_t end,
+                        int64_t first_window, int64_t windows) {
+    for (int64_t row = 0; row < batch.rows; row++)
+        fill_row(batch, row, context, stream,
+                 begin + (first_window + row) * (end - begin - 1 - context) / max_i64(1, windows - 1), end);
+}
+
 void dataset_validation_batch(Batch batch, const Dataset *data, int64_t first_window) {
     const TokenStream *stream = data->validation.count ? &data->validation : &data->tokens;
-    const int64_t begin = stream->count - dataset_held_out(data),
-                  span = dataset_held_out(data) - 1 - data->context;
-    const int64_t gaps = max_i64(1, dataset_validation_windows(data) - 1);
-    for (int64_t row = 0; row < batch.rows; row++)
-        fill_row(batch, row, data->context, stream, begin + (first_window + row) * span / gaps,
-                 stream->count);
+    fill_evenly(batch, data->context, stream, stream->count - dataset_held_out(data), stream->count,
+                first_window, dataset_validation_windows(data));
+}
+
+void dataset_spread_batch(Batch batch, const Dataset *data, int64_t first_window, int64_t windows) {
+    fill_evenly(batch, data->context, &data->tokens, 0, data->train_count, first_window, windows);
 }
 
 int64_t dataset_whole_windows(const Dataset *data) { return (data->train_count - 1) / data->context; }

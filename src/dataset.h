@@ -35,6 +35,8 @@ int64_t dataset_held_out(const Dataset *);
 // The evenly spaced held-out windows; none if less than one is held out.
 int64_t dataset_validation_windows(const Dataset *);
 void dataset_validation_batch(Batch, const Dataset *, int64_t first_window);
+// Likewise, of `windows` that are evenly spaced over the training tokens.
+void dataset_spread_batch(Batch, const Dataset *, int64_t first_window, int64_t windows);
 
 // The training tokens from their start, in windows that do not overlap. A last short one is dropped.
 int64_t dataset_whole_windows(const Dataset *);

@@ -88,15 +88,18 @@ static bool check_heads(const Settings *s, Error *error) {
            BAD_INPUT(error, "--heads %" PRId64 " does not divide --width %" PRId64, s->heads, s->width);
 }
 
-// `positions` is a saved model's, or 0.
-static ModelConfig config_of(const Settings *s, int64_t positions) {
+// `saved` is what a file has said of its model, or all zeros.
+static ModelConfig config_of(const Settings *s, const ModelConfig *saved) {
     return (ModelConfig){
         .layers = s->layers,
         .heads = s->heads,
         .width = s->width,
         .vocab = s->vocab_size,
         .context = s->context,
-        .positions = positions ? positions : s->context,
+        .positions = saved->positions ? saved->positions : s->context,
+        .blocks = saved->blocks,
+        .embedding = saved->embedding,
+        .integer_inputs = saved->integer_inputs,
         .qk_norm = s->qk_norm,
         .attn_scale = s->attn_scale,
         .tanh_gelu = strcmp(s->gelu, "tanh") == 0,
@@ -109,7 +112,7 @@ bool experiment_open_without_data(Experiment *e, Settings *s, Error *error) {
     enum { TINY_SHAKESPEARE_CHARACTERS = 65 };
     *e = (Experiment){0};
     if (s->vocab_size == 0) s->vocab_size = TINY_SHAKESPEARE_CHARACTERS;
-    e->config = config_of(s, 0);
+    e->config = config_of(s, &e->config);
     dataset_make_random(&e->data, s->vocab_size, s->context);
     return check_heads(s, error) && device_open(&e->backend, s, error);
 }
@@ -145,13 +148,20 @@ static bool settle_config(Experiment *e, Settings *s, Error *error) {
             error, "--vocab-size %" PRId64 "%s is below the tokenizer's %" PRId64 "; give at least that",
             s->vocab_size, settings_source(s, &s->vocab_size) == FROM_FILE ? ", set in the config file," : "",
             e->vocabulary.size);
-    e->config = config_of(s, e->config.positions);
+    e->config = config_of(s, &e->config);
     return !e->init.header || weights_check(&e->init, &e->config, error);
 }
 
+bool experiment_check_unquantized(const Experiment *e, Error *error) {
+    return !e->config.blocks.kind ||
+           BAD_INPUT(error,
+                     "%s is quantized, which only eval and sample take; use the model that it was made from",
+                     e->init.path.text);
+}
+
 static bool open_inputs(Experiment *e, Settings *s, const Past *past, Error *error) {
-    if (!open_model(e, s, past->checkpoint, s->init, error) || !open_data(e, s, past->data_sha256, error) ||
-        !settle_config(e, s, error))
+    if (!open_model(e, s, past->checkpoint, s->init, error) || !experiment_check_unquantized(e, error) ||
+        !open_data(e, s, past->data_sha256, error) || !settle_config(e, s, error))
         return false;
     make_absolute(s->data);
     make_absolute(s->val_data);

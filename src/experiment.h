@@ -25,6 +25,7 @@ bool experiment_open(Experiment *, Settings *, const Past *, Error *);
 bool experiment_open_without_data(Experiment *, Settings *, Error *);
 // The device and --model alone, for the commands that train nothing. Its file takes the place of --init's.
 bool experiment_open_model(Experiment *, Settings *, Error *);
+bool experiment_check_unquantized(const Experiment *, Error *);
 // After that, all of --data with nothing held out.
 bool experiment_read_whole(Experiment *, Settings *, Error *);
 void experiment_close(Experiment *);

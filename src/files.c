@@ -33,6 +33,11 @@ bool path_is_folder(const char *path) {
     return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
 }
 
+int64_t file_size(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0 ? info.st_size : 0;
+}
+
 bool cannot_create(const char *path, Error *error) {
     const bool bad_path = errno == ENOTDIR || errno == ENAMETOOLONG || errno == EEXIST;
     return FAIL(error, bad_path ? STATUS_BAD_INPUT : STATUS_SYSTEM, "cannot create the folder %s: %s", path,

@@ -20,6 +20,8 @@ Path path_absolute(const char *path);
 Path path_parent(const char *path);
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
+// 0 if there is no such file.
+int64_t file_size(const char *path);
 // As mkdir -p.
 bool make_folders(const char *path, Error *);
 // Sets the error from errno, and returns false.

@@ -93,6 +93,7 @@ static void linear_forward(const Pass *pass, const Linear *l, Epilogue epilogue,
         .product = pass_cast(pass, l->output.cast),
         .epilogue = epilogue,
         .norm = norm,
+        .packed = l->packed,
         .tanh_gelu = pass->model->config.tanh_gelu,
     };
     pass->backend->matmul(pass->backend, &matmul);
@@ -184,7 +185,9 @@ static Attention attention_of(const Pass *pass, const Layer *layer) {
 
 static Embedding embedding_of(const Pass *pass) {
     const ModelConfig *c = &pass->model->config;
-    return (Embedding){pass->inputs, pass->rows, c->context, c->width, c->vocab, (float)c->embed_gain};
+    return (Embedding){
+        pass->inputs,          pass->rows, c->context, c->width, c->vocab, (float)c->embed_gain,
+        pass->model->packed[1]};
 }
 
 static void norm_forward(const Pass *pass, const Norm *norm, const Linear *fed) {
@@ -207,15 +210,27 @@ static void layer_forward(const Pass *pass, const Layer *l) {
     linear_forward(pass, &l->fc, EPILOGUE_GELU, l->mlp_proj.input.source, l->fc.output, NULL);
 }
 
+void model_begin_layer(const Pass *pass, int64_t layer) {
+    const Layer *l = &pass->model->layers[layer];
+    norm_forward(pass, &l->ln_1, &l->qkv);
+    layer_forward(pass, l);
+}
+
+void model_end_layer(const Pass *pass, int64_t layer) {
+    const Model *m = pass->model;
+    const Layer *l = &m->layers[layer];
+    const bool last = layer == m->config.layers - 1;
+    end_branch(pass, &l->mlp_proj, &l->ln_2, last ? &m->ln_f : &l[1].ln_1, last ? &m->head : &l[1].qkv);
+}
+
 // Brings back the activations that later layers have overwritten. The scales are as they were, and so the
 // bits.
-static void layer_repeat(const Pass *pass, const Layer *l) {
+static void layer_repeat(const Pass *pass, int64_t layer) {
     Pass again = *pass;
     again.repeating = true;
     again.amaxes_to = NULL;
-    norm_forward(&again, &l->ln_1, &l->qkv);
-    layer_forward(&again, l);
-    make_operands(&again, &l->mlp_proj.input);
+    model_begin_layer(&again, layer);
+    make_operands(&again, &pass->model->layers[layer].mlp_proj.input);
 }
 
 static void layer_backward(const Pass *pass, const Layer *l, const Linear *earlier) {
@@ -236,18 +251,22 @@ static void layer_backward(const Pass *pass, const Layer *l, const Linear *earli
     norm_backward(pass, &l->ln_1, &l->qkv, earlier);
 }
 
-void model_forward(const Pass *pass) {
+void model_embed(const Pass *pass) {
     const Model *m = pass->model;
     const Embedding embedding = embedding_of(pass);
-    const Layer *first = m->layers, *last = first + m->config.layers - 1;
-    pass->backend->embed_forward(pass->backend, first->ln_1.input, m->wte,
+    const Norm *first = &m->layers[0].ln_1;
+    pass->backend->embed_forward(pass->backend, first->input, m->wte,
                                  m->wpe + pass->position * m->config.width, &embedding);
-    round_residual(pass, first->ln_1.input, first->ln_1.residual);
-    norm_forward(pass, &first->ln_1, &first->qkv);
-    for (const Layer *l = first; l <= last; l++) {
-        layer_forward(pass, l);
-        end_branch(pass, &l->mlp_proj, &l->ln_2, l < last ? &l[1].ln_1 : &m->ln_f,
-                   l < last ? &l[1].qkv : &m->head);
+    round_residual(pass, first->input, first->residual);
+}
+
+void model_forward(const Pass *pass) {
+    model_embed(pass);
+    model_begin_layer(pass, 0);
+    for (int64_t i = 0; i < pass->model->config.layers; i++) {
+        if (i > 0)
+            layer_forward(pass, &pass->model->layers[i]); // the end of the one before has made its norm
+        model_end_layer(pass, i);
     }
 }
 
@@ -298,7 +317,7 @@ static void model_backward(const Pass *pass) {
     const int64_t last = m->config.layers - 1;
     norm_backward(pass, &m->ln_f, &m->head, &m->layers[last].mlp_proj);
     for (int64_t i = last; i >= 0; i--) {
-        if (m->options.recompute && i < last) layer_repeat(pass, &m->layers[i]);
+        if (m->options.recompute && i < last) layer_repeat(pass, i);
         layer_backward(pass, &m->layers[i], i > 0 ? &m->layers[i - 1].mlp_proj : NULL);
         if (pass->gradients_to)
             exchange_gradients(pass->gradients_to, m->layers[i].ln_1.dweight - m->gradients);

@@ -10,9 +10,10 @@
 typedef struct {
     MatmulInput input; // [R, in]
     Tensor bias;
-    MatmulInput weight; // the source is in the model's `weights`
-    bool out_major;     // the weight is [out, in], not [in, out]
-    Tensor output;      // [R, out]; without data where it goes straight into the residual stream
+    MatmulInput weight;  // the source is in the model's `weights`
+    PackedMatrix packed; // stands for it in a quantized model
+    bool out_major;      // the weight is [out, in], not [in, out]
+    Tensor output;       // [R, out]; without data where it goes straight into the residual stream
     MatmulInput grad_output;
     Tensor grad_input; // without data where it goes straight through GELU
     Cast grad_weight, grad_bias;
@@ -77,6 +78,7 @@ typedef struct {
     float *gradients;
     MatmulInput *casts; // of the parameters that the passes read in another format
     int64_t cast_count, cast_bytes;
+    PackedMatrix *packed; // of a quantized model, by the number of the parameter
     const float *wte, *wpe;
     float *dwte, *dwpe;
     Layer *layers;
@@ -134,6 +136,11 @@ void model_plan(Model *, Arena *, Backend *);
 void model_cast_weights(const Pass *, bool copies_are_fresh);
 // Up to the head's input.
 void model_forward(const Pass *);
+// The same in pieces, each of which starts from what lies in a layer's `ln_1.input`. The beginning of a layer
+// leaves the inputs of all its linear layers.
+void model_embed(const Pass *);
+void model_begin_layer(const Pass *, int64_t layer);
+void model_end_layer(const Pass *, int64_t layer);
 // After that, the logits of at most `head.output.rows` rows, into `head.output`.
 void model_logits(const Pass *, int64_t first_row, int64_t rows);
 // The forward pass and the loss. A training pass goes on backward, and adds to the gradients.

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "src/files.h"
+#include "src/packed_file.h"
 #include "src/planner.h"
 
 // Each further chunk of logits reads the head's weights again, and adds to their gradient. At GPT-2's
@@ -31,6 +32,7 @@ void model_create(Model *model, const ModelConfig *config, const Recipe *recipe,
         .parameter_count = parameter_total(config),
         .weights = tensor_of(NULL, 1, options->padded_count, (Cast){options->weights_format, NULL}),
         .layers = allocate((size_t)config->layers, sizeof(Layer)),
+        .packed = allocate(parameters, sizeof *model->packed),
         .casts = allocate(2 * parameters, sizeof *model->casts),
         .scaled_sites = allocate(2 * parameters, sizeof *model->scaled_sites),
     };
@@ -38,6 +40,7 @@ void model_create(Model *model, const ModelConfig *config, const Recipe *recipe,
 
 void model_destroy(Model *model) {
     free(model->layers);
+    free(model->packed);
     free(model->casts);
     free(model->sites);
     free(model->scaled_sites);
@@ -69,7 +72,9 @@ static Tensor next_parameter(Planner *p, float **gradient) {
     parameter_next(&p->parameter, &p->model->config);
     *gradient = p->model->gradients ? p->model->gradients + row->offset : NULL;
     const Tensor *all = &p->model->weights;
-    return tensor_of(placing(p) ? tensor_at(all, 0, row->offset) : NULL, row->rows, row->cols, all->cast);
+    if (row->packing.kind) p->model->packed[row->number] = packed_plan(&p->model->config, row, p->arena);
+    return tensor_of(placing(p) && !row->packing.kind ? tensor_at(all, 0, row->offset) : NULL, row->rows,
+                     row->cols, all->cast);
 }
 
 static MatmulInput add_cast(Planner *p, MatmulInput cast, int64_t bytes_each) {
@@ -97,9 +102,23 @@ static Tensor plan_stored_parameter(Planner *p, Tensor source, const char *role)
     return add_cast(p, plain_input(source, copy), format_bytes(format)).along[0];
 }
 
+// For quantization-aware training: both matmuls read the levels, and the gradient goes straight to the
+// master.
+static MatmulInput plan_rounded_weight(Planner *p, Tensor source, Packing packing, bool out_major) {
+    plan_uncast_parameter(p, source, "weight");
+    MatmulInput weight =
+        plain_input(source, plan_tensor(p, (Cast){FORMAT_FP32, NULL}, source.rows, source.cols, PRIVATE));
+    weight.packing = packing;
+    weight.out_major = out_major;
+    p->model->emulated_operands++;
+    return add_cast(p, weight, sizeof(float));
+}
+
 // A weight is rounded once, from the master, whichever kind of cast a matmul reads.
 static MatmulInput plan_weight(Planner *p, Tensor source, bool out_major) {
     const char *prefix = p->parameter.prefix;
+    const Packing packing = formats_at(p, prefix, "weight").packing;
+    if (packing.kind) return plan_rounded_weight(p, source, packing, out_major);
     const MatmulKind matmuls[] = {out_major ? MATMUL_FORWARD : MATMUL_GRAD_INPUT,
                                   out_major ? MATMUL_GRAD_INPUT : MATMUL_FORWARD};
     const unsigned quantized = formats_at(p, prefix, "weight").quantized;
@@ -199,6 +218,7 @@ static Linear plan_activations(Planner *p, Linear l, const char *prefix, unsigne
 static Linear plan_linear(Planner *p, unsigned wiring) {
     Linear l = {.out_major = wiring & MAKES_LOGITS};
     l.weight = plan_weight(p, next_parameter(p, &l.dweight), l.out_major);
+    l.packed = p->model->packed[p->parameter.number];
     if (!l.out_major || p->model->config.head == HEAD_OWN)
         l.bias = plan_stored_parameter(p, next_parameter(p, &l.dbias), "bias");
     return plan_activations(p, l, p->parameter.prefix, wiring);
@@ -237,7 +257,7 @@ static void plan_layers(Planner *p) {
     Model *m = p->model;
     const Tensor table = next_parameter(p, &m->dwte);
     m->wte = plan_wide_parameter(p, table);
-    Linear tied = {.out_major = true, .dweight = m->dwte};
+    Linear tied = {.out_major = true, .dweight = m->dwte, .packed = m->packed[p->parameter.number]};
     if (m->config.head == HEAD_TIED) { // here, since the copies are in the parameters' order
         snprintf(p->parameter.prefix, sizeof p->parameter.prefix, "lm_head");
         tied.weight = plan_weight(p, table, true);

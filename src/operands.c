@@ -28,7 +28,23 @@ static void cast_along(const MatmulInput *input, SummedAxis axis, const Occasion
         o->backend->quantize(o->backend, &op.out, &op.in);
 }
 
+// A narrow master is widened first.
+static void round_to_levels(const MatmulInput *weight, Backend *backend) {
+    const Tensor *source = &weight->source, *out = &weight->along[0];
+    const bool wide = source->cast.format == FORMAT_FP32;
+    if (!wide) backend->quantize(backend, out, source);
+    WeightRounding op = {out->data,      wide ? source->data : out->data, out->rows, out->cols, out->cols, 1,
+                         weight->packing};
+    if (weight->out_major)
+        op = (WeightRounding){op.out, op.in, out->cols, out->rows, 1, out->cols, op.packing};
+    backend->round_weights(backend, &op);
+}
+
 void operands_make(const MatmulInput *input, const Occasion *o) {
+    if (input->packing.kind) {
+        round_to_levels(input, o->backend);
+        return;
+    }
     const bool two_casts = o->both_axes && input->along[0].data != input->along[1].data;
     const bool counts = input->quantized ? o->counts_quantized : o->counts;
     for (SummedAxis axis = SUM_OVER_COLS; axis <= (two_casts ? SUM_OVER_ROWS : SUM_OVER_COLS); axis++) {

@@ -10,7 +10,9 @@ typedef struct {
     Tensor along[2];
     bool quantized; // by `how`; otherwise `along` is the source, or a plain copy in another format
     Quantizer how;
-    uint64_t key; // of its stochastic rounding
+    uint64_t key;    // of its stochastic rounding
+    Packing packing; // with a kind, `along` is an fp32 weight at the quantizer's levels
+    bool out_major;
 } MatmulInput;
 
 static inline MatmulInput plain_input(Tensor source, Tensor copy) {

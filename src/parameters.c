@@ -46,6 +46,8 @@ static int64_t size_of(int size, const ModelConfig *c) {
 // Each further kind of head lacks one more of the last rows.
 static int64_t head_rows(const ModelConfig *c) { return LENGTH(HEAD) - c->head; }
 
+static int64_t end_of(const Parameter *p) { return p->offset + (p->packing.kind ? 0 : parameter_size(p)); }
+
 bool parameter_next(Parameter *p, const ModelConfig *config) {
     const int64_t in_blocks = p->number - LENGTH(EMBEDDINGS),
                   in_head = in_blocks - config->layers * LENGTH(BLOCK);
@@ -58,10 +60,12 @@ bool parameter_next(Parameter *p, const ModelConfig *config) {
         .rank = row->rows == VECTOR ? 1 : 2,
         .rows = size_of(row->rows, config),
         .cols = size_of(row->cols, config),
-        .offset = p->offset + parameter_size(p),
+        .offset = end_of(p),
         .init = row->init,
         .fan_in = size_of(row->fan_in, config),
     };
+    if (row->rows > 0) p->packing = config->blocks;
+    if (row->rows == VOCAB) p->packing = config->embedding;
     if (in_blocks >= 0 && in_head < 0)
         snprintf(p->prefix, sizeof p->prefix, "h.%" PRId64 ".%s", in_blocks / LENGTH(BLOCK), row->prefix);
     else
@@ -77,7 +81,7 @@ int64_t parameter_tensors(const ModelConfig *config) {
 int64_t parameter_total(const ModelConfig *config) {
     Parameter p = {0};
     while (parameter_next(&p, config)) continue;
-    return p.offset + parameter_size(&p);
+    return end_of(&p);
 }
 
 void parameter_initialize(float *values, const Parameter *p, const ModelConfig *config, int64_t first,

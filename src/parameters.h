@@ -2,8 +2,7 @@
 // They lie back to back in one array, so the optimizer and the gradient counts meet no padding.
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "kernels/numerics/packed.h"
 
 // A tied head multiplies by the token embeddings, and has no bias.
 typedef enum { HEAD_OWN, HEAD_NO_BIAS, HEAD_TIED, HEAD_KINDS } HeadKind;
@@ -17,6 +16,9 @@ typedef struct {
     bool qk_norm, attn_scale, tanh_gelu;
     HeadKind head;
     double embed_gain;
+    // Of a quantized model: the blocks' matrices, and the token embeddings and the head.
+    Packing blocks, embedding;
+    bool integer_inputs;
 } ModelConfig;
 
 typedef enum { INIT_NORMAL, INIT_UNIFORM, INIT_ONE, INIT_ZERO } Init;
@@ -30,13 +32,16 @@ typedef struct {
     int64_t offset;
     Init init;
     int64_t fan_in;
+    Packing packing; // with a kind, it has memory of its own, and takes no room in the array
 } Parameter;
 
 static inline int64_t parameter_size(const Parameter *p) { return p->rows * p->cols; }
+static inline bool parameter_in_block(const Parameter *p) { return strncmp(p->name, "h.", 2) == 0; }
 
 // Steps to the next row, starting from a zeroed Parameter. False after the last.
 bool parameter_next(Parameter *, const ModelConfig *);
 int64_t parameter_tensors(const ModelConfig *);
+// Those in the array.
 int64_t parameter_total(const ModelConfig *);
 
 // PyTorch's defaults, or GPT-2's: N(0, 0.02), less by sqrt(2 layers) into the residual stream, and zero

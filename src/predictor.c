@@ -2,6 +2,8 @@
 
 #include <inttypes.h>
 
+#include "src/packed_file.h"
+
 static void plan(Predictor *p, Arena *arena) {
     model_plan(&p->model, arena, p->backend);
     p->feed = ARENA_ARRAY(arena, int32_t, 2 * p->model.max_rows);
@@ -28,6 +30,9 @@ bool predictor_open(Predictor *p, const Experiment *e, const Settings *s, const 
     options.cache = cache_of(s->kv_cache, shape.cached);
     if (shape.logit_rows) options.logit_rows = shape.logit_rows;
     model_create(&p->model, &e->config, recipe, &options);
+    if (e->config.blocks.kind && recipe != recipe_called("fp32"))
+        return BAD_INPUT(error, "%s is quantized, and computes as it was quantized to; leave --recipe out",
+                         s->model);
     if (!recipe_check(recipe, &e->config, error)) return false;
     Arena arena = {0};
     plan(p, &arena);
@@ -44,6 +49,10 @@ bool predictor_open(Predictor *p, const Experiment *e, const Settings *s, const 
     const ParameterArray weights = {backend, p->model.weights.data, NULL, options.weights_format,
                                     CODING_NONE};
     if (!weights_load(&weights, &e->config, &e->init, "", error)) return false;
+    for (Parameter row = {0}; parameter_next(&row, &e->config);)
+        if (row.packing.kind &&
+            !packed_load(backend, &p->model.packed[row.number], &e->config, &row, &e->init, error))
+            return false;
     model_cast_weights(&(Pass){.backend = backend, .model = &p->model}, false);
     return true;
 }

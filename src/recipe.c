@@ -30,6 +30,7 @@ static unsigned matmuls_reading(const char *prefix, const char *role) {
 
 // h.-1 is the last layer.
 static bool matches(const RecipeRule *rule, const ModelConfig *config, const char *prefix, const char *role) {
+    if (rule->packing.kind && strcmp(role, "weight") != 0) return false;
     if (rule->quantizes && !(rule->quantizes & matmuls_reading(prefix, role))) return false;
     for (size_t i = 0; i < COUNT(OPT_IN_ROLES) && !rule->recipe; i++)
         if (strcmp(role, OPT_IN_ROLES[i]) == 0 && !ends_with(rule->sites, i == 3 ? "residual" : role))
@@ -50,11 +51,12 @@ SiteFormats recipe_site(const Recipe *recipe, const ModelConfig *config, const c
         if (!matches(rule, config, prefix, role)) continue;
         // Values that were rounded to nearest on their way would leave it nothing to round.
         if (rule->how.stochastic && rule->how.format == formats.stored) formats.stored = FORMAT_FP32;
-        formats =
-            rule->recipe ? recipe_site(rule->recipe, config, prefix, role)
-            : rule->quantizes
-                ? (SiteFormats){formats.stored, rule->quantizes & matmuls_reading(prefix, role), rule->how}
-                : (SiteFormats){.stored = rule->how.format};
+        formats = rule->recipe ? recipe_site(rule->recipe, config, prefix, role)
+                  : rule->quantizes
+                      ? (SiteFormats){.stored = formats.stored,
+                                      .quantized = rule->quantizes & matmuls_reading(prefix, role),
+                                      .operand = rule->how}
+                      : (SiteFormats){.stored = rule->how.format, .packing = rule->packing};
     }
     if (!(formats.quantized & MATMUL_GRAD_WEIGHT) && strcmp(role, "weight") != 0)
         formats.operand.hadamard = false;

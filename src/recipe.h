@@ -25,6 +25,7 @@ typedef struct {
     Format stored;      // what the site is computed and kept in
     unsigned quantized; // the matmuls that read a second cast of it:
     Quantizer operand;
+    Packing packing; // of a weight that is trained as `quantize` will round it
 } SiteFormats;
 
 typedef struct Recipe Recipe;
@@ -34,6 +35,7 @@ typedef struct {
     const Recipe *recipe; // if set, the sites are as they are in that one
     unsigned quantizes; // matmuls. With none, `how.format` is the stored format, and there is no second cast
     Quantizer how;
+    Packing packing; // with a kind, in place of all that
 } RecipeRule;
 
 struct Recipe {

@@ -58,6 +58,10 @@ static const struct {
                      {"sites": "h.*.weight", "format": "e2m1", "scaling": "two_level", "block": 16, "square": true},
                      {"sites": "h.*.grad_output", "format": "e2m1", "scaling": "two_level", "block": 16,
                       "hadamard": true, "rounding": "stochastic"}]),
+    RECIPE("qat_int8", "summary": "fp32, with the blocks' weights as `quantize --weights int8` rounds them",
+           "rules": [{"sites": "h.*.weight", "quantizer": "int8"}]),
+    RECIPE("qat_int4", "summary": "fp32, with the blocks' weights as `quantize --weights int4` rounds them",
+           "rules": [{"sites": "h.*.weight", "quantizer": "int4"}]),
 };
 // clang-format on
 

@@ -94,19 +94,41 @@ static bool read_matmuls(unsigned *matmuls, const Reader *r) {
            REFUSE(r, "%s", "\"matmuls\" must be a list of forward, grad_input or grad_weight");
 }
 
+static bool read_packing(RecipeRule *rule, const Reader *r) {
+    const cJSON *group = json_member(r->object, "group");
+    int kind = 0;
+    Packing *p = &rule->packing;
+    if (!has_only(r, "sites|quantizer|group|zero_point") ||
+        !read_choice(&kind, r, "quantizer", "int8|int4|e4m3|e2m1") ||
+        !read_flag(&p->zero_point, r, "zero_point"))
+        return false;
+    rule->how.format = FORMAT_FP32;
+    p->kind = (CodeKind)(CODES_INT8 + kind);
+    p->group = group ? json_count(group) : usual_group(p->kind);
+    if (p->group != 0 && p->group < SMALLEST_GROUP)
+        return REFUSE(r, "\"group\" must be 0, or at least %d", SMALLEST_GROUP);
+    return !p->zero_point || codes_are_integers(p->kind) ||
+           REFUSE(r, "%s", "\"zero_point\" needs int8 or int4");
+}
+
+static bool read_sites(RecipeRule *rule, const Reader *r) {
+    return read_text(&rule->sites, r, "sites") &&
+           ((rule->sites && strlen(rule->sites) <= MAX_PATTERN) ||
+            REFUSE(r, "it needs \"sites\", a pattern of at most %d bytes such as \"h.0.*\"", MAX_PATTERN));
+}
+
 static bool read_rule(RecipeRule *rule, const Reader *r) {
+    if (json_member(r->object, "quantizer")) return read_sites(rule, r) && read_packing(rule, r);
     const char *format = NULL;
     int scaling = -1, stochastic = 0;
     Quantizer *how = &rule->how;
     if (!has_only(r, "sites|recipe|format|scaling|block|square|rounding|hadamard|matmuls") ||
-        !read_text(&rule->sites, r, "sites") || !read_recipe_name(&rule->recipe, r, "recipe") ||
+        !read_sites(rule, r) || !read_recipe_name(&rule->recipe, r, "recipe") ||
         !read_text(&format, r, "format") ||
         !read_choice(&scaling, r, "scaling", "none|delayed|current|block|two_level") ||
         !read_choice(&stochastic, r, "rounding", "nearest|stochastic") ||
         !read_flag(&how->square, r, "square") || !read_flag(&how->hadamard, r, "hadamard"))
         return false;
-    if (!rule->sites || strlen(rule->sites) > MAX_PATTERN)
-        return REFUSE(r, "it needs \"sites\", a pattern of at most %d bytes such as \"h.0.*\"", MAX_PATTERN);
     if (rule->recipe ? cJSON_GetArraySize(r->object) != 2 : !format)
         return REFUSE(r, "%s", "it needs a \"format\", or a \"recipe\" and nothing else");
     if (rule->recipe) return true;

@@ -114,6 +114,18 @@ bool safetensors_find(StoredTensor *tensor, const Safetensors *file, const char 
     return true;
 }
 
+bool safetensors_find_bytes(const char **data, const Safetensors *file, const char *name, const char *dtype,
+                            int64_t bytes, Error *error) {
+    const cJSON *entry = json_member(file->header, name), *offsets = json_member(entry, "data_offsets");
+    if (!entry) return BAD_INPUT(error, "%s has no tensor %s", file->path.text, name);
+    const int64_t begin = json_count(cJSON_GetArrayItem(offsets, 0)),
+                  end = json_count(cJSON_GetArrayItem(offsets, 1));
+    *data = file->data + begin;
+    return (strcmp(json_text_or(entry, "dtype", ""), dtype) == 0 && end - begin == bytes) ||
+           BAD_INPUT(error, "%s is damaged: tensor %s is not %lld bytes of %s", file->path.text, name,
+                     (long long)bytes, dtype);
+}
+
 const char *safetensors_metadata(const Safetensors *file, const char *key) {
     const cJSON *metadata = json_member(file->header, METADATA_KEY);
     return cJSON_GetStringValue(json_member(metadata, key));

@@ -39,6 +39,9 @@ void safetensors_release(const Safetensors *);
 bool safetensors_verify(const Safetensors *, Error *);
 
 bool safetensors_find(StoredTensor *, const Safetensors *, const char *name, Error *);
+// A tensor of any type, which must have that size.
+bool safetensors_find_bytes(const char **data, const Safetensors *, const char *name, const char *dtype,
+                            int64_t bytes, Error *);
 // NULL if there is no such text.
 const char *safetensors_metadata(const Safetensors *, const char *key);
 // Elements `first` to `first + count - 1`, as fp32.

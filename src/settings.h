@@ -14,6 +14,7 @@ typedef enum {
     COMMAND_SAMPLE = 1 << 5,
     COMMAND_TOKENIZE = 1 << 6,
     COMMAND_EXPORT = 1 << 7,
+    COMMAND_QUANTIZE = 1 << 8,
 } Command;
 const char *command_name(Command);
 
@@ -76,6 +77,11 @@ typedef struct {
     Text prompt, prompt_file, kv_cache, shard_format;
     int64_t tokens, top_k;
     double temperature;
+
+    Text weights, method, activations, embedding;
+    int64_t group, calibration_tokens;
+    bool zero_point, act_order, compare;
+    double damping;
 
     Source sources[MAX_SETTINGS]; // by row of the table
 } Settings;

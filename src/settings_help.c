@@ -10,6 +10,7 @@ static const char USAGE[] =
     "       train_gpt sample [FLAGS]     continue a prompt\n"
     "       train_gpt tokenize [FLAGS]   print a text's token ids, or write them as a shard\n"
     "       train_gpt export [FLAGS]     write a model as a folder that transformers loads\n"
+    "       train_gpt quantize [FLAGS]   pack a model into 4 or 8 bits, or compare the ways to\n"
     "       train_gpt bench [FLAGS]      time matmuls per format, and a model's steps per recipe\n"
     "       train_gpt recipes [NAME]     list the recipes, or print one as a file\n"
     "       train_gpt formats ...        look into number formats; see formats --help\n"

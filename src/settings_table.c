@@ -26,24 +26,24 @@
 const Setting SETTINGS[] = {
     {TEXT(model, "DIR", "[required]"), .heading = "Input",
      .commands = COMMAND_AUDIT | PREDICTIONS | COMMAND_TOKENIZE | COMMAND_EXPORT,
-     .help = "a run's folder, a Hugging Face GPT-2 folder, or a weights file"},
+     .also = COMMAND_QUANTIZE, .help = "a run's folder, a Hugging Face GPT-2 folder, or a weights file"},
 
     {TEXT(data, "FILE", "data/tinyshakespeare.txt"), .heading = "Data", .traits = AUDITED,
-     .commands = RUNS, .also = COMMAND_EVAL | COMMAND_TOKENIZE, .help = "the text, or shards: A,B or 'train_*.bin'"},
+     .commands = RUNS, .also = COMMAND_QUANTIZE | COMMAND_EVAL | COMMAND_TOKENIZE, .help = "the text, or shards: A,B or 'train_*.bin'"},
     {CHOICE(data_format, "text|llmc|uint16", "text"), .traits = AUDITED | FIXED,
-     .commands = RUNS, .also = COMMAND_EVAL, .help = "or token ids: llm.c's shards, or nanoGPT's bare ones"},
+     .commands = RUNS, .also = COMMAND_QUANTIZE | COMMAND_EVAL, .help = "or token ids: llm.c's shards, or nanoGPT's bare ones"},
     {CHOICE(tokenizer, "char|bytes|bpe|none", "char"), .traits = FIXED,
      .commands = RUNS, .help = "the UTF-8 text's characters, or the file's bytes; a model brings its own"},
     {TEXT(tokenizer_from, "DIR", "[no model]"), .traits = OPTIONAL,
-     .commands = RUNS, .also = PREDICTIONS | COMMAND_EXPORT, .help = "take that model's tokenizer, such as GPT-2's BPE"},
+     .commands = RUNS, .also = COMMAND_QUANTIZE | PREDICTIONS | COMMAND_EXPORT, .help = "take that model's tokenizer, such as GPT-2's BPE"},
     {CHOICE(data_order, "random|sequential", "random"), .traits = AUDITED | FIXED,
      .commands = RUNS, .help = "where the rows of a batch start"},
     {NUMBER(val_fraction, "0.1", 0, 1), .traits = AUDITED | FIXED | BELOW_MAX | NEEDS_TAIL,
-     .commands = RUNS, .help = "share of the text, at its end, that is held out"},
+     .commands = RUNS, .also = COMMAND_QUANTIZE, .help = "share of the text, at its end, that is held out"},
     {TEXT(val_data, "FILE", "[that share]"), .traits = AUDITED | OPTIONAL,
-     .commands = RUNS, .help = "validate on this instead, in the same format"},
+     .commands = RUNS, .also = COMMAND_QUANTIZE, .help = "validate on this instead, in the same format"},
     {INTEGER(eval_windows, "256", 1, 1 << 20),
-     .commands = RUNS, .help = "the most held-out windows that a validation reads"},
+     .commands = RUNS, .also = COMMAND_QUANTIZE, .help = "the most held-out windows that a validation reads"},
     {INTEGER(eval_every, "100", 0, MANY),
      .commands = RUNS, .help = "evaluate on every Nth step and the last; 0 for never"},
 
@@ -55,7 +55,7 @@ const Setting SETTINGS[] = {
      .help = "attention heads; must divide the width"},
     {INTEGER(width, "128", 1, 1 << 20), .traits = FIXED,
      .help = "size of the residual stream"},
-    {INTEGER(context, "64", 1, 1 << 24), .traits = AUDITED | FIXED, .also = PREDICTIONS,
+    {INTEGER(context, "64", 1, 1 << 24), .traits = AUDITED | FIXED, .also = COMMAND_QUANTIZE | PREDICTIONS,
      .help = "tokens in a sequence; with a saved model, its own or fewer"},
     {INTEGER(vocab_size, "[the tokenizer's]", 1, 1 << 24), .traits = FIXED,
      .help = "a larger vocabulary, for benchmarks of real shapes"},
@@ -162,18 +162,18 @@ const Setting SETTINGS[] = {
     {CHOICE(gather_format, "fp32|bf16|e4m3", "fp32"), .traits = NEEDS_SHARDS,
      .help = "of the new weights on the wire"},
 
-    {CHOICE(device, "auto|cpu|cuda", "auto"), .heading = "Machine", .traits = AUDITED, .also = PREDICTIONS,
+    {CHOICE(device, "auto|cpu|cuda", "auto"), .heading = "Machine", .traits = AUDITED, .also = COMMAND_QUANTIZE | PREDICTIONS,
      .help = "where to compute"},
-    {INTEGER(threads, "[its share of the cores]", 1, 1024), .traits = AUDITED | CPU_ONLY, .also = PREDICTIONS,
+    {INTEGER(threads, "[its share of the cores]", 1, 1024), .traits = AUDITED | CPU_ONLY, .also = COMMAND_QUANTIZE | PREDICTIONS,
      .help = "CPU threads; the results do not depend on it"},
-    {CHOICE(isa, "auto|avx512|avx2|neon|portable", "auto"), .traits = AUDITED | CPU_ONLY, .also = PREDICTIONS,
+    {CHOICE(isa, "auto|avx512|avx2|neon|portable", "auto"), .traits = AUDITED | CPU_ONLY, .also = COMMAND_QUANTIZE | PREDICTIONS,
      .help = "the CPU's instruction set"},
 
     {TEXT(out, "DIR", "[a new folder under out/]"), .traits = UNRECORDED, .heading = "Output",
-     .commands = RUNS, .also = COMMAND_TOKENIZE | COMMAND_EXPORT, .help = "where the results go"},
+     .commands = RUNS, .also = COMMAND_QUANTIZE | COMMAND_TOKENIZE | COMMAND_EXPORT, .help = "where the results go"},
     {BOOLEAN(overwrite, "off"), .traits = AUDITED | UNRECORDED,
-     .commands = RUNS, .also = COMMAND_TOKENIZE | COMMAND_EXPORT, .help = "replace the results that are already there"},
-    {BOOLEAN(json, "off"), .traits = AUDITED | UNRECORDED, .also = PREDICTIONS | COMMAND_TOKENIZE,
+     .commands = RUNS, .also = COMMAND_QUANTIZE | COMMAND_TOKENIZE | COMMAND_EXPORT, .help = "replace the results that are already there"},
+    {BOOLEAN(json, "off"), .traits = AUDITED | UNRECORDED, .also = COMMAND_QUANTIZE | PREDICTIONS | COMMAND_TOKENIZE,
      .help = "print JSON"},
     {CHOICE(shard_format, "llmc|uint16", "llmc"), .commands = COMMAND_TOKENIZE,
      .help = "of the file that --out names"},
@@ -216,6 +216,27 @@ const Setting SETTINGS[] = {
      .help = "choose among the N likeliest; 0 for all"},
     {CHOICE(kv_cache, "fp16|int8|e4m3", "[as the recipe has them]"), .commands = PREDICTIONS,
      .help = "how the keys and values of earlier tokens are kept"},
+
+    {CHOICE(weights, "int8|int4|e2m1|e4m3", "int8"), .commands = COMMAND_QUANTIZE, .heading = "Quantization",
+     .help = "the format of the blocks' matrices"},
+    {INTEGER(group, "[128 for 4 bits, else 0]", 0, 1 << 24), .commands = COMMAND_QUANTIZE,
+     .help = "inputs that share a scale; 0 for a whole output channel"},
+    {BOOLEAN(zero_point, "off"), .commands = COMMAND_QUANTIZE,
+     .help = "integers span each group's own range, not a symmetric one"},
+    {CHOICE(method, "rtn|gptq|awq", "rtn"), .commands = COMMAND_QUANTIZE,
+     .help = "round to nearest, or calibrate on --data"},
+    {CHOICE(activations, "fp32|int8", "fp32"), .commands = COMMAND_QUANTIZE,
+     .help = "of the blocks' matmuls; int8 has a scale per token"},
+    {CHOICE(embedding, "int8|int4|e2m1|e4m3|fp32", "int8"), .commands = COMMAND_QUANTIZE,
+     .help = "the format of the token embeddings and the head"},
+    {INTEGER(calibration_tokens, "16384", 1, 1 << 20), .commands = COMMAND_QUANTIZE,
+     .help = "in windows that are evenly spaced over --data"},
+    {NUMBER(damping, "0.01", 0, 1e6), .commands = COMMAND_QUANTIZE,
+     .help = "GPTQ adds that share of the Hessian's mean diagonal"},
+    {BOOLEAN(act_order, "on"), .commands = COMMAND_QUANTIZE,
+     .help = "GPTQ rounds the largest inputs' weights first"},
+    {BOOLEAN(compare, "off"), .commands = COMMAND_QUANTIZE,
+     .help = "print a table of formats and methods; --out keeps their folders"},
 };
 // clang-format on
 const int SETTING_COUNT = sizeof SETTINGS / sizeof *SETTINGS;
@@ -237,7 +258,7 @@ const Setting *setting_of(const Settings *settings, const void *member) {
 }
 
 const char *command_name(Command command) {
-    static const char *const NAMES[] = {"train", "compare", "bench",    "audit",
-                                        "eval",  "sample",  "tokenize", "export"};
+    static const char *const NAMES[] = {"train",  "compare",  "bench",  "audit",   "eval",
+                                        "sample", "tokenize", "export", "quantize"};
     return NAMES[__builtin_ctz(command)];
 }

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "src/tensor_writer.h"
+#include "src/packed_file.h"
 
 #define FORMAT_VERSION "1"
 #define VERSION_KEY "ampc_version"
@@ -43,8 +43,12 @@ static Name name_of(const char *prefix, const Parameter *p) {
 }
 
 void weights_describe(cJSON *header, int64_t *bytes, const ModelConfig *config, const char *prefix) {
-    for (Parameter p = {0}; parameter_next(&p, config);)
-        safetensors_describe(header, bytes, name_of(prefix, &p).text, "F32", p.rank, p.rows, p.cols);
+    for (Parameter p = {0}; parameter_next(&p, config);) {
+        if (p.packing.kind)
+            packed_describe(header, bytes, config, &p);
+        else
+            safetensors_describe(header, bytes, name_of(prefix, &p).text, "F32", p.rank, p.rows, p.cols);
+    }
 }
 
 cJSON *weights_header(int64_t *bytes, const ModelConfig *config, const Vocabulary *vocabulary) {
@@ -52,6 +56,7 @@ cJSON *weights_header(int64_t *bytes, const ModelConfig *config, const Vocabular
     cJSON_AddStringToObject(metadata, "format", "pt");
     cJSON_AddStringToObject(metadata, VERSION_KEY, FORMAT_VERSION);
     safetensors_add_json(header, MODEL_KEY, describe_model(config, vocabulary));
+    if (config->blocks.kind) packed_describe_model(header, config);
     *bytes = 0;
     weights_describe(header, bytes, config, "");
     return header;
@@ -127,8 +132,9 @@ bool weights_read_description(ModelConfig *config, Vocabulary *vocabulary, const
     cJSON *model = cJSON_Parse(safetensors_metadata(file, MODEL_KEY));
     const bool parsed = parse_config(config, model) && parse_vocabulary(vocabulary, model);
     cJSON_Delete(model);
-    return parsed ||
-           BAD_INPUT(error, "%s is damaged: its description of the model is not valid", file->path.text);
+    return parsed ? packed_read_description(config, file, error)
+                  : BAD_INPUT(error, "%s is damaged: its description of the model is not valid",
+                              file->path.text);
 }
 
 typedef struct {
@@ -176,13 +182,15 @@ static bool check_tensor(const Safetensors *file, const Parameter *p, Error *err
 
 static bool is_parameter(const char *name, const ModelConfig *config) {
     for (Parameter p = {0}; parameter_next(&p, config);)
-        if (strcmp(p.name, name) == 0) return true;
+        if (p.packing.kind ? packed_owns(&p, name) : strcmp(p.name, name) == 0) return true;
     return false;
 }
 
 bool weights_check(const Safetensors *file, const ModelConfig *config, Error *error) {
     for (Parameter p = {0}; parameter_next(&p, config);)
-        if (!check_tensor(file, &p, error)) return false;
+        if (p.packing.kind ? !packed_load(NULL, NULL, config, &p, file, error)
+                           : !check_tensor(file, &p, error))
+            return false;
     const cJSON *entry;
     cJSON_ArrayForEach (entry, file->header) {
         if (strcmp(entry->string, METADATA_KEY) != 0 &&
@@ -201,6 +209,7 @@ static bool fill_array(const ParameterArray *array, const ModelConfig *config, c
     float piece[PIECE];
     int64_t first = 0, filled = 0;
     for (Parameter p = {0}; parameter_next(&p, config);) {
+        if (p.packing.kind) continue;
         StoredTensor stored;
         if (file && !find_tensor(&stored, file, prefix, &p, error)) return false;
         for (int64_t at = 0, count; at < parameter_size(&p); at += count) {

@@ -13,9 +13,20 @@ KERNEL(BLOCK) forward(float *out, const float *token_table, const float *positio
     }
 }
 
+KERNEL(BLOCK) forward_packed(float *out, const float *position_table, Embedding e) {
+    for (int64_t at = grid_index(); at < e.rows * e.width; at += grid_size()) {
+        const int64_t row = at / e.width, col = at % e.width;
+        out[at] =
+            (packed_weight(&e.packed, col, e.tokens[row]) + position_table[row % e.context * e.width + col]) *
+            e.gain;
+    }
+}
+
 void gpu_embed_forward(Backend *backend, float *out, const float *token_table, const float *position_table,
                        const Embedding *e) {
     Gpu *gpu = as_gpu(backend);
+    if (e->packed.words)
+        return LAUNCH(gpu, forward_packed, grid_for(gpu, e->rows * e->width), out, position_table, *e);
     LAUNCH(gpu, forward, grid_for(gpu, e->rows * ceil_div(e->width, PACK)), out, token_table, position_table,
            *e);
 }

@@ -90,6 +90,7 @@ void gpu_disconnect(Gpu *);
 void gpu_quantize(Backend *, const Tensor *out, const Tensor *in);
 void gpu_quantize_operand(Backend *, const Quantization *);
 void gpu_narrow_adamw(Backend *, const NarrowAdamW *);
+void gpu_round_weights(Backend *, const WeightRounding *);
 void gpu_matmul(Backend *, const Matmul *);
 void gpu_column_sums(Backend *, float *sums, Cast product, const Tensor *in);
 void gpu_embed_forward(Backend *, float *out, const float *token_table, const float *position_table,

@@ -147,6 +147,10 @@ static void *direct_target(const Gpu *gpu, const Matmul *m, const Gemm *g) {
 
 void gpu_matmul(Backend *backend, const Matmul *m) {
     Gpu *gpu = as_gpu(backend);
+    if (m->packed.words) {
+        gpu_packed_matmul(gpu, m);
+        return;
+    }
     Gemm g = gemm_of(m);
     g.out = !m->accumulator && !multiplies_codes(gpu, m) && can_go_directly(gpu, &g)
                 ? direct_target(gpu, m, &g)

@@ -18,6 +18,9 @@ enum { NATIVE_TILE = 128 };
 BlasOperand gpu_stage_blocks(Gpu *, void *scratch, ScaleMode, const BlasOperand *, BlockUnits, int64_t outer,
                              int64_t depth);
 
+// The whole of a matmul whose weights are packed.
+void gpu_packed_matmul(Gpu *, const Matmul *);
+
 // In place of the library, on fp32 operands.
 void gpu_gemm_with_accumulator(Gpu *, const Gemm *, Format accumulator);
 

@@ -3,6 +3,7 @@
 
 #include "src/audit/auditor.h"
 #include "src/formats.h"
+#include "src/packed_file.h"
 #include "src/progress.h"
 
 typedef struct {
@@ -25,7 +26,7 @@ static int64_t list_candidates(Candidate *all, const Auditor *a, const Recipe *r
             snprintf(c->prefix, sizeof c->prefix, "%.*s", site->role_start - 1, site->name);
             snprintf(c->name, sizeof c->name, "%.*s%s", site->role_start, site->name, c->role);
             c->formats = recipe_site(recipe, &a->experiment->config, c->prefix, c->role);
-            listed += c->formats.quantized || c->formats.stored != FORMAT_FP32;
+            listed += c->formats.quantized || c->formats.packing.kind || c->formats.stored != FORMAT_FP32;
         }
     }
     return listed;
@@ -71,7 +72,9 @@ bool audit_ranking(cJSON *json, Auditor *a, const Recipe *recipe, const Site *si
         cJSON_AddStringToObject(row, "tensor", c->name);
         cJSON_AddStringToObject(
             row, "format",
-            format_name(c->formats.quantized ? c->formats.operand.format : c->formats.stored).text);
+            c->formats.packing.kind
+                ? CODE_NAMES[c->formats.packing.kind]
+                : format_name(c->formats.quantized ? c->formats.operand.format : c->formats.stored).text);
         cJSON_AddNumberToObject(row, "relative_error", c->error);
     }
     free(all);

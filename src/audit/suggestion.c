@@ -35,7 +35,7 @@ static void list_choices(Search *s) {
     s->layers = allocate((size_t)parameter_tensors(config), sizeof *s->layers);
     s->choices = allocate((size_t)parameter_tensors(config) * MATMULS, sizeof *s->choices);
     for (Parameter p = {0}; parameter_next(&p, config);) {
-        if (p.rank != 2 || strncmp(p.name, "h.", 2) != 0) continue;
+        if (p.rank != 2 || !parameter_in_block(&p)) continue;
         Plan *layer = &s->layers[s->layer_count++];
         snprintf(layer->sites, sizeof layer->sites, "%s.*", p.prefix);
         layer->work = (double)parameter_size(&p);

@@ -13,6 +13,7 @@ bool command_eval(Settings *, Error *);
 bool command_sample(Settings *, Error *);
 bool command_tokenize(Settings *, Error *);
 bool command_export(Settings *, Error *);
+bool command_quantize(Settings *, Error *);
 
 // That of --recipe, or else fp32.
 static inline bool inference_recipe(const Recipe **recipe, Settings *s, Error *error) {

@@ -7,7 +7,7 @@ bool command_export(Settings *s, Error *error) {
     if (!*s->out) return BAD_INPUT(error, "export needs --out, the folder to write");
     snprintf(s->device, sizeof s->device, "cpu");
     Experiment e;
-    const bool done = experiment_open_model(&e, s, error) &&
+    const bool done = experiment_open_model(&e, s, error) && experiment_check_unquantized(&e, error) &&
                       (!hub_obstacle(&e.config) || BAD_INPUT(error, "%s is not of GPT-2's architecture: %s",
                                                              s->model, hub_obstacle(&e.config))) &&
                       saved_model_claim(s->out, &e.init, s->overwrite, error) &&

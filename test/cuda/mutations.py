@@ -15,6 +15,8 @@ TESTS = {
     "attention_flash.cu": "attention",
     "attention_general.cu": "attention",
     "flash_tiles.cuh": "attention",
+    "cached_attention.cu": "cached_attention",
+    "packed.cu": "packed",
     "columns.cuh": "layers",
     "grid.cuh": "optimizer",
     "matmul_stage.cu": "matmul",

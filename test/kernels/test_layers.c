@@ -10,7 +10,7 @@ static int32_t *random_tokens(int64_t count, int64_t vocab) {
 static void check_embedding(int64_t B, int64_t T, int64_t D, int64_t V) {
     const int64_t R = B * T;
     const int32_t *tokens = random_tokens(R, V);
-    const Embedding e = {device_copy(tokens, R * 4), R, T, D, V, 1.5f};
+    const Embedding e = {device_copy(tokens, R * 4), R, T, D, V, 1.5f, {0}};
     const double *wte = host_random(V * D, 1, FORMAT_FP32), *wpe = host_random(T * D, 1, FORMAT_FP32);
     const double *dout = host_random(R * D, 1, FORMAT_FP32);
     double *want = host_zeros(R * D), *dwte = host_random(V * D, 1, FORMAT_FP32),

@@ -13,9 +13,11 @@ static void forward_task(const void *argument, int64_t task, int thread) {
     const ForwardJob *job = argument;
     const Embedding e = *job->embedding;
     for (int64_t row = split_begin(job->split, task); row < split_end(job->split, task); row++) {
-        const float *token = job->token_table + e.tokens[row] * e.width;
         const float *position = job->position_table + row % e.context * e.width;
         float *out = job->out + row * e.width;
+        for (int64_t k = 0; e.packed.words && k < e.width; k++)
+            out[k] = packed_weight(&e.packed, k, e.tokens[row]);
+        const float *token = e.packed.words ? out : job->token_table + e.tokens[row] * e.width;
         EACH_VECTOR(
             e.width,
             vstore_first(out + c, (vload_first(token + c, n) + vload_first(position + c, n)) * e.gain, n));

@@ -8,6 +8,7 @@
 #include "kernels/cpu/vector/epilogue.h"
 #include "kernels/cpu/vector/gemm.h"
 #include "kernels/cpu/vector/operations.h"
+#include "kernels/cpu/vector/packed.h"
 #include "kernels/cpu/vector/rows.h"
 
 // Sized for a second-level cache of 512 KB, half of it for the block of B that every strip reads.
@@ -43,13 +44,20 @@ static float *shared_panels(const MatmulJob *job, int64_t k, int64_t col) {
            (col - job->first_col) / NR * panel_floats(min_i64(job->kc, job->K - k));
 }
 
+static void pack_b(float *panels, const Matmul *m, int64_t k, int64_t col, int64_t depth, int64_t cols) {
+    if (m->packed.words)
+        unpack_panels(panels, &m->packed, k, col, depth, cols);
+    else
+        pack_panels(panels, &m->b, k, col, depth, cols);
+}
+
 static void pack_task(const void *argument, int64_t task, int thread) {
     (void)thread;
     const MatmulJob *job = argument;
     const int64_t slices = ceil_div(job->K, job->kc);
     const int64_t k = task % slices * job->kc, col = job->first_col + task / slices * PACK_COLS;
-    pack_panels(shared_panels(job, k, col), &job->matmul->b, k, col, min_i64(job->kc, job->K - k),
-                min_i64(PACK_COLS, job->end_col - col));
+    pack_b(shared_panels(job, k, col), job->matmul, k, col, min_i64(job->kc, job->K - k),
+           min_i64(PACK_COLS, job->end_col - col));
 }
 
 // Asks for the part of an operand with these indices along the summed axis and along the other one.
@@ -109,13 +117,14 @@ static void matmul_task(const void *argument, int64_t task, int thread) {
     for (int64_t k = 0; k < job->K; k += job->kc) {
         const int64_t depth = min_i64(job->kc, job->K - k), next_depth = min_i64(job->kc, job->K - k - depth);
         const GemmB b = {job->shared_b ? shared_panels(job, k, col) : b_scratch, NR, panel_floats(depth)};
-        if (!job->shared_b) pack_panels(b_scratch, &m->b, k, col, depth, cols);
+        if (!job->shared_b) pack_b(b_scratch, m, k, col, depth, cols);
         GemmA slice = {0};
         if (!a_by_strips) slice = read_a(&m->a, a_scratch, row, rows, k, depth);
 
         Prefetcher next_slice = {0};
         if (!a_by_strips) prefetch_operand(&next_slice, &m->a, k + depth, next_depth, row, rows);
-        if (!job->shared_b) prefetch_operand(&next_slice, &m->b, k + depth, next_depth, col, cols);
+        if (!job->shared_b && !m->packed.words)
+            prefetch_operand(&next_slice, &m->b, k + depth, next_depth, col, cols);
         prefetcher_pace(&next_slice, panels * ceil_div(rows, MR));
 
         for (int64_t r = 0, height; r < rows; r += height) {
@@ -189,7 +198,9 @@ void cpu_matmul(Backend *backend, const Matmul *matmul) {
     MatmulJob job = {
         .cpu = as_cpu(backend), .matmul = matmul, .M = matmul->out.rows, .K = operand_depth(&matmul->a)};
     const bool panel_fits = 2 * panel_floats(job.K) <= job.cpu->shared_floats;
-    if (matmul->a.axis == SUM_OVER_COLS && panel_fits && job.M == 1 && !matmul->accumulator)
+    if (matmul->packed.words && (job.M == 1 || matmul->packed.integer_inputs))
+        cpu_packed_matmul(job.cpu, matmul);
+    else if (matmul->a.axis == SUM_OVER_COLS && panel_fits && job.M == 1 && !matmul->accumulator)
         cpu_matvec(job.cpu, matmul);
     else if (matmul->a.axis == SUM_OVER_COLS && panel_fits)
         run_tall(&job, matmul->out.cols);

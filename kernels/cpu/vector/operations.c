@@ -4,6 +4,7 @@ void PER_ISA(cpu_operations)(Backend *backend) {
     backend->quantize = cpu_quantize;
     backend->quantize_operand = cpu_quantize_operand;
     backend->narrow_adamw = cpu_narrow_adamw;
+    backend->round_weights = cpu_round_weights;
     backend->matmul = cpu_matmul;
     backend->column_sums = cpu_column_sums;
     backend->embed_forward = cpu_embed_forward;

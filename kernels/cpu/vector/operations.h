@@ -8,6 +8,8 @@
 #define cpu_quantize_operand PER_ISA(cpu_quantize_operand)
 #define cpu_narrow_adamw PER_ISA(cpu_narrow_adamw)
 #define cpu_matmul PER_ISA(cpu_matmul)
+#define cpu_round_weights PER_ISA(cpu_round_weights)
+#define cpu_packed_matmul PER_ISA(cpu_packed_matmul)
 #define cpu_matvec PER_ISA(cpu_matvec)
 #define cpu_attention_cached PER_ISA(cpu_attention_cached)
 #define cpu_column_sums PER_ISA(cpu_column_sums)
@@ -32,7 +34,9 @@ void cpu_quantize(Backend *, const Tensor *out, const Tensor *in);
 void cpu_quantize_operand(Backend *, const Quantization *);
 void cpu_narrow_adamw(Backend *, const NarrowAdamW *);
 void cpu_matmul(Backend *, const Matmul *);
-// The case of one row, without the norm.
+void cpu_round_weights(Backend *, const WeightRounding *);
+// Two cases of a matmul, without its norm.
+void cpu_packed_matmul(const Cpu *, const Matmul *);
 void cpu_matvec(const Cpu *, const Matmul *);
 void cpu_column_sums(Backend *, float *sums, Cast product, const Tensor *in);
 void cpu_embed_forward(Backend *, float *out, const float *token_table, const float *position_table,

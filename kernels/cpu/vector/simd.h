@@ -166,6 +166,35 @@ INLINE vfloat vfrom_fp16(vcode16 c) { return vcvt_f32_f16(vreinterpret_f16_u16(c
 INLINE vcode16 vto_fp16(vfloat v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
 #endif
 
+// table[the low 4 bits of each index], where the processor can do that at once.
+#if defined(ISA_avx512)
+#define HARDWARE_LOOKUP
+INLINE vfloat vlookup16(const float *table, vuint index) {
+    return _mm512_permutexvar_ps((__m512i)index, vload(table));
+}
+#elif defined(ISA_avx2)
+#define HARDWARE_LOOKUP
+INLINE vfloat vlookup16(const float *table, vuint index) {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(vload(table), (__m256i)index),
+                            _mm256_permutevar8x32_ps(vload(table + LANES), (__m256i)index),
+                            (__m256)(index << 28));
+}
+#endif
+
+// Each lane holds two signed 16-bit numbers, and gets the sum of their two products.
+INLINE vint vdot_pairs(vint a, vint b) {
+#if defined(ISA_avx512)
+    return (vint)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(ISA_avx2)
+    return (vint)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(ISA_neon)
+    const int16x8_t left = vreinterpretq_s16_s32(a), right = vreinterpretq_s16_s32(b);
+    return vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
+#else
+    return ((vint)((vuint)a << 16) >> 16) * ((vint)((vuint)b << 16) >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
 // Four lanes, whatever LANES is: the unit of reductions and of transposes.
 typedef float vquad __attribute__((vector_size(16)));
 #ifdef __clang__

@@ -47,6 +47,11 @@ inline void __syncthreads() { simulator::block_barrier(); }
 inline void __syncwarp() { const twins::Lanes<char> lanes(twins::SYNC, 0); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
+inline int __dp4a(int a, int b, int sum) {
+    for (int shift = 0; shift < 32; shift += 8) sum += (int8_t)(a >> shift) * (int8_t)(b >> shift);
+    return sum;
+}
+
 template <typename T> T __shfl_xor_sync(unsigned /*all lanes*/, T value, int distance) {
     return twins::Lanes<T>(twins::SHUFFLE, value)[twins::lane() ^ distance];
 }

@@ -1,0 +1,53 @@
+// Packed weights to fp32, and fp32 weights to their levels.
+#include "kernels/cpu/vector/packed.h"
+
+#include "kernels/cpu/vector/gemm.h"
+#include "kernels/cpu/vector/operations.h"
+
+// LANES outputs from `col`, for the inputs from `k` to `end`.
+INLINE void unpack_lanes(const CodeKind kind, float *to, const PackedMatrix *m, int64_t k, int64_t end,
+                         int64_t col) {
+    for (int64_t group = k / m->group; k < end; group++) {
+        const int64_t at = packed_level_index(m, group, col);
+        const vfloat scales = vload_scales(m, at),
+                     zeros = __builtin_convertvector(vload_zeros(m, at), vfloat);
+        const uint32_t *words = m->words + packed_word_index(m, group, col);
+        for (int64_t within = k - group * m->group; within < m->group && k < end; within++, k++, to += NR) {
+            const int place = (int)(within % codes_per_word(kind));
+            const vfloat value =
+                vcode_at(kind, vload_words(words + within / codes_per_word(kind) * PANEL), place);
+            vstore(to, scales * (value * place_unit(kind, place) - zeros) * m->input_scales[k]);
+        }
+    }
+}
+
+void unpack_panels(float *panels, const PackedMatrix *m, int64_t k, int64_t col, int64_t depth,
+                   int64_t cols) {
+    for (int64_t c = 0; c < round_up(cols, NR); c += LANES)
+        WITH_CODES(m->kind, unpack_lanes, panels + c / NR * panel_floats(depth) + c % NR, m, k, k + depth,
+                   col + c)
+}
+
+typedef struct {
+    const WeightRounding *op;
+    RowSplit outputs;
+} RoundingJob;
+
+static void rounding_task(const void *argument, int64_t task, int thread) {
+    (void)thread;
+    const RoundingJob *job = argument;
+    const WeightRounding *op = job->op;
+    const int64_t group = op->packing.group ? op->packing.group : op->inputs;
+    for (int64_t k = 0; k < op->inputs; k += group) {
+        for (int64_t n = split_begin(job->outputs, task); n < split_end(job->outputs, task); n++) {
+            const int64_t at = k * op->input_step + n * op->output_step;
+            round_group(op->out + at, op->in + at, min_i64(group, op->inputs - k), op->input_step,
+                        &op->packing);
+        }
+    }
+}
+
+void cpu_round_weights(Backend *backend, const WeightRounding *op) {
+    const RoundingJob job = {op, split_rows(op->outputs, op->inputs)};
+    pool_run(as_cpu(backend)->pool, rounding_task, &job, job.outputs.tasks);
+}

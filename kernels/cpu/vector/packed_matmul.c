@@ -1,0 +1,181 @@
+// Products that read packed weights as they lie: one row of fp32 inputs, or any number of INT8 ones.
+//
+// A group's codes are summed as they are, and its zero point and scale come after: the sum of x (code - zero)
+// is that of x code, less zero times that of x.
+#include <assert.h>
+
+#include "kernels/cpu/vector/epilogue.h"
+#include "kernels/cpu/vector/operations.h"
+#include "kernels/cpu/vector/packed.h"
+
+enum {
+    VECTORS = PANEL / LANES,
+    CHAINS = 8 / VECTORS, // sums per output, or rows, that keep the multiply-add units busy
+    MOST_COLS = 2048,     // of a task
+    FEWEST_WEIGHTS = 1 << 16,
+    PREFETCH_WORDS = 1024,
+};
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares its argument
+#define EACH_OF(i, count) UNROLLED for (int i = 0; i < (count); i++)
+
+typedef struct {
+    const Cpu *cpu;
+    const Matmul *matmul;
+    int64_t cols_per_task, strips;
+    int64_t padded; // the inputs, with each group in whole words
+} PackedJob;
+
+// One row's inputs, in the places of their codes, with their input scales.
+static void spread_row(float *to, const PackedJob *job, int64_t row) {
+    const PackedMatrix *m = &job->matmul->packed;
+    const int64_t room = job->padded / packed_groups(m);
+    if (job->padded > m->inputs) memset(to, 0, (size_t)job->padded * sizeof *to);
+    for (int64_t k = 0; k < m->inputs; k += m->group, to += room) {
+        const int64_t count = min_i64(m->group, m->inputs - k);
+        widen((Block){to, 1, count, 0}, &job->matmul->a.tensor, row, k);
+        for (int64_t i = 0; i < count; i++) to[i] *= m->input_scales[k + i];
+    }
+}
+
+INLINE void prefetch_words(const uint32_t *words) {
+    EACH_OF(line, PANEL * 4 / 64)
+    __builtin_prefetch((const void *)((uintptr_t)words + PREFETCH_WORDS * 4 + line * 64));
+}
+
+// `x` carries the units of its places, and `x_sums` has each group's sum without them.
+INLINE void panel_of_floats(const CodeKind kind, float *out, const PackedMatrix *m, int64_t col,
+                            const float *x, const float *x_sums) {
+    const uint32_t *words = m->words + packed_word_index(m, 0, col);
+    const int64_t groups = packed_groups(m), group_words = packed_group_words(m),
+                  levels = packed_level_index(m, 0, col);
+    EACH_OF(v, VECTORS) vstore(out + v * LANES, vsplat(0));
+    for (int64_t group = 0; group < groups; group++) {
+        vfloat sums[CHAINS][VECTORS] = {0};
+        for (int64_t w = 0; w < group_words; w++, words += PANEL, x += codes_per_word(kind)) {
+            prefetch_words(words);
+            EACH_OF(place, codes_per_word(kind))
+            EACH_OF(v, VECTORS) sums[place % CHAINS][v] =
+                vfma(vsplat(x[place]), vcode_at(kind, vload_words(words + v * LANES), place),
+                     sums[place % CHAINS][v]);
+        }
+        EACH_OF(v, VECTORS) {
+            const int64_t at = levels + group * PANEL + v * LANES;
+            vfloat sum = __builtin_convertvector(vload_zeros(m, at), vfloat) * -x_sums[group];
+            EACH_OF(chain, CHAINS) sum += sums[chain][v];
+            vstore(out + v * LANES, vfma(sum, vload_scales(m, at), vload(out + v * LANES)));
+        }
+    }
+}
+
+INLINE void multiply_floats(const CodeKind kind, const PackedJob *job, Block sums, int64_t col, float *x) {
+    const PackedMatrix *m = &job->matmul->packed;
+    float *x_sums = x + job->padded, *word = x;
+    spread_row(x, job, 0);
+    for (int64_t group = 0; group < packed_groups(m); group++) {
+        float parts[8] = {0};
+        for (int64_t w = packed_group_words(m); w > 0; w--, word += codes_per_word(kind))
+            EACH_OF(place, codes_per_word(kind))
+            parts[place] += word[place],
+                word[place] *= place_unit(kind, place);
+        x_sums[group] = 0;
+        EACH_OF(place, codes_per_word(kind)) x_sums[group] += parts[place];
+    }
+    for (int64_t c = 0; c < sums.cols; c += PANEL)
+        panel_of_floats(kind, sums.data + c, m, col + c, x, x_sums);
+}
+
+// A row of INT8 inputs. For each word of codes it has two pairs of 16 bits: its even inputs, and its odd
+// ones.
+typedef struct {
+    int32_t *pairs, *sums;
+    float scale;
+} IntegerRow;
+
+static IntegerRow round_row(int32_t *memory, const PackedJob *job, int64_t row, float *x) {
+    const PackedMatrix *m = &job->matmul->packed;
+    spread_row(x, job, row);
+    uint32_t amax = 0;
+    for (int64_t i = 0; i < job->padded; i++)
+        amax = magnitude_bits(x[i]) > amax ? magnitude_bits(x[i]) : amax;
+    const IntegerRow r = {memory, memory + job->padded / 2, token_scale(amax)};
+    for (int64_t group = 0, word = 0; group < packed_groups(m); group++) {
+        int32_t sum = 0;
+        for (const int64_t end = word + packed_group_words(m); word < end; word++) {
+            int32_t q[4];
+            EACH_OF(i, 4) sum += q[i] = token_code(x[4 * word + i], r.scale);
+            EACH_OF(i, 2) memory[2 * word + i] = (int32_t)((uint16_t)q[i] | (uint32_t)q[i + 2] << 16);
+        }
+        r.sums[group] = sum;
+    }
+    return r;
+}
+
+INLINE void panel_of_integers(const int rows, Block out, const PackedMatrix *m, int64_t col,
+                              const IntegerRow *x) {
+    const uint32_t *words = m->words + packed_word_index(m, 0, col);
+    const int64_t groups = packed_groups(m), group_words = packed_group_words(m),
+                  levels = packed_level_index(m, 0, col);
+    EACH_OF(r, rows) EACH_OF(v, VECTORS) vstore(block_row(out, r) + v * LANES, vsplat(0));
+    for (int64_t group = 0, w = 0; group < groups; group++) {
+        vint sums[CHAINS][VECTORS] = {0};
+        for (const int64_t end = w + group_words; w < end; w++, words += PANEL) {
+            prefetch_words(words);
+            EACH_OF(half, 2) EACH_OF(v, VECTORS) {
+                const vint codes = (vint)(vload_words(words + v * LANES) >> 8 * half & 0x00FF00FF);
+                EACH_OF(r, rows) sums[r][v] += vdot_pairs(codes, vsplat_int(x[r].pairs[2 * w + half]));
+            }
+        }
+        EACH_OF(r, rows) EACH_OF(v, VECTORS) {
+            const int64_t at = levels + group * PANEL + v * LANES;
+            const vfloat sum =
+                __builtin_convertvector(sums[r][v] - vload_zeros(m, at) * x[r].sums[group], vfloat);
+            float *to = block_row(out, r) + v * LANES;
+            vstore(to, vfma(sum, vload_scales(m, at) * x[r].scale, vload(to)));
+        }
+    }
+}
+
+static void multiply_integers(const PackedJob *job, Block sums, int64_t row, int64_t col, float *scratch) {
+    const PackedMatrix *m = &job->matmul->packed;
+    IntegerRow x[CHAINS] = {0};
+    for (int64_t r = 0; r < sums.rows; r++)
+        x[r] = round_row((int32_t *)(scratch + job->padded) + r * (job->padded / 2 + packed_groups(m)), job,
+                         row + r, scratch);
+    for (int64_t c = 0; c < sums.cols; c += PANEL) {
+        if (sums.rows == CHAINS)
+            panel_of_integers(CHAINS, (Block){sums.data + c, CHAINS, PANEL, sums.stride}, m, col + c, x);
+        for (int64_t r = 0; sums.rows < CHAINS && r < sums.rows; r++)
+            panel_of_integers(1, (Block){block_row(sums, r) + c, 1, PANEL, sums.stride}, m, col + c, x + r);
+    }
+}
+
+static void packed_task(const void *argument, int64_t task, int thread) {
+    const PackedJob *job = argument;
+    const Matmul *m = job->matmul;
+    const int64_t stride = job->cols_per_task, row = task % job->strips * CHAINS,
+                  col = task / job->strips * stride;
+    const Block sums = {thread_scratch(job->cpu, thread), min_i64(CHAINS, m->out.rows - row),
+                        min_i64(stride, m->out.cols - col), stride};
+    const Block for_epilogue = {sums.data + CHAINS * stride, MR + 1, sums.cols, stride};
+    float *for_inputs = block_row(for_epilogue, MR + 1);
+    assert(for_inputs + job->padded + CHAINS * (job->padded / 2 + packed_groups(&m->packed)) <=
+           thread_scratch(job->cpu, thread + 1));
+    if (m->packed.integer_inputs)
+        multiply_integers(job, sums, row, col, for_inputs);
+    else
+        WITH_CODES(m->packed.kind, multiply_floats, job, sums, col, for_inputs)
+    EpilogueTask epilogue = epilogue_begin(m, col, for_epilogue);
+    epilogue_apply(&epilogue, row, sums);
+    epilogue_finish(&epilogue);
+}
+
+void cpu_packed_matmul(const Cpu *cpu, const Matmul *m) {
+    const PackedMatrix *b = &m->packed;
+    const int64_t strips = ceil_div(m->out.rows, CHAINS), blocks = ceil_div(b->outputs, MOST_COLS);
+    const int64_t across = strips > 1 ? blocks : round_up(blocks, cpu->base.threads);
+    const int64_t cols =
+        min_i64(MOST_COLS, max_i64(ceil_div(b->outputs, across), FEWEST_WEIGHTS / b->inputs));
+    const PackedJob job = {cpu, m, round_up(cols, PANEL), strips,
+                           packed_groups(b) * packed_group_words(b) * codes_per_word(b->kind)};
+    pool_run(cpu->pool, packed_task, &job, strips * ceil_div(b->outputs, job.cols_per_task));
+}

@@ -1,0 +1,118 @@
+#include "src/quantize/calibration.h"
+
+#include <stdlib.h>
+
+enum { PASS_ROWS = 1024, RANDOM_TOKENS = 1024 }; // random ones only have to show which inputs are huge
+
+static int64_t bytes_of(Matrix m) { return m.rows * m.cols * (int64_t)sizeof(float); }
+
+// The part of the stream that one pass takes from that token on.
+static Matrix stream_from(const Calibration *c, int64_t first) {
+    return matrix_rows(c->residual, first, min_i64(c->predictor.model.max_rows, c->residual.rows - first));
+}
+
+static bool embed_all(Calibration *c, const Dataset *data, Error *error) {
+    const Model *m = &c->predictor.model;
+    const int64_t context = m->config.context, windows = c->residual.rows / context;
+    int32_t *tokens = allocate(2 * (size_t)m->max_rows, sizeof *tokens);
+    bool done = true;
+    for (int64_t first = 0; done && first < c->residual.rows; first += m->max_rows) {
+        const Matrix part = stream_from(c, first);
+        if (data->train_count)
+            dataset_spread_batch((Batch){tokens, tokens + m->max_rows, part.rows / context}, data,
+                                 first / context, windows);
+        for (int64_t i = 0; !data->train_count && i < part.rows; i++)
+            tokens[i] = (int32_t)(random_bits(0, (uint64_t)(first + i)) % (uint64_t)m->config.vocab);
+        const Pass pass = predictor_pass(&c->predictor, tokens, part.rows, 0);
+        model_embed(&pass);
+        done =
+            pass.backend->download(pass.backend, part.data, m->layers[0].ln_1.input, bytes_of(part), error);
+    }
+    free(tokens);
+    return done;
+}
+
+bool calibration_open(Calibration *c, const Experiment *e, const Settings *s, Backend *cpu, Error *error) {
+    const int64_t context = e->config.context;
+    const int64_t windows = e->data.train_count ? min_i64(ceil_div(s->calibration_tokens, context),
+                                                          dataset_whole_windows(&e->data))
+                                                : ceil_div(RANDOM_TOKENS, context);
+    *c = (Calibration){.cpu = cpu, .residual = matrix_new(windows * context, e->config.width)};
+    const PredictorShape shape = {min_i64(windows, ceil_div(PASS_ROWS, context)) * context, 1, 0};
+    return predictor_open(&c->predictor, e, s, recipe_called("fp32"), shape, error) &&
+           embed_all(c, &e->data, error);
+}
+
+void calibration_close(Calibration *c) {
+    predictor_close(&c->predictor);
+    free(c->residual.data);
+}
+
+void statistics_free(InputStatistics *seen) {
+    free(seen->hessian.data);
+    free(seen->amax);
+    *seen = (InputStatistics){0};
+}
+
+static bool add_inputs(InputStatistics *seen, const Calibration *c, const Linear *linear, int64_t rows,
+                       Error *error) {
+    Backend *backend = c->predictor.backend;
+    const Matrix x = matrix_new(rows, linear->input.source.cols);
+    if (!seen->amax)
+        *seen = (InputStatistics){matrix_new(x.cols, x.cols), allocate((size_t)x.cols, sizeof(float))};
+    const bool read = backend->download(backend, x.data, linear->input.source.data, bytes_of(x), error);
+    algebra_add_product(c->cpu, seen->hessian, x, x);
+    for (int64_t r = 0; r < rows; r++) {
+        const float *row = matrix_row(x, r);
+        for (int64_t k = 0; k < x.cols; k++)
+            seen->amax[k] = fabsf(row[k]) > seen->amax[k] ? fabsf(row[k]) : seen->amax[k];
+    }
+    free(x.data);
+    for (int64_t k = 0; read && k < x.cols; k++)
+        if (!isfinite(matrix_row(seen->hessian, k)[k]))
+            return BAD_INPUT(error,
+                             "the model's activations overflow even in fp32, so it cannot be quantized");
+    return read;
+}
+
+static const Linear *linear_of(const Calibration *c, int64_t layer, int linear) {
+    const Layer *l = &c->predictor.model.layers[layer];
+    return (const Linear *[LINEARS]){&l->qkv, &l->attn_proj, &l->fc, &l->mlp_proj}[linear];
+}
+
+static Pass begin_layer(const Calibration *c, int64_t layer, Matrix part) {
+    const Pass pass = {.backend = c->predictor.backend, .model = &c->predictor.model, .rows = part.rows};
+    pass.backend->upload(pass.backend, pass.model->layers[layer].ln_1.input, part.data, bytes_of(part));
+    model_begin_layer(&pass, layer);
+    return pass;
+}
+
+bool calibration_observe(InputStatistics seen[LINEARS], Calibration *c, int64_t layer, Error *error) {
+    for (int64_t first = 0; first < c->residual.rows; first += c->predictor.model.max_rows) {
+        const Pass pass = begin_layer(c, layer, stream_from(c, first));
+        for (int i = 0; i < LINEARS; i++)
+            if (!add_inputs(&seen[i], c, linear_of(c, layer, i), pass.rows, error)) return false;
+    }
+    return true;
+}
+
+void calibration_replace_weights(Calibration *c, int64_t layer, int linear, Matrix weights) {
+    Backend *backend = c->predictor.backend;
+    backend->upload(backend, linear_of(c, layer, linear)->weight.source.data, weights.data,
+                    bytes_of(weights));
+}
+
+bool calibration_advance(InputStatistics *at_head, Calibration *c, int64_t layer, Error *error) {
+    const Model *m = &c->predictor.model;
+    const bool last = layer == m->config.layers - 1;
+    for (int64_t first = 0; first < c->residual.rows; first += m->max_rows) {
+        const Matrix part = stream_from(c, first);
+        const Pass pass = begin_layer(c, layer, part);
+        model_end_layer(&pass, layer);
+        if (last ? !add_inputs(at_head, c, &m->head, pass.rows, error)
+                 : !pass.backend->download(pass.backend, part.data, m->layers[layer + 1].ln_1.input,
+                                           bytes_of(part), error))
+            return false;
+    }
+    return true;
+}
