@@ -61,8 +61,8 @@ run compare:
 	$(PYTHON) scripts/plot.py $$out --out $$out/plot.png && \
 	printf '\nWhat the bf16 run writes:\n\n' && ./train_gpt sample --model $$out/bf16_shrink1_seed0 --temperature 0.8 && echo
 
-bench: ## time training and sampling beside PyTorch's, and two ranks (BENCH_FLAGS=--help)
-	@scripts/setup.sh build $(if $(filter file,$(origin TORCH_PYTHON)),torch)
+bench: ## time training and sampling beside PyTorch and llama.cpp, and two ranks (BENCH_FLAGS=--help)
+	@scripts/setup.sh build llama $(if $(filter file,$(origin TORCH_PYTHON)),torch)
 	@$(MAKE) all
 	@$(CHOOSE_TEXT); $(TORCH_PYTHON) scripts/bench.py --data "$$text" $(BENCH_FLAGS) && \
 	    { ! command -v mpirun >/dev/null || $(TORCH_PYTHON) scripts/bench_ranks.py --data "$$text"; }

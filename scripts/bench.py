@@ -39,6 +39,14 @@ PYTORCH = "PyTorch"
 PYTORCH_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 
 
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def peak_mb(maxrss: int) -> float:
+    return maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
 @dataclass
 class Contender:
     name: str
@@ -54,9 +62,7 @@ class Contender:
 
     def advance(self, steps: int, spoiled: int = 1) -> list[float]:
         """Lets it run until it has logged that many whole steps, and returns their times."""
-        first = (
-            len(self.step_times()) + spoiled
-        )  # the steps that it was stopped in have the pause in their time
+        first = len(self.step_times()) + spoiled  # those have the pause in their time
         self.process.send_signal(signal.SIGCONT)
         while len(times := self.step_times()) < first + steps:
             if self.process.poll() is not None:
@@ -78,8 +84,7 @@ def running(name: str, command: list[str], folder: Path, environment: dict[str, 
     finally:
         if process.poll() is None:
             os.kill(process.pid, signal.SIGKILL)
-            peak = os.wait4(process.pid, 0)[2].ru_maxrss
-            contender.peak_mb = peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+            contender.peak_mb = peak_mb(os.wait4(process.pid, 0)[2].ru_maxrss)
 
 
 def race(args: argparse.Namespace, model: str) -> list[Contender]:
@@ -118,9 +123,9 @@ def race(args: argparse.Namespace, model: str) -> list[Contender]:
     return contenders
 
 
-def ratio(numerator: Contender, denominator: Contender) -> str:
-    """The median over the rounds, with the quartiles."""
-    ratios = [a / b for a, b in zip(numerator.turns, denominator.turns)]
+def spread_of(numerators: list[float], denominators: list[float]) -> str:
+    """The median ratio over the rounds, with the quartiles."""
+    ratios = [a / b for a, b in zip(numerators, denominators)]
     low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
     return f"{middle:.2f} ({low:.2f}-{high:.2f})"
 
@@ -133,7 +138,8 @@ def print_table(model: str, contenders: list[Contender]) -> None:
     print(f"{'':24} {'ms/step':>8} {'speed / PyTorch':>18} {'time / our ' + base.name:>18} {'peak MB':>8}")
     for c in contenders:
         step = statistics.median(c.turns)
-        print(f"{c.name:24} {step:8.2f} {ratio(best_peer, c):>18} {ratio(c, base):>18} {c.peak_mb:8.0f}")
+        speed, cost = spread_of(best_peer.turns, c.turns), spread_of(c.turns, base.turns)
+        print(f"{c.name:24} {step:8.2f} {speed:>18} {cost:>18} {c.peak_mb:8.0f}")
     print(flush=True)
 
 
@@ -145,8 +151,7 @@ def main() -> None:
     parser.add_argument("--recipes", nargs="+")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="on cuda PyTorch uses bf16")
     parser.add_argument("--rounds", type=int)
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    parser.add_argument("--threads", type=int, default=cores)
+    parser.add_argument("--threads", type=int, default=core_count())
     parser.add_argument("--all-pytorch", action="store_true", help="add PyTorch's other settings")
     parser.add_argument(
         "--flags", type=str.split, default=[], help="more of train_gpt's, as --flags=--recompute"

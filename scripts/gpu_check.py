@@ -30,6 +30,8 @@ OPERATIONS = (
     "wire",
     "operands",
     "narrow_adamw",
+    "cached_attention",
+    "packed",
 )
 TAIL_LINES = 60
 

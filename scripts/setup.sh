@@ -1,9 +1,10 @@
 #!/bin/sh
 # Installs what is missing for the named purposes, saying so first. Where it cannot, it prints the command.
 #
-#   scripts/setup.sh [--check] [build] [plot] [test] [lint] [neon] [simulator] [models] [torch]
+#   scripts/setup.sh [--check] [build] [plot] [test] [lint] [neon] [simulator] [models] [torch] [llama]
 #
-# With --check it installs nothing. Python packages go into .venv, and PyTorch into .venv-torch.
+# With --check it installs nothing. Python packages go into .venv, PyTorch into .venv-torch,
+# and llama.cpp, where there is micromamba, into .venv-llama.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -52,6 +53,7 @@ find_missing() {
             missing libboost-context-dev boost boost-devel
         ;;
     models) need_python ;;
+    llama) ;;
     torch) has micromamba || need_python ;;
     *) say "setup.sh: unknown purpose '$1'" && exit 2 ;;
     esac
@@ -97,14 +99,20 @@ pip_install() {
 }
 
 install_pytorch() {
-    ! .venv-torch/bin/python -c 'import gfloat, ml_dtypes, pytest, safetensors, torch, transformers' 2>/dev/null || return 0
+    ! .venv-torch/bin/python -c 'import gfloat, gguf, ml_dtypes, pytest, safetensors, torch, transformers' 2>/dev/null || return 0
     if has micromamba; then
         say "Installing into .venv-torch from conda-forge: pytorch-cpu"
         [ -x .venv-torch/bin/python ] || micromamba create --quiet -y -p "$PWD/.venv-torch" -c conda-forge python=3.12 pytorch-cpu numpy safetensors pytest pip >&2
-        pip_install .venv-torch gfloat ml_dtypes transformers
+        pip_install .venv-torch gfloat gguf ml_dtypes transformers
     else
-        pip_install .venv-torch torch numpy safetensors pytest gfloat ml_dtypes transformers
+        pip_install .venv-torch torch numpy safetensors pytest gfloat gguf ml_dtypes transformers
     fi
+}
+
+install_llama() {
+    { has micromamba && [ ! -x .venv-llama/bin/llama-bench ]; } || return 0
+    say "Installing into .venv-llama from conda-forge: llama.cpp"
+    micromamba create --quiet -y -p "$PWD/.venv-llama" -c conda-forge 'llama.cpp=*=cpu*' >&2
 }
 
 # Arm's cmocka is unpacked under build/ from package lists of its own, which leaves the system as it is.
@@ -132,5 +140,6 @@ for purpose; do
     lint) pip_install .venv ruff==0.17.8 mypy==2.5.0 ;;
     neon) unpack_arm_cmocka ;;
     torch) install_pytorch ;;
+    llama) install_llama ;;
     esac
 done

@@ -51,6 +51,7 @@ void calibration_close(Calibration *c) {
 void statistics_free(InputStatistics *seen) {
     free(seen->hessian.data);
     free(seen->amax);
+    free(seen->sums);
     *seen = (InputStatistics){0};
 }
 
@@ -59,11 +60,14 @@ static bool add_inputs(InputStatistics *seen, const Calibration *c, const Linear
     Backend *backend = c->predictor.backend;
     const Matrix x = matrix_new(rows, linear->input.source.cols);
     if (!seen->amax)
-        *seen = (InputStatistics){matrix_new(x.cols, x.cols), allocate((size_t)x.cols, sizeof(float))};
+        *seen = (InputStatistics){matrix_new(x.cols, x.cols), allocate((size_t)x.cols, sizeof(float)),
+                                  allocate((size_t)x.cols, sizeof(double)), 0};
+    seen->tokens += rows;
     const bool read = backend->download(backend, x.data, linear->input.source.data, bytes_of(x), error);
     algebra_add_product(c->cpu, seen->hessian, x, x);
     for (int64_t r = 0; r < rows; r++) {
         const float *row = matrix_row(x, r);
+        for (int64_t k = 0; k < x.cols; k++) seen->sums[k] += row[k];
         for (int64_t k = 0; k < x.cols; k++)
             seen->amax[k] = fabsf(row[k]) > seen->amax[k] ? fabsf(row[k]) : seen->amax[k];
     }
@@ -96,10 +100,11 @@ bool calibration_observe(InputStatistics seen[LINEARS], Calibration *c, int64_t 
     return true;
 }
 
-void calibration_replace_weights(Calibration *c, int64_t layer, int linear, Matrix weights) {
+void calibration_replace(Calibration *c, int64_t layer, int linear, Matrix weights, Matrix bias) {
     Backend *backend = c->predictor.backend;
-    backend->upload(backend, linear_of(c, layer, linear)->weight.source.data, weights.data,
-                    bytes_of(weights));
+    const Linear *l = linear_of(c, layer, linear);
+    backend->upload(backend, l->weight.source.data, weights.data, bytes_of(weights));
+    if (bias.data) backend->upload(backend, l->bias.data, bias.data, bytes_of(bias));
 }
 
 bool calibration_advance(InputStatistics *at_head, Calibration *c, int64_t layer, Error *error) {

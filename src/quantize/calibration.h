@@ -21,6 +21,7 @@ void statistics_free(InputStatistics *);
 
 // Of the inputs of the layer's linear layers. The caller frees them, even if this fails.
 bool calibration_observe(InputStatistics seen[LINEARS], Calibration *, int64_t layer, Error *);
-void calibration_replace_weights(Calibration *, int64_t layer, int linear, Matrix weights);
+// A bias with no data stays as it is.
+void calibration_replace(Calibration *, int64_t layer, int linear, Matrix weights, Matrix bias);
 // Moves the stream past the layer. After the last one, `at_head` gets the statistics of the head's input.
 bool calibration_advance(InputStatistics *at_head, Calibration *, int64_t layer, Error *);

@@ -35,15 +35,16 @@ typedef struct {
     Backend *cpu;
     Calibration calibration;
     PackedMatrix *packed; // by row of the parameter table; its words start its memory
+    Matrix *changed;      // likewise, the fp32 parameters that are not the source's any more
     Progress progress;
 } Job;
 
-// As [inputs, outputs]. The file has been checked.
+// A packed one as [inputs, outputs]. The file has been checked.
 static Matrix read_weights(const Job *job, const Parameter *p) {
     StoredTensor stored;
     Error never;
     safetensors_find(&stored, &job->experiment->init, p->name, &never);
-    const bool as_stored = parameter_in_block(p);
+    const bool as_stored = parameter_in_block(p) || !p->packing.kind;
     const Matrix w = as_stored ? matrix_new(p->rows, p->cols) : matrix_new(p->cols, p->rows);
     float *row = allocate((size_t)p->cols, sizeof *row);
     for (int64_t r = 0; r < p->rows; r++) {
@@ -53,6 +54,12 @@ static Matrix read_weights(const Job *job, const Parameter *p) {
     free(row);
     safetensors_release(&job->experiment->init);
     return w;
+}
+
+// The fp32 parameter after a packed one: a matrix's bias, or the positions after the token embeddings.
+static Matrix change_next(Job *job, Parameter p) {
+    parameter_next(&p, &job->config);
+    return job->changed[p.number] = read_weights(job, &p);
 }
 
 static Rounding begin_rounding(Job *job, const Parameter *p, InputStatistics seen) {
@@ -86,8 +93,25 @@ static void round_linear(Job *job, const Parameter *p, InputStatistics seen, int
     }
     for (int64_t k = 0; k < r.weights.rows; k++)
         for (int64_t n = 0; n < r.weights.cols; n++) matrix_row(r.weights, k)[n] *= r.packed->input_scales[k];
-    calibration_replace_weights(&job->calibration, layer, linear, r.weights);
+    const Matrix bias = job->method == METHOD_RTN ? (Matrix){0} : change_next(job, *p);
+    if (bias.data) {
+        const Matrix original = read_weights(job, p);
+        rounding_correct_bias(bias.data, original, r.weights, &seen);
+        free(original.data);
+    }
+    calibration_replace(&job->calibration, layer, linear, r.weights, bias);
     free(r.weights.data);
+}
+
+// What all tokens have in common need not be rounded. In the head it moves every logit alike, which no
+// softmax sees, and the embeddings' can be added with the positions.
+static void center_tokens(Job *job, const Parameter *p, Matrix table) {
+    const Matrix means = matrix_new(1, table.rows);
+    rounding_center(means.data, table);
+    const Matrix positions = strcmp(p->prefix, "lm_head") == 0 ? (Matrix){0} : change_next(job, *p);
+    for (int64_t i = 0; i < positions.rows * positions.cols; i++)
+        positions.data[i] += means.data[i % means.cols];
+    free(means.data);
 }
 
 // A few of the head's inputs can be a hundred times the rest, so whatever the method, it gets AWQ's scales.
@@ -97,6 +121,7 @@ static void round_embeddings(Job *job, InputStatistics at_head) {
         if (!p.packing.kind || parameter_in_block(&p)) continue;
         const bool is_head = job->config.head == HEAD_TIED || strcmp(p.prefix, "lm_head") == 0;
         const Rounding r = begin_rounding(job, &p, at_head);
+        center_tokens(job, &p, r.weights);
         scale_inputs(&r, is_head ? input_scales_by_awq : NULL);
         rounding_choose_levels(&r, false);
         rounding_to_nearest(&r);
@@ -133,6 +158,9 @@ static bool write_file(const Job *job, const char *path, Error *error) {
     for (Parameter p = {0}; parameter_next(&p, &job->config);) {
         if (p.packing.kind)
             packed_write(&writer, &job->config, &p, &job->packed[p.number]);
+        else if (job->changed[p.number].data)
+            tensor_writer_add(&writer, job->changed[p.number].data,
+                              parameter_size(&p) * (int64_t)sizeof(float));
         else
             tensor_writer_copy(&writer, &job->experiment->init, p.name);
     }
@@ -149,6 +177,7 @@ bool quantize_model(int64_t *bytes, const char *folder, Scheme scheme, const Exp
                .config = quantized_config(&e->config, scheme, s),
                .method = scheme.method,
                .packed = allocate((size_t)rows, sizeof(PackedMatrix)),
+               .changed = allocate((size_t)rows, sizeof(Matrix)),
                .progress = progress_begin(label, e->config.layers, 0)};
     const bool on_cpu = e->backend->threads > 0;
     const Path path = path_join(folder, WEIGHTS_FILE);
@@ -159,7 +188,8 @@ bool quantize_model(int64_t *bytes, const char *folder, Scheme scheme, const Exp
     *bytes = file_size(path.text);
     calibration_close(&job.calibration);
     if (job.cpu) job.cpu->close(job.cpu);
-    for (int64_t i = 0; i < rows; i++) free(job.packed[i].words);
+    for (int64_t i = 0; i < rows; i++) free(job.packed[i].words), free(job.changed[i].data);
     free(job.packed);
+    free(job.changed);
     return done;
 }

@@ -82,3 +82,20 @@ void rounding_to_nearest(const Rounding *r) {
     for (int64_t k = 0; k < r->weights.rows; k++)
         rounding_store_row(r, k, matrix_row(r->weights, k), matrix_row(r->weights, k));
 }
+
+void rounding_correct_bias(float *bias, Matrix before, Matrix after, const InputStatistics *seen) {
+    for (int64_t k = 0; k < before.rows; k++) {
+        const float mean = (float)(seen->sums[k] / (double)seen->tokens);
+        for (int64_t n = 0; n < before.cols; n++)
+            bias[n] -= mean * (matrix_row(after, k)[n] - matrix_row(before, k)[n]);
+    }
+}
+
+void rounding_center(float *means, Matrix weights) {
+    for (int64_t k = 0; k < weights.rows; k++) {
+        double sum = 0;
+        for (int64_t n = 0; n < weights.cols; n++) sum += matrix_row(weights, k)[n];
+        means[k] = (float)(sum / (double)weights.cols);
+        for (int64_t n = 0; n < weights.cols; n++) matrix_row(weights, k)[n] -= means[k];
+    }
+}

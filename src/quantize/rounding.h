@@ -9,6 +9,8 @@
 typedef struct {
     Matrix hessian; // the sum of x x^T
     float *amax;    // of each input
+    double *sums;   // likewise
+    int64_t tokens;
 } InputStatistics;
 
 // A matrix on its way. `weights` and the Hessian are those of the scaled inputs.
@@ -31,6 +33,11 @@ void rounding_choose_levels(const Rounding *, bool clip);
 void rounding_store_row(const Rounding *, int64_t input, const float *wanted, float *stored);
 // This and GPTQ leave the codes' values in `weights`.
 void rounding_to_nearest(const Rounding *);
+
+// Takes from each output's bias the mean error that going from `before` to `after` gives it.
+void rounding_correct_bias(float *bias, Matrix before, Matrix after, const InputStatistics *);
+// Takes each input's mean weight out of the matrix, and into `means`.
+void rounding_center(float *means, Matrix weights);
 
 // gptq.c: in place of the nearest. Returns the damping that it needed, which is at least that asked for.
 double rounding_by_gptq(const Rounding *, double damping, bool by_activation);

@@ -24,3 +24,28 @@ def test_a_preset_follows_the_cpu_and_recomputing_changes_no_bit(train, recipe, 
     gpu, cpu = (train(flags, device, model=TINY) for device in ("cuda", "cpu"))
     assert gpu.column("loss") == pytest.approx(cpu.column("loss"), abs=tolerance)
     assert train(flags, "cuda", "--recompute", model=TINY).outcome == gpu.outcome
+
+
+@pytest.mark.parametrize("scheme", ["--weights int4 --group 20", "--activations int8"])
+def test_a_quantized_model_is_the_cpu_s(gpt2, short_text, tmp_path, scheme):
+    short_text.write_text(short_text.read_text()[:50])
+    flags = ["--data", short_text, "--context", 5]
+    answer(
+        "quantize",
+        "--model",
+        gpt2.folder,
+        "--out",
+        tmp_path / "q",
+        "--device",
+        "cuda",
+        *scheme.split(),
+        *flags,
+    )
+    gpu, cpu = (["--model", tmp_path / "q", "--device", device] for device in ("cuda", "cpu"))
+    loss = answer("eval", *cpu, *flags)["loss"]
+    assert answer("eval", *gpu, *flags)["loss"] == pytest.approx(loss, abs=1e-4)
+    assert loss == pytest.approx(
+        answer("eval", "--model", gpt2.folder, "--device", "cpu", *flags)["loss"], abs=0.3
+    )
+    flags = ["--tokens", 2, "--temperature", 0, "--kv-cache", "int8"]
+    assert answer("sample", *gpu, *flags)["ids"] == answer("sample", *cpu, *flags)["ids"]

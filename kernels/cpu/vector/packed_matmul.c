@@ -54,7 +54,8 @@ INLINE void panel_of_floats(const CodeKind kind, float *out, const PackedMatrix 
         for (int64_t w = 0; w < group_words; w++, words += PANEL, x += codes_per_word(kind)) {
             prefetch_words(words);
             EACH_OF(place, codes_per_word(kind))
-            EACH_OF(v, VECTORS) sums[place % CHAINS][v] =
+            EACH_OF(v, VECTORS)
+            sums[place % CHAINS][v] =
                 vfma(vsplat(x[place]), vcode_at(kind, vload_words(words + v * LANES), place),
                      sums[place % CHAINS][v]);
         }
@@ -75,8 +76,7 @@ INLINE void multiply_floats(const CodeKind kind, const PackedJob *job, Block sum
         float parts[8] = {0};
         for (int64_t w = packed_group_words(m); w > 0; w--, word += codes_per_word(kind))
             EACH_OF(place, codes_per_word(kind))
-            parts[place] += word[place],
-                word[place] *= place_unit(kind, place);
+        parts[place] += word[place], word[place] *= place_unit(kind, place);
         x_sums[group] = 0;
         EACH_OF(place, codes_per_word(kind)) x_sums[group] += parts[place];
     }
