@@ -1,4 +1,4 @@
-"""Times greedy sampling from GPT-2 in each of our formats, in transformers and in llama.cpp, on the same cores.
+"""Times greedy sampling from GPT-2 in our formats, in transformers and in llama.cpp, on the same cores.
 
 The contenders take turns, a fresh process each time, and each ratio is the median of the rounds' own ratios.
 """

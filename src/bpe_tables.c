@@ -86,9 +86,11 @@ static bool read_vocabulary(Bpe *bpe, Index *index, const char *name, Error *err
 static bool add_merge(Bpe *bpe, Index index, const char *line, uint32_t rank) {
     const char *space = line ? strchr(line, ' ') : NULL;
     if (!space) return false;
-    char *joined = memcpy(allocate(strlen(line), 1), line, (size_t)(space - line));
-    const int32_t left = id_of(index, joined), right = id_of(index, space + 1);
-    memcpy(joined + (space - line), space + 1, strlen(space));
+    char *joined = memcpy(allocate(strlen(line) + 1, 1), line, strlen(line) + 1),
+         *gap = joined + (space - line);
+    *gap = '\0';
+    const int32_t left = id_of(index, joined), right = id_of(index, gap + 1);
+    memmove(gap, gap + 1, strlen(gap + 1) + 1);
     const int32_t merged = id_of(index, joined);
     free(joined);
     if (left < 0 || right < 0 || merged < 0) return false;
@@ -108,11 +110,31 @@ static bool read_merges(Bpe *bpe, Index index, const char *name, Error *error) {
             return BAD_INPUT(error, "%s is damaged: merge %u is not of two tokens that make a third", name,
                              rank);
     }
-    // A merges.txt that was cut short would quietly give other tokens. A few that nothing makes are padding.
-    enum { BYTES = 256, PADDING = 256 };
-    return BYTES + PADDING + count + bpe->special_count >= bpe->size ||
-           BAD_INPUT(error, "%s is damaged: its %u merges cannot make all of its %d tokens", name, count,
-                     (int)bpe->size);
+    return true;
+}
+
+static bool is_two_tokens(Index index, const char *text) {
+    char left[256];
+    for (size_t length = 1; length < sizeof left && text[length - 1] && text[length]; length++) {
+        snprintf(left, length + 1, "%s", text);
+        if (id_of(index, left) >= 0 && id_of(index, text + length) >= 0) return true;
+    }
+    return false;
+}
+
+// A merges.txt that was cut short would quietly give other ids. The first merge that it lacks shows.
+static bool check_merges_whole(const Bpe *bpe, Index index, const char *name, Error *error) {
+    bool *reached = allocate(MAX_TOKENS, sizeof *reached), whole = true;
+    for (size_t i = 0; i < bpe->merge_slots; i++) reached[bpe->merges[i].merged] |= bpe->merges[i].rank > 0;
+    for (int i = 0; i < bpe->special_count; i++) reached[bpe->special[i]] = true;
+    for (size_t i = 0; whole && i < index.count; i++) {
+        const cJSON *token = index.entries[i];
+        whole = reached[token->valueint] || !is_two_tokens(index, token->string) ||
+                BAD_INPUT(error, "%s is damaged or cut short: no merge makes the token \"%.50s\"", name,
+                          token->string);
+    }
+    free(reached);
+    return whole;
 }
 
 static bool read_special(Bpe *bpe, Index index, const char *name, Error *error) {
@@ -129,14 +151,19 @@ static bool read_special(Bpe *bpe, Index index, const char *name, Error *error) 
     return true;
 }
 
-bool bpe_from_json(Bpe **made, cJSON *json, const char *name, Error *error) {
+static bool build(Bpe **made, cJSON *json, bool from_lines, const char *name, Error *error) {
     Bpe *bpe = *made = allocate(1, sizeof *bpe);
     bpe->json = json;
     Index index = {0};
     const bool read = read_vocabulary(bpe, &index, name, error) && read_special(bpe, index, name, error) &&
-                      read_merges(bpe, index, name, error);
+                      read_merges(bpe, index, name, error) &&
+                      (!from_lines || check_merges_whole(bpe, index, name, error));
     free(index.entries);
     return read;
+}
+
+bool bpe_from_json(Bpe **made, cJSON *json, const char *name, Error *error) {
+    return build(made, json, false, name, error);
 }
 
 void bpe_free(Bpe *bpe) {
@@ -201,6 +228,27 @@ static bool read_tokenizer_json(cJSON *json, const char *path, Error *error) {
     return !difference || BAD_INPUT(error, NOT_GPT2 "%s", path, difference);
 }
 
+// The files that may lie beside a vocab.json.
+static bool read_additions(cJSON *vocab, cJSON *special, const char *folder, Error *error) {
+    const Path added = path_join(folder, "added_tokens.json"),
+               config = path_join(folder, "tokenizer_config.json");
+    cJSON *file = NULL;
+    const cJSON *token;
+    if (path_exists(added.text) && !json_read_large_object(&file, added.text, FILE_LIMIT, error))
+        return false;
+    cJSON_ArrayForEach (token, file) {
+        cJSON_AddItemToArray(special, cJSON_CreateString(token->string));
+        if (!json_member(vocab, token->string))
+            cJSON_AddNumberToObject(vocab, token->string, (double)json_count(token));
+    }
+    cJSON_Delete(file);
+    if (!path_exists(config.text)) return true;
+    if (!json_read_large_object(&file, config.text, FILE_LIMIT, error)) return false;
+    const bool adds_space = cJSON_IsTrue(json_member(file, "add_prefix_space"));
+    cJSON_Delete(file);
+    return !adds_space || BAD_INPUT(error, NOT_GPT2 "it has add_prefix_space", config.text);
+}
+
 static bool read_vocab_and_merges(cJSON *json, const char *folder, Error *error) {
     cJSON *vocab;
     if (!json_read_large_object(&vocab, path_join(folder, "vocab.json").text, FILE_LIMIT, error))
@@ -216,7 +264,7 @@ static bool read_vocab_and_merges(cJSON *json, const char *folder, Error *error)
         if (*line && strncmp(line, "#version", 8) != 0)
             cJSON_AddItemToArray(merges, cJSON_CreateString(line));
     free(text.data);
-    return read;
+    return read && read_additions(vocab, special, folder, error);
 }
 
 bool bpe_in_folder(const char *folder) {
@@ -229,8 +277,8 @@ bool bpe_read_folder(Bpe **bpe, const char *folder, Error *error) {
     const bool has_whole = path_exists(whole.text);
     cJSON *json = cJSON_CreateObject();
     if (has_whole ? read_tokenizer_json(json, whole.text, error) : read_vocab_and_merges(json, folder, error))
-        return bpe_from_json(
-            bpe, json, has_whole ? whole.text : path_join(folder, "vocab.json or merges.txt").text, error);
+        return build(bpe, json, !has_whole,
+                     has_whole ? whole.text : path_join(folder, "vocab.json or merges.txt").text, error);
     cJSON_Delete(json);
     return false;
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "src/device.h"
+#include "src/hub_model.h"
 #include "src/ranks.h"
 #include "src/saved_model.h"
 #include "src/settings_table.h"
@@ -141,7 +142,9 @@ static bool settle_config(Experiment *e, Settings *s, Error *error) {
     if (s->vocab_size == 0)
         s->vocab_size = max_i64(e->vocabulary.size, max_i64(e->data.tokens.vocab, e->data.validation.vocab));
     if (s->vocab_size < e->vocabulary.size && e->config.layers)
-        return BAD_INPUT(error, "the tokenizer has %" PRId64 " tokens, and the model only %" PRId64,
+        return BAD_INPUT(error,
+                         "the tokenizer has %" PRId64 " tokens, and the model only %" PRId64
+                         "; train on shards with --tokenizer-from",
                          e->vocabulary.size, s->vocab_size);
     if (s->vocab_size < e->vocabulary.size)
         return BAD_INPUT(
@@ -160,6 +163,8 @@ bool experiment_check_unquantized(const Experiment *e, Error *error) {
 }
 
 static bool open_inputs(Experiment *e, Settings *s, const Past *past, Error *error) {
+    if (path_is_folder(s->out) && hub_model_is_at(s->out))
+        return BAD_INPUT(error, "%s holds a Hugging Face model; choose another --out", s->out);
     if (!open_model(e, s, past->checkpoint, s->init, error) || !experiment_check_unquantized(e, error) ||
         !open_data(e, s, past->data_sha256, error) || !settle_config(e, s, error))
         return false;

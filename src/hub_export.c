@@ -35,9 +35,11 @@ static bool write_config(const char *folder, const ModelConfig *c, const Vocabul
 }
 
 static bool write_weights(const char *folder, const Safetensors *weights, const ModelConfig *config,
-                          Error *error) {
+                          const Vocabulary *vocabulary, Error *error) {
     cJSON *header = cJSON_CreateObject();
     cJSON_AddStringToObject(cJSON_AddObjectToObject(header, METADATA_KEY), "format", "pt");
+    // Characters are not GPT-2's kind of tokenizer, so we read them back from here.
+    if (vocabulary->kind == TOKENIZER_CHAR) weights_add_description(header, config, vocabulary);
     int64_t bytes = 0;
     for (Parameter p = {0}; parameter_next(&p, config);) {
         char name[96];
@@ -114,7 +116,7 @@ static bool write_tokenizer(const char *folder, const ModelConfig *c, const Voca
 
 bool hub_write(const char *folder, const Safetensors *weights, const ModelConfig *config,
                const Vocabulary *vocabulary, Error *error) {
-    return write_weights(folder, weights, config, error) &&
+    return write_weights(folder, weights, config, vocabulary, error) &&
            (vocabulary->kind == TOKENIZER_NONE || write_tokenizer(folder, config, vocabulary, error)) &&
            write_config(folder, config, vocabulary, error);
 }

@@ -1,6 +1,6 @@
 #include "src/presets.h"
 
-#include "src/hub_model.h"
+#include "src/saved_model.h"
 
 // GPT-2's shapes. Its paper gives no learning rates, so these are GPT-3's for like sizes (arXiv 2005.14165).
 static const struct {
@@ -24,7 +24,7 @@ enum { STEPS_PER_WARM_UP_STEP = 20, LONGEST_WARM_UP = 700 };
 
 bool presets_apply(Settings *s, Error *error) {
     if (!*s->preset) {
-        if (*s->init && hub_model_is_at(s->init)) settings_fill(s, FINE_TUNING);
+        if (*s->init && saved_model_is_gpt2(s->init)) settings_fill(s, FINE_TUNING);
         return true;
     }
     if (*s->init)

@@ -10,7 +10,13 @@
 #include "src/parameters.h"
 
 // What a recipe has that a setting may belong to.
-enum { RECIPE_LOSS_SCALE = 1, RECIPE_LOSS_SCALER = 2, RECIPE_AMAX_HISTORY = 4, RECIPE_BLOCK_UNITS = 8 };
+enum {
+    RECIPE_LOSS_SCALE = 1,
+    RECIPE_LOSS_SCALER = 2,
+    RECIPE_AMAX_HISTORY = 4,
+    RECIPE_BLOCK_UNITS = 8,
+    RECIPE_TENSOR_SCALES = 16
+};
 
 // The three of a linear layer.
 typedef enum {

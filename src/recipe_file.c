@@ -169,10 +169,11 @@ static bool read_optimizer(OptimizerKind *kind, const Reader *r) {
 }
 
 static unsigned features_of(const RecipeRule *rule) {
-    if (rule->recipe) return rule->recipe->features & (RECIPE_AMAX_HISTORY | RECIPE_BLOCK_UNITS);
-    return rule->how.scaling == SCALING_DELAYED ? RECIPE_AMAX_HISTORY
+    if (rule->recipe) return rule->recipe->features & ~(unsigned)(RECIPE_LOSS_SCALE | RECIPE_LOSS_SCALER);
+    return rule->how.scaling == SCALING_DELAYED ? RECIPE_AMAX_HISTORY | RECIPE_TENSOR_SCALES
            : rule->how.scaling == SCALING_BLOCK ? RECIPE_BLOCK_UNITS
-                                                : 0;
+           : rule->how.scaling == SCALING_NONE  ? 0
+                                                : RECIPE_TENSOR_SCALES;
 }
 
 static bool read_rules(Recipe *recipe, const Reader *top) {
@@ -222,11 +223,12 @@ bool recipe_from_json(const Recipe **result, cJSON *json, const char *path, Erro
         !read_choice(&loss_scaling, &r, "loss_scaling", "none|static|dynamic"))
         return false;
 
-    static const unsigned SCALINGS[] = {0, RECIPE_LOSS_SCALE, RECIPE_LOSS_SCALE | RECIPE_LOSS_SCALER};
     const OptimizerKind plain = {FORMAT_FP32, FORMAT_FP32, FORMAT_FP32, UPDATE_NEAREST, false};
     recipe->optimizer = recipe->base ? recipe->base->optimizer : plain;
     recipe->features = recipe->base ? recipe->base->features : 0;
-    if (loss_scaling >= 0) recipe->features = (recipe->features & ~SCALINGS[2]) | SCALINGS[loss_scaling];
+    if (loss_scaling >= 0) recipe->features &= ~(unsigned)(RECIPE_LOSS_SCALE | RECIPE_LOSS_SCALER);
+    recipe->features |=
+        (loss_scaling >= 1 ? RECIPE_LOSS_SCALE : 0) | (loss_scaling == 2 ? RECIPE_LOSS_SCALER : 0);
     if ((optimizer.object && !read_optimizer(&recipe->optimizer, &optimizer)) || !read_rules(recipe, &r))
         return false;
     if (path)

@@ -38,11 +38,27 @@ bool saved_model_open(Safetensors *file, ModelConfig *config, Vocabulary *vocabu
         !safetensors_open(file, is_folder ? path_join(path, WEIGHTS_FILE).text : path, error) ||
         (json_member(file->header, CHECKSUM_TENSOR) && !safetensors_verify(file, error)))
         return false;
-    if (weights_have_description(file)) return weights_read_description(config, vocabulary, file, error);
+    if (weights_have_description(file)) {
+        if (config->layers) hub_rename_tensors(file, config); // an export of ours
+        return weights_read_description(config, vocabulary, file, error);
+    }
     if (!config->layers && !(is_folder && path_exists(path_join(path, HUB_CONFIG_FILE).text))) return true;
     if (!hub_read_config(config, place, error)) return false;
     hub_rename_tensors(file, config);
     return read_hub_tokenizer(vocabulary, place, error);
+}
+
+bool saved_model_is_gpt2(const char *path) {
+    Safetensors file = {0};
+    ModelConfig config = {0};
+    Vocabulary vocabulary = {0};
+    Error reported_later;
+    const bool is_gpt2 =
+        hub_model_is_at(path) ||
+        (saved_model_open(&file, &config, &vocabulary, path, &reported_later) && config.tanh_gelu);
+    safetensors_close(&file);
+    vocabulary_free(&vocabulary);
+    return is_gpt2;
 }
 
 bool saved_tokenizer_read(Vocabulary *vocabulary, const char *path, Error *error) {

@@ -7,6 +7,9 @@
 // Close the file and free the vocabulary even if this fails.
 bool saved_model_open(Safetensors *, ModelConfig *, Vocabulary *, const char *path, Error *);
 
+// A Hugging Face folder, or a model with its GELU: one that was trained from such a folder or from a preset.
+bool saved_model_is_gpt2(const char *path);
+
 // Only the tokenizer, which must be there. A Hugging Face folder needs no other file for it.
 bool saved_tokenizer_read(Vocabulary *, const char *path, Error *);
 

@@ -21,7 +21,9 @@ static const char *default_of(const Setting *s, Command command) {
     if (command >= COMMAND_AUDIT && strcmp(s->key, "context") == 0) return "[the model's]";
     if (command > COMMAND_AUDIT && strcmp(s->key, "recipe") == 0) return "fp32";
     if (command > COMMAND_AUDIT && strcmp(s->key, "out") == 0)
-        return command == COMMAND_TOKENIZE ? "[no file]" : "[required]";
+        return command == COMMAND_TOKENIZE   ? "[no file]"
+               : command == COMMAND_QUANTIZE ? "[required without --compare]"
+                                             : "[required]";
     return s->fallback;
 }
 
@@ -46,7 +48,11 @@ void settings_print_help(Command command) {
         if (!setting_in_command(s, command)) continue;
         if (heading) printf("\n%s\n", heading);
         heading = NULL;
-        print_row(s, default_of(s, command));
+        Setting row = *s;
+        if (command == COMMAND_TOKENIZE && strcmp(s->key, "data") == 0) row.help = "the text";
+        if (command == COMMAND_TOKENIZE && strcmp(s->key, "out") == 0)
+            row.value = "FILE", row.help = "the shard to write";
+        print_row(&row, default_of(s, command));
         takes_recipe |= strcmp(s->key, "recipe") == 0;
     }
     if (takes_recipe) puts("\nRecipes");

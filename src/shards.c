@@ -133,7 +133,8 @@ static bool list_files(glob_t *files, const char *paths, Error *error) {
     int flags = 0;
     for (const char *cursor = paths; list_next(&cursor, item); flags = GLOB_APPEND)
         if (glob(item, flags, NULL, files) != 0)
-            return BAD_INPUT(error, "cannot read %s: no such file", item);
+            return *item ? BAD_INPUT(error, "cannot read %s: no such file", item)
+                         : BAD_INPUT(error, "%s has an empty name between its commas", paths);
     return true;
 }
 

@@ -5,7 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define WAY_OUT "save it as UTF-8, or use --tokenizer bytes; for token ids, give --data-format uint16"
+#define WAY_OUT                                                                                              \
+    "save it as UTF-8; to train on its bytes, give --tokenizer bytes, and on token ids, --data-format "      \
+    "uint16"
 #define REPLACEMENT "\xEF\xBF\xBD"
 
 // The length of the UTF-8 that the bytes start with. errno is then EINVAL if the rest may yet become a

@@ -51,12 +51,16 @@ void weights_describe(cJSON *header, int64_t *bytes, const ModelConfig *config, 
     }
 }
 
-cJSON *weights_header(int64_t *bytes, const ModelConfig *config, const Vocabulary *vocabulary) {
-    cJSON *header = cJSON_CreateObject(), *metadata = cJSON_AddObjectToObject(header, METADATA_KEY);
-    cJSON_AddStringToObject(metadata, "format", "pt");
-    cJSON_AddStringToObject(metadata, VERSION_KEY, FORMAT_VERSION);
+void weights_add_description(cJSON *header, const ModelConfig *config, const Vocabulary *vocabulary) {
+    cJSON_AddStringToObject(json_member(header, METADATA_KEY), VERSION_KEY, FORMAT_VERSION);
     safetensors_add_json(header, MODEL_KEY, describe_model(config, vocabulary));
     if (config->blocks.kind) packed_describe_model(header, config);
+}
+
+cJSON *weights_header(int64_t *bytes, const ModelConfig *config, const Vocabulary *vocabulary) {
+    cJSON *header = cJSON_CreateObject();
+    cJSON_AddStringToObject(cJSON_AddObjectToObject(header, METADATA_KEY), "format", "pt");
+    weights_add_description(header, config, vocabulary);
     *bytes = 0;
     weights_describe(header, bytes, config, "");
     return header;

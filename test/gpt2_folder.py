@@ -11,7 +11,8 @@ from program import sample_text
 END = "<|endoftext|>"
 LAYERS, HEADS, WIDTH, POSITIONS = 2, 3, 36, 24
 AWKWARD = (
-    "I'm sure they'll've said: naïve café, Ünïcödé e\u0301! IT'S 3.14159 ²½٣\n\n\n  x\t\ty \u00a0\u3000\u180e\x85z\x1c"
+    "I'm sure they'll've said: naïve café, Ünïcödé e\u0301! IT'S 3.14159 ²½٣"
+    "\n\n\n  x\t\ty \u00a0\u3000\u180e\x85z\x1c"
     "数学と言語 한국어 🙂👨\u200d👩\u200d👧 don''t 's"
     + " " * 300
     + "end"

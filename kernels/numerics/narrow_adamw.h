@@ -90,6 +90,7 @@ NUMERIC uint8_t moment_encode(float value, float amax, bool is_signed) {
     int decade = MOMENT_DECADES - 1;
     while (decade > 0 && share <= moment_decade_top(decade - 1)) decade--;
     const int steps = 1 << (decade + finer);
+    // NOLINTNEXTLINE(bugprone-incorrect-roundings): it is never negative, and lround would be a call
     const int below_top = (int)((1 - share / moment_decade_top(decade)) * (float)steps / 0.9f + 0.5f);
     const int level = (int)max_i64(0, (((2 << decade) - 1) << finer) - below_top);
     return (uint8_t)(is_signed ? level | (level && value < 0) << 7 : level + 1);

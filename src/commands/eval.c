@@ -11,7 +11,10 @@ static bool mean_loss(double *loss, const Experiment *e, const Settings *s, cons
                       Error *error) {
     const int64_t context = e->config.context, windows = dataset_whole_windows(&e->data);
     const bool cached = settings_given(s, s->kv_cache);
-    const int64_t at_once = cached ? 1 : min_i64(windows, ceil_div(PASS_ROWS, context)),
+    // Under a scale per tensor, a window's loss would depend on the others of its pass.
+    const int64_t at_once = cached || recipe->features & RECIPE_TENSOR_SCALES
+                                ? 1
+                                : min_i64(windows, ceil_div(PASS_ROWS, context)),
                   rows = at_once * context;
     int32_t *tokens = allocate(2 * (size_t)rows, sizeof *tokens);
     Predictor predictor;

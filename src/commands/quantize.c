@@ -26,12 +26,24 @@ static bool check_flags(const Settings *s, Scheme scheme, Error *error) {
            BAD_INPUT(error, "--damping and --act-order need --method gptq");
 }
 
+static bool needs_data(const Settings *s, Scheme scheme) {
+    return s->compare || scheme.method != METHOD_RTN || settings_given(s, s->data);
+}
+
+static bool check_data_flags(const Settings *s, Scheme scheme, Error *error) {
+    if (!s->compare && (settings_given(s, s->val_data) || settings_given(s, &s->eval_windows)))
+        return BAD_INPUT(error, "--val-data and --eval-windows need --compare");
+    const bool about_data = settings_given(s, &s->calibration_tokens) || settings_given(s, s->data_format) ||
+                            settings_given(s, &s->val_fraction);
+    return !about_data || needs_data(s, scheme) ||
+           BAD_INPUT(error, "--calibration-tokens, --data-format and --val-fraction need --data");
+}
+
 static bool open_inputs(Experiment *e, Settings *s, Scheme scheme, Error *error) {
-    const bool needs_data = s->compare || scheme.method != METHOD_RTN || settings_given(s, s->data);
     if (!experiment_open_model(e, s, error) || !experiment_check_unquantized(e, error)) return false;
     if (e->config.width > MOST_INTEGER_INPUTS / 4)
         return BAD_INPUT(error, "quantize takes a width of at most %d", MOST_INTEGER_INPUTS / 4);
-    return !needs_data || dataset_open(&e->data, &e->vocabulary, s, error);
+    return !needs_data(s, scheme) || dataset_open(&e->data, &e->vocabulary, s, error);
 }
 
 static bool write_one(const Experiment *e, const Settings *s, Scheme scheme, Error *error) {
@@ -55,7 +67,9 @@ static bool write_one(const Experiment *e, const Settings *s, Scheme scheme, Err
 
 bool command_quantize(Settings *s, Error *error) {
     const Scheme scheme = scheme_of(s);
-    if (!check_flags(s, scheme, error) || !settings_resolve(s, 0, error)) return false;
+    if (!check_flags(s, scheme, error) || !check_data_flags(s, scheme, error) ||
+        !settings_resolve(s, 0, error))
+        return false;
     Experiment e;
     const bool done = open_inputs(&e, s, scheme, error) &&
                       (s->compare ? quantize_and_compare(&e, s, error) : write_one(&e, s, scheme, error));

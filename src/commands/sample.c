@@ -76,7 +76,7 @@ bool command_sample(Settings *s, Error *error) {
     const bool done =
         experiment_open_model(&e, s, error) &&
         (e.vocabulary.kind != TOKENIZER_NONE ||
-         BAD_INPUT(error, "%s has no tokenizer; name a model that has its one with --tokenizer-from",
+         BAD_INPUT(error, "%s has no tokenizer; name the model whose tokens it learned with --tokenizer-from",
                    s->model)) &&
         read_prompt(&prompt, &e.vocabulary, s, error) &&
         sampler_open(&sampler, &e, s, recipe, max_i64(1, prompt.count) + s->tokens, error) &&

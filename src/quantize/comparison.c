@@ -137,8 +137,11 @@ static bool measure(Comparison *c, const char *model, const char *recipe_name, L
     Experiment e;
     Score score = {0};
     double tokens_per_s = NAN;
+    const bool opened = experiment_open_model(&e, &s, error);
+    // It stays mapped, and an interrupt then leaves nothing behind.
+    if (label.method && !*s.out) unlink(path_join(model, WEIGHTS_FILE).text);
     const bool done =
-        experiment_open_model(&e, &s, error) && score_model(&score, c, &e, recipe, label.format, error) &&
+        opened && score_model(&score, c, &e, recipe, label.format, error) &&
         (time_sampling(&tokens_per_s, &e, &s, recipe, error) || error->status == STATUS_SAFEGUARD);
     experiment_close(&e);
     if (done) add_row(c, label, score, isfinite(score.loss) ? tokens_per_s : NAN);
@@ -226,7 +229,7 @@ bool quantize_and_compare(const Experiment *e, const Settings *s, Error *error) 
     c.hidden = allocate((size_t)(c.windows * e->config.context * e->config.width), sizeof(float));
     const bool done = measure_all(&c, *s->out ? s->out : scratch.text, *s->out, error);
     free(c.hidden);
-    if (!*s->out) unlink(path_join(scratch.text, WEIGHTS_FILE).text), rmdir(scratch.text);
+    if (!*s->out) rmdir(scratch.text);
     if (done && !s->json) print_table(&c);
     if (done && s->json)
         json_print(report);

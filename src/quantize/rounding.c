@@ -35,7 +35,8 @@ static Levels levels_of_group(const Packing *p, const float *weights, const floa
         high = weights[i] > high ? weights[i] : high;
     }
     Levels best = levels_for(p, low, high);
-    double least = importance ? group_error(p->kind, best, weights, importance, count) : 0;
+    if (!importance) return best;
+    double least = group_error(p->kind, best, weights, importance, count);
     for (int step = 1; least > 0 && step < CLIP_STEPS; step++) {
         const float kept = 1 - CLIP_STEP * (float)step;
         const Levels levels = levels_for(p, low * kept, high * kept);

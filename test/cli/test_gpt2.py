@@ -193,9 +193,22 @@ def test_an_export_of_characters_or_bytes(train, short_text, tmp_path, tokenizer
     theirs = Tokenizer.from_file(str(tmp_path / "export/tokenizer.json"))
     ids = answer("tokenize", "--model", run.out, "--data", short_text)
     assert theirs.encode(short_text.read_text()).ids == ids and theirs.decode(ids) == short_text.read_text()
+    assert evaluate(tmp_path / "export", short_text) == evaluate(run.out, short_text)
 
 
 @pytest.mark.parametrize(("flags", "cause"), [("", "--head tied"), ("--head tied --qk-norm", "--qk-norm")])
 def test_another_architecture_is_not_exported(train, tmp_path, flags, cause):
     assert cause in refusal("export", "--model", train(flags).out, "--out", tmp_path / "export")
     assert not (tmp_path / "export").exists()
+
+
+def test_a_fine_tune_goes_on_gently_and_never_replaces_its_source(train, gpt2, tmp_path):
+    source = write_folder(tmp_path / "source", gpt2.weights, gpt2.tokenizer)
+    again = train("--init", train("--init", source, model="").out, model="").json("run.json")
+    assert (again["lr"], again["batch"]) == (5e-5, 4)
+    assert "another --out" in train("--overwrite --init", source, model="", out=source, status=2).stderr
+
+
+def test_a_cache_that_loses_nothing_leaves_fp8_s_loss(gpt2, short_text):
+    flags = ["eval", "--model", gpt2.folder, "--data", short_text, "--recipe", "fp8"]
+    assert answer(*flags, "--kv-cache", "fp16")["loss"] == pytest.approx(answer(*flags)["loss"], abs=2e-4)

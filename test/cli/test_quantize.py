@@ -1,4 +1,4 @@
-"""`quantize`, and `eval` and `sample` on what it writes, against NumPy. No size is a multiple of its group."""
+"""`quantize`, and `eval` and `sample` on what it writes, against NumPy, at awkward sizes."""
 
 import hashlib
 import math
@@ -264,6 +264,8 @@ def test_a_damaged_file_is_refused_with_its_cause(quantize, damage, cause):
         ("--group 3", "at least 8"),
         ("--weights e2m1 --zero-point", "needs --weights int8 or int4"),
         ("--weights int4 --activations int8", "needs --weights int8"),
+        ("--calibration-tokens 99", "need --data"),
+        ("--eval-windows 3", "need --compare"),
         ("--damping 0.1", "need --method gptq"),
         ("--method awq --data absent.txt", "absent.txt"),
     ],

@@ -143,3 +143,15 @@ def test_a_shard_past_4_gib(refused, tmp_path):
         file.seek(1024 + 2 * (count - 1))
         file.write((9).to_bytes(2, "little"))
     assert f"token 9 at position {count - 1} " in refused("--data huge.bin --data-format llmc --vocab-size 9")
+
+
+def test_the_files_beside_a_vocab_json(gpt2, text, tmp_path):
+    gpt2.tokenizer.model.save(str(tmp_path))
+    pad = gpt2.tokenizer.get_vocab_size()
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"[PAD]": pad}))
+    assert tokenize(tmp_path, tmp_path, "the[PAD]") == [*gpt2.tokenizer.encode("the").ids, pad]
+    merges = tmp_path / "merges.txt"
+    merges.write_bytes(b"\n".join(merges.read_bytes().split(b"\n")[:-2]))
+    assert "cut short" in refusal("tokenize", "--model", tmp_path, "--data", text)
+    (tmp_path / "tokenizer_config.json").write_text('{"add_prefix_space": true}')
+    assert "add_prefix_space" in refusal("tokenize", "--model", tmp_path, "--data", text)

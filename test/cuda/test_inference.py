@@ -5,7 +5,7 @@ import pytest
 from gpt2_folder import greedy, loss_of
 from program import answer
 
-TINY = "--preset gpt2 --layers 2 --width 32 --heads 1 --context 8 --vocab-size 37 --batch 2 --steps 3 --eval-every 0"
+TINY = "--preset gpt2 --layers 2 --width 32 --heads 1 --context 8 --vocab-size 37 --batch 2 --steps 3"
 
 
 def test_eval_and_sample_are_the_reference_s(gpt2, short_text):
@@ -20,7 +20,7 @@ def test_eval_and_sample_are_the_reference_s(gpt2, short_text):
 
 @pytest.mark.parametrize(("recipe", "tolerance"), [("fp32", 1e-5), ("fp8", 2e-2)])
 def test_a_preset_follows_the_cpu_and_recomputing_changes_no_bit(train, recipe, tolerance):
-    flags = f"--recipe {recipe} --lr 0.01 --weight-decay 5 --logit-rows 7 --device"
+    flags = f"--recipe {recipe} --eval-every 0 --lr 0.01 --weight-decay 5 --logit-rows 7 --device"
     gpu, cpu = (train(flags, device, model=TINY) for device in ("cuda", "cpu"))
     assert gpu.column("loss") == pytest.approx(cpu.column("loss"), abs=tolerance)
     assert train(flags, "cuda", "--recompute", model=TINY).outcome == gpu.outcome

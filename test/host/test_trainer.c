@@ -158,12 +158,11 @@ TEST(a_step_with_an_infinity_or_a_nan_changes_no_bit) {
         Fixture *f = open_fixture(recipe_builtin(r)->name, "--inject overflow@2 --adam-eps 1e-4");
         Trainer *t = &f->trainer;
         assert_false(take_step(f, 1).skipped);
-        const ParameterArray *arrays[] = {&t->master, &t->adam_m, &t->adam_v,
-                                          t->lost.data ? &t->lost : &t->master};
+        const ParameterArray arrays[] = {t->master, t->adam_m, t->adam_v, t->lost.data ? t->lost : t->master};
         void *before[LENGTH(arrays)];
         for (int i = 0; i < LENGTH(arrays); i++) {
-            const size_t bytes = (size_t)parameter_array_bytes(arrays[i], f->count);
-            before[i] = memcpy(allocate(bytes, 1), arrays[i]->data, bytes);
+            const size_t bytes = (size_t)parameter_array_bytes(&arrays[i], f->count);
+            before[i] = memcpy(allocate(bytes, 1), arrays[i].data, bytes);
         }
         assert_true(take_step(f, 2).skipped);
 
@@ -176,8 +175,8 @@ TEST(a_step_with_an_infinity_or_a_nan_changes_no_bit) {
         parameter_array_write(&t->master, position, &kept, 1);
         assert_true(record.skipped && record.gradients.nans > 0);
         for (int i = 0; i < LENGTH(arrays); i++) {
-            assert_memory_equal(arrays[i]->data, before[i],
-                                (size_t)parameter_array_bytes(arrays[i], f->count));
+            assert_memory_equal(arrays[i].data, before[i],
+                                (size_t)parameter_array_bytes(&arrays[i], f->count));
             free(before[i]);
         }
         assert_int_equal(t->model.state.step->updates, 1);

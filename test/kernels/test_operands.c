@@ -40,7 +40,7 @@ static double *transformed(const double *x, int64_t rows, int64_t cols) {
         const int64_t top = i / cols / 16 * 16;
         if (top + 16 > rows) y[i] = x[i];
         for (int j = 0; top + 16 <= rows && j < 16; j++)
-            y[i] += (__builtin_parity((unsigned)(i / cols % 16 & j)) ? -1 : 1) * hadamard_sign(j) *
+            y[i] += (__builtin_parity((unsigned)(i / cols % 16 & j)) ? -1.0f : 1.0f) * hadamard_sign(j) *
                     x[(top + j) * cols + i % cols];
     }
     return y;
