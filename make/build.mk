@@ -1,6 +1,6 @@
 # How the program is compiled.
 BUILD ?= build/release
-CFLAGS ?= -O3 -g
+CFLAGS ?= -O3 -g1
 
 # No flag here may let the compiler change a result: subnormals and NaNs are what the program measures.
 PROJECT_CFLAGS := -std=c11 -D_GNU_SOURCE -D_DARWIN_C_SOURCE -I. -pthread -ffp-contract=off -fno-math-errno \
@@ -39,6 +39,7 @@ endif
 ISAS := portable $(if $(filter x86_64%,$(MACHINE)),avx2 avx512) $(if $(filter aarch64% arm64%,$(MACHINE)),neon)
 ISA_FLAGS_avx2 := -mavx2 -mfma -mf16c
 ISA_FLAGS_avx512 := $(ISA_FLAGS_avx2) -mavx512f -mavx512bw -mavx512dq -mavx512vl
+ISA_FLAGS_lanes16 := -Og # for the tests only, and optimizing its split vectors would take minutes
 
 VECTOR_SOURCES := $(wildcard kernels/cpu/vector/*.c)
 vector_objects = $(VECTOR_SOURCES:kernels/cpu/vector/%.c=$(BUILD)/$(1)/%.o)

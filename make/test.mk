@@ -34,7 +34,7 @@ run-kernel-tests: $(KERNEL_TESTS:=.run)
 run-tests: run-kernel-tests $(HOST_TESTS:=.run) $(BUILD)/train_gpt $(BUILD)/without_mpi
 	@CUDA_VISIBLE_DEVICES= TRAIN_GPT=$(BUILD)/train_gpt $(PYTHON) -m pytest -q test/cli $(PYTEST_PARALLEL) $(PYTEST_FLAGS)
 
-SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 test-sanitize: ## the tests under AddressSanitizer and UBSan
 	@scripts/setup.sh build plot test
 	@$(MAKE) BUILD=build/sanitize CFLAGS='$(SANITIZE)' CUDA=0 PYTEST_FLAGS='-m "not release_only"' run-tests

@@ -59,9 +59,11 @@ static bool add_inputs(InputStatistics *seen, const Calibration *c, const Linear
                        Error *error) {
     Backend *backend = c->predictor.backend;
     const Matrix x = matrix_new(rows, linear->input.source.cols);
-    if (!seen->amax)
-        *seen = (InputStatistics){matrix_new(x.cols, x.cols), allocate((size_t)x.cols, sizeof(float)),
-                                  allocate((size_t)x.cols, sizeof(double)), 0};
+    if (!seen->amax) {
+        seen->hessian = matrix_new(x.cols, x.cols);
+        seen->amax = allocate((size_t)x.cols, sizeof(float));
+        seen->sums = allocate((size_t)x.cols, sizeof(double));
+    }
     seen->tokens += rows;
     const bool read = backend->download(backend, x.data, linear->input.source.data, bytes_of(x), error);
     algebra_add_product(c->cpu, seen->hessian, x, x);
