@@ -11,9 +11,12 @@ SIMULATED_OBJECTS := $(CUDA_KERNELS:%=$(BUILD)/simulated/%.o) $(CUDA_HOST_OBJECT
                      $(patsubst %,$(BUILD)/simulated/%.o,$(filter-out $(if $(NCCL_CFLAGS),,%/nccl.cpp),$(wildcard test/cuda/simulator/*.cpp)))
 SIMULATOR_LIBS = $(CUBLAS_LIBS) $(MPI_LIBS) -lboost_context -lstdc++
 
+# Sanitized, the scheduler would take a third of the time. Its copies are still checked, inside memcpy.
+$(BUILD)/simulated/test/cuda/simulator/threads.cpp.o: FILE_CFLAGS = -O2 -fno-sanitize=all
+
 $(BUILD)/simulated/%.o: % $(BUILD)/flags
 	@mkdir -p $(@D)
-	@$(CXX) $(SIMULATOR_FLAGS) $(CFLAGS) $(if $(filter %.cu,$<),$(AS_KERNEL)) -MMD -MP -c $< -o $@
+	@$(CXX) $(SIMULATOR_FLAGS) $(CFLAGS) $(FILE_CFLAGS) $(if $(filter %.cu,$<),$(AS_KERNEL)) -MMD -MP -c $< -o $@
 
 SIMULATED_TESTS := $(OPERATION_TESTS:%=$(BUILD)/simulated/%)
 $(SIMULATED_TESTS): $(BUILD)/simulated/%: $(BUILD)/test/kernels/%.o $(BUILD)/test/kernels/rig.o \

@@ -92,6 +92,9 @@ void parameter_array_write(const ParameterArray *a, int64_t first, const float *
 bool parameter_array_read(const ParameterArray *a, int64_t first, float *values, int64_t count,
                           Error *error) {
     if (!a->sharding && !ranks_leads()) return true;
+    // A queued step has collectives of its own, which must end on every rank before the hosts begin theirs.
+    char byte;
+    if (a->sharding && !a->backend->download(a->backend, &byte, a->data, 1, error)) return ranks_abort(error);
     for (int64_t done = 0, run; done < count; done += run) {
         const Location l = locate(a->sharding, first + done);
         run = min_i64(l.run, count - done);

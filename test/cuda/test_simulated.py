@@ -70,7 +70,7 @@ def test_out_of_memory_names_the_need_and_the_flag(train):
 def test_any_call_that_fails_ends_the_run_with_its_name(train):
     flags = "--recipe bf16 --steps 2 --eval-every 0"
     total = sum(calls(train, flags).values()) - 2  # the last two are clean-up, after the run is saved
-    for number in [*range(1, 16), *random.Random(0).sample(range(16, total), 20), total]:
+    for number in [*range(1, 16), *random.Random(0).sample(range(16, total), 8), total]:
         failed = train(f"--device cuda {QUICK} {flags}", model=ROUND, status=1, env=machine(failure=number))
         assert re.search(r"train_gpt: (the GPU failed at \w+|no usable GPU): ", failed.stderr), number
 

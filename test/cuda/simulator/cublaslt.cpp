@@ -52,6 +52,14 @@ struct Layout {
     }
 };
 
+// Of the stand-in's own copies, so the sanitizers would only slow it.
+__attribute__((no_sanitize("address", "undefined"))) double dot(const float *a, const float *b,
+                                                                int64_t count) {
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++) sum += (double)a[i] * b[i];
+    return sum;
+}
+
 // An operand's scales, for `lines` lines of k values.
 struct Scales {
     const void *data;
@@ -168,8 +176,7 @@ struct Problem {
                                  right = values(b, B, !b_transposed, n, of_b);
         for (int64_t col = 0; col < n; col++) {
             for (int64_t row = 0; row < m; row++) {
-                double sum = 0;
-                for (int64_t j = 0; j < depth; j++) sum += (double)left[row * k + j] * right[col * k + j];
+                const double sum = dot(&left[row * k], &right[col * k], depth);
                 float value = (float)(sum * alpha * of_a.whole() * of_b.whole());
                 if (bias) value += format_load(bias_format(), bias, row);
                 if (beta != 0) value += beta * format_load(c.format, C, col * c.ld + row);
