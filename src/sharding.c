@@ -72,10 +72,13 @@ static bool download_run(const ParameterArray *a, int64_t at, float *values, int
     const bool read = a->backend->download(a->backend, stored, (char *)a->data + parameter_array_bytes(a, at),
                                            bytes, error);
     for (int64_t i = 0; i < count; i++) {
-        const MomentBlock *block = a->coding ? (MomentBlock *)stored + i / MOMENT_BLOCK : NULL;
-        values[i] =
-            block ? moment_decode(block->codes[i % MOMENT_BLOCK], block->amax, a->coding == CODING_SIGNED)
-                  : format_load(a->format, stored, i);
+        if (a->coding) {
+            const MomentBlock *block = (MomentBlock *)stored + i / MOMENT_BLOCK;
+            values[i] =
+                moment_decode(block->codes[i % MOMENT_BLOCK], block->amax, a->coding == CODING_SIGNED);
+        } else {
+            values[i] = format_load(a->format, stored, i);
+        }
     }
     free(stored);
     return read;
