@@ -63,7 +63,7 @@ $(BUILD)/train_gpt: $(BUILD)/train_gpt.o $(HOST_OBJECTS) $(CPU_OBJECTS) $(CUDA_O
 # Holds the command line, so that another compiler or other flags rebuild everything.
 $(BUILD)/flags: FORCE
 	@mkdir -p $(@D)
-	@flags='$(COMPILE) $(LINK) $(LDLIBS) $(MPI_LIBS) $(CUDA_COMMAND) $(NCCL_CFLAGS)'; [ "$$flags" = "$$(cat $@ 2>/dev/null)" ] || \
+	@flags='$(COMPILE) $(KERNEL_CFLAGS) $(LINK) $(LDLIBS) $(MPI_LIBS) $(CUDA_COMMAND) $(NCCL_CFLAGS)'; [ "$$flags" = "$$(cat $@ 2>/dev/null)" ] || \
 	    { CC='$(CC)' scripts/setup.sh $(SETUP_CHECK) && echo "Compiling in $(@D) ..." && echo "$$flags" > $@; }
 SETUP_CHECK ?= --check build
 
@@ -74,7 +74,7 @@ $(BUILD)/%.o: %.c $(BUILD)/flags
 define VECTOR_RULE
 $(BUILD)/$(1)/%.o: kernels/cpu/vector/%.c $(BUILD)/flags
 	@mkdir -p $$(@D)
-	@$$(COMPILE) -DISA=$(1) -DISA_$(1) $(ISA_FLAGS_$(1)) $$< -o $$@
+	@$$(COMPILE) $(KERNEL_CFLAGS) $$(FILE_CFLAGS) -DISA=$(1) -DISA_$(1) $(ISA_FLAGS_$(1)) $$< -o $$@
 endef
 $(foreach isa,$(ISAS) lanes16,$(eval $(call VECTOR_RULE,$(isa))))
 

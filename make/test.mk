@@ -34,10 +34,15 @@ run-kernel-tests: $(KERNEL_TESTS:=.run)
 run-tests: run-kernel-tests $(HOST_TESTS:=.run) $(BUILD)/train_gpt $(BUILD)/without_mpi
 	@CUDA_VISIBLE_DEVICES= TRAIN_GPT=$(BUILD)/train_gpt $(PYTHON) -m pytest -q test/cli $(PYTEST_PARALLEL) $(PYTEST_FLAGS)
 
-SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+# The checks that kernels go without would keep their vectors out of registers, and take two thirds of the time.
+# Their every access is still checked for its bounds and its alignment.
+SANITIZED := BUILD=build/sanitize CUDA=0 \
+             CFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer' \
+             KERNEL_CFLAGS='-fno-sanitize=null,pointer-overflow,object-size -fno-sanitize-address-use-after-scope'
+$(ISAS:%=build/sanitize/%/gemm.o): FILE_CFLAGS = -O2
 test-sanitize: ## the tests under AddressSanitizer and UBSan
 	@scripts/setup.sh build plot test
-	@$(MAKE) BUILD=build/sanitize CFLAGS='$(SANITIZE)' CUDA=0 PYTEST_FLAGS='-m "not release_only"' run-tests
+	@$(MAKE) $(SANITIZED) PYTEST_FLAGS='-m "not release_only"' run-tests
 
 ARM_ROOT := build/arm64-root/usr
 test-neon: ## the kernel tests for 64-bit Arm, under qemu-user (Debian)

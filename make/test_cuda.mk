@@ -16,7 +16,7 @@ $(BUILD)/simulated/test/cuda/simulator/threads.cpp.o: FILE_CFLAGS = -O2 -fno-san
 
 $(BUILD)/simulated/%.o: % $(BUILD)/flags
 	@mkdir -p $(@D)
-	@$(CXX) $(SIMULATOR_FLAGS) $(CFLAGS) $(FILE_CFLAGS) $(if $(filter %.cu,$<),$(AS_KERNEL)) -MMD -MP -c $< -o $@
+	@$(CXX) $(SIMULATOR_FLAGS) $(CFLAGS) $(FILE_CFLAGS) $(if $(filter %.cu,$<),$(KERNEL_CFLAGS) $(AS_KERNEL)) -MMD -MP -c $< -o $@
 
 SIMULATED_TESTS := $(OPERATION_TESTS:%=$(BUILD)/simulated/%)
 $(SIMULATED_TESTS): $(BUILD)/simulated/%: $(BUILD)/test/kernels/%.o $(BUILD)/test/kernels/rig.o \
@@ -39,7 +39,7 @@ run-simulated-tests: $(SIMULATED_TESTS:=.run) $(BUILD)/simulated/train_gpt
 test-cuda: ## the CUDA back end without a GPU: nvcc's build, and the simulator under the sanitizers
 	@scripts/setup.sh build plot test simulator
 	@$(MAKE) test-cuda-compiles
-	@$(MAKE) BUILD=build/sanitize CFLAGS='$(SANITIZE)' CUDA=0 run-simulated-tests
+	@$(MAKE) $(SANITIZED) run-simulated-tests
 
 # With WERROR, a register spill is an error.
 test-cuda-compiles:

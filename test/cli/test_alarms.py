@@ -152,6 +152,7 @@ def test_a_spike_names_the_weights_that_grew(train):
 
 
 @pytest.mark.parametrize("recipe", [name for name in ALL_RECIPES if name != "fp16_pure"])
+@pytest.mark.release_only
 def test_a_healthy_run_raises_nothing(train, recipe):
     assert not train(f"--recipe {recipe} --steps 33 --eval-every 0").alarms
 

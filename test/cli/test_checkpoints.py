@@ -60,6 +60,7 @@ def kill_during_a_save(process, out):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.release_only
 def test_twenty_kills_change_no_bit(train, text, tmp_path, recipe):
     generator, out = random.Random(RECIPES.index(recipe)), tmp_path / "killed"
     flags = f"{stateful(recipe)} --threads 1 --checkpoint-every 3"

@@ -18,6 +18,7 @@ def run_of(row):
     return Result(0, "", "", Path(row["dir"]))
 
 
+@pytest.mark.release_only
 def test_the_default_is_five_recipes_at_two_shrinks(train):
     result = train("--steps 2", command="compare")
     expected = [(recipe, shrink) for shrink in (1, 0.001) for recipe in RECIPES]

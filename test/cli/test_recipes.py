@@ -40,6 +40,7 @@ def test_it_learns_prints_as_a_file_and_resumes_bit_for_bit(train, tmp_path, nam
     assert resume(half, "--steps 12 --threads 3").outcome == whole.outcome
 
 
+@pytest.mark.release_only
 def test_no_two_recipes_are_the_same(train):
     flags = f"{SAFE} --steps 3 --recipe"
     weights = {name: train(flags, name).weights for name in ALL_RECIPES}
@@ -214,6 +215,7 @@ def test_files_in_a_comparison_keep_their_own_names(train, recipe_file):
 @pytest.mark.parametrize(
     "config", sorted((ROOT / "configs/experiments").glob("*.json")), ids=lambda path: path.stem
 )
+@pytest.mark.release_only
 def test_each_experiment_runs(train, tmp_path, config):
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     rows = train("--steps 2 --config", config, command="compare").json("summary.json")["runs"]

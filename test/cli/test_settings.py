@@ -124,6 +124,7 @@ def test_help_run_json_and_the_manual_list_the_same_settings(train, tmp_path):
 
 
 @pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.json")))
+@pytest.mark.release_only
 def test_the_shipped_configs_run(train, gpt2, tmp_path, config):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/distilgpt2").symlink_to(gpt2.folder)

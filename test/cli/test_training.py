@@ -8,6 +8,7 @@ from program import RECIPES
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.release_only
 def test_every_recipe_learns_and_logs_every_key(train, recipe):
     run = train(f"--recipe {recipe} --steps 40 --eval-every 15 --lr 0.01")
     keys = {"step", "loss", "zero_grad_fraction", "nan_count", "inf_count", "loss_scale", "skipped"}
@@ -29,6 +30,7 @@ def test_every_recipe_learns_and_logs_every_key(train, recipe):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.release_only
 def test_the_thread_count_changes_no_bit(train, recipe):
     flags = f"--recipe {recipe} --steps 3 --width 72 --batch 23 --grad-clip 0.1 --threads"
     one, two, three = (train(flags, threads).outcome for threads in (1, 2, 3))
@@ -36,6 +38,7 @@ def test_the_thread_count_changes_no_bit(train, recipe):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.release_only
 def test_evaluation_leaves_no_trace(train, recipe):
     often, never = (train(f"--recipe {recipe} --eval-every {n}") for n in (1, 0))
     assert often.weights == never.weights
@@ -105,6 +108,7 @@ def test_tiny_gradients_underflow_in_fp16_alone(train):
         "--tokenizer bytes",
     ],
 )
+@pytest.mark.release_only
 def test_each_option_changes_the_result(train, flags):
     assert train(f"--recipe fp16_scaler {flags}").column("loss") != train("--recipe fp16_scaler").column(
         "loss"

@@ -3,7 +3,7 @@
 #ifndef AMPC_HARDWARE
 #define AMPC_HARDWARE
 
-#define __shared__ static // NOLINT(bugprone-reserved-identifier): one block runs at a time
+#define __shared__ static // NOLINT(clang-diagnostic-reserved-macro-identifier): one block runs at a time
 
 #include <cstring>
 #include <cuda_bf16.h>
@@ -42,7 +42,7 @@ template <typename T> struct Lanes {
 
 } // namespace twins
 
-// NOLINTBEGIN(bugprone-reserved-identifier)
+// NOLINTBEGIN(clang-diagnostic-reserved-identifier)
 inline void __syncthreads() { simulator::block_barrier(); }
 inline void __syncwarp() { const twins::Lanes<char> lanes(twins::SYNC, 0); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
@@ -62,7 +62,7 @@ inline unsigned __ballot_sync(unsigned /*all lanes*/, bool vote) {
     for (unsigned lane = 0; lane < 32; lane++) bits |= (unsigned)votes[lane] << lane;
     return bits;
 }
-// NOLINTEND(bugprone-reserved-identifier)
+// NOLINTEND(clang-diagnostic-reserved-identifier)
 
 // Integers only, and nothing is returned: either would make a result depend on the order of the blocks.
 inline void atomicAdd(unsigned long long *sum, unsigned long long value) { *sum += value; }
