@@ -3,7 +3,13 @@
 
 KERNEL_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard test/kernels/test_*.c))
 HOST_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard test/host/test_*.c))
-RIG_OBJECTS := $(BUILD)/test/kernels/rig.o $(BUILD)/test/kernels/cpu_backends.o $(call vector_objects,lanes16)
+RIG_OBJECTS := $(BUILD)/test/kernels/rig.o $(BUILD)/test/kernels/cpu_backends.o
+
+# An x86 without AVX-512 tests its 16-lane shapes in portable code.
+ifeq ($(filter avx512,$(ISAS))$(shell grep -s -m1 -o avx512vl /proc/cpuinfo),avx512)
+RIG_OBJECTS += $(call vector_objects,lanes16)
+$(BUILD)/test/kernels/cpu_backends.o: FILE_CFLAGS = -DWITH_LANES16
+endif
 
 $(KERNEL_TESTS): %: %.o $(RIG_OBJECTS) $(CPU_OBJECTS)
 	@$(LINK) $^ -lcmocka -lm -o $@

@@ -1,5 +1,5 @@
 # The CUDA back end's tests: compiled and simulated without a GPU, or run on one.
-.PHONY: test-cuda test-cuda-compiles run-simulated-tests test-mutations gpu-test-programs gpu-check offline-libraries
+.PHONY: test-cuda test-cuda-compiles test-cuda-simulated run-simulated-tests test-mutations gpu-test-programs gpu-check offline-libraries
 
 OPERATION_TESTS := $(filter-out test_numerics,$(notdir $(KERNEL_TESTS)))
 
@@ -39,11 +39,14 @@ run-simulated-tests: $(SIMULATED_TESTS:=.run) $(BUILD)/simulated/train_gpt
 test-cuda: ## the CUDA back end without a GPU: nvcc's build, and the simulator under the sanitizers
 	@scripts/setup.sh build plot test simulator
 	@$(MAKE) test-cuda-compiles
+	@$(MAKE) test-cuda-simulated
+
+test-cuda-simulated:
 	@$(MAKE) $(SANITIZED) run-simulated-tests
 
 # With WERROR, a register spill is an error.
 test-cuda-compiles:
-	@$(MAKE) BUILD=build/cuda CUDA=1 WERROR=1 CFLAGS=-O1 build/cuda/train_gpt
+	@$(MAKE) BUILD=build/cuda CUDA=1 WERROR=1 CFLAGS=-O1 build/cuda/train_gpt run-kernel-tests
 	@! ldd build/cuda/train_gpt | grep -q libboost && ldd build/cuda/train_gpt | grep -q libnccl
 	@TRAIN_GPT=build/cuda/train_gpt $(PYTHON) -m pytest -q test/cuda/test_without_driver.py
 

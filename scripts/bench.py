@@ -104,7 +104,7 @@ def race(args: argparse.Namespace, model: str) -> list[Contender]:
         entries.append((f"{PYTORCH}, compiled", [*peer, "--compile"], PYTORCH_ENVIRONMENT))
     slow = model in SLOW_MODELS and not on_gpu
     recipes, rounds = args.recipes or (RECIPES[:1] if slow else RECIPES), args.rounds or (5 if slow else 15)
-    entries += [(recipe, [*ours, f"--recipe={recipe}", *args.flags], {}) for recipe in recipes]
+    entries += [(recipe, [*ours, "--recipe", *recipe.split(), *args.flags], {}) for recipe in recipes]
 
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         contenders = [
@@ -148,7 +148,7 @@ def main() -> None:
     parser.add_argument("--program", type=Path, default=Path("train_gpt").absolute())
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["default", "large", "gpt2"])
-    parser.add_argument("--recipes", nargs="+")
+    parser.add_argument("--recipes", nargs="+", help="each may have flags, as 'bf16 --no-alarms'")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="on cuda PyTorch uses bf16")
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--threads", type=int, default=core_count())

@@ -1,10 +1,25 @@
 import itertools
+import os
+import sys
 from types import SimpleNamespace
 
 import pytest
 
 from gpt2_folder import make_tokenizer, make_weights, write_folder
 from program import ODD_MODEL, execute, sample_text
+
+
+@pytest.fixture(autouse=True)
+def share_of_the_cores(request):
+    """Parallel workers that each took every core would spend a third of the time waiting for threads."""
+    worker = getattr(request.config, "workerinput", None)
+    if not worker or sys.platform != "linux" or request.node.get_closest_marker("every_core"):
+        yield
+        return
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[int(worker["workerid"][2:]) % len(cores) :: worker["workercount"]])
+    yield
+    os.sched_setaffinity(0, cores)
 
 
 @pytest.fixture

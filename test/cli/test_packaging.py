@@ -10,7 +10,7 @@ import pytest
 
 from program import ODD_MODEL, ROOT
 
-pytestmark = pytest.mark.release_only
+pytestmark = [pytest.mark.release_only, pytest.mark.every_core]
 
 
 def test_the_archive_works_outside_the_checkout(tmp_path, text):

@@ -19,6 +19,7 @@ def assert_follows(run, alone, tolerance):
 
 
 @pytest.mark.parametrize(("ranks", "more"), [(2, ""), (4, ""), (3, "--grad-accum 2 --data-order sequential")])
+@pytest.mark.every_core
 def test_ranks_follow_the_single_process(train, ranks, more):
     """The batch of 5 is split unevenly. Sharding changes where the sums are, but none of them."""
     alone, together = train(f"{TWENTY} {more}"), train(f"{TWENTY} {more}", ranks=ranks)

@@ -31,6 +31,7 @@ def test_every_recipe_learns_and_logs_every_key(train, recipe):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.release_only
+@pytest.mark.every_core
 def test_the_thread_count_changes_no_bit(train, recipe):
     flags = f"--recipe {recipe} --steps 3 --width 72 --batch 23 --grad-clip 0.1 --threads"
     one, two, three = (train(flags, threads).outcome for threads in (1, 2, 3))

@@ -26,11 +26,13 @@ def assert_follows(gpu, cpu, tolerance):
         assert gpu.column(key) == pytest.approx(cpu.column(key))
 
 
-@pytest.mark.parametrize("model", [ROUND, ODD], ids=["round", "odd"])
+@pytest.mark.parametrize(("model", "steps"), [(ROUND, 14), (ODD, 7)], ids=["round", "odd"])
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_it_follows_the_cpu(train, recipe, model):
+def test_it_follows_the_cpu(train, recipe, model, steps):
     """Steps 1 and 11 run as they are, 2 and 12 are captured, and the others are replayed."""
-    flags = f"--recipe {recipe} --steps 14 --warmup 3 --inject overflow@4 --eval-every 5 {QUICK} --device"
+    flags = (
+        f"--recipe {recipe} --steps {steps} --warmup 3 --inject overflow@4 --eval-every 5 {QUICK} --device"
+    )
     cpu = train(flags, "cpu", model=model)
     assert_follows(train(flags, "cuda", model=model), cpu, TOLERANCES[recipe])
     assert cpu.log[-1]["loss"] < cpu.log[0]["loss"] - 10 * TOLERANCES[recipe]

@@ -1,16 +1,22 @@
-// Every instruction set of the CPU back end, and AVX-512's 16-lane shapes in portable code.
+// Every instruction set of the CPU back end, and where it is built in, AVX-512's shapes in portable code.
 #include "kernels/cpu/cpu.h"
 #include "test/kernels/rig.h"
 
 bool test_backend_open(int index, Backend **opened, const char **name) {
-    static const char *const NAMES[] = {"portable", "lanes16", "avx2", "avx512", "neon"};
-    if (index == LENGTH(NAMES)) return false;
-    *name = NAMES[index];
-    const bool lanes16 = strcmp(*name, "lanes16") == 0;
+    static const char *const NAMES[] = {"portable", "avx2", "avx512", "neon"};
     Error error;
-    if (!cpu_backend_open(opened, lanes16 ? "portable" : *name, 3, &error))
-        *opened = NULL;
-    else if (lanes16)
-        cpu_operations_lanes16(*opened);
+#ifdef WITH_LANES16
+    if (index == LENGTH(NAMES)) {
+        *name = "lanes16";
+        if (cpu_backend_open(opened, "portable", 3, &error))
+            cpu_operations_lanes16(*opened);
+        else
+            *opened = NULL;
+        return true;
+    }
+#endif
+    if (index >= LENGTH(NAMES)) return false;
+    *name = NAMES[index];
+    if (!cpu_backend_open(opened, *name, 3, &error)) *opened = NULL;
     return true;
 }

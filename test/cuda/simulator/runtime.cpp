@@ -127,6 +127,7 @@ cudaError_t cudaMalloc(void **devPtr, size_t size) {
     void *mapping = mmap(nullptr, size + 2 * FENCE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED) return cudaErrorMemoryAllocation;
     char *start = (char *)mapping + FENCE;
+    madvise(start, size, MADV_HUGEPAGE); // its access changes at every wait
     device_memory[start] = size;
     simulator::set_device_memory_access(true);
     memset(*devPtr = start, 0xFF, size);
