@@ -201,7 +201,7 @@ const Setting SETTINGS[] = {
      .help = "write the recipe with the most work in --format, within --budget"},
     {CHOICE(format, "e4m3|e2m1", "e4m3"), .commands = COMMAND_AUDIT, .traits = NEEDS_SUGGESTION,
      .help = "of the suggested recipe's matmuls"},
-    {NUMBER(budget, "0.2", 0, 10), .commands = COMMAND_AUDIT, .traits = NEEDS_SUGGESTION | ABOVE_MIN,
+    {NUMBER(budget, "0.1", 0, 10), .commands = COMMAND_AUDIT, .traits = NEEDS_SUGGESTION | ABOVE_MIN,
      .help = "the relative error that its whole gradient may have"},
 
     {TEXT(prompt, "TEXT", "[none]"), .commands = COMMAND_SAMPLE, .traits = OPTIONAL, .heading = "Inference",

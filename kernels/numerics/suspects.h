@@ -5,9 +5,10 @@
 #include "kernels/numerics/counts.h"
 
 // Flushing the tail of a wide distribution is harmless: a softmax's gradient is nearly all tail. Harm begins
-// when even the largest value is within a few bits of zero. A healthy fp16 run of the default model gets
-// there for a few steps, in the scores' gradient, and flushes up to 16% of it.
-#define UNDERFLOW_SHARE 0.4f
+// when even the largest value is within a few bits of zero. In its first steps, a healthy fp16 run on
+// thousands of rare characters flushes up to 86% of the scores' gradient. The loss begins to suffer at about
+// 95%.
+#define UNDERFLOW_SHARE 0.9f
 #define UNDERFLOW_AMAX 128.0f    // in smallest subnormals
 enum { UNDERFLOW_COUNT = 1000 }; // fewer may be the rounding noise of a gradient that is really zero
 

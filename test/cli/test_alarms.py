@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from program import ALL_RECIPES, ROOT, resume, strict_json
+from program import ALL_RECIPES, ROOT, ROOT, resume, strict_json
 
 SCORES = f"--recipe {ROOT}/configs/recipes/fp16_scores.json --no-attn-scale --qk-init-gain 400"
 SHRUNK = "--recipe fp16 --loss-shrink 1e-5 --adam-eps 1e-14"
@@ -155,6 +155,16 @@ def test_a_spike_names_the_weights_that_grew(train):
 @pytest.mark.release_only
 def test_a_healthy_run_raises_nothing(train, recipe):
     assert not train(f"--recipe {recipe} --steps 33 --eval-every 0").alarms
+
+
+@pytest.mark.release_only
+def test_a_passing_dip_in_the_scores_gradient_is_no_alarm(train, text):
+    """While a model learns which of thousands of characters are rare, attention has next to no gradient."""
+    generator = random.Random(0)
+    lines = (ROOT / "LICENSE").read_text().splitlines() * 200
+    text.write_text("".join(f"{line}{chr(0x4E00 + generator.randrange(4000))}\n" for line in lines))
+    run = train("--recipe fp16 --steps 10 --trace-every 8 --eval-every 0", model="--batch 16")
+    assert run.trace[8]["h.3.attn.grad_scores"]["flushed"] > 0.4 and not run.alarms
 
 
 def test_gradients_that_really_are_zero_never_count(train, text):

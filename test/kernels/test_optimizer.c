@@ -163,11 +163,11 @@ static SiteState gradient_site(uint64_t flushed, float amax) {
 TEST(the_record_names_the_first_of_the_worst_sites) {
     enum { SITES = 600 }; // more than a GPU's block has threads
     static SiteState sites[SITES];
-    for (int i = 0; i < SITES; i++) sites[i] = gradient_site(4500, 1e-6f);
+    for (int i = 0; i < SITES; i++) sites[i] = gradient_site(9100, 1e-6f);
     sites[3] = gradient_site(9900, 16376); // only a tail
-    sites[300] = sites[599] = gradient_site(5000, 1e-6f);
-    sites[301] = gradient_site(9000, 1e-6f), sites[301].has_blocks = true;
-    sites[302] = gradient_site(9000, 1e-6f), sites[302].of_gradient = false;
+    sites[300] = sites[599] = gradient_site(9375, 1e-6f);
+    sites[301] = gradient_site(9900, 1e-6f), sites[301].has_blocks = true;
+    sites[302] = gradient_site(9900, 1e-6f), sites[302].of_gradient = false;
     for (int i = 400; i < 402; i++) // the first clips more, but only a little
         sites[i] = (SiteState){.counts = {.nonzero = 100,
                                           .overflowed = i == 400 ? 50 : 25,
@@ -177,7 +177,7 @@ TEST(the_record_names_the_first_of_the_worst_sites) {
                                .format = FORMAT_E4M3};
     const StepBlock block = step_block(sites, SITES);
     const Suspects s = finish(&block).suspects;
-    assert_int_equal(s.underflow, suspect_of(0.5f, 300));
+    assert_int_equal(s.underflow, suspect_of(0.9375f, 300));
     assert_int_equal(s.saturation, suspect_of(0.25f, 401));
     assert_int_equal(suspect_site(s.fullest), 3);
     assert_exactly(suspect_figure(s.fullest), 0.25);
