@@ -163,7 +163,7 @@ def test_a_passing_dip_in_the_scores_gradient_is_no_alarm(train, text):
     generator = random.Random(0)
     lines = (ROOT / "LICENSE").read_text().splitlines() * 200
     text.write_text("".join(f"{line}{chr(0x4E00 + generator.randrange(4000))}\n" for line in lines))
-    run = train("--recipe fp16 --steps 10 --trace-every 8 --eval-every 0", model="--batch 16")
+    run = train("--recipe fp16 --steps 10 --trace-every 8 --eval-every 0", model="")
     assert run.trace[8]["h.3.attn.grad_scores"]["flushed"] > 0.4 and not run.alarms
 
 
