@@ -48,7 +48,7 @@ SANITIZED := BUILD=build/sanitize CUDA=0 \
 $(ISAS:%=build/sanitize/%/gemm.o): FILE_CFLAGS = -O2
 test-sanitize: ## the tests under AddressSanitizer and UBSan
 	@scripts/setup.sh build plot test
-	@$(MAKE) $(SANITIZED) PYTEST_FLAGS='-m "not release_only"' run-tests
+	@$(MAKE) $(SANITIZED) PYTEST_FLAGS=--sanitized run-tests
 
 ARM_ROOT := build/arm64-root/usr
 test-neon: ## the kernel tests for 64-bit Arm, under qemu-user (Debian)

@@ -9,6 +9,21 @@ from gpt2_folder import make_tokenizer, make_weights, write_folder
 from program import ODD_MODEL, execute, sample_text
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sanitized", action="store_true", help="leave out what only repeats the release's run")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of the cases that go through a list of recipes, the sanitizers take every other one."""
+    if config.getoption("--sanitized"):
+        items[:] = [
+            item
+            for number, item in enumerate(items)
+            if not item.get_closest_marker("release_only")
+            and not (number % 2 and "recipe" in item.fixturenames)
+        ]
+
+
 @pytest.fixture(autouse=True)
 def share_of_the_cores(request):
     """Parallel workers that each took every core would spend a third of the time waiting for threads."""
