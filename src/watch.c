@@ -6,7 +6,7 @@
 #include "src/formats.h"
 #include "src/inspection.h"
 
-enum { UNDERFLOW_STEPS = 3, INSPECT_EVERY = 256 };
+enum { INSPECT_EVERY = 256 };
 #define STAGNATION_SHARE 0.5
 #define STALLED_SHARE 0.9
 #define ZERO_MOMENT_SHARE 0.1
@@ -37,47 +37,6 @@ Alarm *watch_raise(Watch *w, AlarmKind kind, const char *tensor, double value) {
 double loss_scale_with_room(const StepRecord *r, double room) {
     const double scale = exp2(floor(log2(r->loss_scale / room / suspect_figure(r->suspects.fullest))));
     return fmin(fmax(scale, LOSS_SCALE_MIN), LOSS_SCALE_MAX);
-}
-
-static void advise_on_underflow(Alarm *a, const Recipe *recipe, const Site *site, const StepRecord *r) {
-    const double scale = loss_scale_with_room(r, 64);
-    if (site->scaling != SCALING_NONE || scale <= r->loss_scale || scale >= LOSS_SCALE_MAX)
-        ALARM_WRITE(a->remedy,
-                    "give %s block scales or a format with more range in a recipe file, or train with "
-                    "--recipe bf16",
-                    site->name);
-    else if (recipe->features & RECIPE_LOSS_SCALER)
-        ALARM_WRITE(a->remedy,
-                    "start with --loss-scale %.15g, or let the scale grow sooner with a lower "
-                    "--growth-interval",
-                    scale);
-    else if (recipe->from_file || format_exponent_bits(site->format) == 8)
-        ALARM_WRITE(a->remedy,
-                    "put \"loss_scaling\": \"dynamic\" into a recipe file, and start with "
-                    "--loss-scale %.15g",
-                    scale);
-    else
-        ALARM_WRITE(a->remedy,
-                    "train with --recipe fp16_scaler --loss-scale %.15g, or with --recipe bf16, which "
-                    "needs no scale",
-                    scale);
-}
-
-static void watch_underflow(Watch *w, const StepReport *report) {
-    const StepRecord *r = &report->record;
-    if (!report->counted || alarms_have(&w->alarms, ALARM_UNDERFLOW)) return;
-    w->underflowing_steps = r->suspects.underflow ? w->underflowing_steps + 1 : 0;
-    if (w->underflowing_steps < UNDERFLOW_STEPS) return;
-    const Model *m = &w->trainer->model;
-    const Site *site = &m->sites[suspect_site(r->suspects.underflow)];
-    Alarm *a = watch_raise(w, ALARM_UNDERFLOW, site->name, suspect_figure(r->suspects.underflow));
-    ALARM_WRITE(
-        a->message,
-        "%.0f%% of the non-zero gradients in %s are too small for %s and become zero, as do %.0f%% in the "
-        "whole backward pass",
-        100 * a->value, site->name, format_name(site->format).text,
-        100 * (double)r->gradient_flushes / (double)r->gradient_casts);
-    advise_on_underflow(a, m->recipe, site, r);
 }
 
 static void watch_saturation(Watch *w, const StepRecord *r) {
@@ -203,7 +162,7 @@ bool watch_step(Watch *w, const StepReport *report, Error *error) {
     if ((spike || watch_inspects(w, w->step)) && !watch_optimizer(w, report, spike, error)) return false;
     follow_loss(w, report->loss);
     if (!report->record.skipped) { // the counts of a skipped step are of what followed an infinity
-        watch_underflow(w, report);
+        if (!watch_underflow(w, report, error)) return false;
         watch_saturation(w, &report->record);
     }
     return watch_overflows(w, report, error);

@@ -37,5 +37,6 @@ Alarm *watch_raise(Watch *, AlarmKind, const char *tensor, double value);
 // The power of two that leaves the fullest gradient of that step a factor of `room` below its format's top.
 double loss_scale_with_room(const StepRecord *, double room);
 
-// watch_overflow.c
+// watch_underflow.c and watch_overflow.c
+bool watch_underflow(Watch *, const StepReport *, Error *);
 bool watch_overflows(Watch *, const StepReport *, Error *);

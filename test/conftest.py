@@ -59,6 +59,14 @@ def gpt2(tmp_path_factory):
     return SimpleNamespace(folder=folder, weights=weights, tokenizer=tokenizer)
 
 
+@pytest.fixture(scope="session")
+def offset_gpt2(gpt2, tmp_path_factory):
+    """Its embeddings share a large component, as the real one's do."""
+    table = gpt2.weights["wte.weight"]
+    weights = gpt2.weights | {"wte.weight": table + 30 * table[0]}
+    return write_folder(tmp_path_factory.mktemp("offset"), weights, gpt2.tokenizer)
+
+
 @pytest.fixture
 def train(tmp_path, text):
     """Trains the odd model for 6 steps in a new folder. Later flags win; `flags` is split at spaces."""

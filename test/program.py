@@ -16,6 +16,7 @@ ALL_RECIPES = [
     *("bf16", "bf16_pure", "bf16_sr", "bf16_kahan", "bf16_adam8"),
     *("fp8", "fp8_current", "fp8_block", "mxfp8", "mxfp4", "nvfp4", "qat_int8", "qat_int4"),
 ]
+LOST_TAIL = "--recipe fp16 --loss-shrink 0.01 --batch 4 --steps 9 --eval-every 0"  # of the logits' gradient
 ODD_MODEL = "--layers 2 --width 36 --heads 3 --context 17 --batch 5"
 
 

@@ -4,13 +4,15 @@
 
 #include "kernels/numerics/counts.h"
 
-// Flushing the tail of a wide distribution is harmless: a softmax's gradient is nearly all tail. Harm begins
-// when even the largest value is within a few bits of zero. In its first steps, a healthy fp16 run on
+// Flushing the tail of a wide distribution is mostly harmless: a softmax's gradient is nearly all tail. Harm
+// begins when even the largest value is within a few bits of zero. In its first steps, a healthy fp16 run on
 // thousands of rare characters flushes up to 86% of the scores' gradient. The loss begins to suffer at about
 // 95%.
 #define UNDERFLOW_SHARE 0.9f
 #define UNDERFLOW_AMAX 128.0f    // in smallest subnormals
 enum { UNDERFLOW_COUNT = 1000 }; // fewer may be the rounding noise of a gradient that is really zero
+// Where a tail is lost, the harm is measured: a relative error that a larger loss scale would remove.
+#define UNDERFLOW_ERROR 0.2
 
 // A delayed scale clips a few values a little whenever a tensor sets a record.
 #define SATURATION_SHARE 0.001f

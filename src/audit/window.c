@@ -23,13 +23,27 @@ static bool try_scale(Scan *s, int i, Error *error) {
     return true;
 }
 
+// The counts pass a scale that loses only a tail, but the error shows it beside the best scale's.
+static void judge_tails(Scan *s) {
+    double least = INFINITY;
+    for (int i = SCALES - 1; i >= 0; i--) {
+        if (s->states[i] != SAFE) continue;
+        const double relative_error = agreement_error(&s->readings[i].all);
+        least = fmin(least, relative_error);
+        if (relative_error > least + UNDERFLOW_ERROR) s->states[i] = UNDERFLOW;
+    }
+}
+
 static bool scan(Scan *s, Error *error) {
-    for (int i = 0; i < SCALES; i += STRIDE) {
+    for (int i = 0; i < SCALES; i += STRIDE)
         if (!try_scale(s, i, error)) return false;
-        if (i == 0 || s->states[i] == s->states[i - STRIDE]) continue;
+    judge_tails(s);
+    for (int i = STRIDE; i < SCALES; i += STRIDE) {
+        if (s->states[i] == s->states[i - STRIDE]) continue;
         for (int between = i - STRIDE + 1; between < i; between++)
             if (!try_scale(s, between, error)) return false;
     }
+    judge_tails(s);
     return true;
 }
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from program import ALL_RECIPES, ROOT, ROOT, resume, strict_json
+from program import ALL_RECIPES, LOST_TAIL, ROOT, resume, strict_json
 
 SCORES = f"--recipe {ROOT}/configs/recipes/fp16_scores.json --no-attn-scale --qk-init-gain 400"
 SHRUNK = "--recipe fp16 --loss-shrink 1e-5 --adam-eps 1e-14"
@@ -33,6 +33,18 @@ def test_underflow_is_raised_once_everywhere_and_its_remedy_cures_the_run(train)
     assert not cured.alarms
     assert cured.log[-1]["loss"] == pytest.approx(wide.log[-1]["loss"], abs=0.05)
     assert run.log[-1]["loss"] > wide.log[-1]["loss"] + 0.3
+
+
+@pytest.mark.parametrize("ranks", [0, 2])
+def test_a_lost_tail_is_underflow_where_it_does_harm(train, offset_gpt2, gpt2, ranks):
+    flags = f"{LOST_TAIL} --init"
+    run = train(flags, offset_gpt2, model="", ranks=ranks)
+    (alarm,) = run.alarms
+    assert (alarm["kind"], alarm["step"], alarm["tensor"]) == ("underflow", 8, "lm_head.grad_output")
+    assert run.outcome == train(flags, offset_gpt2, "--no-alarms", model="", ranks=ranks).outcome
+    assert not train(flags, offset_gpt2, *first_flags(alarm).split(), model="").alarms
+    harmless = train(flags, gpt2.folder, "--loss-shrink", 0.004, model="")
+    assert harmless.log[7]["flushed_fraction"] > 0.1 and not harmless.alarms
 
 
 def test_underflow_under_a_scaler_names_a_scale_that_is_enough(train):

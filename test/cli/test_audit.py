@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from program import execute, strict_json
+from program import answer, execute, strict_json
 
 SMALL = "--layers 1 --width 36 --heads 3 --context 17 --batch 5"
 
@@ -75,6 +75,16 @@ def test_the_window_holds_in_training(audit, train, model):
 
     assert alarms_at(low * 4) == alarms_at(high / 4) == []
     assert (alarms_at(low / 32), alarms_at(high * 4)) == (["underflow"], ["overflow_backward"])
+
+
+def test_the_window_leaves_out_a_scale_that_loses_a_harmful_tail(gpt2, offset_gpt2, text):
+    flags = ["--data", text, "--recipes", "fp16", "--batch", 4, "--batches", 1, "--no-rank-sites"]
+    plain, offset = (
+        answer("audit", "--model", model, *flags)["recipes"][0] for model in (gpt2.folder, offset_gpt2)
+    )
+    assert offset["window"]["min"] > plain["window"]["min"]
+    errors = [point["relative_error"] for point in offset["scales"] if point["state"] == "safe"]
+    assert max(errors) < min(errors) + 0.2
 
 
 def test_the_window_ends_where_a_saturating_cast_clips(audit, tmp_path):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from program import execute, strict_json
+from program import LOST_TAIL, execute, strict_json
 
 ROUND = "--layers 1 --width 32 --heads 1 --context 16 --batch 2 --eval-every 0"
 
@@ -24,6 +24,12 @@ def test_it_raises_the_cpu_s_alarms(train, flags):
     assert cpu and [(a["kind"], a["step"]) for a in gpu] == [(a["kind"], a["step"]) for a in cpu]
     assert gpu[0]["tensor"] == cpu[0]["tensor"]
     assert gpu[0]["value"] == pytest.approx(cpu[0]["value"], rel=0.05)
+
+
+def test_it_measures_a_lost_tail_as_the_cpu_does(train, offset_gpt2):
+    flags = f"{LOST_TAIL} --context 4 --batch 2 --loss-shrink 1e-3 --steps 8 --init"
+    gpu, cpu = (train(flags, offset_gpt2, "--device", device, model="").alarms for device in ("cuda", "cpu"))
+    assert [(a["step"], a["tensor"]) for a in gpu + cpu] == [(8, "lm_head.grad_output")] * 2
 
 
 def test_a_probe_behind_a_queued_step_leaves_no_trace(train):
