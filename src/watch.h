@@ -12,8 +12,9 @@ typedef struct {
     int64_t first_step, step; // the first that it sees, and the one that is being judged
 
     int64_t underflowing_steps; // counted ones, in a row
-    int64_t skips, next_probe;  // a probe that finds nothing doubles the skips until the next
-    float peak_scale;           // since the scale was last at rest
+    int64_t next_tail_step;
+    int64_t skips, next_probe; // a probe that finds nothing doubles the skips until the next
+    float peak_scale;          // since the scale was last at rest
     int64_t clean_steps;
     double usual_loss, last_loss, loss_noise;
     double *parameter_sizes; // at the last inspection

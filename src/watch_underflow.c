@@ -9,8 +9,8 @@
 #include "src/watch.h"
 
 enum { UNDERFLOW_STEPS = 3, ROOM = 64 };
-enum { FIRST_TAIL_STEP = 8, TAIL_EVERY = 1280 }; // counted on a GPU too, and with no step queued behind them
-#define SUSPICIOUS_TAIL 0.1                      // of all non-zero gradients; the default model flushes 5%
+enum { FIRST_TAIL_STEP = 8, TAIL_EVERY = 1024 };
+#define SUSPICIOUS_TAIL 0.1 // of all non-zero gradients; the default model flushes 5%
 
 static void advise_on_underflow(Alarm *a, const Recipe *recipe, const Site *site, const StepRecord *r) {
     const double scale = loss_scale_with_room(r, ROOM);
@@ -119,8 +119,10 @@ static void raise_tail(Watch *w, const Probe *p, const StepRecord *r, double rel
 }
 
 static bool watch_tails(Watch *w, const StepRecord *r, Error *error) {
-    if ((w->step != FIRST_TAIL_STEP && w->step % TAIL_EVERY != 0) ||
-        (double)r->gradient_flushes <= SUSPICIOUS_TAIL * (double)r->gradient_casts ||
+    // A step that is inspected has none queued behind it.
+    if (w->step < max_i64(FIRST_TAIL_STEP, w->next_tail_step) || !watch_inspects(w, w->step)) return true;
+    w->next_tail_step = w->step + TAIL_EVERY;
+    if ((double)r->gradient_flushes <= SUSPICIOUS_TAIL * (double)r->gradient_casts ||
         loss_scale_with_room(r, ROOM) <= r->loss_scale || !loss_scale_could_help(&w->trainer->model))
         return true;
     Probe probe = {0};

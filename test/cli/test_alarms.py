@@ -47,6 +47,11 @@ def test_a_lost_tail_is_underflow_where_it_does_harm(train, offset_gpt2, gpt2, r
     assert harmless.log[7]["flushed_fraction"] > 0.1 and not harmless.alarms
 
 
+def test_a_skipped_step_only_puts_the_tail_s_measurement_off(train, offset_gpt2):
+    (alarm,) = train(f"{LOST_TAIL} --inject overflow@8 --init", offset_gpt2, model="").alarms
+    assert (alarm["kind"], alarm["step"]) == ("underflow", 9)
+
+
 def test_underflow_under_a_scaler_names_a_scale_that_is_enough(train):
     flags = f"{SHRUNK} --recipe fp16_scaler --loss-scale 1"
     assert not train(flags, *first_flags(train(flags).alarms[0]).split()).alarms

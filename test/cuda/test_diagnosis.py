@@ -27,7 +27,7 @@ def test_it_raises_the_cpu_s_alarms(train, flags):
 
 
 def test_it_measures_a_lost_tail_as_the_cpu_does(train, offset_gpt2):
-    flags = f"{LOST_TAIL} --context 4 --batch 2 --loss-shrink 1e-3 --steps 8 --init"
+    flags = f"{LOST_TAIL} --context 4 --batch 2 --loss-shrink 2e-4 --steps 8 --init"
     gpu, cpu = (train(flags, offset_gpt2, "--device", device, model="").alarms for device in ("cuda", "cpu"))
     assert [(a["step"], a["tensor"]) for a in gpu + cpu] == [(8, "lm_head.grad_output")] * 2
 
