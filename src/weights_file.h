@@ -19,9 +19,9 @@ cJSON *weights_header(int64_t *bytes, const ModelConfig *, const Vocabulary *);
 // Adds a tensor per parameter to a header, with `prefix` before each name.
 void weights_describe(cJSON *header, int64_t *bytes, const ModelConfig *, const char *prefix);
 
-// Whether the file describes its model, as ours do and other programs' do not.
 // To a header that has metadata.
 void weights_add_description(cJSON *header, const ModelConfig *, const Vocabulary *);
+// Whether the file describes its model, as ours do and other programs' do not.
 bool weights_have_description(const Safetensors *);
 bool weights_read_description(ModelConfig *, Vocabulary *, const Safetensors *, Error *);
 
