@@ -53,6 +53,10 @@ static inline void *tensor_at(const Tensor *t, int64_t row, int64_t col) {
     return (char *)t->data + (row * t->cols + col) * format_bytes(t->cast.format);
 }
 
+static inline int64_t tensor_bytes(const Tensor *t) {
+    return t->data ? t->rows * t->cols * format_bytes(t->cast.format) : 0;
+}
+
 static inline int64_t operand_depth(const Operand *o) {
     return o->axis == SUM_OVER_COLS ? o->tensor.cols : o->tensor.rows;
 }

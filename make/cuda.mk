@@ -22,7 +22,7 @@ NCCL_CFLAGS := $(if $(filter 1,$(NCCL)),-DAMPC_NCCL)
 
 # As on the CPU: no fast math, no flush to zero, and no fused multiply-add that the source does not spell out.
 NVCC_FLAGS = -std=c++17 -O3 -lineinfo -I. -fmad=false -ftz=false -prec-div=true -prec-sqrt=true $(GENCODE) \
-             -Xcompiler -Wall,-Wextra $(if $(WERROR),-Werror all-warnings -Xptxas -warn-spills)
+             -Xcompiler -Wall,-Wextra,-Wno-missing-field-initializers $(if $(WERROR),-Werror all-warnings -Xptxas -warn-spills)
 
 CUDA_KERNELS := train_gpt.cu $(wildcard kernels/cuda/*.cu)
 CUDA_HOST_OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(filter-out %/absent.c,$(wildcard kernels/cuda/*.c)))

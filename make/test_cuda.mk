@@ -5,7 +5,8 @@ OPERATION_TESTS := $(filter-out test_numerics,$(notdir $(KERNEL_TESTS)))
 
 # The same sources, for a C++ compiler and the simulator.
 SIMULATOR_FLAGS = -std=c++17 -I. $(CUDA_INCLUDE) $(MPI_CFLAGS) -DOMPI_SKIP_MPICXX \
-                  -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra $(if $(WERROR),-Werror)
+                  -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra -Wno-missing-field-initializers \
+                  $(if $(WERROR),-Werror)
 AS_KERNEL := -x c++ -include test/cuda/simulator/twins.h
 SIMULATED_OBJECTS := $(CUDA_KERNELS:%=$(BUILD)/simulated/%.o) $(CUDA_HOST_OBJECTS) \
                      $(patsubst %,$(BUILD)/simulated/%.o,$(filter-out $(if $(NCCL_CFLAGS),,%/nccl.cpp),$(wildcard test/cuda/simulator/*.cpp)))

@@ -5,7 +5,7 @@
 // keys. That computes the scores twice, and in return needs no float atomic.
 #pragma once
 
-#include "kernels/cuda/pack.cuh"
+#include "kernels/cuda/counter.cuh"
 
 enum { OWN_ROWS = 64 };
 

@@ -72,8 +72,8 @@ DEVICE void store_result(HeadMatrix m, const Place &place, const Share &values, 
     counter.flush();
 }
 
-DEVICE Counter counter_of_first_block(Cast cast) {
-    return Counter({cast.format, blockIdx.y ? nullptr : cast.counts});
+DEVICE Counter counter_of_first_block(Cast cast, int slot = 0) {
+    return Counter({cast.format, blockIdx.y ? nullptr : cast.counts}, slot);
 }
 
 KERNEL(BLOCK, 1) forward(Attention a) {
@@ -82,7 +82,7 @@ KERNEL(BLOCK, 1) forward(Attention a) {
     const HeadMatrix q = {a.qkv, place.qkv}, k = {a.qkv, place.qkv + place.D},
                      v = {a.qkv, place.qkv + 2 * place.D};
     Counter counter = counter_of_first_block(a.probabilities),
-            score_counter = counter_of_first_block(a.scores);
+            score_counter = counter_of_first_block(a.scores, 1);
     Share out = {}, p;
     float largest[SHARE], sum[SHARE] = {};
     UNROLLED for (float &value : largest) value = -FLT_MAX;

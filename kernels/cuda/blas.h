@@ -21,7 +21,7 @@ typedef struct {
 } BlasOperand;
 
 // out[M, N] = a . b + bias + addend
-typedef struct {
+typedef struct Gemm {
     int64_t M, N, K;
     BlasOperand a, b;
     void *out;

@@ -2,7 +2,7 @@
 // 256 columns, and a second kernel adds up the strips.
 #pragma once
 
-#include "kernels/cuda/pack.cuh"
+#include "kernels/cuda/counter.cuh"
 
 enum { BLOCK_COLS = WARP * PACK };
 

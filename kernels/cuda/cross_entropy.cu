@@ -1,6 +1,6 @@
 // The loss and its gradient in one kernel: a row is read for its logsumexp, and again, from the cache, to be
 // turned into its gradient.
-#include "kernels/cuda/pack.cuh"
+#include "kernels/cuda/counter.cuh"
 
 // GROUP threads have a row. Packs start at aligned addresses even where rows do not, so the first may be
 // short.

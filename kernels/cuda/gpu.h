@@ -32,6 +32,19 @@ enum {
     MAX_STRIPS = 128,    // of rows, in a reduction down the columns
 };
 
+// What a launch is called in a plan or a profile, and the least that it has to move and to compute: each of
+// its tensors is read or written once, and only the flops of matrix products count.
+typedef struct {
+    const char *name;
+    int64_t bytes, flops;
+} Work;
+
+typedef struct {
+    Work work;
+    int64_t blocks;          // of one of our kernels, or 0
+    const struct Gemm *gemm; // of the library's product, or NULL
+} Launch;
+
 typedef struct Blas Blas;
 
 typedef struct {
@@ -53,6 +66,10 @@ typedef struct {
     bool warmed_up[REPLAY_KEYS];
     cudaGraphExec_t graphs[REPLAY_KEYS];
 
+    // If set, it is told of each kernel, product and memset as soon as that is queued.
+    void (*observer)(void *context, const Launch *);
+    void *observer_context;
+
     // Operations return nothing. The first failure is kept, later work is dropped, and the next wait reports
     // it.
     Error failure;
@@ -60,6 +77,10 @@ typedef struct {
 
 static inline Gpu *as_gpu(Backend *backend) { return (Gpu *)backend; }
 static inline bool gpu_healthy(const Gpu *gpu) { return gpu->failure.status == STATUS_DONE; }
+
+static inline void gpu_observe(const Gpu *gpu, Launch launch) {
+    if (gpu->observer) gpu->observer(gpu->observer_context, &launch);
+}
 
 // Each returns whether the GPU is still healthy.
 bool gpu_fail(Gpu *, const char *what, const char *cause);

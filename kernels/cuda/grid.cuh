@@ -15,15 +15,16 @@ struct Grid {
 template <typename T> struct Exactly { using Type = T; };
 
 template <typename... Parameters>
-static void launch_named(Gpu *gpu, const char *name, void (*kernel)(Parameters...), Grid grid,
-                         typename Exactly<Parameters>::Type... arguments) {
+static void launch(Gpu *gpu, Work work, void (*kernel)(Parameters...), Grid grid,
+                   typename Exactly<Parameters>::Type... arguments) {
     if (!gpu_healthy(gpu)) return;
     gpu_check(gpu,
               launch_kernel<Parameters...>(kernel, grid.blocks, dim3(grid.threads), grid.shared_bytes,
                                            gpu->stream, arguments...),
-              name);
+              work.name);
+    gpu_observe(gpu, {work, (int64_t)grid.blocks.x * grid.blocks.y, nullptr});
 }
-#define LAUNCH(gpu, ...) launch_named(gpu, __func__, __VA_ARGS__)
+#define LAUNCH(gpu, ...) launch(gpu, {__func__}, __VA_ARGS__)
 
 // For a kernel that strides over its items: a few waves of blocks, so that none is left with a long tail.
 static inline Grid grid_for(const Gpu *gpu, int64_t items, int64_t per_block = BLOCK) {

@@ -33,6 +33,43 @@ DEVICE void *dynamic_shared() {
     return memory;
 }
 
+// nvcc would split a plain vector store that stands beside an element-wise one.
+DEVICE void store_128(void *to, uint4 bits) {
+    asm volatile("st.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z),
+                 "r"(bits.w)
+                 : "memory");
+}
+
+// One instruction, within 2 ulp. A result below 2^-126 becomes zero.
+DEVICE float exp2_flushing(float x) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+}
+
+// One instruction, within 1 ulp, for x from 1 to 2^126.
+DEVICE float quick_reciprocal(float x) {
+    float result;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+}
+
+// Shared memory has no 64-bit atomic addition.
+DEVICE void add_with_carry(uint32_t (&low_and_high)[2], uint32_t value) {
+    if (atomicAdd(&low_and_high[0], value) > UINT32_MAX - value) atomicAdd(&low_and_high[1], 1u);
+}
+
+// All threads of each block call it once. The block that does so last sees what the others wrote before, and
+// leaves `arrivals` at zero again.
+DEVICE bool is_last_block(uint32_t *arrivals) {
+    const unsigned others = gridDim.x * gridDim.y - 1;
+    __threadfence();
+    __syncthreads();
+    const bool last = __syncthreads_or(threadIdx.x == 0 && atomicInc(arrivals, others) == others);
+    if (last) __threadfence();
+    return last;
+}
+
 DEVICE uint32_t shared_address(const void *pointer) { return (uint32_t)__cvta_generic_to_shared(pointer); }
 
 // Starts a copy of 4 or 16 bytes from global to shared memory. If not `valid`, it reads nothing and writes

@@ -1,7 +1,7 @@
 // What follows a product: scales, bias and rounding where the library has not done them, then GELU or the
 // sum.
+#include "kernels/cuda/counter.cuh"
 #include "kernels/cuda/matmul.h"
-#include "kernels/cuda/pack.cuh"
 #include "kernels/numerics/gelu.h"
 
 // `p` is the rounded product.
@@ -38,7 +38,7 @@ KERNEL(BLOCK) after_plain_sums(Matmul m, ProductSlice slice, bool count_only) {
     const int64_t cols = m.out.cols, row_packs = ceil_div(cols, PACK);
     // Two multiplications: the product of two tiny factors could underflow where the result does not.
     const float a_scale = slice.a_scale ? *slice.a_scale : 1, b_scale = slice.b_scale ? *slice.b_scale : 1;
-    Counter product_counter(m.product), out_counter(m.out.cast);
+    Counter product_counter(m.product), out_counter(m.out.cast, 1);
     for (int64_t index = grid_index(); index < slice.rows * row_packs; index += grid_size()) {
         const int64_t row = index / row_packs, col = (index - row * row_packs) * PACK;
         const int64_t at = (slice.first + row) * cols + col;

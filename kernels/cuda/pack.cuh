@@ -59,26 +59,8 @@ DEVICE void store_value(void *array, Format f, int64_t at, float value) {
         ((float *)array)[at] = round_to(f, value);
 }
 
-// Elements past the first `n` are 0.
-DEVICE Pack load_pack(const void *array, Format f, int64_t at, int n) {
-    if (!is_16_bit(f)) {
-        const float *from = (const float *)array + at;
-        if (n == PACK && is_aligned(from, 16)) {
-            const float4 a = ((const float4 *)from)[0], b = ((const float4 *)from)[1];
-            return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-        }
-        Pack pack;
-        EACH_IN_PACK(i) pack.v[i] = i < n ? from[i] : 0;
-        return pack;
-    }
-    const uint16_t *from = (const uint16_t *)array + at;
-    uint32_t pairs[PACK / 2] = {};
-    if (n == PACK && is_aligned(from, 16)) {
-        const uint4 a = *(const uint4 *)from;
-        pairs[0] = a.x, pairs[1] = a.y, pairs[2] = a.z, pairs[3] = a.w;
-    } else {
-        EACH_IN_PACK(i) pairs[i / 2] |= i < n ? (uint32_t)from[i] << i % 2 * 16 : 0;
-    }
+DEVICE Pack decode_pack(Format f, uint4 codes) {
+    const uint32_t pairs[] = {codes.x, codes.y, codes.z, codes.w};
     Pack pack;
     if (f == FORMAT_FP16)
         EACH_IN_PACK(i) pack.v[i] = decode_half(FORMAT_FP16, pairs[i / 2], i % 2);
@@ -87,29 +69,77 @@ DEVICE Pack load_pack(const void *array, Format f, int64_t at, int n) {
     return pack;
 }
 
-DEVICE void store_pack(void *array, Format f, int64_t at, int n, Pack p) {
+DEVICE uint4 encode_pack(Format f, const Pack &p) {
+    const auto encode = [&p](Format known) -> uint4 {
+        return {encode_pair(known, p.v[0], p.v[1]), encode_pair(known, p.v[2], p.v[3]),
+                encode_pair(known, p.v[4], p.v[5]), encode_pair(known, p.v[6], p.v[7])};
+    };
+    return f == FORMAT_FP16 ? encode(FORMAT_FP16) : encode(FORMAT_BF16);
+}
+
+DEVICE Pack round_pack(Format f, Pack p) {
+    if (is_16_bit(f)) return decode_pack(f, encode_pack(f, p));
+    if (f != FORMAT_FP32) EACH_IN_PACK(i) p.v[i] = round_in_software(f, p.v[i]);
+    return p;
+}
+
+// The E4M3 or E5M2 codes of the pack times the scale. The hardware's cast saturates.
+DEVICE uint2 encode_fp8(Format f, const Pack &p, float scale) {
+    const auto encode = [&](__nv_fp8_interpretation_t kind) -> uint2 {
+        uint32_t pairs[PACK / 2];
+        UNROLLED for (int i = 0; i < PACK / 2; i++) pairs[i] =
+            __nv_cvt_float2_to_fp8x2({p.v[2 * i] * scale, p.v[2 * i + 1] * scale}, __NV_SATFINITE, kind);
+        return {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+    };
+    return f == FORMAT_E4M3 ? encode(__NV_E4M3) : encode(__NV_E5M2);
+}
+
+// Elements past the first `n` are 0. With WHOLE the caller knows that the pack is aligned, and whole or
+// empty. That leaves no branch, so several such loads can be in flight at once.
+template <bool WHOLE = false> DEVICE Pack load_pack(const void *array, Format f, int64_t at, int n) {
     if (!is_16_bit(f)) {
-        if (f != FORMAT_FP32) EACH_IN_PACK(i) p.v[i] = round_in_software(f, p.v[i]);
-        float *to = (float *)array + at;
-        if (n == PACK && is_aligned(to, 16)) {
-            ((float4 *)to)[0] = {p.v[0], p.v[1], p.v[2], p.v[3]};
-            ((float4 *)to)[1] = {p.v[4], p.v[5], p.v[6], p.v[7]};
-        } else {
-            EACH_IN_PACK(i) if (i < n) to[i] = p.v[i];
+        const float *from = (const float *)array + at;
+        if (WHOLE || (n == PACK && is_aligned(from, 16))) {
+            float4 a = {}, b = {};
+            if (n) a = ((const float4 *)from)[0], b = ((const float4 *)from)[1];
+            return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
         }
+        Pack pack;
+        EACH_IN_PACK(i) pack.v[i] = i < n ? from[i] : 0;
+        return pack;
+    }
+    const uint16_t *from = (const uint16_t *)array + at;
+    uint4 codes = {};
+    if (WHOLE || (n == PACK && is_aligned(from, 16))) {
+        if (n) codes = *(const uint4 *)from;
+    } else {
+        uint32_t pairs[PACK / 2] = {};
+        EACH_IN_PACK(i) pairs[i / 2] |= i < n ? (uint32_t)from[i] << i % 2 * 16 : 0;
+        codes = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    }
+    return decode_pack(f, codes);
+}
+
+DEVICE uint4 bits_of_four(const float *v) {
+    return {float_bits(v[0]), float_bits(v[1]), float_bits(v[2]), float_bits(v[3])};
+}
+
+template <bool WHOLE = false> DEVICE void store_pack(void *array, Format f, int64_t at, int n, Pack p) {
+    if (!is_16_bit(f)) {
+        p = round_pack(f, p);
+        float *to = (float *)array + at;
+        if (WHOLE ? n != 0 : n == PACK && is_aligned(to, 16))
+            store_128(to, bits_of_four(p.v)), store_128(to + 4, bits_of_four(p.v + 4));
+        else if (!WHOLE)
+            EACH_IN_PACK(i) if (i < n) to[i] = p.v[i];
         return;
     }
     uint16_t *to = (uint16_t *)array + at;
-    uint32_t pairs[PACK / 2];
-    if (f == FORMAT_FP16)
-        UNROLLED for (int i = 0; i < PACK / 2; i++) pairs[i] =
-            encode_pair(FORMAT_FP16, p.v[2 * i], p.v[2 * i + 1]);
-    else
-        UNROLLED for (int i = 0; i < PACK / 2; i++) pairs[i] =
-            encode_pair(FORMAT_BF16, p.v[2 * i], p.v[2 * i + 1]);
-    if (n == PACK && is_aligned(to, 16))
-        *(uint4 *)to = {pairs[0], pairs[1], pairs[2], pairs[3]};
-    else
+    const uint4 codes = encode_pack(f, p);
+    const uint32_t pairs[] = {codes.x, codes.y, codes.z, codes.w};
+    if (WHOLE ? n != 0 : n == PACK && is_aligned(to, 16))
+        store_128(to, codes);
+    else if (!WHOLE)
         EACH_IN_PACK(i) if (i < n) to[i] = (uint16_t)(pairs[i / 2] >> i % 2 * 16);
 }
 
@@ -117,58 +147,4 @@ DEVICE Pack load_pack(const float *array, int64_t at, int n) { return load_pack(
 DEVICE Pack load_pack(const Tensor &t, int64_t at, int n) { return load_pack(t.data, t.cast.format, at, n); }
 DEVICE void store_pack(float *array, int64_t at, int n, const Pack &p) {
     store_pack(array, FORMAT_FP32, at, n, p);
-}
-
-// A thread's share of a cast's counts: numerics/counts.h, in 32 bits and without branches.
-struct Counter {
-    CastCounts *counts;
-    CastLimits limits = {};
-    bool traced = false;
-    uint32_t nonzero = 0, flushed = 0, subnormal = 0, overflowed = 0, nonfinite = 0, amax = 0;
-
-    MEMBER explicit Counter(Cast cast) : counts(cast.format == FORMAT_FP32 ? nullptr : cast.counts) {
-        if (counts) limits = cast_limits(cast.format);
-        traced = counts && counts->histogram;
-    }
-
-    // The caller checks `counts`, outside its loop.
-    MEMBER void add(float value, float scale = 1) {
-        const uint32_t input = magnitude_bits(value), scaled = magnitude_bits(value * scale);
-        const bool finite = input < F32_INFINITY;
-        nonzero += input != 0;
-        nonfinite += !finite;
-        flushed += input != 0 && scaled <= limits.zero;
-        subnormal += scaled > limits.zero && scaled <= limits.subnormal;
-        overflowed += finite && scaled > limits.finite;
-        amax = finite && input > amax ? input : amax;
-        if (traced && binade_takes(input)) {
-            Binade *binade = counts->histogram + binade_of(input);
-            atomicAdd((unsigned long long *)&binade->count, 1ull);
-            atomicAdd((unsigned long long *)&binade->squares, (unsigned long long)binade_square(input));
-        }
-    }
-
-    MEMBER void add(const Pack &pack, int n, float scale = 1) {
-        if (counts) EACH_IN_PACK(i) add(i < n ? pack.v[i] : 0, scale);
-    }
-
-    // All THREADS of the block call it. Integer atomics give the same totals in any order.
-    template <int THREADS = BLOCK> MEMBER void flush() {
-        if (!counts) return;
-        const uint32_t mine[] = {nonzero, flushed, subnormal, overflowed, nonfinite};
-        uint64_t *totals[] = {&counts->nonzero, &counts->flushed, &counts->subnormal, &counts->overflowed,
-                              &counts->nonfinite};
-        UNROLLED for (int i = 0; i < 5; i++) {
-            const uint32_t sum = reduce<THREADS>(mine[i], Sum());
-            if (threadIdx.x == 0 && sum) atomicAdd((unsigned long long *)totals[i], (unsigned long long)sum);
-        }
-        const uint32_t largest = reduce<THREADS>(amax, Max());
-        if (threadIdx.x == 0) atomicMax(&counts->amax_bits, largest);
-    }
-};
-
-// Rounds by the tensor's own cast.
-DEVICE void store_pack(const Tensor &t, int64_t at, int n, const Pack &p, Counter &counter) {
-    counter.add(p, n);
-    store_pack(t.data, t.cast.format, at, n, p);
 }

@@ -1,4 +1,4 @@
-#include "kernels/cuda/pack.cuh"
+#include "kernels/cuda/counter.cuh"
 
 enum { GROUP = 8 }; // threads to a head
 

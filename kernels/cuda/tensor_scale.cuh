@@ -2,7 +2,7 @@
 // measured it.
 #pragma once
 
-#include "kernels/cuda/pack.cuh"
+#include "kernels/cuda/counter.cuh"
 
 struct Amaxes {
     uint32_t *of_block;

@@ -46,7 +46,7 @@ struct alignas(16) Offer {
 
 // For the thread that is running.
 extern uint3 thread_index, block_index;
-extern dim3 grid_dimensions;
+extern dim3 grid_dimensions, block_dimensions;
 void block_barrier();
 // Waits until the whole warp has made the same `kind` of call, and returns the 32 lanes' offers.
 const Offer *warp_exchange(int kind, const void *offer, size_t bytes);

@@ -10,7 +10,7 @@
 namespace simulator {
 
 uint3 thread_index, block_index;
-dim3 grid_dimensions;
+dim3 grid_dimensions, block_dimensions;
 
 namespace {
 
@@ -100,6 +100,7 @@ void run_grid(dim3 grid, dim3 block, int shared_bytes, const std::function<void(
     machine.shared = shared.get();
     machine.reverse = setting("SIMULATED_REVERSE", 0) != 0;
     grid_dimensions = grid;
+    block_dimensions = block;
     const int blocks = (int)(grid.x * grid.y);
     for (int i = 0; i < blocks; i++) {
         block_index = {in_order(i, blocks) % grid.x, in_order(i, blocks) / grid.x, 0};

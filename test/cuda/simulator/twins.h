@@ -21,6 +21,7 @@
 
 #define threadIdx simulator::thread_index
 #define blockIdx simulator::block_index
+#define blockDim simulator::block_dimensions
 #define gridDim simulator::grid_dimensions
 
 using simulator::dynamic_shared;
@@ -47,6 +48,15 @@ inline void __syncthreads() { simulator::block_barrier(); }
 inline void __syncwarp() { const twins::Lanes<char> lanes(twins::SYNC, 0); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
+    uint32_t result = 0;
+    for (int i = 0; i < 4; i++)
+        result |= (uint32_t)(((uint64_t)high << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 0xFF) << 8 * i;
+    return result;
+}
+
 inline int __dp4a(int a, int b, int sum) {
     for (int shift = 0; shift < 32; shift += 8) sum += (int8_t)(a >> shift) * (int8_t)(b >> shift);
     return sum;
@@ -66,6 +76,7 @@ inline unsigned __ballot_sync(unsigned /*all lanes*/, bool vote) {
 
 // Integers only, and nothing is returned: either would make a result depend on the order of the blocks.
 inline void atomicAdd(unsigned long long *sum, unsigned long long value) { *sum += value; }
+inline void atomicAdd(uint32_t *sum, uint32_t value) { *sum += value; }
 inline void atomicMin(unsigned long long *least, unsigned long long value) {
     *least = std::min(*least, value);
 }
@@ -75,6 +86,26 @@ template <typename... Parameters>
 static cudaError_t launch_kernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes,
                                  cudaStream_t stream, Parameters... arguments) {
     return simulator::launch(stream, grid, block, shared_bytes, [=] { kernel(arguments...); });
+}
+
+inline void store_128(void *to, uint4 bits) {
+    if ((uintptr_t)to % 16 != 0) simulator::fault("a misaligned 128-bit store");
+    memcpy(to, &bits, sizeof bits);
+}
+
+inline float exp2_flushing(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float quick_reciprocal(float x) { return x > 0x1p126f ? 0 : 1 / x; }
+
+inline void add_with_carry(uint32_t (&low_and_high)[2], uint32_t value) {
+    low_and_high[1] += low_and_high[0] > UINT32_MAX - value;
+    low_and_high[0] += value;
+}
+
+inline bool is_last_block(uint32_t *arrivals) {
+    simulator::block_barrier();
+    if (threadIdx.x == 0) *arrivals = (*arrivals + 1) % (gridDim.x * gridDim.y);
+    simulator::block_barrier();
+    return *arrivals == 0;
 }
 
 template <int BYTES> void copy_async(void *shared, const void *global, bool valid) {
