@@ -3,6 +3,12 @@
 #include "kernels/cpu/machine.h"
 #include "src/ranks.h"
 
+static int64_t given_threads; // by --threads
+
+int host_threads(void) {
+    return (int)(given_threads ? given_threads : max_i64(1, machine_cores() / ranks.core_sharers));
+}
+
 static bool open_gpu(Backend **backend, Error *error) {
     if (ranks_agree(cuda_backend_open(backend, ranks.local_rank, error), error)) return true;
     if (*backend) (*backend)->close(*backend);
@@ -11,8 +17,7 @@ static bool open_gpu(Backend **backend, Error *error) {
 }
 
 static bool open_cpu(Backend **backend, const Settings *s, Error *error) {
-    const int threads = s->threads ? (int)s->threads : (int)max_i64(1, machine_cores() / ranks.core_sharers);
-    if (!ranks_agree(cpu_backend_open(backend, s->isa, threads, error), error)) return false;
+    if (!ranks_agree(cpu_backend_open(backend, s->isa, host_threads(), error), error)) return false;
     (*backend)->memory_bytes /= ranks.local_count;
     return true;
 }
@@ -33,6 +38,7 @@ static bool open_backend(Backend **backend, const Settings *s, Error *error) {
 
 bool device_open(Backend **opened, Settings *s, Error *error) {
     *opened = NULL;
+    given_threads = s->threads;
     if (!open_backend(opened, s, error)) return false;
     Backend *backend = *opened;
     if (ranks.host && !backend->connect(backend, ranks.host, error)) return ranks_abort(error);

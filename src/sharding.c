@@ -50,38 +50,40 @@ int64_t parameter_array_bytes(const ParameterArray *a, int64_t count) {
                      : count * format_bytes(a->format);
 }
 
-static void upload_run(const ParameterArray *a, int64_t at, const float *values, int64_t count) {
-    const int64_t bytes = parameter_array_bytes(a, count);
-    void *stored = allocate((size_t)bytes, 1);
+static bool holds_floats(const ParameterArray *a) { return !a->coding && a->format == FORMAT_FP32; }
+
+static char *address_of(const ParameterArray *a, void *stored, int64_t index) {
+    return (char *)stored + parameter_array_bytes(a, index);
+}
+
+static void encode(const ParameterArray *a, void *stored, const float *values, int64_t count) {
     for (int64_t i = 0; i < count; i += a->coding ? MOMENT_BLOCK : 1) {
         if (a->coding)
             moment_block_encode((MomentBlock *)stored + i / MOMENT_BLOCK, values + i,
                                 (int)min_i64(MOMENT_BLOCK, count - i), a->coding == CODING_SIGNED);
-        else if (a->format == FORMAT_FP32)
-            ((float *)stored)[i] = values[i];
         else
             format_store_code(a->format, stored, i, format_encode(a->format, values[i], false));
     }
-    a->backend->upload(a->backend, (char *)a->data + parameter_array_bytes(a, at), stored, bytes);
-    free(stored);
 }
 
-static bool download_run(const ParameterArray *a, int64_t at, float *values, int64_t count, Error *error) {
-    const int64_t bytes = parameter_array_bytes(a, count);
-    void *stored = allocate((size_t)bytes, 1);
-    const bool read = a->backend->download(a->backend, stored, (char *)a->data + parameter_array_bytes(a, at),
-                                           bytes, error);
+static void decode(const ParameterArray *a, float *values, const void *stored, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         if (a->coding) {
-            const MomentBlock *block = (MomentBlock *)stored + i / MOMENT_BLOCK;
+            const MomentBlock *block = (const MomentBlock *)stored + i / MOMENT_BLOCK;
             values[i] =
                 moment_decode(block->codes[i % MOMENT_BLOCK], block->amax, a->coding == CODING_SIGNED);
         } else {
             values[i] = format_load(a->format, stored, i);
         }
     }
-    free(stored);
-    return read;
+}
+
+static void upload_run(const ParameterArray *a, int64_t at, const float *values, int64_t count) {
+    const int64_t bytes = parameter_array_bytes(a, count);
+    void *codes = holds_floats(a) ? NULL : allocate((size_t)bytes, 1);
+    if (codes) encode(a, codes, values, count);
+    a->backend->upload(a->backend, address_of(a, a->data, at), codes ? codes : values, bytes);
+    free(codes);
 }
 
 void parameter_array_write(const ParameterArray *a, int64_t first, const float *values, int64_t count) {
@@ -92,19 +94,35 @@ void parameter_array_write(const ParameterArray *a, int64_t first, const float *
     }
 }
 
-bool parameter_array_read(const ParameterArray *a, int64_t first, float *values, int64_t count,
-                          Error *error) {
-    if (!a->sharding && !ranks_leads()) return true;
+// Elements of the whole, in the format that they are stored in.
+static bool gather(const ParameterArray *a, int64_t first, void *stored, int64_t count, Error *error) {
+    if (!a->backend) {
+        memcpy(stored, address_of(a, a->data, first), (size_t)parameter_array_bytes(a, count));
+        return true;
+    }
     // A queued step has collectives of its own, which must end on every rank before the hosts begin theirs.
     char byte;
     if (a->sharding && !a->backend->download(a->backend, &byte, a->data, 1, error)) return ranks_abort(error);
     for (int64_t done = 0, run; done < count; done += run) {
         const Location l = locate(a->sharding, first + done);
         run = min_i64(l.run, count - done);
-        const int64_t bytes = run * (int64_t)sizeof *values;
-        if (l.owner == ranks.rank && !download_run(a, l.at, values + done, run, error))
+        const int64_t bytes = parameter_array_bytes(a, run);
+        char *to = address_of(a, stored, done);
+        if (l.owner == ranks.rank &&
+            !a->backend->download(a->backend, to, address_of(a, a->data, l.at), bytes, error))
             return ranks_abort(error);
-        if (a->sharding) ranks_share(values + done, bytes, l.owner);
+        if (a->sharding) ranks_share(to, bytes, l.owner);
     }
     return true;
+}
+
+bool parameter_array_read(const ParameterArray *a, int64_t first, float *values, int64_t count,
+                          Error *error) {
+    if (!a->sharding && !ranks_leads()) return true;
+    if (holds_floats(a)) return gather(a, first, values, count, error);
+    void *codes = allocate((size_t)parameter_array_bytes(a, count), 1);
+    const bool read = gather(a, first, codes, count, error);
+    if (read) decode(a, values, codes, count);
+    free(codes);
+    return read;
 }

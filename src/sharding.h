@@ -20,9 +20,11 @@ int64_t shard_place(const Sharding *, int64_t index);
 
 typedef enum { CODING_NONE, CODING_SIGNED, CODING_UNSIGNED } Coding; // the last two are in MomentBlocks
 
+enum { HOST_PIECE = 1 << 20 }; // floats that pass through the host at a time
+
 // Such an array in a back end's memory. The host reads and writes it as floats.
 typedef struct {
-    Backend *backend;
+    Backend *backend; // NULL for a copy on the first rank's host, which can only be read
     void *data;
     const Sharding *sharding; // NULL if every rank has the whole
     Format format;

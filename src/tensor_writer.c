@@ -4,8 +4,6 @@
 
 #include "src/ranks.h"
 
-enum { PIECE = 1 << 20 }; // floats that pass through the host at a time
-
 static void give_up(TensorWriter *w) {
     if (w->writing) atomic_file_discard(&w->file);
     w->writing = false;
@@ -37,9 +35,9 @@ void tensor_writer_open(TensorWriter *w, const char *path, cJSON *header, int64_
 }
 
 void tensor_writer_add_array(TensorWriter *w, const ParameterArray *array, int64_t count) {
-    float *piece = allocate((size_t)min_i64(PIECE, count), sizeof *piece);
-    for (int64_t at = 0; at < count; at += PIECE) {
-        const int64_t length = min_i64(PIECE, count - at);
+    float *piece = allocate((size_t)min_i64(HOST_PIECE, count), sizeof *piece);
+    for (int64_t at = 0; at < count; at += HOST_PIECE) {
+        const int64_t length = min_i64(HOST_PIECE, count - at);
         if (!parameter_array_read(array, at, piece, length, &w->failure)) give_up(w);
         tensor_writer_add(w, piece, length * (int64_t)sizeof *piece);
     }
@@ -49,9 +47,9 @@ void tensor_writer_add_array(TensorWriter *w, const ParameterArray *array, int64
 void tensor_writer_copy(TensorWriter *w, const Safetensors *file, const char *name) {
     StoredTensor t = {0};
     if (w->writing && !safetensors_find(&t, file, name, &w->failure)) give_up(w);
-    float *piece = allocate(PIECE, sizeof *piece);
-    for (int64_t at = 0; w->writing && at < t.rows * t.cols; at += PIECE) {
-        const int64_t length = min_i64(PIECE, t.rows * t.cols - at);
+    float *piece = allocate(HOST_PIECE, sizeof *piece);
+    for (int64_t at = 0; w->writing && at < t.rows * t.cols; at += HOST_PIECE) {
+        const int64_t length = min_i64(HOST_PIECE, t.rows * t.cols - at);
         stored_tensor_read(piece, &t, at, length);
         tensor_writer_add(w, piece, length * (int64_t)sizeof *piece);
     }

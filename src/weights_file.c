@@ -3,13 +3,15 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "kernels/cpu/pool.h"
+#include "src/device.h"
 #include "src/packed_file.h"
 
 #define FORMAT_VERSION "1"
 #define VERSION_KEY "ampc_version"
 #define MODEL_KEY "ampc_model"
 
-enum { PIECE = 1 << 14 }; // floats that pass through the host at a time
+enum { DRAWS_PER_TASK = 1 << 12, DRAWS_PER_THREAD = 1 << 16 }; // the second at least
 
 static cJSON *describe_model(const ModelConfig *config, const Vocabulary *vocabulary) {
     cJSON *model = cJSON_CreateObject();
@@ -166,6 +168,7 @@ static bool find_tensor(StoredTensor *t, const Safetensors *file, const char *pr
 }
 
 static bool check_tensor(const Safetensors *file, const Parameter *p, Error *error) {
+    enum { PIECE = 1 << 14 };
     StoredTensor t;
     if (!find_tensor(&t, file, "", p, error)) return false;
     for (int64_t at = 0; at < parameter_size(p); at += PIECE) {
@@ -206,37 +209,85 @@ bool weights_check(const Safetensors *file, const ModelConfig *config, Error *er
     return true;
 }
 
-// From the file, or at random if that is NULL. The pieces ignore the parameters' ends, and so keep blocks
-// whole.
-static bool fill_array(const ParameterArray *array, const ModelConfig *config, const Safetensors *file,
-                       const char *prefix, InitStyle style, Error *error) {
-    float piece[PIECE];
+// Fills `values` with `count` elements of a parameter, from `first` on.
+typedef bool (*Reader)(void *source, float *values, const Parameter *, int64_t first, int64_t count, Error *);
+
+// The pieces ignore the parameters' ends, and so keep blocks whole.
+static bool fill_array(const ParameterArray *array, const ModelConfig *config, Reader read, void *source,
+                       Error *error) {
+    float *piece = allocate((size_t)min_i64(HOST_PIECE, parameter_total(config)), sizeof *piece);
     int64_t first = 0, filled = 0;
-    for (Parameter p = {0}; parameter_next(&p, config);) {
-        if (p.packing.kind) continue;
-        StoredTensor stored;
-        if (file && !find_tensor(&stored, file, prefix, &p, error)) return false;
-        for (int64_t at = 0, count; at < parameter_size(&p); at += count) {
-            count = min_i64(PIECE - filled, parameter_size(&p) - at);
-            if (file)
-                stored_tensor_read(piece + filled, &stored, at, count);
-            else
-                parameter_initialize(piece + filled, &p, config, at, count, style);
-            if ((filled += count) < PIECE) continue;
-            parameter_array_write(array, first, piece, PIECE);
-            first += PIECE, filled = 0;
+    bool done = true;
+    for (Parameter p = {0}; done && parameter_next(&p, config);) {
+        for (int64_t at = 0, count; done && !p.packing.kind && at < parameter_size(&p); at += count) {
+            count = min_i64(HOST_PIECE - filled, parameter_size(&p) - at);
+            done = read(source, piece + filled, &p, at, count, error);
+            if ((filled += count) < HOST_PIECE) continue;
+            parameter_array_write(array, first, piece, HOST_PIECE);
+            first += HOST_PIECE, filled = 0;
         }
-        if (file) safetensors_release(file);
     }
-    parameter_array_write(array, first, piece, filled);
+    if (done) parameter_array_write(array, first, piece, filled);
+    free(piece);
+    return done;
+}
+
+typedef struct {
+    const Safetensors *file;
+    const char *prefix;
+    StoredTensor tensor; // that is being read
+} FileSource;
+
+static bool read_from_file(void *source, float *values, const Parameter *p, int64_t first, int64_t count,
+                           Error *error) {
+    FileSource *s = source;
+    if (first == 0 && !find_tensor(&s->tensor, s->file, s->prefix, p, error)) return false;
+    stored_tensor_read(values, &s->tensor, first, count);
+    if (first + count == parameter_size(p)) safetensors_release(s->file);
     return true;
 }
 
 bool weights_load(const ParameterArray *array, const ModelConfig *config, const Safetensors *file,
                   const char *prefix, Error *error) {
-    return fill_array(array, config, file, prefix, (InitStyle){0}, error);
+    return fill_array(array, config, read_from_file, &(FileSource){.file = file, .prefix = prefix}, error);
+}
+
+typedef struct {
+    Pool *pool; // NULL if the system has refused the threads
+    const ModelConfig *config;
+    InitStyle style;
+} RandomSource;
+
+typedef struct {
+    const RandomSource *source;
+    const Parameter *parameter;
+    float *values;
+    int64_t first, count;
+} Draw;
+
+static void draw_task(const void *job, int64_t index, int thread) {
+    (void)thread;
+    const Draw *d = job;
+    const int64_t at = index * DRAWS_PER_TASK;
+    parameter_initialize(d->values + at, d->parameter, d->source->config, d->first + at,
+                         min_i64(DRAWS_PER_TASK, d->count - at), d->source->style);
+}
+
+// A value depends only on the seed and its place, so any number of threads draws the same bits.
+static bool draw(void *source, float *values, const Parameter *p, int64_t first, int64_t count,
+                 Error *error) {
+    (void)error;
+    const RandomSource *s = source;
+    if (s->pool)
+        pool_run(s->pool, draw_task, &(Draw){s, p, values, first, count}, ceil_div(count, DRAWS_PER_TASK));
+    else
+        parameter_initialize(values, p, s->config, first, count, s->style);
+    return true;
 }
 
 void weights_randomize(const ParameterArray *array, const ModelConfig *config, InitStyle style) {
-    fill_array(array, config, NULL, "", style, NULL);
+    const int64_t worthwhile = ceil_div(parameter_total(config), DRAWS_PER_THREAD);
+    RandomSource source = {pool_create((int)min_i64(host_threads(), worthwhile)), config, style};
+    fill_array(array, config, draw, &source, NULL);
+    if (source.pool) pool_destroy(source.pool);
 }

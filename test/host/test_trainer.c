@@ -92,6 +92,18 @@ static void check_finite_differences(const char *flags) {
     close_fixture(f);
 }
 
+TEST(threads_draw_the_first_weights_that_one_pass_draws) {
+    Fixture *f = open_fixture("fp32", "--width 213 --threads 3 --seed 5");
+    assert_true(f->count > HOST_PIECE);
+    const ModelConfig *config = &f->experiment.config;
+    float *want = allocate((size_t)f->count, sizeof *want);
+    for (Parameter p = {0}; parameter_next(&p, config);)
+        parameter_initialize(want + p.offset, &p, config, 0, parameter_size(&p), (InitStyle){.seed = 5});
+    assert_memory_equal(f->trainer.master.data, want, (size_t)f->count * sizeof *want);
+    free(want);
+    close_fixture(f);
+}
+
 TEST(gradients_match_finite_differences) { check_finite_differences(""); }
 
 TEST(gradients_match_finite_differences_with_every_switch) {
@@ -247,6 +259,7 @@ TEST(random_rows_reach_all_of_the_training_text_and_none_of_the_rest) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(threads_draw_the_first_weights_that_one_pass_draws),
         cmocka_unit_test(gradients_match_finite_differences),
         cmocka_unit_test(gradients_match_finite_differences_with_every_switch),
         cmocka_unit_test(each_recipe_is_as_far_from_fp32_as_its_mantissa_says),
