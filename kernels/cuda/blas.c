@@ -21,11 +21,14 @@ typedef struct Plan {
     cublasLtMatmulDesc_t operation;
     cublasLtMatrixLayout_t layouts[MATRICES];
     cublasLtMatmulAlgo_t algorithm;
+    bool has_algorithm;
+    char name[48];
 } Plan;
 
 struct Blas {
     cublasLtHandle_t handle;
     Plan *plans;
+    bool has_warned;
 };
 
 static bool blas_check(Gpu *gpu, cublasStatus_t status, const char *what) {
@@ -90,9 +93,12 @@ static cublasComputeType_t compute_type(Format operands) {
     return operands == FORMAT_TF32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
 }
 
-// Parameters lie back to back, so theirs can be as little as 4 bytes. Past 16, more makes no kernel eligible.
-static int64_t alignment_of(const void *pointer, int64_t stride_bytes) {
-    const uintptr_t bits = (uintptr_t)pointer | (uintptr_t)stride_bytes | 16;
+// The most alignment that the library asks of a matrix, and of a bias or a scale.
+enum { MATRIX_ALIGNMENT = 256, VECTOR_ALIGNMENT = 16 };
+
+// Parameters lie back to back, so theirs can be as little as 4 bytes.
+static int64_t alignment_of(const void *pointer, int64_t stride_bytes, uintptr_t most) {
+    const uintptr_t bits = (uintptr_t)pointer | (uintptr_t)stride_bytes | most;
     return (int64_t)(bits & -bits);
 }
 
@@ -110,11 +116,12 @@ static Shape shape_of(const Gemm *g) {
         .b_scales = g->b.scale_mode,
         .accumulates = g->addend != NULL,
         .bias_format = g->bias ? g->bias_format : 0,
-        .bias_alignment = g->bias ? alignment_of(g->bias, 0) : 0,
+        .bias_alignment = g->bias ? alignment_of(g->bias, 0, VECTOR_ALIGNMENT) : 0,
     };
     const void *pointers[MATRICES] = {g->b.data, g->a.data, g->addend ? g->addend : g->out, g->out};
     for (int i = 0; i < MATRICES; i++)
-        s.alignments[i] = alignment_of(pointers[i], s.strides[i] * format_bytes((Format)s.formats[i]));
+        s.alignments[i] =
+            alignment_of(pointers[i], s.strides[i] * format_bytes((Format)s.formats[i]), MATRIX_ALIGNMENT);
     return s;
 }
 
@@ -131,7 +138,7 @@ static void describe(Gpu *gpu, Plan *plan, const Gemm *g) {
     SET_OPERATION(gpu, plan, TRANSA, int32_t, g->b.axis == SUM_OVER_COLS ? CUBLAS_OP_T : CUBLAS_OP_N);
     SET_OPERATION(gpu, plan, TRANSB, int32_t, g->a.axis == SUM_OVER_COLS ? CUBLAS_OP_N : CUBLAS_OP_T);
     if (g->bias) SET_OPERATION(gpu, plan, EPILOGUE, uint32_t, CUBLASLT_EPILOGUE_BIAS);
-    if (g->bias && format_bytes(g->a.format) == 1)
+    if (g->bias && format_bits(g->a.format) <= 8)
         SET_OPERATION(gpu, plan, BIAS_DATA_TYPE, int32_t, (int32_t)data_type(g->bias_format));
 #if HAS_BLOCK_SCALES
     static const int32_t MODES[] = {
@@ -147,14 +154,16 @@ static void describe(Gpu *gpu, Plan *plan, const Gemm *g) {
     describe_matrix(gpu, plan, D, g->M, g->N, SUM_OVER_COLS);
 }
 
-static void set_pointers(Gpu *gpu, const Plan *plan, const Gemm *g) {
-    typedef const void *Pointer;
-    if (g->bias) SET_OPERATION(gpu, plan, BIAS_POINTER, Pointer, g->bias);
-    if (g->b.scale) SET_OPERATION(gpu, plan, A_SCALE_POINTER, Pointer, g->b.scale);
-    if (g->a.scale) SET_OPERATION(gpu, plan, B_SCALE_POINTER, Pointer, g->a.scale);
+// The heuristic reads these pointers' alignment, so it is shown no more than all products of the shape have.
+static void set_pointers(Gpu *gpu, const Plan *plan, const Gemm *g, bool for_heuristic) {
+    const uintptr_t misalign = for_heuristic ? VECTOR_ALIGNMENT : 0;
+    if (g->bias) SET_OPERATION(gpu, plan, BIAS_POINTER, uintptr_t, (uintptr_t)g->bias | misalign);
+    if (g->b.scale) SET_OPERATION(gpu, plan, A_SCALE_POINTER, uintptr_t, (uintptr_t)g->b.scale | misalign);
+    if (g->a.scale) SET_OPERATION(gpu, plan, B_SCALE_POINTER, uintptr_t, (uintptr_t)g->a.scale | misalign);
 }
 
-// NVIDIA's bug 6580689: algorithm 66 can be wrong when its split count does not divide k.
+// NVIDIA's bug 6580689: algorithm 66 is wrong when its splits do not divide K, and their share of it, rounded
+// down, is a whole number of stages. Those are 32, 64 or 128 deep.
 static bool trustworthy(Gpu *gpu, const cublasLtMatmulHeuristicResult_t *candidate, int64_t K) {
     if (candidate->state != CUBLAS_STATUS_SUCCESS) return false;
     int32_t id = 0, splits = 0;
@@ -163,11 +172,11 @@ static bool trustworthy(Gpu *gpu, const cublasLtMatmulHeuristicResult_t *candida
                                                       sizeof id, &written));
     BLAS_DO(gpu, cublasLtMatmulAlgoConfigGetAttribute(&candidate->algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
                                                       &splits, sizeof splits, &written));
-    return id != 66 || splits == 0 || K % splits == 0;
+    return id != 66 || splits <= 1 || K % splits == 0 || K / splits % 32 != 0;
 }
 
 // The heuristic's first sound choice, never the fastest by the clock: the same seed must give the same bits.
-static void choose_algorithm(Gpu *gpu, Plan *plan) {
+static bool choose_algorithm(Gpu *gpu, Plan *plan) {
     static const cublasLtMatmulPreferenceAttributes_t ALIGNMENTS[MATRICES] = {
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES};
@@ -192,23 +201,35 @@ static void choose_algorithm(Gpu *gpu, Plan *plan) {
                                                 plan->layouts[B], plan->layouts[C], plan->layouts[D], wishes,
                                                 CANDIDATES, candidates, &count);
     if (wishes) blas_check(gpu, cublasLtMatmulPreferenceDestroy(wishes), "clean-up");
-    if (status != CUBLAS_STATUS_SUCCESS) count = 0;
+    // Some releases answer a bias on a single row or column with the second.
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) return false;
+    if (!blas_check(gpu, status, "cublasLtMatmulAlgoGetHeuristic")) return false;
     while (chosen < count && !trustworthy(gpu, &candidates[chosen], s->K)) chosen++;
-    if (chosen < count) {
-        plan->algorithm = candidates[chosen].algo;
-        return;
-    }
-    char cause[256];
-    snprintf(cause, sizeof cause,
-             "no algorithm for %" PRId64 " x %" PRId64 " x %" PRId64 " on %d-bit operands (%s); "
-             "CUBLASLT_LOG_LEVEL=1 shows why",
-             s->M, s->N, s->K, format_bits((Format)s->formats[A]), cublasLtGetStatusString(status));
-    gpu_fail(gpu, "cublasLtMatmulAlgoGetHeuristic", cause);
+    if (chosen < count) plan->algorithm = candidates[chosen].algo;
+    return chosen < count;
 }
 
-static const Plan *plan_for(Gpu *gpu, const Gemm *g) {
+static const char *operands_name(const BlasOperand *o) {
+    switch (o->format) {
+    case FORMAT_FP32: return "fp32";
+    case FORMAT_TF32: return "tf32";
+    case FORMAT_FP16: return "fp16";
+    case FORMAT_BF16: return "bf16";
+    case FORMAT_E2M1: return "block fp4";
+    default: return o->scale_mode ? "block fp8" : "fp8";
+    }
+}
+
+// As in "cuBLASLt bf16 A.B + bias", with the matrices as they are stored.
+static void name_plan(Plan *plan, const Gemm *g) {
+    snprintf(plan->name, sizeof plan->name, "cuBLASLt %s A%s.B%s%s%s", operands_name(&g->a),
+             g->a.axis == SUM_OVER_ROWS ? "^T" : "", g->b.axis == SUM_OVER_COLS ? "^T" : "",
+             g->addend ? " + C" : "", g->bias ? " + bias" : "");
+}
+
+static Plan *plan_for(Gpu *gpu, const Gemm *g) {
     const Shape shape = shape_of(g);
-    for (const Plan *plan = gpu->blas->plans; plan; plan = plan->next)
+    for (Plan *plan = gpu->blas->plans; plan; plan = plan->next)
         if (memcmp(&plan->shape, &shape, sizeof shape) == 0) return plan;
     Plan *plan = calloc(1, sizeof *plan);
     if (!plan) {
@@ -219,18 +240,57 @@ static const Plan *plan_for(Gpu *gpu, const Gemm *g) {
     plan->next = gpu->blas->plans;
     gpu->blas->plans = plan;
     describe(gpu, plan, g);
-    set_pointers(gpu, plan, g); // the heuristic reads their alignment
-    choose_algorithm(gpu, plan);
+    name_plan(plan, g);
+    set_pointers(gpu, plan, g, true);
+    plan->has_algorithm = choose_algorithm(gpu, plan);
     return plan;
 }
 
-void blas_gemm(Gpu *gpu, const Gemm *g) {
-    const Plan *plan = gpu_healthy(gpu) ? plan_for(gpu, g) : NULL;
-    if (!plan) return;
-    set_pointers(gpu, plan, g);
+// An operand of `lines` x K, with the scales of its blocks.
+static int64_t operand_bytes(const BlasOperand *o, int64_t lines, int64_t K) {
+    static const int64_t VALUES_PER_SCALE_BYTE[] = {
+        [SCALES_1X128] = 128 / 4, [SCALES_128X128] = 128 * 128 / 4, [SCALES_MX] = 32, [SCALES_NVFP4] = 16};
+    const int64_t count = lines * K;
+    return (o->format == FORMAT_E2M1 ? count / 2 : count * format_bytes(o->format)) +
+           (o->scale_mode ? count / VALUES_PER_SCALE_BYTE[o->scale_mode] : 0);
+}
+
+Work gemm_work(const char *name, const Gemm *g) {
+    const int64_t out_bytes = g->M * g->N * format_bytes(g->out_format);
+    const int64_t bytes = operand_bytes(&g->a, g->M, g->K) + operand_bytes(&g->b, g->N, g->K) + out_bytes +
+                          (g->addend ? out_bytes : 0) + (g->bias ? g->N * format_bytes(g->bias_format) : 0);
+    return (Work){name, bytes, 2 * g->M * g->N * g->K};
+}
+
+static void multiply(Gpu *gpu, Plan *plan, const Gemm *g) {
+    set_pointers(gpu, plan, g, false);
+    if (!gpu_healthy(gpu)) return;
     const float alpha = 1, beta = g->addend ? 1 : 0;
-    BLAS_DO(gpu, cublasLtMatmul(gpu->blas->handle, plan->operation, &alpha, g->b.data, plan->layouts[A],
-                                g->a.data, plan->layouts[B], &beta, g->addend ? g->addend : g->out,
-                                plan->layouts[C], g->out, plan->layouts[D], &plan->algorithm,
-                                gpu->scratch.blas_workspace, BLAS_WORKSPACE_BYTES, gpu->stream));
+    const cublasStatus_t status = cublasLtMatmul(
+        gpu->blas->handle, plan->operation, &alpha, g->b.data, plan->layouts[A], g->a.data, plan->layouts[B],
+        &beta, g->addend ? g->addend : g->out, plan->layouts[C], g->out, plan->layouts[D], &plan->algorithm,
+        gpu->scratch.blas_workspace, BLAS_WORKSPACE_BYTES, gpu->stream);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED)
+        plan->has_algorithm = false;
+    else if (blas_check(gpu, status, "cublasLtMatmul"))
+        gpu_observe(gpu, (Launch){.work = gemm_work(plan->name, g), .gemm = g});
+}
+
+// Once is enough, and the gaps at a single row or column are known and cost little.
+static void warn_of_refusal(Blas *blas, const Plan *plan) {
+    const Shape *s = &plan->shape;
+    if (blas->has_warned || s->M == 1 || s->N == 1) return;
+    blas->has_warned = true;
+    fprintf(stderr,
+            "warning %s has no algorithm at %" PRId64 " x %" PRId64 " x %" PRId64
+            ", so such products take a slower way; CUBLASLT_LOG_LEVEL=1 shows why\n",
+            plan->name, s->M, s->N, s->K);
+}
+
+bool blas_gemm(Gpu *gpu, const Gemm *g) {
+    Plan *plan = gpu_healthy(gpu) ? plan_for(gpu, g) : NULL;
+    if (plan && plan->has_algorithm) multiply(gpu, plan, g);
+    if (!plan || !gpu_healthy(gpu)) return true; // all work is dropped now, so no other way would help
+    if (!plan->has_algorithm) warn_of_refusal(gpu->blas, plan);
+    return plan->has_algorithm;
 }

@@ -35,10 +35,13 @@ typedef struct Gemm {
 // The mode in which this GPU and this library multiply such blocks, or SCALES_ONE if they cannot.
 ScaleMode blas_scale_mode(const Gpu *, Format, int block, bool square, bool two_level);
 
+Work gemm_work(const char *name, const Gemm *);
+
 bool blas_open(Gpu *);
 void blas_close(Gpu *);
-// The caller keeps to the library's rules: matmul.c knows them.
-void blas_gemm(Gpu *, const Gemm *);
+// The caller keeps to the library's rules: matmul.c knows them. Even so the library may have no algorithm.
+// Then this does nothing and returns false, and so it does for that shape ever after.
+bool blas_gemm(Gpu *, const Gemm *);
 
 #ifdef __cplusplus
 }

@@ -274,7 +274,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDe
     if (p.a.is_fp8() && simulator::call_fails("cublasLtMatmul_on_fp8")) return CUBLAS_STATUS_EXECUTION_FAILED;
 
     const float host_alpha = *(const float *)alpha, host_beta = *(const float *)beta;
-    const int64_t depth = p.k - p.k % (int64_t)algo->data[SPLITS];
+    // NVIDIA's bug 6580689, as a lost remainder of k.
+    const int64_t splits = (int64_t)algo->data[SPLITS], share = p.k / splits;
+    const int64_t depth = share % 32 == 0 ? share * splits : p.k;
     simulator::enqueue(stream, [=] { p.multiply(host_alpha, A, B, host_beta, C, D, depth); });
     return CUBLAS_STATUS_SUCCESS;
 }
