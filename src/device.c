@@ -1,6 +1,9 @@
 #include "src/device.h"
 
+#include <stdlib.h>
+
 #include "kernels/cpu/machine.h"
+#include "kernels/cuda/driver.h"
 #include "src/ranks.h"
 
 static int64_t given_threads; // by --threads
@@ -13,6 +16,16 @@ static bool open_gpu(Backend **backend, Error *error) {
     if (ranks_agree(cuda_backend_open(backend, ranks.local_rank, error), error)) return true;
     if (*backend) (*backend)->close(*backend);
     *backend = NULL;
+    return false;
+}
+
+// Whoever has a driver expects the GPU, unless they have hidden it with an empty CUDA_VISIBLE_DEVICES.
+static bool try_gpu(Backend **backend) {
+    Error cause;
+    if (open_gpu(backend, &cause)) return true;
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    if (ranks_any((!visible || *visible) && cuda_driver_present()) && ranks_leads())
+        fprintf(stderr, "warning --device auto takes the CPU: %s\n", error_line(&cause));
     return false;
 }
 
@@ -32,8 +45,7 @@ static bool open_backend(Backend **backend, const Settings *s, Error *error) {
         return open_gpu(backend, error);
     }
     const bool wants_isa = names_isa && settings_source(s, s->isa) >= settings_source(s, s->device);
-    return (strcmp(s->device, "auto") == 0 && !wants_isa && open_gpu(backend, error)) ||
-           open_cpu(backend, s, error);
+    return (strcmp(s->device, "auto") == 0 && !wants_isa && try_gpu(backend)) || open_cpu(backend, s, error);
 }
 
 bool device_open(Backend **opened, Settings *s, Error *error) {

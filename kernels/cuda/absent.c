@@ -1,5 +1,8 @@
 // Takes the place of the CUDA back end in a build without it.
 #include "kernels/backend.h"
+#include "kernels/cuda/driver.h"
+
+bool cuda_driver_present(void) { return false; }
 
 bool cuda_backend_open(Backend **backend, int index, Error *error) {
     (void)backend, (void)index;

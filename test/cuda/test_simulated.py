@@ -54,8 +54,11 @@ def test_a_later_step_is_one_graph_and_two_copies(train):
     assert longer["cublasLtMatmul_on_fp8"] == 2 * (12 + 8) + 2 * 12
 
 
-def test_without_a_gpu_auto_takes_the_cpu_and_cuda_says_why(train):
-    assert train(env=machine(gpus=0)).json("run.json")["about"]["device"] == "cpu"
+def test_without_a_gpu_auto_takes_the_cpu_and_both_say_why(train):
+    old = train(env=machine(sm=70) | {"CUDA_VISIBLE_DEVICES": "0"})
+    assert old.json("run.json")["about"]["device"] == "cpu"
+    assert re.match(r"warning --device auto takes the CPU: no usable GPU: .* sm_70", old.stderr)
+    assert "GPU" not in train(env=machine(gpus=0) | {"CUDA_VISIBLE_DEVICES": ""}).stderr
     assert "no usable GPU" in train("--device cuda", status=1, env=machine(gpus=0)).stderr
     assert "sm_70" in train("--device cuda", status=1, env=machine(sm=70)).stderr
 
@@ -76,9 +79,11 @@ def test_any_call_that_fails_ends_the_run_with_its_name(train):
 
 
 def test_ranks_need_a_gpu_each(train):
-    one = machine(gpus=1)
+    one = machine(gpus=1) | {"CUDA_VISIBLE_DEVICES": "0"}
     assert "rank 1: no usable GPU" in train("--device cuda", ranks=2, status=1, env=one).stderr
-    assert train("--steps 1", ranks=2, env=one).json("run.json")["about"]["device"] == "cpu"
+    auto = train("--steps 1", ranks=2, env=one)
+    assert auto.json("run.json")["about"]["device"] == "cpu"
+    assert auto.stderr.count("takes the CPU: rank 1: no usable GPU") == 1
 
 
 @pytest.mark.parametrize("share", [0.02, 0.3, 0.6])
