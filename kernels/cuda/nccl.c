@@ -63,8 +63,33 @@ static void all_max(Collectives *c, uint32_t *largest, const uint32_t *mine) {
     NCCL_DO(n->gpu, ncclAllReduce(mine, largest, 1, ncclUint32, ncclMax, n->communicator, n->gpu->stream));
 }
 
+static int64_t free_bytes(Gpu *gpu) {
+    size_t available = 0, total = 0;
+    GPU_DO(gpu, cudaMemGetInfo(&available, &total));
+    return (int64_t)available;
+}
+
+// NCCL takes a collective's buffers on its first use. `all_to_all` would connect every pair of ranks, which
+// few runs need, so its buffers are left to the spare memory.
+static void warm_up(Network *n) {
+    enum { COUNT = 1 << 16 }; // floats a rank
+    Gpu *gpu = n->gpu;
+    const int64_t bytes = (int64_t)(n->base.ranks + 1) * COUNT * (int64_t)sizeof(float);
+    void *memory = NULL;
+    if (!GPU_TRY(gpu, cudaMalloc(&memory, (size_t)bytes))) return;
+    float *mine = memory, *all = mine + COUNT, first;
+    GPU_DO(gpu, cudaMemsetAsync(memory, 0, (size_t)bytes, gpu->stream));
+    reduce_scatter(&n->base, mine, all, COUNT);
+    all_gather(&n->base, all, mine, COUNT * sizeof *mine);
+    all_max(&n->base, (uint32_t *)all, (const uint32_t *)mine);
+    // After a failure a collective may never finish, and freeing would wait for it.
+    Error unused;
+    if (gpu_download(&gpu->base, &first, all, sizeof first, &unused)) GPU_DO(gpu, cudaFree(memory));
+}
+
 bool gpu_connect(Backend *backend, Collectives *host, Error *error) {
     Gpu *gpu = as_gpu(backend);
+    const int64_t free_before = free_bytes(gpu);
     Network *n = calloc(1, sizeof *n);
     ncclUniqueId mine = {0}, *ids = calloc((size_t)host->ranks, sizeof *ids);
     if (n && ids) {
@@ -77,6 +102,8 @@ bool gpu_connect(Backend *backend, Collectives *host, Error *error) {
     }
     free(ids);
     backend->collectives = (Collectives *)n;
+    if (n) warm_up(n);
+    backend->memory_bytes = max_i64(0, backend->memory_bytes - max_i64(0, free_before - free_bytes(gpu)));
     return gpu_report(gpu, error);
 }
 
