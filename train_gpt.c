@@ -58,7 +58,7 @@ static bool stop_for_skips(const Trainer *t, const StepReport *last, Error *erro
 
 // A resumed run knows of the alarm, and goes past it.
 static bool stop_for_alarm(Run *run, const Alarm *alarm, Error *error) {
-    if (run->trainer.settings->checkpoint_every > 0 && !run_checkpoint(run, error)) return false;
+    if (run->trainer.settings->checkpoint_every > 0 && !run_checkpoint(run, SAVE_NOW, error)) return false;
     return FAIL(error, STATUS_SAFEGUARD,
                 "stopped at step %" PRId64 " by the alarm %s in %s (--stop-on-alarm)", alarm->step,
                 alarm_kind_name(alarm->kind), alarm->tensor);
@@ -100,7 +100,7 @@ static bool training_loop(Run *run, Error *error) {
         interrupted = interrupt_requested();
         const bool stopping = interrupted && launched == step && !last;
         if (stopping || is_due(s->checkpoint_every, step, s)) {
-            if (!run_checkpoint(run, error)) return false;
+            if (!run_checkpoint(run, stopping || last ? SAVE_NOW : SAVE_BEHIND_TRAINING, error)) return false;
             started = seconds_now();
         }
         if (stopping)

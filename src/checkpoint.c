@@ -1,5 +1,7 @@
 #include "src/checkpoint.h"
 
+#include <stdlib.h>
+
 #include "src/ranks.h"
 #include "src/tensor_writer.h"
 
@@ -92,30 +94,67 @@ static cJSON *make_header(int64_t *bytes, const Trainer *t, const StepState *sta
     return header;
 }
 
-bool checkpoint_save(const char *path, const Trainer *t, Error *error) {
-    Backend *backend = t->backend;
+static bool gather_scales(Checkpoint *c, const Trainer *t, Error *error) {
     const Model *m = &t->model;
-    StepState state;
-    if (!backend->download(backend, &state, m->state.step, sizeof state, error)) return ranks_abort(error);
-    int64_t bytes;
-    cJSON *header = make_header(&bytes, t, &state);
-    TensorWriter writer;
-    tensor_writer_open(&writer, path, header, bytes, true);
-    const ParameterArray *arrays[] = {&t->master, &t->adam_m, &t->adam_v, &t->lost};
-    for (int i = 0; i < 4 && arrays[i]->data; i++)
-        tensor_writer_add_array(&writer, arrays[i], m->parameter_count);
-    for (int64_t i = 0; i < m->scale_count; i++) {
+    DelayedScale *all = allocate((size_t)m->scale_count, sizeof *all);
+    c->scales = allocate((size_t)m->scale_count, sizeof *c->scales);
+    const bool read =
+        t->backend->download(t->backend, all, m->state.scales, m->scale_count * (int64_t)sizeof *all, error);
+    for (int64_t i = 0; read && i < m->scale_count; i++) {
         if (!*m->scaled_sites[i]) continue;
-        DelayedScale s = {0};
-        uint32_t oldest_first[AMAX_HISTORY] = {0};
-        if (!backend->download(backend, &s, &m->state.scales[i], sizeof s, error))
-            return tensor_writer_fail(&writer, error);
-        for (int k = 0; k < s.length; k++)
-            oldest_first[AMAX_HISTORY - s.length + k] = s.history[(s.next + k) % s.length];
-        tensor_writer_add(&writer, oldest_first, sizeof oldest_first);
-        tensor_writer_add(&writer, &s.scale, sizeof s.scale);
+        const DelayedScale *s = &all[i];
+        SavedScale *saved = &c->scales[c->scale_count++];
+        for (int k = 0; k < s->length; k++)
+            saved->amaxes[AMAX_HISTORY - s->length + k] = s->history[(s->next + k) % s->length];
+        saved->scale = s->scale;
     }
-    return tensor_writer_close(&writer, error);
+    free(all);
+    return read;
+}
+
+bool checkpoint_gather(Checkpoint *c, const Trainer *t, Error *error) {
+    *c = (Checkpoint){
+        .parameter_count = t->model.parameter_count,
+        .arrays = {t->master, t->adam_m, t->adam_v, t->lost},
+        .array_count = CHECKPOINT_ARRAYS - !t->lost.data,
+    };
+    StepState state;
+    if (!t->backend->download(t->backend, &state, t->model.state.step, sizeof state, error) ||
+        (t->model.scale_count > 0 && !gather_scales(c, t, error)))
+        return ranks_abort(error);
+    c->header = make_header(&c->data_bytes, t, &state);
+    return true;
+}
+
+void checkpoint_free(Checkpoint *c) {
+    cJSON_Delete(c->header);
+    free(c->scales);
+    *c = (Checkpoint){0};
+}
+
+int64_t checkpoint_snapshot_bytes(const Checkpoint *c) {
+    int64_t bytes = 0;
+    for (int i = 0; i < c->array_count; i++)
+        bytes += parameter_array_bytes(&c->arrays[i], c->parameter_count);
+    return bytes;
+}
+
+bool checkpoint_take_snapshot(Checkpoint *c, char *memory, Error *error) {
+    for (int i = 0; i < c->array_count; i++) {
+        if (!parameter_array_snapshot(&c->arrays[i], memory, c->parameter_count, error)) return false;
+        if (memory) memory += parameter_array_bytes(&c->arrays[i], c->parameter_count);
+    }
+    return true;
+}
+
+bool checkpoint_write(Checkpoint *c, const char *path, Error *error) {
+    TensorWriter writer;
+    tensor_writer_open(&writer, path, c->header, c->data_bytes, true);
+    c->header = NULL;
+    for (int i = 0; i < c->array_count; i++)
+        tensor_writer_add_array(&writer, &c->arrays[i], c->parameter_count);
+    for (int64_t i = 0; i < c->scale_count; i++) tensor_writer_add(&writer, &c->scales[i], sizeof *c->scales);
+    return tensor_writer_finish(&writer, error);
 }
 
 bool checkpoint_verify(const char *path, Error *error) {

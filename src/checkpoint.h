@@ -4,8 +4,33 @@
 
 #include "src/trainer.h"
 
-// Collective.
-bool checkpoint_save(const char *path, const Trainer *, Error *);
+enum { CHECKPOINT_ARRAYS = 4 };
+
+typedef struct {
+    uint32_t amaxes[AMAX_HISTORY]; // oldest first
+    float scale;
+} SavedScale;
+
+// What a file is written from.
+typedef struct {
+    cJSON *header;
+    int64_t data_bytes, parameter_count;
+    ParameterArray arrays[CHECKPOINT_ARRAYS]; // the trainer's own, until a snapshot takes their place
+    int array_count;
+    SavedScale *scales;
+    int64_t scale_count;
+} Checkpoint;
+
+// Reads all of the trainer's state but the arrays. Free the checkpoint even if this fails.
+bool checkpoint_gather(Checkpoint *, const Trainer *, Error *);
+void checkpoint_free(Checkpoint *);
+
+int64_t checkpoint_snapshot_bytes(const Checkpoint *);
+// Collective. Copies the arrays into `memory`, which only the first rank has. Training may then go on.
+bool checkpoint_take_snapshot(Checkpoint *, char *memory, Error *);
+
+// Once. Without a snapshot it is collective, though the result is this rank's alone.
+bool checkpoint_write(Checkpoint *, const char *path, Error *);
 
 // Whether the file is whole. Otherwise the error says what is wrong with it.
 bool checkpoint_verify(const char *path, Error *);

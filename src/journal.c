@@ -1,5 +1,6 @@
 #include "src/journal.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -119,8 +120,12 @@ bool journal_trace(Journal *j, cJSON *line, Error *error) {
     return !ranks_leads();
 }
 
-bool journal_sync(Journal *j, Error *error) {
-    return !ranks_leads() || fsync(fileno(j->log)) == 0 || write_failed(file_of(j, LOG_FILE).text, error);
+bool journal_sync(const char *folder, Error *error) {
+    const Path path = path_join(folder, LOG_FILE);
+    const int log = open(path.text, O_WRONLY);
+    const bool synced = (log >= 0 && fsync(log) == 0) || write_failed(path.text, error);
+    if (log >= 0) close(log);
+    return synced;
 }
 
 static void read_file(RunSummary *summary, const char *name, LineReader read) {

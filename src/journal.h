@@ -25,8 +25,8 @@ __attribute__((format(printf, 5, 6))) bool journal_event(Journal *, Error *, int
 bool journal_alarm(Journal *, const Alarm *, Error *);
 // Takes the line over.
 bool journal_trace(Journal *, cJSON *line, Error *);
-// Makes sure that the log is on the disk before a checkpoint that follows from it is.
-bool journal_sync(Journal *, Error *);
+// Puts the lines that the folder's log has so far on the disk. Any thread may call it.
+bool journal_sync(const char *folder, Error *);
 
 // Fills the summary in from the log and the events, and changes nothing.
 void journal_read_summary(RunSummary *);

@@ -8,16 +8,13 @@
 
 static const char *folder_of(const Run *run) { return run->journal.summary->dir.text; }
 
-bool run_checkpoint(Run *run, Error *error) {
+bool run_checkpoint(Run *run, SaveMode mode, Error *error) {
     const Trainer *t = &run->trainer;
-    const char *folder = folder_of(run);
     // A rewind needs one from before the newest. While the loss is bad, none may push the last good one out.
     const int64_t kept = t->course.bad_losses > 0 && t->settings->rewind_on_spike
                              ? INT64_MAX
                              : max_i64(t->settings->checkpoint_keep, 1 + t->settings->rewind_on_spike);
-    return ON_FIRST_RANK(journal_sync(&run->journal, error) && checkpoints_prepare(folder, error), error) &&
-           checkpoint_save(checkpoint_path(folder, t->course.step).text, t, error) &&
-           ON_FIRST_RANK(checkpoints_prune(folder, kept, error), error);
+    return saver_save(&run->saver, t, folder_of(run), kept, mode, error);
 }
 
 static bool note_resume(Run *run, const Resume *resume, Error *error) {
@@ -57,7 +54,7 @@ bool run_start(Run *run, const Resume *resume, Error *error) {
                        error))
         return false;
     return has_checkpoint || !t->settings->rewind_on_spike ||
-           run_checkpoint(run, error); // somewhere to go back to
+           run_checkpoint(run, SAVE_BEHIND_TRAINING, error); // somewhere to go back to
 }
 
 // If every checkpoint is too recent to be sure of, the oldest is the best hope.
@@ -90,6 +87,7 @@ bool run_rewind(Run *run, double bad_loss, Error *error) {
     snprintf(cause, sizeof cause,
              isfinite(bad_loss) ? "the loss jumped to %.4g from about %.4g" : "the loss stays at %g",
              bad_loss, lost.usual_loss);
+    if (!saver_wait(&run->saver, error)) return false;
     int64_t target = ranks_leads() && lost.rewinds < s->max_rewinds ? rewind_target(run) : NO_CHECKPOINT;
     ranks_share(&target, sizeof target, 0);
     if (target == NO_CHECKPOINT)
@@ -117,5 +115,5 @@ bool run_rewind(Run *run, double bad_loss, Error *error) {
                              checkpoints_drop_after(folder_of(run), target, error) &&
                              journal_open(&run->journal, target, true, error),
                          error) &&
-           run_checkpoint(run, error);
+           run_checkpoint(run, SAVE_BEHIND_TRAINING, error);
 }

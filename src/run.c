@@ -22,8 +22,8 @@ static bool record_alarm(Run *run, const Alarm *alarm, Error *error) {
 bool run_report(Run *run, const StepReport *report, Error *error) {
     const Alarms *alarms = &run->watch.alarms;
     int known = alarms->count;
-    bool done =
-        ON_FIRST_RANK(record_step(run, report, error), error) && watch_step(&run->watch, report, error);
+    bool done = ON_FIRST_RANK(record_step(run, report, error) && saver_check(&run->saver, error), error) &&
+                watch_step(&run->watch, report, error);
     for (; done && known < alarms->count; known++)
         done = ON_FIRST_RANK(record_alarm(run, &alarms->items[known], error), error);
     return done;
@@ -67,6 +67,7 @@ bool run_execute(RunSummary *summary, const RunOrder *order, Error *error) {
                 (on_record || (on_record = write_run_file(&run, order, NULL, &ending))))
                 train_and_save(&run, order, &ending);
         }
+        if (!saver_close(&run.saver, &failure)) note_failure(&ending, &failure);
         journal_close(&run.journal);
         trainer_close(&run.trainer);
     }

@@ -2,6 +2,7 @@
 // Every function here is collective, and has the same result on all ranks.
 #pragma once
 
+#include "src/checkpoint_saver.h"
 #include "src/journal.h"
 #include "src/progress.h"
 #include "src/resume.h"
@@ -12,6 +13,7 @@ typedef struct {
     Journal journal;
     Progress progress;
     Watch watch;
+    Saver saver;
 } Run;
 
 // Trains until the last step, or returns false with the reason for stopping short.
@@ -30,13 +32,14 @@ typedef struct {
 // Runs the loop in summary->dir, and leaves the log, the weights and run.json there, however the loop ends.
 bool run_execute(RunSummary *, const RunOrder *, Error *);
 
-// Sends a step, and any alarm that it raises, to the journal and the progress display.
+// Sends a step, and any alarm that it raises, to the journal and the progress display. It also fails once a
+// save behind the training has.
 bool run_report(Run *, const StepReport *, Error *);
 
 // recovery.c
 
 // Saves the step that was finished last, and then prunes the older checkpoints.
-bool run_checkpoint(Run *, Error *);
+bool run_checkpoint(Run *, SaveMode, Error *);
 // Goes back to the last good checkpoint, or stops the run if the rewinds are used up.
 bool run_rewind(Run *, double bad_loss, Error *);
 // Loads the resumed checkpoint, or the first weights, and brings the folder into line with that step.

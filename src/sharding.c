@@ -126,3 +126,16 @@ bool parameter_array_read(const ParameterArray *a, int64_t first, float *values,
     free(codes);
     return read;
 }
+
+// The other ranks take part only for the sake of their shards, and keep nothing.
+bool parameter_array_snapshot(ParameterArray *a, void *memory, int64_t count, Error *error) {
+    const bool relays = !ranks_leads() && a->sharding;
+    const int64_t piece = a->sharding ? a->sharding->bucket : count;
+    void *passing = relays ? allocate((size_t)parameter_array_bytes(a, piece), 1) : NULL;
+    bool read = true;
+    for (int64_t at = 0; read && (ranks_leads() || relays) && at < count; at += piece)
+        read = gather(a, at, relays ? passing : address_of(a, memory, at), min_i64(piece, count - at), error);
+    free(passing);
+    *a = (ParameterArray){.data = memory, .format = a->format, .coding = a->coding};
+    return read;
+}

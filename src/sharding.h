@@ -24,7 +24,7 @@ enum { HOST_PIECE = 1 << 20 }; // floats that pass through the host at a time
 
 // Such an array in a back end's memory. The host reads and writes it as floats.
 typedef struct {
-    Backend *backend; // NULL for a copy on the first rank's host, which can only be read
+    Backend *backend; // NULL for a snapshot, which can only be read
     void *data;
     const Sharding *sharding; // NULL if every rank has the whole
     Format format;
@@ -39,3 +39,5 @@ int64_t parameter_array_bytes(const ParameterArray *, int64_t count);
 void parameter_array_write(const ParameterArray *, int64_t first, const float *values, int64_t count);
 // Collective. The values arrive on the first rank.
 bool parameter_array_read(const ParameterArray *, int64_t first, float *values, int64_t count, Error *);
+// Collective. Copies the whole, as it is stored, into the first rank's `memory`, and points the array there.
+bool parameter_array_snapshot(ParameterArray *, void *memory, int64_t count, Error *);

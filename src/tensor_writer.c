@@ -57,13 +57,7 @@ void tensor_writer_copy(TensorWriter *w, const Safetensors *file, const char *na
     safetensors_release(file);
 }
 
-bool tensor_writer_fail(TensorWriter *w, const Error *error) {
-    give_up(w);
-    EVP_MD_CTX_free(w->digest);
-    return ranks_abort(error);
-}
-
-bool tensor_writer_close(TensorWriter *w, Error *error) {
+bool tensor_writer_finish(TensorWriter *w, Error *error) {
     unsigned char checksum[CHECKSUM_BYTES];
     EVP_MD_CTX *digest = w->digest;
     w->digest = NULL;
@@ -74,5 +68,9 @@ bool tensor_writer_close(TensorWriter *w, Error *error) {
     EVP_MD_CTX_free(digest);
     if (w->writing) atomic_file_commit(&w->file, &w->failure);
     if (w->failure.status != STATUS_DONE) *error = w->failure;
-    return ranks_agree(w->failure.status == STATUS_DONE, error);
+    return w->failure.status == STATUS_DONE;
+}
+
+bool tensor_writer_close(TensorWriter *w, Error *error) {
+    return ranks_agree(tensor_writer_finish(w, error), error);
 }

@@ -21,6 +21,6 @@ void tensor_writer_add(TensorWriter *, const void *data, int64_t bytes);
 void tensor_writer_add_array(TensorWriter *, const ParameterArray *, int64_t count);
 // A tensor of another file, as fp32.
 void tensor_writer_copy(TensorWriter *, const Safetensors *, const char *name);
-// In place of closing, when a back end has failed. See `ranks_abort`.
-bool tensor_writer_fail(TensorWriter *, const Error *);
 bool tensor_writer_close(TensorWriter *, Error *);
+// In place of closing, with this rank's result alone.
+bool tensor_writer_finish(TensorWriter *, Error *);

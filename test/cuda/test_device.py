@@ -2,8 +2,10 @@
 
 import json
 import re
+import resource
 
 import pytest
+from safetensors.numpy import load_file
 
 from program import ALL_RECIPES, RECIPES, execute, resume, strict_json
 
@@ -84,6 +86,40 @@ def test_it_resumes_bit_for_bit(train, recipe):
     assert (
         resume(train(flags, 11, model=ROUND), "--steps 13").outcome == train(flags, 13, model=ROUND).outcome
     )
+
+
+def assert_same_state(checkpoint, other):
+    """The settings, and so the checksums, may differ."""
+    ours, theirs = (
+        {name: t.tobytes() for name, t in load_file(path).items()} for path in (checkpoint, other)
+    )
+    del ours["state.sha256"], theirs["state.sha256"]
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "bf16_kahan"])
+def test_a_checkpoint_written_behind_the_training_is_of_its_own_step(train, recipe):
+    """A run's last checkpoint is streamed, and the others go through a snapshot."""
+    flags = f"--device cuda --recipe {recipe} --eval-every 0 --checkpoint-every 1 --steps"
+    behind, streamed = train(flags, 4, model=ODD), train(flags, 2, model=ODD)
+    assert behind.saved_steps == [2, 3, 4]
+    assert_same_state(behind.checkpoints[0], streamed.checkpoints[-1])
+    want = behind.outcome
+    for later in (*behind.checkpoints[1:], behind.out / "model.safetensors"):
+        later.unlink()
+    assert resume(behind).outcome == want and behind.events("resume")[0]["step"] == 2
+
+
+def test_a_full_disk_behind_the_training_ends_the_run(train):
+    run = train("--device cuda --steps 1 --eval-every 0 --checkpoint-keep 1", model=ROUND)
+    good = run.checkpoints[0].read_bytes()
+
+    def fill():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(good) // 2,) * 2)
+
+    stopped = resume(run, "--steps 100 --checkpoint-every 2", status=1, preexec_fn=fill)
+    assert re.search(r"cannot write \S+step-00000002.safetensors: File too large", stopped.stderr)
+    assert len(stopped.log) <= 4 and [path.read_bytes() for path in run.checkpoints] == [good]
 
 
 def test_a_checkpoint_resumes_on_the_other_device(train):

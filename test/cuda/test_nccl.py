@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from test_device import QUICK, ROUND, TOLERANCES, assert_follows
+from test_device import QUICK, ROUND, TOLERANCES, assert_follows, assert_same_state
 
 from program import resume
 
@@ -28,6 +28,12 @@ def test_gpu_ranks_follow_cpu_ranks(train, recipe, wire, reverse):
     gpu, cpu = (train(flags, device, model=MODEL, ranks=GPUS, env=environment) for device in ("cuda", "cpu"))
     assert_follows(gpu, cpu, TOLERANCES[recipe.removesuffix("_current")])
     assert gpu.column("inf_count") == [0, 0, 1, 0, 0]
+
+
+def test_a_snapshot_of_shards_is_the_file_that_is_streamed(train):
+    flags = f"--device cuda --zero-stage 1 --recipe bf16_adam8 --checkpoint-every 1 --eval-every 0 {QUICK}"
+    behind, streamed = (train(f"{flags} --steps {steps}", model=MODEL, ranks=GPUS) for steps in (2, 1))
+    assert_same_state(behind.checkpoints[0], streamed.checkpoints[0])
 
 
 def test_sharded_gpus_rewind_and_resume_bit_for_bit(train):
