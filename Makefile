@@ -21,6 +21,7 @@ TINY_SHAKESPEARE := data/tinyshakespeare.txt
 include make/build.mk
 include make/test.mk
 include make/test_cuda.mk
+include make/gpu.mk
 include make/package.mk
 
 .PHONY: all help setup data models run compare bench crosscheck clean

@@ -11,13 +11,21 @@ GENCODE = $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(a
           -gencode arch=compute_$(lastword $(CUDA_ARCHS)),code=compute_$(lastword $(CUDA_ARCHS))
 
 # Toolkits keep their files in lib64, in lib, or under targets/. A distribution's are on the default paths.
-CUDA_ROOTS = $(filter-out /usr,$(TOOLKIT)) $(wildcard $(TOOLKIT)/targets/*)
+TOOLKIT_ROOTS := $(filter-out /usr,$(TOOLKIT)) $(wildcard $(TOOLKIT)/targets/*)
+header_in = $(wildcard $(addsuffix /include/$(1),$(2)))
+
+# A library that the toolkit lacks is taken from NVIDIA's wheels for python3, which come with PyTorch.
+WHEELS = $(shell python3 -c 'import nvidia; print(*nvidia.__path__)' 2>/dev/null)
+wheel_with = $(if $(call header_in,$(1),$(TOOLKIT_ROOTS) /usr),,$(patsubst %/include/$(1),%,$(firstword $(call header_in,$(1),$(WHEELS:=/*)))))
+CUDA_ROOTS := $(TOOLKIT_ROOTS) $(if $(NVCC),$(call wheel_with,cublasLt.h) $(call wheel_with,nccl.h))
 CUDA_INCLUDE = $(addprefix -isystem ,$(wildcard $(CUDA_ROOTS:=/include)))
 CUDA_LIB_DIRS = $(wildcard $(CUDA_ROOTS:=/lib64) $(CUDA_ROOTS:=/lib))
-CUBLAS_LIBS = $(foreach dir,$(CUDA_LIB_DIRS),-L$(dir) -Wl,-rpath,$(dir)) -lcublasLt
+# A wheel has a library only under its versioned name.
+library = -l:$(notdir $(firstword $(wildcard $(CUDA_LIB_DIRS:=/lib$(1).so) $(CUDA_LIB_DIRS:=/lib$(1).so.*)) lib$(1).so))
+CUBLAS_LIBS = $(foreach dir,$(CUDA_LIB_DIRS),-L$(dir) -Wl,-rpath,$(dir)) $(call library,cublasLt)
 
-# NCCL is built in where its header is, beside the toolkit's or on the default paths. NCCL=0 leaves it out.
-NCCL ?= $(if $(wildcard $(CUDA_ROOTS:=/include/nccl.h) /usr/include/nccl.h),1,0)
+# NCCL is built in where its header is found. NCCL=0 leaves it out.
+NCCL ?= $(if $(call header_in,nccl.h,$(CUDA_ROOTS) /usr),1,0)
 NCCL_CFLAGS := $(if $(filter 1,$(NCCL)),-DAMPC_NCCL)
 
 # As on the CPU: no fast math, no flush to zero, and no fused multiply-add that the source does not spell out.
@@ -33,7 +41,7 @@ ifeq ($(NVCC),)
 $(error CUDA=1 needs nvcc: install the CUDA toolkit (12 or later), or give NVCC=PATH)
 endif
 CUDA_OBJECTS := $(CUDA_KERNELS:%=$(BUILD)/%.o) $(CUDA_HOST_OBJECTS)
-CUDA_LIBS := $(CUBLAS_LIBS) $(if $(NCCL_CFLAGS),-lnccl) -lcudart_static -ldl -lrt -lstdc++
+CUDA_LIBS := $(CUBLAS_LIBS) $(if $(NCCL_CFLAGS),$(call library,nccl)) -lcudart_static -ldl -lrt -lstdc++
 CUDA_COMMAND := $(NVCC) $(NVCC_FLAGS)
 else
 CUDA_OBJECTS := $(BUILD)/kernels/cuda/absent.o

@@ -60,7 +60,7 @@ test-neon: ## the kernel tests for 64-bit Arm, under qemu-user (Debian)
 test-exhaustive: $(BUILD)/test/kernels/test_quantize ## the vector casts on all 2^32 inputs (minutes)
 	$< --exhaustive
 
-C_FILES = $(shell find train_gpt.* kernels src test -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
+C_FILES = $(shell find train_gpt.* kernels src bench test -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 
 lint: ## clang-format, clang-tidy, shellcheck, ruff and mypy
 	@scripts/setup.sh build plot test lint simulator
@@ -74,7 +74,7 @@ lint: ## clang-format, clang-tidy, shellcheck, ruff and mypy
 # The vector code is checked as the best instruction set of the machine that it is linted on.
 TIDY_ISA := $(if $(filter avx2,$(ISAS)),avx2,$(lastword $(ISAS)))
 # CUDA sources are checked as the simulator compiles them, and only where the toolkit's headers are.
-TIDY_FILES = $(filter %.c %.cu %.cpp,$(if $(NVCC),$(C_FILES),$(filter-out %.cu kernels/cuda/% test/cuda/%,$(C_FILES))))
+TIDY_FILES = $(filter %.c %.cu %.cpp,$(if $(NVCC),$(C_FILES),$(filter-out %.cu kernels/cuda/% bench/% test/cuda/%,$(C_FILES))))
 tidy: $(TIDY_FILES:=.tidy)
 TIDY_FLAGS.c = $(PROJECT_CFLAGS) $(CUDA_INCLUDE) $(MPI_CFLAGS) $(NCCL_CFLAGS) -DISA=$(TIDY_ISA) -DISA_$(TIDY_ISA) $(ISA_FLAGS_$(TIDY_ISA))
 TIDY_FLAGS.cpp = $(SIMULATOR_FLAGS)

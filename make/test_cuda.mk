@@ -1,5 +1,5 @@
 # The CUDA back end's tests: compiled and simulated without a GPU, or run on one.
-.PHONY: test-cuda test-cuda-compiles test-cuda-simulated run-simulated-tests test-mutations gpu-test-programs gpu-check offline-libraries
+.PHONY: test-cuda test-cuda-compiles test-cuda-simulated run-simulated-tests test-mutations
 
 OPERATION_TESTS := $(filter-out test_numerics,$(notdir $(KERNEL_TESTS)))
 
@@ -54,16 +54,3 @@ test-cuda-compiles:
 test-mutations: ## break each barrier, some strides and some scales, and expect the simulator to notice (minutes)
 	@scripts/setup.sh build plot test simulator
 	$(PYTHON) test/cuda/mutations.py
-
-gpu-test-programs: $(GPU_TESTS) $(BUILD)/train_gpt
-
-gpu-check: ## everything that needs a real GPU, offline and within 8 minutes, into one report
-	@python3 scripts/gpu_check.py $(if $(DATA),--data "$$DATA") $(GPU_CHECK_FLAGS)
-
-# A machine without a network may lack these libraries. The build prefers this folder wherever it exists.
-OFFLINE_LIBRARIES := cjson cmocka crypto pcre2-8
-offline-libraries: ## copy this machine's cJSON, cmocka, libcrypto and PCRE2 into .offline/, to carry to another
-	@scripts/setup.sh build test
-	mkdir -p .offline/include .offline/lib
-	cp -r /usr/include/cjson /usr/include/cmocka*.h /usr/include/pcre2.h /usr/include/openssl /usr/include/$(MACHINE)/openssl .offline/include
-	cp -P $(OFFLINE_LIBRARIES:%=/usr/lib/$(MACHINE)/lib%.so*) .offline/lib

@@ -13,7 +13,11 @@ namespace {
 using Ranges = std::map<const char *, size_t>;
 Ranges device_memory, pinned_memory;
 int chosen_device;
-constexpr size_t TOTAL_MEMORY = size_t{4} << 30, FENCE = 1 << 16;
+constexpr size_t FENCE = 1 << 16;
+
+// A dry run has the size of an H100.
+bool dry() { return simulator::setting("SIMULATED_DRY", 0) != 0; }
+size_t total_memory() { return size_t{dry() ? 79U : 4U} << 30; }
 
 bool inside(const Ranges &ranges, const void *pointer, size_t bytes) {
     auto range = ranges.upper_bound((const char *)pointer);
@@ -61,7 +65,7 @@ int current_device() { return chosen_device; }
 bool is_device_memory(const void *pointer, size_t bytes) { return inside(device_memory, pointer, bytes); }
 
 void set_device_memory_access(bool allowed) {
-    if (!allowed && setting("SIMULATED_UNGUARDED", 0)) return;
+    if (dry() || (!allowed && setting("SIMULATED_UNGUARDED", 0))) return;
     for (const auto &[start, bytes] : device_memory)
         mprotect((void *)start, bytes, allowed ? PROT_READ | PROT_WRITE : PROT_NONE);
 }
@@ -109,28 +113,30 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *prop, int device) {
     snprintf(prop->name, sizeof prop->name, "simulated GPU %d", device);
     prop->major = capability() / 10;
     prop->minor = capability() % 10;
-    prop->multiProcessorCount = 1;
+    prop->multiProcessorCount = dry() ? 132 : 1;
     prop->sharedMemPerBlockOptin = shared_memory_limit();
     return cudaSuccess;
 }
 
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
     MAY_FAIL();
-    *free = *total = TOTAL_MEMORY;
+    *free = *total = total_memory();
     return cudaSuccess;
 }
 
 // It starts as NaN, between two fences that fault.
 cudaError_t cudaMalloc(void **devPtr, size_t size) {
     MAY_FAIL();
-    if (size > (size_t)simulator::setting("SIMULATED_MEMORY", TOTAL_MEMORY)) return cudaErrorMemoryAllocation;
+    if (size > (size_t)simulator::setting("SIMULATED_MEMORY", (int64_t)total_memory()))
+        return cudaErrorMemoryAllocation;
     void *mapping = mmap(nullptr, size + 2 * FENCE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED) return cudaErrorMemoryAllocation;
     char *start = (char *)mapping + FENCE;
     madvise(start, size, MADV_HUGEPAGE); // its access changes at every wait
     device_memory[start] = size;
+    *devPtr = start;
     simulator::set_device_memory_access(true);
-    memset(*devPtr = start, 0xFF, size);
+    if (!dry()) memset(start, 0xFF, size);
     simulator::set_device_memory_access(false);
     return cudaSuccess;
 }

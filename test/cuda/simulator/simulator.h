@@ -9,6 +9,7 @@
 //   SIMULATED_REVERSE  1 runs blocks, warps, lanes and streams in the opposite order [0]
 //   SIMULATED_FAILURE  the number of the library call that fails, from 1 [none]
 //   SIMULATED_UNGUARDED 1 lets the host touch device memory, which makes waits much cheaper [0]
+//   SIMULATED_DRY      1 takes work and never runs it, with the multiprocessors and memory of an H100 [0]
 //   SIMULATED_REPORT   1 prints how often each call was made, at exit [0]
 #pragma once
 

@@ -1,4 +1,5 @@
 // Streams, events and graphs, as one graph of dependencies that is run lazily.
+#include <chrono>
 #include <deque>
 #include <set>
 #include <vector>
@@ -12,6 +13,7 @@ struct Node {
     Node *after[2] = {};
     CUgraph_st *graph = nullptr; // that it was captured into
     bool done = false;
+    std::chrono::steady_clock::time_point ended = {};
 };
 
 } // namespace
@@ -32,6 +34,7 @@ struct CUstream_st {
 };
 
 struct CUevent_st {
+    bool timed;
     Node *node = nullptr;
 };
 
@@ -65,6 +68,7 @@ void run(Node *target, bool dry = false) {
             if (node->work && !dry) node->work();
             if (!node->graph) node->work = nullptr;
             node->done = true;
+            node->ended = std::chrono::steady_clock::now();
         }
     }
 }
@@ -85,7 +89,7 @@ cudaError_t wait_for(Node *node) {
 namespace simulator {
 
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
-    append(stream, std::move(work));
+    append(stream, setting("SIMULATED_DRY", 0) ? nullptr : std::move(work));
     return cudaSuccess;
 }
 
@@ -128,9 +132,9 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
     return cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned /*flags*/) {
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
     MAY_FAIL();
-    *event = new CUevent_st;
+    *event = new CUevent_st{!(flags & cudaEventDisableTiming)};
     return cudaSuccess;
 }
 
@@ -148,6 +152,15 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     MAY_FAIL();
     return event->node && event->node->graph ? cudaErrorCapturedEvent : wait_for(event->node);
+}
+
+// By the host's clock, as it did the work.
+cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end) {
+    MAY_FAIL();
+    if (!start->timed || !end->timed || !start->node || !end->node) return cudaErrorInvalidResourceHandle;
+    if (!start->node->done || !end->node->done) return cudaErrorNotReady;
+    *ms = std::chrono::duration<float, std::milli>(end->node->ended - start->node->ended).count();
+    return cudaSuccess;
 }
 
 // Every other answer is "not yet".

@@ -1,0 +1,142 @@
+#include "bench/harness.h"
+
+#include "src/formats.h"
+#include "src/recipe_list.h"
+
+void choose_step(Trainer *t, bool counted) {
+    int64_t step = 1;
+    while (trainer_counts(t, step) != counted) step++;
+    trainer_feed(t, step);
+}
+
+static void run_step(void *trainer) {
+    trainer_compute_gradients(trainer);
+    trainer_update(trainer);
+}
+
+void replay_step(void *trainer) {
+    Trainer *t = trainer;
+    t->backend->replay(t->backend, t->counting, run_step, t);
+}
+
+void observe_step(Trainer *t, void (*observer)(void *context, const Launch *), void *context) {
+    Gpu *gpu = as_gpu(t->backend);
+    cudaStream_t other_stream = gpu->other_stream;
+    gpu->other_stream = gpu->stream;
+    gpu->observer = observer;
+    gpu->observer_context = context;
+    run_step(t);
+    gpu->observer = NULL;
+    gpu->other_stream = other_stream;
+}
+
+// Has a low bit set if the matrix, or any of its rows, starts at an address that has.
+static uintptr_t address_bits(const void *data, int64_t stride, Format format) {
+    return (uintptr_t)data | (uintptr_t)(stride * format_bits(format) / 8);
+}
+
+cJSON *gemm_to_json(const Gemm *g) {
+    const uintptr_t bits = address_bits(g->a.data, g->a.stride, g->a.format) |
+                           address_bits(g->b.data, g->b.stride, g->b.format) |
+                           address_bits(g->out, g->out_stride, g->out_format) | (uintptr_t)g->addend |
+                           (uintptr_t)g->bias | ARENA_ALIGNMENT;
+    // As BLAS names it, whose first operand is our second.
+    const char layout[] = {g->b.axis == SUM_OVER_COLS ? 'T' : 'N', g->a.axis == SUM_OVER_COLS ? 'N' : 'T', 0};
+    cJSON *json = cJSON_CreateObject();
+    cJSON_AddNumberToObject(json, "M", (double)g->M);
+    cJSON_AddNumberToObject(json, "N", (double)g->N);
+    cJSON_AddNumberToObject(json, "K", (double)g->K);
+    cJSON_AddStringToObject(json, "layout", layout);
+    cJSON_AddStringToObject(json, "a", format_name(g->a.format).text);
+    cJSON_AddStringToObject(json, "b", format_name(g->b.format).text);
+    cJSON_AddStringToObject(json, "out", format_name(g->out_format).text);
+    cJSON_AddBoolToObject(json, "bias", g->bias != NULL);
+    cJSON_AddBoolToObject(json, "addend", g->addend != NULL);
+    cJSON_AddNumberToObject(json, "alignment", (double)(bits & -bits));
+    return json;
+}
+
+cudaEvent_t timing_event(Gpu *gpu) {
+    cudaEvent_t event = NULL;
+    GPU_DO(gpu, cudaEventCreateWithFlags(&event, cudaEventDefault));
+    return event;
+}
+
+double ms_between(Gpu *gpu, cudaEvent_t start, cudaEvent_t end) {
+    float ms = NAN;
+    if (GPU_TRY(gpu, cudaEventSynchronize(end))) GPU_DO(gpu, cudaEventElapsedTime(&ms, start, end));
+    return ms;
+}
+
+static double mean_ms(Gpu *gpu, void (*work)(void *), void *argument, int64_t calls) {
+    cudaEvent_t start = timing_event(gpu), end = timing_event(gpu);
+    GPU_DO(gpu, cudaEventRecord(start, gpu->stream));
+    for (int64_t i = 0; i < calls; i++) work(argument);
+    GPU_DO(gpu, cudaEventRecord(end, gpu->stream));
+    const double ms = ms_between(gpu, start, end);
+    GPU_DO(gpu, cudaEventDestroy(start));
+    GPU_DO(gpu, cudaEventDestroy(end));
+    return ms / (double)calls;
+}
+
+double ms_of(Gpu *gpu, void (*work)(void *), void *argument, double seconds) {
+    work(argument); // it may load a kernel, and it keeps the GPU busy while the next is queued
+    const double first = mean_ms(gpu, work, argument, 1);
+    return first < 1e3 * seconds ? mean_ms(gpu, work, argument, (int64_t)ceil(1e3 * seconds / first)) : first;
+}
+
+// Delayed scales have a history after an uncounted step, and each later one is like the next.
+static bool reach_steady_state(Trainer *t, Error *error) {
+    enum { STEPS = 2 };
+    if (!trainer_initialize_weights(t, error)) return false;
+    for (int64_t step = ALWAYS_COUNTED_STEPS + 1; step <= ALWAYS_COUNTED_STEPS + STEPS; step++) {
+        StepRecord record;
+        trainer_launch(t, step);
+        if (!trainer_collect(t, step, &record, error)) return false;
+    }
+    return true;
+}
+
+static bool measure_recipe(const Experiment *e, const Settings *s, const Recipe *recipe,
+                           Measurement *measurement, bool timed, Error *error) {
+    if (!recipe_check(recipe, &e->config, error)) return false;
+    Trainer t;
+    bool done = trainer_open(&t, e, s, recipe, error) && (!timed || reach_steady_state(&t, error));
+    if (done) {
+        cJSON *line = cJSON_CreateObject();
+        cJSON_AddStringToObject(line, "device", e->backend->description);
+        cJSON_AddStringToObject(line, "recipe", recipe->name);
+        cJSON_AddNumberToObject(line, "tokens", (double)t.batch_tokens);
+        cJSON_AddNumberToObject(line, "memory_bytes", (double)t.bytes);
+        cJSON_AddNumberToObject(line, "count_every", (double)s->count_every);
+        measurement(line, &t);
+        json_write_line(stdout, line);
+        done = (fflush(stdout) == 0 || write_failed("standard output", error)) && trainer_wait(&t, error);
+    }
+    trainer_close(&t);
+    return done;
+}
+
+static bool measure_all(char **arguments, Measurement *measurement, bool timed, Error *error) {
+    Settings s;
+    RecipeList recipes;
+    if (!settings_parse(&s, COMMAND_BENCH, arguments, error) || !recipe_list_parse(&recipes, &s, error))
+        return false;
+    snprintf(s.device, sizeof s.device, "cuda");
+    if (!settings_resolve(&s, recipes.features, error)) return false;
+    Experiment experiment;
+    bool done =
+        experiment_open_without_data(&experiment, &s, error) &&
+        (s.count_every > 1 || BAD_INPUT(error, "--count-every 1 leaves no uncounted step to measure"));
+    for (int i = 0; done && i < recipes.count; i++)
+        done = measure_recipe(&experiment, &s, recipes.items[i], measurement, timed, error);
+    experiment_close(&experiment);
+    return done;
+}
+
+int measure_recipes(char **arguments, Measurement *measurement, bool timed) {
+    Error error;
+    if (measure_all(arguments, measurement, timed, &error)) return STATUS_DONE;
+    fprintf(stderr, "%s\n", error_line(&error));
+    return (int)error.status;
+}

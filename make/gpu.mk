@@ -1,0 +1,37 @@
+# What a step launches on a GPU, and the two commands for a machine that has one.
+.PHONY: gpu-plan gpu-profile gpu-test-programs gpu-check offline-libraries
+
+# Each program of bench/ is linked with the real back end in gpu/, and with the simulator in simulated/.
+MEASURES := $(filter-out harness,$(basename $(notdir $(wildcard bench/*.c))))
+MEASURE_OBJECTS = $(BUILD)/bench/%.o $(BUILD)/bench/harness.o $(HOST_OBJECTS) $(CPU_OBJECTS)
+$(BUILD)/bench/%.o: FILE_CFLAGS = $(CUDA_INCLUDE)
+
+$(MEASURES:%=$(BUILD)/gpu/%): $(BUILD)/gpu/%: $(MEASURE_OBJECTS) $(CUDA_OBJECTS)
+	@mkdir -p $(@D)
+	@$(LINK) $^ $(HOST_LIBS) $(CUDA_LIBS) $(LDLIBS) -o $@
+
+$(MEASURES:%=$(BUILD)/simulated/%): $(BUILD)/simulated/%: $(MEASURE_OBJECTS) $(SIMULATED_OBJECTS)
+	@$(LINK) $^ $(HOST_LIBS) $(SIMULATOR_LIBS) $(LDLIBS) -o $@
+
+gpu-plan: ## list a step's launches on a GPU, without one (GPU_PLAN_FLAGS=--help)
+	@scripts/setup.sh build simulator
+	@$(MAKE) -s $(BUILD)/simulated/launches
+	@python3 scripts/gpu_plan.py --program $(BUILD)/simulated/launches $(GPU_PLAN_FLAGS)
+
+RESULTS ?= out
+gpu-profile: ## the same on a GPU, with each launch timed (RESULTS=DIR)
+	@$(MAKE) -s CUDA=1 BUILD=build/gpu-check build/gpu-check/gpu/launches
+	@python3 scripts/gpu_plan.py --program build/gpu-check/gpu/launches --timed --out "$(RESULTS)/gpu-profile.json" $(GPU_PLAN_FLAGS)
+
+gpu-test-programs: $(GPU_TESTS) $(BUILD)/train_gpt
+
+gpu-check: ## everything that needs a real GPU, offline and within 8 minutes, into one report
+	@python3 scripts/gpu_check.py $(if $(DATA),--data "$$DATA") $(GPU_CHECK_FLAGS)
+
+# A machine without a network may lack these libraries. The build prefers this folder wherever it exists.
+OFFLINE_LIBRARIES := cjson cmocka crypto pcre2-8
+offline-libraries: ## copy this machine's cJSON, cmocka, libcrypto and PCRE2 into .offline/, to carry to another
+	@scripts/setup.sh build test
+	mkdir -p .offline/include .offline/lib
+	cp -r /usr/include/cjson /usr/include/cmocka*.h /usr/include/pcre2.h /usr/include/openssl /usr/include/$(MACHINE)/openssl .offline/include
+	cp -P $(OFFLINE_LIBRARIES:%=/usr/lib/$(MACHINE)/lib%.so*) .offline/lib
