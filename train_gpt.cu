@@ -49,12 +49,17 @@ static void follow(Gpu *gpu, cudaStream_t later, cudaStream_t earlier) {
     GPU_DO(gpu, cudaStreamWaitEvent(later, gpu->handover, 0));
 }
 
+static void change_streams(Gpu *gpu) {
+    std::swap(gpu->stream, gpu->other_stream);
+    std::swap(gpu->scratch, gpu->other_scratch);
+}
+
 static void aside(Backend *backend, void (*work)(void *), void *argument) {
     Gpu *gpu = as_gpu(backend);
     follow(gpu, gpu->other_stream, gpu->stream);
-    std::swap(gpu->stream, gpu->other_stream);
+    change_streams(gpu);
     work(argument);
-    std::swap(gpu->stream, gpu->other_stream);
+    change_streams(gpu);
 }
 
 static void rejoin(Backend *backend) {
@@ -106,7 +111,8 @@ static void fill_table(Backend *b) {
     b->narrow_adamw = gpu_narrow_adamw;
     b->round_weights = gpu_round_weights;
     b->matmul = gpu_matmul;
-    b->column_sums = gpu_column_sums;
+    b->byproducts = gpu_byproducts;
+    b->finish_sums = gpu_finish_sums;
     b->embed_forward = gpu_embed_forward;
     b->embed_backward = gpu_embed_backward;
     b->layernorm_forward = gpu_layernorm_forward;
@@ -155,7 +161,10 @@ static void describe(Gpu *gpu, const cudaDeviceProp *properties) {
     b->device = "cuda";
     b->asynchronous = true;
     b->transposes_fp8 = !emulates(b, FORMAT_E4M3);
-    b->count_every = 20; // a counted step repeats its products, and takes about twice as long
+    b->count_every = 100; // a counted step repeats its products, and takes up to twice as long
+    b->logits_at_once = 1 << 29;
+    b->logits_multiple = 128;
+    b->aside_below = 1 << 21;
     snprintf(b->isa, sizeof b->isa, "sm_%d", gpu->capability);
     snprintf(b->description, sizeof b->description, "cuda (%.64s, %s%s)", properties->name, b->isa,
              emulates(b, FORMAT_BF16)   ? "; bf16 and fp8 are emulated"
@@ -179,7 +188,7 @@ bool cuda_backend_open(Backend **backend, int index, Error *error) {
     // Below 0 is more urgent, and is clamped to what the GPU has: a collective should not queue behind a
     // matmul.
     GPU_DO(gpu, cudaStreamCreateWithPriority(&gpu->other_stream, cudaStreamNonBlocking, -1));
-    LAUNCH(gpu, first_kernel, {dim3(1), 1}, 0);
+    launch(gpu, {"start-up"}, first_kernel, {dim3(1), 1}, 0);
     if (gpu_open_transfers(gpu) && blas_open(gpu)) GPU_DO(gpu, cudaMemGetInfo(&free_bytes, &total_bytes));
     gpu->base.memory_bytes = max_i64(0, (int64_t)free_bytes - SPARE_BYTES);
     if (gpu_report(gpu, error)) {

@@ -18,19 +18,37 @@
 
 #define LAYERNORM_EPSILON 1e-5f
 #define QK_NORM_EPSILON 1e-6f
-enum { ARENA_ALIGNMENT = 256, ACCUMULATOR_STEP = 16, REPLAY_KEYS = 2, MAILBOXES = 2 };
+enum { ARENA_ALIGNMENT = 256, ACCUMULATOR_STEP = 16, REPLAY_KEYS = 4, MAILBOXES = 2 };
+
+// The sums down a tensor's first `count` columns, which are a bias's gradient.
+typedef struct {
+    float *data; // [count], or NULL; complete after `finish_sums`
+    int64_t count;
+    Cast cast;      // of each sum
+    bool overwrite; // otherwise the sums are added to `data`
+} ColumnSums;
+
+// What an operation also makes of its rounded result, so that no other pass has to read that. Each may be
+// none.
+typedef struct {
+    // What `quantize` would write, under a delayed scale that is ready. It may take the place of an operand
+    // of the same operation, which then need not store the result itself.
+    Tensor fp8;
+    ColumnSums sums;
+} Byproducts;
 
 typedef struct {
     Tensor out;         // [R, D]
     float *mean, *rstd; // [R]: written by forward, read by backward
     const float *input; // [R, D]
     const float *weight, *bias;
+    Byproducts also; // of `out`
 } LayerNorm;
 
 // What becomes of p, the rounded product. `out` and `aux` are rounded by their own casts when written.
 typedef enum {
     EPILOGUE_STORE,         // out = p; out is stored in the product's format
-    EPILOGUE_ADD,           // out = aux + p; both are fp32, and may be the same tensor
+    EPILOGUE_ADD,           // out = aux + p; both are fp32, and aux may be `out` or none
     EPILOGUE_GELU,          // aux = p, stored in the product's format; out = gelu(p)
     EPILOGUE_GELU_BACKWARD, // out = p * gelu'(aux)
 } Epilogue;
@@ -46,6 +64,7 @@ typedef struct {
     Format accumulator;    // if not 0, the running sum is rounded to it after every ACCUMULATOR_STEP products
     bool tanh_gelu;        // the epilogue's GELU is GPT-2's approximation
     PackedMatrix packed;   // if it has words, it stands for b, and `a` is fp32 and summed over its columns
+    Byproducts also;       // of `out`, after either GELU epilogue
 } Matmul;
 
 // Each fp32 weight becomes what packing it to nearest would make of it.
@@ -71,15 +90,18 @@ typedef struct {
     const int32_t *tokens; // [R]
     int64_t rows, context, width, vocab;
     float gain;
-    PackedMatrix packed; // if it has words, it stands for the token table, with an output per token
+    PackedMatrix packed;  // if it has words, it stands for the token table, with an output per token
+    const int32_t *order; // [R], for the backward pass: the rows, stably sorted by their tokens
 } Embedding;
 
 typedef struct {
     float *dresidual;       // [R, D]: the input's gradient
     bool accumulate;        // add to dresidual, where the input also went round the branch
     Tensor narrowed;        // a rounded copy of the new dresidual, or none
-    float *dweight, *dbias; // [D], added to
+    float *dweight, *dbias; // [D]; complete after `finish_sums`
     Tensor dout;            // [R, D]
+    bool overwrite;         // otherwise dweight and dbias are added to
+    Byproducts also;        // of `narrowed`, or without that of dresidual
 } LayerNormGradients;
 
 // Causal attention, fused: the scores and the probabilities are never stored.
@@ -100,6 +122,7 @@ typedef struct {
     const int32_t *targets;
     float gradient_factor;
     const float *loss_scale;
+    int64_t padding; // the last columns are no classes, and get a gradient of zero; see `logits_multiple`
 } CrossEntropy;
 
 // Parameters `first` to `first + count - 1`, as the matmuls read them: in a 16-bit format with no scale.
@@ -145,6 +168,7 @@ typedef struct {
 typedef struct {
     int64_t rows, context, width, heads, vocab;
     int64_t widest_layer; // the most columns of any tensor but the logits
+    bool matmuls_aside;
 } Extents;
 
 typedef struct Backend Backend;
@@ -157,6 +181,9 @@ struct Backend {
     bool asynchronous;        // operations return before they have run
     bool transposes_fp8;      // its matmuls are faster if fp8 tensors have their transposed copies
     int64_t count_every;      // how many steps apart it is worth counting the unscaled casts
+    int64_t logits_at_once;   // about how many the head should make at a time
+    int64_t logits_multiple;  // its matmuls are faster if both sizes of the logits are multiples of this
+    int64_t aside_below;      // with fewer values in a [R, D] tensor, one operation does not fill the device
     Collectives *collectives; // on its own memory; NULL until `connect`
 
     void (*close)(Backend *);
@@ -185,7 +212,7 @@ struct Backend {
     // that.
     void (*replay)(Backend *, int key, void (*work)(void *), void *argument);
     // Lets work(argument) run after all earlier operations, but beside the later ones, until `rejoin`.
-    // It may use the collectives, `copy`, `sum_rows` and unscaled casts.
+    // It may use the collectives, `copy`, `sum_rows`, unscaled casts, and matmuls if the extents say so.
     void (*aside)(Backend *, void (*work)(void *), void *argument);
     void (*rejoin)(Backend *);
 
@@ -194,8 +221,10 @@ struct Backend {
     void (*quantize_operand)(Backend *, const Quantization *);
     void (*round_weights)(Backend *, const WeightRounding *);
     void (*matmul)(Backend *, const Matmul *);
-    // sums[N] += product(the sum of in's rows)
-    void (*column_sums)(Backend *, float *sums, Cast product, const Tensor *in);
+    // For a tensor whose own operation makes none.
+    void (*byproducts)(Backend *, const Byproducts *, const Tensor *in);
+    // A back end may put off the last stage of column sums until this call, and then do many at once.
+    void (*finish_sums)(Backend *);
 
     void (*embed_forward)(Backend *, float *out, const float *token_table, const float *position_table,
                           const Embedding *);

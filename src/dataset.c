@@ -114,6 +114,14 @@ void dataset_train_batch(Batch batch, const Dataset *data, const Settings *setti
     }
 }
 
+void sort_by_token(int32_t *order, const int32_t *tokens, int64_t count, int64_t vocab) {
+    int32_t *starts = allocate((size_t)vocab + 1, sizeof *starts);
+    for (int64_t i = 0; i < count; i++) starts[tokens[i] + 1]++;
+    for (int64_t token = 1; token < vocab; token++) starts[token] += starts[token - 1];
+    for (int64_t i = 0; i < count; i++) order[starts[tokens[i]]++] = (int32_t)i;
+    free(starts);
+}
+
 int64_t dataset_held_out(const Dataset *data) {
     return data->validation.count + data->tokens.count - data->train_count;
 }

@@ -31,6 +31,9 @@ bool dataset_read_text(Tokens *, Vocabulary *, const Settings *, const char *pat
 // the data order, the seed and `reordering`, which is 0 until a rewind asks for other batches.
 void dataset_train_batch(Batch, const Dataset *, const Settings *, uint64_t first_row, int64_t reordering);
 
+// order[count] = 0 to count - 1, stably sorted by their tokens, which are below `vocab`.
+void sort_by_token(int32_t *order, const int32_t *tokens, int64_t count, int64_t vocab);
+
 int64_t dataset_held_out(const Dataset *);
 // The evenly spaced held-out windows; none if less than one is held out.
 int64_t dataset_validation_windows(const Dataset *);

@@ -2,6 +2,7 @@
 #include "src/model.h"
 
 static const Tensor NONE = {0};
+static const Byproducts NO_BYPRODUCTS = {0};
 
 // A cast or a tensor as this pass uses it.
 static Cast pass_cast(const Pass *pass, Cast cast) {
@@ -46,12 +47,33 @@ static Occasion occasion_of(const Pass *pass, int64_t rows) {
         .counter = &pass->model->state.step->updates,
         .amaxes_to = pass->amaxes_to,
         .histories_are_empty = pass->histories_are_empty,
+        .scales_are_ready = pass->scales_are_ready,
     };
 }
 
 static void make_operands(const Pass *pass, const MatmulInput *input) {
     const Occasion occasion = occasion_of(pass, pass->rows);
     operands_make(input, &occasion);
+}
+
+// What a linear layer wants from the operation that produces its input.
+static Byproducts for_input_of(const Pass *pass, const Linear *l) {
+    const Occasion occasion = occasion_of(pass, pass->rows);
+    return (Byproducts){.fp8 = operands_byproduct(&l->input, &occasion)};
+}
+
+// Likewise of its output's gradient, whose column sums are the bias's gradient.
+static Byproducts for_gradient_of(const Pass *pass, const Linear *l) {
+    const Occasion occasion = occasion_of(pass, pass->rows);
+    const int64_t outputs = l->out_major ? l->weight.source.rows : l->weight.source.cols;
+    return (Byproducts){operands_byproduct(&l->grad_output, &occasion),
+                        {l->dbias, outputs, pass_cast(pass, l->grad_bias), pass->overwrites}};
+}
+
+// After an operation that makes none itself.
+static void make_byproducts(const Pass *pass, Byproducts also, const MatmulInput *of) {
+    const Tensor source = pass_tensor(pass, of->source);
+    pass->backend->byproducts(pass->backend, &also, &source);
 }
 
 static Operand activation_operand(const Pass *pass, const MatmulInput *input, SummedAxis axis) {
@@ -70,6 +92,8 @@ void model_cast_weights(const Pass *pass, bool copies_are_fresh) {
         occasion.both_axes = true;
         occasion.salt = 0; // all ranks round the weights alike
         occasion.amaxes_to = NULL;
+        pass->backend->byproducts(pass->backend, &(Byproducts){.fp8 = operands_byproduct(c, &occasion)},
+                                  &c->source);
         operands_make(c, &occasion);
     }
     for (int64_t i = 0; pass->counting_wide && i < pass->model->state.site_count; i++) {
@@ -79,63 +103,75 @@ void model_cast_weights(const Pass *pass, bool copies_are_fresh) {
     }
 }
 
-// out = epilogue(input . weight + bias, aux), and then `norm` unless it is NULL
-static void linear_forward(const Pass *pass, const Linear *l, Epilogue epilogue, Tensor out, Tensor aux,
-                           const LayerNorm *norm) {
+// output = input . weight + bias. The caller fills in what becomes of that: the epilogue and its tensors.
+static void linear_forward(const Pass *pass, const Linear *l, Matmul m) {
     make_operands(pass, &l->input);
-    const Matmul matmul = {
-        .out = pass_tensor(pass, out),
-        .aux = pass_tensor(pass, aux),
-        .a = activation_operand(pass, &l->input, SUM_OVER_COLS),
-        .b = weight_operand(l, true),
-        .bias = l->bias,
-        .accumulator = l->accumulator,
-        .product = pass_cast(pass, l->output.cast),
-        .epilogue = epilogue,
-        .norm = norm,
-        .packed = l->packed,
-        .tanh_gelu = pass->model->config.tanh_gelu,
-    };
-    pass->backend->matmul(pass->backend, &matmul);
+    m.out = pass_tensor(pass, m.out);
+    m.aux = pass_tensor(pass, m.aux);
+    m.a = activation_operand(pass, &l->input, SUM_OVER_COLS);
+    m.b = weight_operand(l, true);
+    m.bias = l->bias;
+    m.accumulator = l->accumulator;
+    m.product = pass_cast(pass, l->output.cast);
+    m.packed = l->packed;
+    m.tanh_gelu = pass->model->config.tanh_gelu;
+    pass->backend->matmul(pass->backend, &m);
 }
 
-// dbias += the sum of grad_output's rows; dweight += input^T . grad_output; out = epilogue(grad_output .
-// weight^T, aux)
-static void linear_backward(const Pass *pass, const Linear *l, Epilogue epilogue, Tensor out, Tensor aux) {
-    Backend *backend = pass->backend;
-    const Tensor unquantized = pass_tensor(pass, l->grad_output.source);
-    if (l->dbias) backend->column_sums(backend, l->dbias, pass_cast(pass, l->grad_bias), &unquantized);
+typedef struct {
+    Backend *backend;
+    Matmul matmul;
+} MatmulAside;
 
-    make_operands(pass, &l->grad_output);
+static void multiply(void *argument) {
+    const MatmulAside *work = argument;
+    work->backend->matmul(work->backend, &work->matmul);
+}
+
+// dweight += input^T . grad_output
+static void weight_gradient(const Pass *pass, const Linear *l) {
     const Tensor dweight = fp32_tensor(l->dweight, l->weight.source.rows, l->weight.source.cols);
-    const Matmul for_weight = {
-        .out = dweight,
-        .aux = dweight,
-        .a = activation_operand(pass, l->out_major ? &l->grad_output : &l->input, SUM_OVER_ROWS),
-        .b = activation_operand(pass, l->out_major ? &l->input : &l->grad_output, SUM_OVER_ROWS),
-        .accumulator = l->accumulator,
-        .product = pass_cast(pass, l->grad_weight),
-        .epilogue = EPILOGUE_ADD,
-    };
-    backend->matmul(backend, &for_weight);
-
-    const Matmul for_input = {
-        .out = pass_tensor(pass, out),
-        .aux = pass_tensor(pass, aux),
-        .a = activation_operand(pass, &l->grad_output, SUM_OVER_COLS),
-        .b = weight_operand(l, false),
-        .accumulator = l->accumulator,
-        .product = pass_cast(pass, l->grad_input.cast),
-        .epilogue = epilogue,
-        .tanh_gelu = pass->model->config.tanh_gelu,
-    };
-    backend->matmul(backend, &for_input);
+    MatmulAside work = {
+        pass->backend,
+        {
+            .out = dweight,
+            .aux = pass->overwrites ? NONE : dweight,
+            .a = activation_operand(pass, l->out_major ? &l->grad_output : &l->input, SUM_OVER_ROWS),
+            .b = activation_operand(pass, l->out_major ? &l->input : &l->grad_output, SUM_OVER_ROWS),
+            .accumulator = l->accumulator,
+            .product = pass_cast(pass, l->grad_weight),
+            .epilogue = EPILOGUE_ADD,
+        }};
+    // The residual stream's gradient does not last: the next norm adds to it.
+    if (pass->model->gradients_aside && l->grad_output.along[SUM_OVER_ROWS].data != pass->model->dresidual)
+        pass->backend->aside(pass->backend, multiply, &work);
+    else
+        multiply(&work);
 }
 
-// Every norm feeds one linear layer.
+// The weight's gradient, and grad_input = grad_output . weight^T, of which `m` says what becomes.
+static void linear_backward(const Pass *pass, const Linear *l, Matmul m) {
+    make_operands(pass, &l->grad_output);
+    weight_gradient(pass, l);
+    m.out = pass_tensor(pass, m.out);
+    m.aux = pass_tensor(pass, m.aux);
+    m.a = activation_operand(pass, &l->grad_output, SUM_OVER_COLS);
+    m.b = weight_operand(l, false);
+    m.accumulator = l->accumulator;
+    m.product = pass_cast(pass, l->grad_input.cast);
+    m.tanh_gelu = pass->model->config.tanh_gelu;
+    pass->backend->matmul(pass->backend, &m);
+}
+
+// Every norm feeds one linear layer. The head casts its input itself, a chunk at a time.
 static LayerNorm layernorm_of(const Pass *pass, const Norm *norm, const Linear *fed) {
-    return (LayerNorm){
-        pass_tensor(pass, fed->input.source), norm->mean, norm->rstd, norm->input, norm->weight, norm->bias};
+    return (LayerNorm){pass_tensor(pass, fed->input.source),
+                       norm->mean,
+                       norm->rstd,
+                       norm->input,
+                       norm->weight,
+                       norm->bias,
+                       fed == &pass->model->head ? NO_BYPRODUCTS : for_input_of(pass, fed)};
 }
 
 // Adds the output of a branch's last layer to the residual stream, and applies the stream's next norm.
@@ -143,8 +179,11 @@ static void end_branch(const Pass *pass, const Linear *last, const Norm *start, 
                        const Linear *fed) {
     const LayerNorm norm = layernorm_of(pass, next, fed);
     const bool fused = !rounds_or_counts(pass, next->residual);
-    linear_forward(pass, last, EPILOGUE_ADD, residual(pass, next->input), residual(pass, start->input),
-                   fused ? &norm : NULL);
+    linear_forward(pass, last,
+                   (Matmul){.epilogue = EPILOGUE_ADD,
+                            .out = residual(pass, next->input),
+                            .aux = residual(pass, start->input),
+                            .norm = fused ? &norm : NULL});
     if (fused) return;
     round_residual(pass, next->input, next->residual);
     pass->backend->layernorm_forward(pass->backend, &norm);
@@ -155,6 +194,7 @@ static void end_branch(const Pass *pass, const Linear *last, const Norm *start, 
 static void norm_backward(const Pass *pass, const Norm *norm, const Linear *fed, const Linear *earlier) {
     const Model *m = pass->model;
     const bool narrows = earlier && earlier->grad_output.source.data != m->dresidual;
+    const bool fused = narrows || !rounds_or_counts(pass, norm->grad_residual);
     const LayerNorm op = layernorm_of(pass, norm, fed);
     const LayerNormGradients gradients = {
         .dresidual = m->dresidual,
@@ -163,10 +203,13 @@ static void norm_backward(const Pass *pass, const Norm *norm, const Linear *fed,
         .dweight = norm->dweight,
         .dbias = norm->dbias,
         .dout = pass_tensor(pass, fed->grad_input),
+        .overwrite = pass->overwrites,
+        .also = earlier && fused ? for_gradient_of(pass, earlier) : NO_BYPRODUCTS,
     };
     pass->backend->layernorm_backward(pass->backend, &gradients, &op);
     round_residual(pass, m->dresidual, norm->grad_residual);
     if (earlier && !narrows) round_residual(pass, m->dresidual, earlier->grad_output.source.cast);
+    if (earlier && !fused) make_byproducts(pass, for_gradient_of(pass, earlier), &earlier->grad_output);
 }
 
 static Attention attention_of(const Pass *pass, const Layer *layer) {
@@ -186,8 +229,8 @@ static Attention attention_of(const Pass *pass, const Layer *layer) {
 static Embedding embedding_of(const Pass *pass) {
     const ModelConfig *c = &pass->model->config;
     return (Embedding){
-        pass->inputs,          pass->rows, c->context, c->width, c->vocab, (float)c->embed_gain,
-        pass->model->packed[1]};
+        pass->inputs,           pass->rows, c->context, c->width, c->vocab, (float)c->embed_gain,
+        pass->model->packed[1], pass->order};
 }
 
 static void norm_forward(const Pass *pass, const Norm *norm, const Linear *fed) {
@@ -200,14 +243,19 @@ static void layer_forward(const Pass *pass, const Layer *l) {
     Backend *backend = pass->backend;
     const Attention attention = attention_of(pass, l);
     const Tensor qkv = pass_tensor(pass, l->qkv.output);
-    linear_forward(pass, &l->qkv, EPILOGUE_STORE, qkv, NONE, NULL);
+    linear_forward(pass, &l->qkv, (Matmul){.out = qkv});
     if (pass->model->config.qk_norm) backend->qk_norm_forward(backend, &attention.qkv, &qkv, attention.heads);
     if (l->cache.codes)
         backend->attention_cached(backend, &attention, &l->cache, pass->position);
     else
         backend->attention_forward(backend, &attention);
+    make_byproducts(pass, for_input_of(pass, &l->attn_proj), &l->attn_proj.input);
     end_branch(pass, &l->attn_proj, &l->ln_1, &l->ln_2, &l->fc);
-    linear_forward(pass, &l->fc, EPILOGUE_GELU, l->mlp_proj.input.source, l->fc.output, NULL);
+    linear_forward(pass, &l->fc,
+                   (Matmul){.epilogue = EPILOGUE_GELU,
+                            .out = l->mlp_proj.input.source,
+                            .aux = l->fc.output,
+                            .also = for_input_of(pass, &l->mlp_proj)});
 }
 
 void model_begin_layer(const Pass *pass, int64_t layer) {
@@ -235,19 +283,24 @@ static void layer_repeat(const Pass *pass, int64_t layer) {
 
 static void layer_backward(const Pass *pass, const Layer *l, const Linear *earlier) {
     Backend *backend = pass->backend;
-    linear_backward(pass, &l->mlp_proj, EPILOGUE_GELU_BACKWARD, l->fc.grad_output.source, l->fc.output);
-    linear_backward(pass, &l->fc, EPILOGUE_STORE, l->fc.grad_input, NONE);
+    linear_backward(pass, &l->mlp_proj,
+                    (Matmul){.epilogue = EPILOGUE_GELU_BACKWARD,
+                             .out = l->fc.grad_output.source,
+                             .aux = l->fc.output,
+                             .also = for_gradient_of(pass, &l->fc)});
+    linear_backward(pass, &l->fc, (Matmul){.out = l->fc.grad_input});
     norm_backward(pass, &l->ln_2, &l->fc, &l->attn_proj);
 
     const Attention attention = attention_of(pass, l);
     const Tensor dout = pass_tensor(pass, l->attn_proj.grad_input),
                  dinput = pass_tensor(pass, l->attn_grad_input);
     const Tensor qkv = pass_tensor(pass, l->qkv.output), dqkv = pass_tensor(pass, l->qkv.grad_output.source);
-    linear_backward(pass, &l->attn_proj, EPILOGUE_STORE, dout, NONE);
+    linear_backward(pass, &l->attn_proj, (Matmul){.out = dout});
     backend->attention_backward(backend, &dinput, pass_cast(pass, l->grad_scores), &dout, &attention);
     if (pass->model->config.qk_norm)
         backend->qk_norm_backward(backend, &dqkv, &dinput, &qkv, attention.heads);
-    linear_backward(pass, &l->qkv, EPILOGUE_STORE, l->qkv.grad_input, NONE);
+    make_byproducts(pass, for_gradient_of(pass, &l->qkv), &l->qkv.grad_output);
+    linear_backward(pass, &l->qkv, (Matmul){.out = l->qkv.grad_input});
     norm_backward(pass, &l->ln_1, &l->qkv, earlier);
 }
 
@@ -285,6 +338,7 @@ static Linear head_from(const Model *m, int64_t first) {
 static Pass chunk_of(const Pass *pass, int64_t first, int64_t rows) {
     Pass chunk = *pass;
     chunk.rows = rows;
+    chunk.overwrites &= first == 0;
     chunk.salt += (uint64_t)first << 24; // above any sequence's number
     return chunk;
 }
@@ -292,13 +346,20 @@ static Pass chunk_of(const Pass *pass, int64_t first, int64_t rows) {
 void model_logits(const Pass *pass, int64_t first_row, int64_t rows) {
     const Pass chunk = chunk_of(pass, first_row, rows);
     const Linear head = head_from(pass->model, first_row);
-    linear_forward(&chunk, &head, EPILOGUE_STORE, head.output, NONE, NULL);
+    make_byproducts(&chunk, for_input_of(&chunk, &head), &head.input);
+    linear_forward(&chunk, &head, (Matmul){.out = head.output});
+}
+
+static void await_weight_gradients(const Pass *pass) {
+    if (pass->model->gradients_aside) pass->backend->rejoin(pass->backend);
 }
 
 // Logits, loss and the way back through the head, so that only one chunk of logits ever exists.
 static void run_head(const Pass *pass, int64_t first, int64_t rows) {
     const Pass chunk = chunk_of(pass, first, rows);
     const Linear head = head_from(pass->model, first);
+    if (first > 0 && pass->training)
+        await_weight_gradients(pass); // that of the chunk before reads its logits
     model_logits(pass, first, rows);
     const CrossEntropy loss = {
         .loss_sum = pass->loss_sum,
@@ -307,9 +368,22 @@ static void run_head(const Pass *pass, int64_t first, int64_t rows) {
         .targets = pass->targets + first,
         .gradient_factor = pass->gradient_factor,
         .loss_scale = &pass->model->state.step->scaler.scale,
+        .padding = head.output.cols - pass->model->config.vocab,
     };
     pass->backend->cross_entropy(pass->backend, &loss);
-    if (pass->training) linear_backward(&chunk, &head, EPILOGUE_STORE, head.grad_input, NONE);
+    if (!pass->training) return;
+    make_byproducts(&chunk, for_gradient_of(&chunk, &head), &head.grad_output);
+    linear_backward(&chunk, &head, (Matmul){.out = head.grad_input});
+}
+
+// A batch reaches only some rows of the tables, so theirs are the only gradients that have to be cleared.
+static void embed_backward(const Pass *pass) {
+    const Model *m = pass->model;
+    const Embedding embedding = embedding_of(pass);
+    float *first = m->config.head == HEAD_TIED ? m->dwpe : m->dwte; // a tied head has written its table's
+    const float *end = m->dwpe + m->config.positions * m->config.width;
+    if (pass->overwrites) pass->backend->zero(pass->backend, first, (end - first) * (int64_t)sizeof *first);
+    pass->backend->embed_backward(pass->backend, m->dwte, m->dwpe, m->dresidual, &embedding);
 }
 
 static void model_backward(const Pass *pass) {
@@ -319,17 +393,19 @@ static void model_backward(const Pass *pass) {
     for (int64_t i = last; i >= 0; i--) {
         if (m->options.recompute && i < last) layer_repeat(pass, i);
         layer_backward(pass, &m->layers[i], i > 0 ? &m->layers[i - 1].mlp_proj : NULL);
+        if (pass->gradients_to || i == 0) pass->backend->finish_sums(pass->backend);
         if (pass->gradients_to)
             exchange_gradients(pass->gradients_to, m->layers[i].ln_1.dweight - m->gradients);
     }
-    const Embedding embedding = embedding_of(pass);
-    pass->backend->embed_backward(pass->backend, m->dwte, m->dwpe, m->dresidual, &embedding);
+    await_weight_gradients(pass);
+    embed_backward(pass);
 }
 
 void model_run(const Pass *pass) {
     model_forward(pass);
-    const int64_t chunks = ceil_div(pass->model->max_rows, pass->model->head.output.rows);
-    const int64_t each = ceil_div(pass->rows, chunks);
+    const int64_t most = pass->model->head.output.rows, chunks = ceil_div(pass->model->max_rows, most);
+    const int64_t each =
+        min_i64(most, round_up(ceil_div(pass->rows, chunks), pass->backend->logits_multiple));
     for (int64_t first = 0; first < pass->rows; first += each)
         run_head(pass, first, min_i64(each, pass->rows - first));
     if (pass->training) model_backward(pass);

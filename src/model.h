@@ -85,6 +85,8 @@ typedef struct {
     Norm ln_f;
     Linear head;
     float *dresidual;          // [R, D]
+    int64_t padded_vocab;      // the columns of the logits, and the rows of the head's copy of its weight
+    bool gradients_aside;      // the weight gradients run beside the rest of the backward pass
     int64_t emulated_operands; // of the linear layers
 
     StepBlock state;
@@ -101,17 +103,19 @@ typedef struct {
     Backend *backend;
     const Model *model;
     const int32_t *inputs, *targets; // [rows]
+    const int32_t *order;            // for training: the rows, stably sorted by their inputs
     int64_t rows;
     int64_t position;          // with caches, the rows are one sequence's tokens from there on
     bool training;             // otherwise the pass leaves no gradient and no count
     bool repeating;            // it is a layer's second forward pass, which counts nothing
     bool counting;             // otherwise only the scaled casts count, which need it for their scales
     bool counting_wide;        // the sites that are fp32 count too, in a format that changes no value
+    bool overwrites;           // it is a step's first, and does not add to the gradients that it finds
     float gradient_factor;     // on the gradient of each token's loss, besides the loss scale
     double *loss_sum;          // the tokens' losses are added to it
     Exchange *gradients_to;    // if set, it is told of each layer whose gradients are complete
-    const Exchange *amaxes_to; // these three are as in an Occasion
-    bool histories_are_empty;
+    const Exchange *amaxes_to; // these four are as in an Occasion
+    bool histories_are_empty, scales_are_ready;
     uint64_t salt;
 } Pass;
 
@@ -143,5 +147,5 @@ void model_begin_layer(const Pass *, int64_t layer);
 void model_end_layer(const Pass *, int64_t layer);
 // After that, the logits of at most `head.output.rows` rows, into `head.output`.
 void model_logits(const Pass *, int64_t first_row, int64_t rows);
-// The forward pass and the loss. A training pass goes on backward, and adds to the gradients.
+// The forward pass and the loss. A training pass goes on backward, into the gradients.
 void model_run(const Pass *);

@@ -5,10 +5,6 @@
 #include "src/packed_file.h"
 #include "src/planner.h"
 
-// Each further chunk of logits reads the head's weights again, and adds to their gradient. At GPT-2's
-// vocabulary this is 1,335 rows, over which that costs a few percent.
-enum { DEFAULT_LOGITS = 1 << 26 };
-
 ModelOptions model_options_of(const Settings *s, int64_t max_rows) {
     return (ModelOptions){
         .max_rows = max_rows,
@@ -53,7 +49,8 @@ int64_t model_state_bytes(const Model *model) {
 
 Extents model_extents(const Model *model) {
     const ModelConfig *c = &model->config;
-    return (Extents){model->max_rows, c->context, c->width, c->heads, c->vocab, 4 * c->width};
+    return (Extents){model->max_rows,       c->context, c->width, c->heads, model->padded_vocab, 4 * c->width,
+                     model->gradients_aside};
 }
 
 static Tensor plan_activation(Planner *p, const char *prefix, const char *role, int64_t cols,
@@ -82,24 +79,28 @@ static MatmulInput add_cast(Planner *p, MatmulInput cast, int64_t bytes_each) {
     return p->model->casts[p->model->cast_count++] = cast;
 }
 
-// The parameter in its stored format: the master itself, or a copy.
-static Tensor plan_stored_parameter(Planner *p, Tensor source, const char *role) {
+// The parameter in its stored format: the master itself, or a copy. The head's are padded to `padded_vocab`
+// outputs with zeros, which no cast touches.
+static Tensor plan_stored_parameter(Planner *p, Tensor source, const char *role, bool of_head) {
     const char *prefix = p->parameter.prefix;
     const Format format = formats_at(p, prefix, role).stored;
-    if (format == source.cast.format) {
-        plan_uncast_parameter(p, source, role);
-        return source;
-    }
-    const int64_t size = parameter_size(&p->parameter);
-    const Tensor copy =
-        plan_tensor(p, plan_cast(p, prefix, role, 0, size), source.rows, source.cols, PRIVATE);
+    const int64_t size = parameter_size(&p->parameter),
+                  padding = of_head ? p->model->padded_vocab - p->model->config.vocab : 0;
+    const bool uncast = format == source.cast.format, is_vector = p->parameter.rank == 1;
+    if (uncast) plan_uncast_parameter(p, source, role);
+    if (uncast && !padding) return source;
+    const Tensor copy = plan_tensor(p, uncast ? (Cast){format, NULL} : plan_cast(p, prefix, role, 0, size),
+                                    source.rows + (is_vector ? 0 : padding),
+                                    source.cols + (is_vector ? padding : 0), PRIVATE);
     if (is_narrow_copy(&source, &copy)) {
         const NarrowCopy entry = {p->parameter.offset, size, copy.data, format};
         if (placing(p))
             p->backend->upload(p->backend, &p->model->copies[p->copy_count], &entry, sizeof entry);
         p->copy_count++;
     }
-    return add_cast(p, plain_input(source, copy), format_bytes(format)).along[0];
+    add_cast(p, plain_input(source, tensor_of(copy.data, source.rows, source.cols, copy.cast)),
+             format_bytes(format));
+    return copy;
 }
 
 // For quantization-aware training: both matmuls read the levels, and the gradient goes straight to the
@@ -126,7 +127,7 @@ static MatmulInput plan_weight(Planner *p, Tensor source, bool out_major) {
     if (quantized == (MATMUL_FORWARD | MATMUL_GRAD_INPUT))
         plan_uncast_parameter(p, source, "weight");
     else
-        stored = plan_stored_parameter(p, source, "weight");
+        stored = plan_stored_parameter(p, source, "weight", out_major);
     if (!quantized) return plain_input(source, stored);
 
     const int64_t before = p->arena->used;
@@ -167,9 +168,10 @@ enum {
     MAKES_LOGITS = 1 << 3,
 };
 
-static Tensor plan_grad_output(Planner *p, const char *prefix, const Tensor *output, unsigned wiring) {
+static Tensor plan_grad_output(Planner *p, const char *prefix, const Tensor *output, int64_t outputs,
+                               unsigned wiring) {
     const int64_t rows = output->rows, cols = output->cols;
-    const Cast cast = plan_cast(p, prefix, "grad_output", (double)cols, 0);
+    const Cast cast = plan_cast(p, prefix, "grad_output", (double)outputs, 0);
     if ((wiring & ENDS_BRANCH) && cast.format == FORMAT_FP32)
         return tensor_of(p->model->dresidual, rows, cols, cast);
     if ((wiring & MAKES_LOGITS) && cast.format == output->cast.format)
@@ -178,10 +180,21 @@ static Tensor plan_grad_output(Planner *p, const char *prefix, const Tensor *out
 }
 
 // The rows of a pass go through the head in equal chunks.
-static int64_t logit_rows(const Model *m) {
+static int64_t logit_rows(const Planner *p) {
+    const Model *m = p->model;
     const int64_t most =
-        m->options.logit_rows ? m->options.logit_rows : ceil_div(DEFAULT_LOGITS, m->config.vocab);
-    return ceil_div(m->max_rows, ceil_div(m->max_rows, most));
+        m->options.logit_rows ? m->options.logit_rows : ceil_div(p->backend->logits_at_once, m->config.vocab);
+    const int64_t each = ceil_div(m->max_rows, ceil_div(m->max_rows, most));
+    return min_i64(min_i64(most, m->max_rows), round_up(each, p->backend->logits_multiple));
+}
+
+// Padding would shift a quantizer's random numbers, and cost a 32-bit weight a copy that it can do without.
+static int64_t padded_vocab(const Planner *p) {
+    const ModelConfig *c = &p->model->config;
+    const SiteFormats weight = formats_at(p, "lm_head", "weight");
+    const bool pads = format_bytes(weight.stored) == 2 && !weight.quantized && !weight.packing.kind &&
+                      !c->embedding.kind && !formats_at(p, "lm_head", "grad_output").quantized;
+    return round_up(c->vocab, pads ? p->backend->logits_multiple : 1);
 }
 
 // All of a linear layer but its parameters, which `l` has already.
@@ -199,15 +212,16 @@ static Linear plan_activations(Planner *p, Linear l, const char *prefix, unsigne
     l.output = wiring & ENDS_BRANCH
                    ? plan_unstored(p, prefix, "output", out)
                    : plan_tensor(p, plan_cast(p, prefix, "output", (double)out, 0),
-                                 wiring & MAKES_LOGITS ? logit_rows(p->model) : input.rows, out, p->kept);
+                                 wiring & MAKES_LOGITS ? logit_rows(p) : input.rows,
+                                 wiring & MAKES_LOGITS ? p->model->padded_vocab : out, p->kept);
 
     l.grad_input = wiring & AFTER_GELU ? plan_unstored(p, prefix, "grad_input", in)
                                        : plan_activation(p, prefix, "grad_input", in, SHARED_GRAD_INPUT);
     l.grad_weight = plan_cast(p, prefix, "grad_weight", 0, in * out);
     if (!l.out_major || p->model->config.head == HEAD_OWN)
         l.grad_bias = plan_cast(p, prefix, "grad_bias", 0, out);
-    l.grad_output = plan_operands(p, plan_grad_output(p, prefix, &l.output, wiring), prefix, "grad_output",
-                                  OF_GRADIENT, SHARED_GRAD_OPERAND, SHARED_GRAD_ALONG_ROWS);
+    l.grad_output = plan_operands(p, plan_grad_output(p, prefix, &l.output, out, wiring), prefix,
+                                  "grad_output", OF_GRADIENT, SHARED_GRAD_OPERAND, SHARED_GRAD_ALONG_ROWS);
     const Format accumulator = formats_at(p, prefix, "accumulator").stored;
     l.accumulator = accumulator == FORMAT_FP32 ? 0 : accumulator;
     p->model->emulated_operands +=
@@ -220,7 +234,7 @@ static Linear plan_linear(Planner *p, unsigned wiring) {
     l.weight = plan_weight(p, next_parameter(p, &l.dweight), l.out_major);
     l.packed = p->model->packed[p->parameter.number];
     if (!l.out_major || p->model->config.head == HEAD_OWN)
-        l.bias = plan_stored_parameter(p, next_parameter(p, &l.dbias), "bias");
+        l.bias = plan_stored_parameter(p, next_parameter(p, &l.dbias), "bias", l.out_major);
     return plan_activations(p, l, p->parameter.prefix, wiring);
 }
 
@@ -299,6 +313,9 @@ static void plan_common(Planner *p) {
 
 void model_plan(Model *model, Arena *arena, Backend *backend) {
     Planner p = {.model = model, .arena = arena, .backend = backend};
+    model->padded_vocab = padded_vocab(&p);
+    model->gradients_aside = !model->options.recompute && !model->options.forward_only &&
+                             saturating_multiply(model->max_rows, model->config.width) < backend->aside_below;
     model->cast_count = model->cast_bytes = model->emulated_operands = 0;
     if (placing(&p)) model->sites = allocate((size_t)model->state.site_count, sizeof *model->sites);
     if (placing(&p)) plan_common(&p);

@@ -40,7 +40,18 @@ static void round_to_levels(const MatmulInput *weight, Backend *backend) {
     backend->round_weights(backend, &op);
 }
 
+Tensor operands_byproduct(const MatmulInput *input, const Occasion *o) {
+    Tensor fp8 = input->along[SUM_OVER_COLS];
+    if (!o->scales_are_ready || !input->quantized || input->how.scaling != SCALING_DELAYED ||
+        !quantizer_is_plain_fp8(&input->how) || fp8.data != input->along[SUM_OVER_ROWS].data)
+        return (Tensor){0};
+    fp8.rows = o->rows;
+    if (!o->counts_quantized) fp8.cast.counts = NULL;
+    return fp8;
+}
+
 void operands_make(const MatmulInput *input, const Occasion *o) {
+    if (operands_byproduct(input, o).data) return;
     if (input->packing.kind) {
         round_to_levels(input, o->backend);
         return;

@@ -34,7 +34,10 @@ typedef struct {
     const int64_t *counter;    // and this, those of different steps
     const Exchange *amaxes_to; // if set, a scale that measures its tensor takes the largest amax of all ranks
     bool histories_are_empty;  // so that delayed scales measure too
+    bool scales_are_ready;     // no delayed scale has to measure its tensor
 } Occasion;
 
-// Brings `along` up to date with the source.
+// The cast that the source's own operation should make as a byproduct, or none.
+Tensor operands_byproduct(const MatmulInput *, const Occasion *);
+// Brings the rest of `along` up to date with the source.
 void operands_make(const MatmulInput *, const Occasion *);

@@ -45,7 +45,8 @@ void plan_uncast_parameter(Planner *p, Tensor source, const char *role) {
 
 Tensor plan_tensor(Planner *p, Cast cast, int64_t rows, int64_t cols, SharedKind kind) {
     const int64_t bytes = saturating_multiply(rows, cols * format_bytes(cast.format));
-    if (kind == PRIVATE) return tensor_of(arena_take(p->arena, bytes, 1), rows, cols, cast);
+    const bool read_aside = kind >= SHARED_GRAD_BRANCH && p->model->gradients_aside; // so it has to last
+    if (kind == PRIVATE || read_aside) return tensor_of(arena_take(p->arena, bytes, 1), rows, cols, cast);
     if (kind >= SHARED_GRAD_BRANCH && p->model->options.forward_only)
         return tensor_of(NULL, rows, cols, cast);
     Arena region = {p->shared[kind], kind == SHARED_LAYER ? p->layer_used : 0};

@@ -86,10 +86,13 @@ bool predictor_add_loss(double *sum, const Predictor *p, Batch batch, Error *err
 bool predictor_logits(float *logits, const Pass *pass, int64_t first_row, int64_t rows, Error *error) {
     const Tensor *output = &pass->model->head.output;
     const Format format = output->cast.format;
-    const int64_t count = rows * output->cols;
+    const int64_t vocab = pass->model->config.vocab, count = rows * vocab;
+    const int64_t run = output->cols == vocab ? count : vocab; // that lies between two paddings
     model_logits(pass, first_row, rows);
-    if (!pass->backend->download(pass->backend, logits, output->data, count * format_bytes(format), error))
-        return false;
+    for (int64_t at = 0; at < count; at += run)
+        if (!pass->backend->download(pass->backend, (char *)logits + at * format_bytes(format),
+                                     tensor_at(output, at / vocab, 0), run * format_bytes(format), error))
+            return false;
     for (int64_t i = count - 1; format_bytes(format) == 2 && i >= 0;
          i--) { // widened in place, so from the end
         uint16_t code;

@@ -6,12 +6,14 @@
 
 static int64_t own_tokens(const Trainer *t) { return t->sequences * t->settings->context; }
 
+static int64_t part_start(const Trainer *t, int64_t part) { return t->sequences * part / t->parts; }
+
 static Batch host_batch(const Trainer *t, int64_t rows) {
     return (Batch){t->host_feed, t->host_feed + own_tokens(t), rows};
 }
 
 static void send_feed(Trainer *t) {
-    t->backend->upload(t->backend, t->feed, t->host_feed, (2 * own_tokens(t) + 1) * (int64_t)sizeof *t->feed);
+    t->backend->upload(t->backend, t->feed, t->host_feed, trainer_feed_length(t) * (int64_t)sizeof *t->feed);
 }
 
 // A forward-only pass over `count` sequences of the feed.
@@ -22,6 +24,7 @@ static Pass pass_over(const Trainer *t, int64_t first, int64_t count, double *lo
         .model = &t->model,
         .inputs = inputs,
         .targets = inputs + own_tokens(t),
+        .order = inputs + 2 * own_tokens(t),
         .rows = count * t->settings->context,
         .loss_sum = loss_sum,
     };
@@ -41,7 +44,12 @@ void trainer_feed(Trainer *t, int64_t step) {
     t->counting = trainer_counts(t, step);
     const uint64_t first_row = (uint64_t)(step - 1) * (uint64_t)s->batch + (uint64_t)t->first_sequence;
     dataset_train_batch(host_batch(t, t->sequences), &t->experiment->data, s, first_row, t->course.rewinds);
-    t->host_feed[2 * own_tokens(t)] = injection_hits(s->inject, INJECT_OVERFLOW, step, ranks.rank);
+    for (int64_t part = 0; part < t->parts; part++) {
+        int32_t *inputs = t->host_feed + part_start(t, part) * s->context;
+        sort_by_token(inputs + 2 * own_tokens(t), inputs,
+                      (part_start(t, part + 1) - part_start(t, part)) * s->context, t->model.config.vocab);
+    }
+    t->host_feed[3 * own_tokens(t)] = injection_hits(s->inject, INJECT_OVERFLOW, step, ranks.rank);
     send_feed(t);
 }
 
@@ -54,11 +62,12 @@ static bool adamw_writes_copies(const Trainer *t) {
 // A probe's passes count everything, and keep to this rank.
 static void run_passes(Trainer *t, bool probing, bool wide) {
     Model *m = &t->model;
-    t->backend->zero(t->backend, m->gradients, m->parameter_count * (int64_t)sizeof *m->gradients);
     for (int64_t part = 0; part < t->parts; part++) {
-        const int64_t first = t->sequences * part / t->parts, end = t->sequences * (part + 1) / t->parts;
+        const int64_t first = part_start(t, part), end = part_start(t, part + 1);
         Pass pass = pass_over(t, first, end - first, &m->state.step->loss_sum);
         pass.training = true;
+        pass.overwrites = part == 0;
+        pass.scales_are_ready = !t->measuring && !probing;
         pass.counting = t->counting || probing;
         pass.counting_wide = wide;
         pass.gradient_factor = (float)(t->settings->loss_shrink / (double)t->batch_tokens);
@@ -77,7 +86,7 @@ void trainer_compute_gradients(Trainer *t) {
     const Settings *s = t->settings;
     const Model *m = &t->model;
     run_passes(t, false, false);
-    if (*s->inject) t->backend->inject_overflow(t->backend, m->gradients, t->feed + 2 * own_tokens(t));
+    if (*s->inject) t->backend->inject_overflow(t->backend, m->gradients, t->feed + 3 * own_tokens(t));
     if (t->exchange.active) exchange_finish_gradients(&t->exchange);
 }
 
@@ -123,12 +132,14 @@ void trainer_launch(Trainer *t, int64_t step) {
     if (trainer_asks_for_amaxes(t))
         compute_and_update(t);
     else
-        t->backend->replay(t->backend, t->counting, compute_and_update, t);
+        t->backend->replay(t->backend, t->counting + 2 * t->measuring, compute_and_update, t);
     t->backend->post(t->backend, (int)(step % MAILBOXES), &t->model.state.step->record);
 }
 
 bool trainer_collect(Trainer *t, int64_t step, StepRecord *record, Error *error) {
-    return t->backend->collect(t->backend, (int)(step % MAILBOXES), record, error) || ranks_abort(error);
+    if (!t->backend->collect(t->backend, (int)(step % MAILBOXES), record, error)) return ranks_abort(error);
+    t->measuring &= record->measured;
+    return true;
 }
 
 bool trainer_wait(Trainer *t, Error *error) {

@@ -26,11 +26,17 @@ typedef struct {
     int64_t batch_tokens;              // of all ranks
     int64_t first_sequence, sequences; // this rank's share of a batch
     int64_t parts;                     // of that share, as many on every rank
-    // What the host sends for a step: the inputs, the targets, and whether to inject an overflow.
+    // What the host sends for a step: the inputs, the targets, each part's rows in the order of their inputs,
+    // and whether to inject an overflow.
     int32_t *feed, *host_feed;
-    bool counting; // in the step that was fed last
-    int64_t bytes; // all that the run takes of the back end's memory
+    bool counting;  // in the step that was fed last
+    bool measuring; // until a step reports that all delayed scales are ready
+    int64_t bytes;  // all that the run takes of the back end's memory
 } Trainer;
+
+static inline int64_t trainer_feed_length(const Trainer *t) {
+    return 3 * t->sequences * t->settings->context + 1;
+}
 
 // trainer_memory.c
 

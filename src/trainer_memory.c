@@ -35,7 +35,7 @@ static void plan(Trainer *t, Arena *arena) {
     t->validation_loss_sum = ARENA_ARRAY(arena, double, 1);
     if (t->settings->trace_every > 0)
         t->histograms = ARENA_ARRAY(arena, Binade, m->state.site_count * BINADES);
-    t->feed = ARENA_ARRAY(arena, int32_t, 2 * t->sequences * t->settings->context + 1);
+    t->feed = ARENA_ARRAY(arena, int32_t, trainer_feed_length(t));
 }
 
 // Sets up the host's side and measures the rest. `arena_bytes` leaves out the back end's scratch.
@@ -116,7 +116,7 @@ bool trainer_open(Trainer *t, const Experiment *e, const Settings *s, const Reci
     if (!ranks_agree(fits && t->backend->reserve(t->backend, &memory, arena_bytes, &extents, error), error))
         return false;
     plan(t, &(Arena){.base = memory});
-    t->host_feed = allocate((size_t)(2 * t->sequences * s->context + 1), sizeof *t->host_feed);
+    t->host_feed = allocate((size_t)trainer_feed_length(t), sizeof *t->host_feed);
     if (t->undecayed) exempt_vectors_from_decay(t);
     t->rules = rules_of(s, recipe);
     const StepState first = {.scaler.scale = recipe->features & RECIPE_LOSS_SCALE ? (float)s->loss_scale : 1,
@@ -174,6 +174,7 @@ bool trainer_initialize_weights(Trainer *t, Error *error) {
 
 bool trainer_refresh_weights(Trainer *t, Error *error) {
     if (t->exchange.sharded) exchange_weights(&t->exchange, t->model.weights.data, t->master.data);
+    t->measuring = t->model.recipe->features & RECIPE_AMAX_HISTORY;
     model_cast_weights(&(Pass){.backend = t->backend, .model = &t->model}, false);
     return trainer_wait(t, error);
 }

@@ -132,7 +132,7 @@ static void aside(Backend *backend, void (*work)(void *), void *argument) {
     work(argument);
 }
 
-static void rejoin(Backend *backend) { (void)backend; }
+static void nothing_is_pending(Backend *backend) { (void)backend; }
 
 static void post(Backend *backend, int mailbox, const StepRecord *from) {
     as_cpu(backend)->mailboxes[mailbox] = *from;
@@ -171,6 +171,9 @@ bool cpu_backend_open(Backend **backend, const char *isa_name, int threads, Erro
         .threads = threads,
         .memory_bytes = machine_memory_bytes(),
         .count_every = 1,
+        // At GPT-2's vocabulary that is 1,335 rows, over which reading the head's weights again costs little.
+        .logits_at_once = 1 << 26,
+        .logits_multiple = 1,
         .close = close_cpu,
         .emulates = emulates,
         .multiplies_blocks = multiplies_blocks,
@@ -183,7 +186,8 @@ bool cpu_backend_open(Backend **backend, const char *isa_name, int threads, Erro
         .copy = upload,
         .connect = connect_ranks,
         .aside = aside,
-        .rejoin = rejoin,
+        .rejoin = nothing_is_pending,
+        .finish_sums = nothing_is_pending,
         .post = post,
         .collect = collect,
         .replay = replay,

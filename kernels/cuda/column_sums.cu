@@ -1,41 +1,57 @@
-#include "kernels/cuda/columns.cuh"
+// The last stage of sums down the columns. Each block of an earlier kernel has left the sums of its strip of
+// rows, and one launch adds up the strips of many such kernels.
+#include <assert.h>
 
-KERNEL(BLOCK) sum_strips(float *strips, Tensor in) {
-    const int n = pack_length(strip_col(), in.cols);
-    Pack sum = {};
-    for (int64_t row = strip_first_row(); row < in.rows; row += strip_row_step()) {
-        const Pack pack = load_pack(in, row * in.cols + strip_col(), n);
-        EACH_IN_PACK(i) sum.v[i] += pack.v[i];
-    }
-    store_strip(strips, in.cols, sum);
-}
+#include "kernels/cuda/counter.cuh"
 
-// Eight threads share a column, which shortens the chain of loads.
-enum { SHARERS = 8 };
-
-KERNEL(BLOCK) add_strips(float *sums, Cast product, const float *strips, int strip_count, int64_t cols) {
-    const int64_t col = grid_index<SHARERS>();
-    float sum = 0;
-    for (int strip = lane() % SHARERS; col < cols && strip < strip_count; strip += SHARERS)
-        sum += strips[strip * cols + col];
-    sum = reduce<SHARERS>(sum, Sum());
-    Counter counter(product);
-    if (col < cols && lane() % SHARERS == 0) {
+// A block has 32 columns at a time, and its warps share the strips.
+KERNEL(BLOCK) add_strips(PendingSums pending) {
+    __shared__ float of_warp[BLOCK_WARPS][WARP];
+    const PendingSum &job = pending.items[blockIdx.y];
+    Counter counter(job.sums.cast);
+    for (int64_t left = (int64_t)blockIdx.x * WARP; left < job.sums.count;
+         left += (int64_t)gridDim.x * WARP) {
+        const int64_t col = left + lane();
+        float sum = 0;
+        for (int strip = warp(); col < job.sums.count && strip < job.strip_count; strip += BLOCK_WARPS)
+            sum += job.strips[strip * job.stride + col];
+        __syncthreads(); // the previous columns' sums have been read
+        of_warp[warp()][lane()] = sum;
+        __syncthreads();
+        if (warp() > 0 || col >= job.sums.count) continue;
+        UNROLLED for (int w = 1; w < BLOCK_WARPS; w++) sum += of_warp[w][lane()];
         if (counter.counts) counter.add(sum);
-        sums[col] += round_to(product.format, sum);
+        job.sums.data[col] =
+            (job.sums.overwrite ? 0 : job.sums.data[col]) + round_to(job.sums.cast.format, sum);
     }
     counter.flush();
 }
 
-void gpu_add_strips(Gpu *gpu, float *sums, Cast product, const float *strips, int strip_count, int64_t cols) {
-    LAUNCH(gpu, add_strips, {dim3((unsigned)ceil_div(cols, BLOCK / SHARERS))}, sums, product, strips,
-           strip_count, cols);
+void gpu_finish_sums(Backend *backend) {
+    Gpu *gpu = as_gpu(backend);
+    PendingSums *pending = &gpu->pending_sums;
+    if (pending->count == 0) return;
+    int64_t widest = 0;
+    for (int i = 0; i < pending->count; i++) widest = max_i64(widest, pending->items[i].sums.count);
+    const dim3 blocks((unsigned)min_i64(ceil_div(widest, WARP), gpu->multiprocessors), pending->count);
+    launch(gpu, {"finish sums", pending->floats * (int64_t)sizeof(float)}, add_strips, {blocks}, *pending);
+    pending->count = 0;
+    pending->floats = 0;
 }
 
-void gpu_column_sums(Backend *backend, float *sums, Cast product, const Tensor *in) {
-    Gpu *gpu = as_gpu(backend);
-    float *strips = (float *)gpu->scratch.partials;
-    const Grid grid = grid_of_strips(in->rows, in->cols);
-    LAUNCH(gpu, sum_strips, grid, strips, *in);
-    gpu_add_strips(gpu, sums, product, strips, (int)grid.blocks.y, in->cols);
+float *gpu_queue_sums(Gpu *gpu, const ColumnSums *sums, int count, int strip_count, int64_t cols) {
+    if (count == 0) return nullptr;
+    PendingSums *pending = &gpu->pending_sums;
+    const int64_t each = strip_count * cols, floats = round_up(count * each, PACK);
+    assert(floats <= gpu->strip_floats);
+    bool waits = pending->count + count > MAX_PENDING_SUMS || pending->floats + floats > gpu->strip_floats;
+    for (int i = 0; i < pending->count * count; i++) // two blocks must not add to one sum
+        waits |= pending->items[i / count].sums.data == sums[i % count].data;
+    if (waits) gpu_finish_sums(&gpu->base);
+
+    float *strips = gpu->strips + pending->floats;
+    for (int i = 0; i < count; i++)
+        pending->items[pending->count++] = {sums[i], strips + i * each, cols, strip_count};
+    pending->floats += floats;
+    return strips;
 }

@@ -1,59 +1,110 @@
-// The loss and its gradient in one kernel: a row is read for its logsumexp, and again, from the cache, to be
-// turned into its gradient.
-#include "kernels/cuda/counter.cuh"
+// The loss and its gradient in one kernel, which goes over a row three times: for its largest logit, for the
+// sum, and to turn it into its gradient. In between the row waits in shared memory, as far as that reaches.
+#include "kernels/cuda/path.cuh"
 
-// GROUP threads have a row. Packs start at aligned addresses even where rows do not, so the first may be
-// short.
-template <int GROUP> KERNEL(BLOCK, 2) row_losses(double *losses, CrossEntropy op) {
-    const int64_t V = op.logits.cols;
-    const float factor = op.dlogits.data ? op.gradient_factor * *op.loss_scale : 0;
-    Counter counter(op.dlogits.cast);
-    for (int64_t row = grid_index<GROUP>(); row < op.logits.rows; row += grid_size<GROUP>()) {
-        const int64_t begin = row * V, end = begin + V, target = begin + op.targets[row];
-        const int64_t first = begin / PACK * PACK + threadIdx.x % GROUP * PACK;
-        const float at_target = load_value(op.logits.data, op.logits.cast.format, target);
-        float my_largest = -FLT_MAX, my_sum = 0;
-        for (int64_t aligned = first; aligned < end; aligned += GROUP * PACK) {
-            const int64_t at = max_i64(aligned, begin);
-            const int n = pack_length(at, min_i64(aligned + PACK, end));
-            const Pack x = load_pack(op.logits, at, n);
-            const float before = my_largest;
-            EACH_IN_PACK(i) if (i < n) my_largest = fmaxf(my_largest, x.v[i]);
-            my_sum *= expf(before - my_largest);
-            EACH_IN_PACK(i) if (i < n) my_sum += expf(x.v[i] - my_largest);
-        }
-        const float largest = reduce<GROUP>(my_largest, Max());
-        const float sum = reduce<GROUP>(my_sum * expf(my_largest - largest), Sum()), share = factor / sum;
-        if (threadIdx.x % GROUP == 0) losses[row] = (double)logf(sum) + (largest - at_target);
-        if (!op.dlogits.data) continue;
+enum { THREADS = 512, BLOCKS_PER_MULTIPROCESSOR = 2 };
+constexpr float LOG2_E = (float)(1 / LN2);
 
-        const float target_gradient = (expf(at_target - largest) / sum - 1) * factor;
-        __syncwarp(); // only a fence: the gradient may replace the target's logit, which all lanes have read
-        for (int64_t aligned = first; aligned < end; aligned += GROUP * PACK) {
-            const int64_t at = max_i64(aligned, begin);
-            const int n = pack_length(at, min_i64(aligned + PACK, end)), target_place = (int)(target - at);
-            Pack x = load_pack(op.logits, at, n);
-            EACH_IN_PACK(i) x.v[i] = i == target_place ? target_gradient : expf(x.v[i] - largest) * share;
-            store_pack(op.dlogits, at, n, x, counter);
-        }
-    }
-    counter.flush();
+struct LossJob {
+    CrossEntropy op;
+    int kept; // packs of a row that are in shared memory; each is read only by the thread that fetched it
+    double *of_block; // each block's sum of losses
+    uint32_t *arrivals;
+};
+
+DEVICE void add_to_total(const LossJob &job, double mine) {
+    mine = reduce<THREADS>(mine, Sum());
+    if (threadIdx.x == 0) job.of_block[blockIdx.x] = mine;
+    if (!is_last_block(job.arrivals)) return;
+    double sum = 0;
+    for (unsigned block = threadIdx.x; block < gridDim.x; block += THREADS) sum += job.of_block[block];
+    sum = reduce<THREADS>(sum, Sum());
+    if (threadIdx.x == 0) *job.op.loss_sum += sum;
 }
 
-KERNEL(BLOCK) add_losses(double *total, const double *losses, int64_t count) {
-    double sum = 0;
-    for (int64_t i = threadIdx.x; i < count; i += BLOCK) sum += losses[i];
-    sum = reduce<BLOCK>(sum, Sum());
-    if (threadIdx.x == 0) *total += sum;
+// GROUP threads have a row.
+template <typename Path, int GROUP = THREADS>
+KERNEL(THREADS, Path::FAST ? BLOCKS_PER_MULTIPROCESSOR : 1)
+row_losses(LossJob job) {
+    const CrossEntropy &op = job.op;
+    const int cols = (int)op.logits.cols, V = cols - (int)op.padding, first = (int)threadIdx.x % GROUP * PACK;
+    const int kept_cols = Path::FAST ? job.kept * PACK : 0;
+    const int64_t row_step = (int64_t)gridDim.x * (THREADS / GROUP);
+    const float factor = op.dlogits.data ? op.gradient_factor * *op.loss_scale : 0;
+    uint4 *shared = (uint4 *)dynamic_shared();
+    const auto fetch = [&](int64_t row, int col) {
+        if (col < kept_cols && row < op.logits.rows)
+            copy_async<16>(&shared[col / PACK], (const uint16_t *)op.logits.data + row * cols + col, true);
+    };
+    // Padding reads as minus infinity.
+    const auto logits_at = [&](int64_t row, int col) {
+        Pack x = col < kept_cols ? decode_pack(Path::format(op.logits), shared[col / PACK])
+                                 : Path::load(op.logits, row * cols + col, pack_length(col, cols));
+        if (col + PACK > V) EACH_IN_PACK(i) x.v[i] = col + i < V ? x.v[i] : -INFINITY;
+        return x;
+    };
+
+    Counter counter(Path::counted(op.dlogits.cast));
+    double loss = 0;
+    int64_t row = ((int64_t)blockIdx.x * THREADS + threadIdx.x) / GROUP;
+    for (int col = first; col < kept_cols; col += GROUP * PACK) fetch(row, col);
+    for (; row < op.logits.rows; row += row_step) {
+        const int target = op.targets[row];
+        const float at_target = load_value(op.logits.data, Path::format(op.logits), row * cols + target);
+        wait_for_copies();
+        float largest = -FLT_MAX, sum = 0;
+        for (int col = first; col < V; col += GROUP * PACK) {
+            const Pack x = logits_at(row, col);
+            EACH_IN_PACK(i) largest = fmaxf(largest, x.v[i]);
+        }
+        largest = reduce<GROUP>(largest, Max());
+        const auto weight_of = [largest](float logit) { return exp2f((logit - largest) * LOG2_E); };
+        for (int col = first; col < V; col += GROUP * PACK) {
+            const Pack x = logits_at(row, col);
+            EACH_IN_PACK(i) sum += weight_of(x.v[i]);
+        }
+        sum = reduce<GROUP>(sum, Sum());
+        if (first == 0) loss += (double)logf(sum) + (largest - at_target);
+
+        const float share = factor / sum, target_gradient = (weight_of(at_target) / sum - 1) * factor;
+        __syncwarp(); // only a fence: the gradient may replace the target's logit, which all lanes have read
+        for (int col = first; col < cols; col += GROUP * PACK) {
+            if (op.dlogits.data) {
+                Pack x = logits_at(row, col);
+                EACH_IN_PACK(i) x.v[i] = weight_of(x.v[i]) * share;
+                if (col == target / PACK * PACK)
+                    EACH_IN_PACK(i) x.v[i] = col + i == target ? target_gradient : x.v[i];
+                if (col + PACK > V) EACH_IN_PACK(i) x.v[i] = col + i < V ? x.v[i] : 0;
+                counter.add(x, PACK);
+                Path::store(op.dlogits, row * cols + col, pack_length(col, cols), x);
+            }
+            fetch(row + row_step, col);
+        }
+    }
+    counter.flush<THREADS>();
+    add_to_total(job, loss);
 }
 
 void gpu_cross_entropy(Backend *backend, const CrossEntropy *op) {
     Gpu *gpu = as_gpu(backend);
-    double *losses = (double *)gpu->scratch.partials;
-    const int64_t rows = op->logits.rows;
-    if (op->logits.cols <= 4 * WARP * PACK)
-        LAUNCH(gpu, row_losses<WARP>, grid_for(gpu, rows, BLOCK_WARPS), losses, *op);
-    else
-        LAUNCH(gpu, row_losses<BLOCK>, grid_for(gpu, rows, 1), losses, *op);
-    LAUNCH(gpu, add_losses, {dim3(1)}, op->loss_sum, losses, rows);
+    const Tensor &logits = op->logits;
+    const Work work = {"loss", tensor_bytes(&logits) + tensor_bytes(&op->dlogits)};
+    const int64_t resident = min_i64(MAX_PARTIALS, BLOCKS_PER_MULTIPROCESSOR * gpu->multiprocessors);
+    LossJob job = {*op, 0, (double *)gpu->scratch.partials, gpu->arrivals};
+    if (logits.cols <= 4 * WARP * PACK) {
+        const dim3 blocks((unsigned)min_i64(resident, ceil_div(logits.rows, THREADS / WARP)));
+        return launch(gpu, work, row_losses<Path<ANY_FORMAT>, WARP>, {blocks, THREADS}, job);
+    }
+    constexpr int OTHER_SHARED_BYTES = 2 << 10; // the reductions', and what the driver keeps for each block
+    const Format format = op->dlogits.cast.counts
+                              ? ANY_FORMAT
+                              : PathChoice{logits.cast.format, false}.with(logits).with(op->dlogits).format;
+    const int room = gpu->shared_bytes / BLOCKS_PER_MULTIPROCESSOR - OTHER_SHARED_BYTES;
+    if (format == FORMAT_BF16 || format == FORMAT_FP16)
+        job.kept = (int)min_i64(logits.cols / PACK, room / 16);
+    launch(gpu, work,
+           format == FORMAT_BF16   ? row_losses<Path<FORMAT_BF16>>
+           : format == FORMAT_FP16 ? row_losses<Path<FORMAT_FP16>>
+                                   : row_losses<Path<ANY_FORMAT>>,
+           {dim3((unsigned)min_i64(resident, logits.rows)), THREADS, job.kept * 16}, job);
 }

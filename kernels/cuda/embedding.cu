@@ -1,7 +1,7 @@
 // The embeddings. In the backward pass each row of a table has one writer, so there is no float atomic.
-#include "kernels/cuda/columns.cuh"
+#include "kernels/cuda/writer.cuh"
 
-KERNEL(BLOCK) forward(float *out, const float *token_table, const float *position_table, Embedding e) {
+KERNEL(BLOCK) embed_forward(float *out, const float *token_table, const float *position_table, Embedding e) {
     const int64_t row_packs = ceil_div(e.width, PACK);
     for (int64_t index = grid_index(); index < e.rows * row_packs; index += grid_size()) {
         const int64_t row = index / row_packs, col = index % row_packs * PACK;
@@ -25,62 +25,89 @@ KERNEL(BLOCK) forward_packed(float *out, const float *position_table, Embedding 
 void gpu_embed_forward(Backend *backend, float *out, const float *token_table, const float *position_table,
                        const Embedding *e) {
     Gpu *gpu = as_gpu(backend);
+    const Work work = {"embedding forward", (2 * e->rows + e->context) * e->width * (int64_t)sizeof(float)};
     if (e->packed.words)
-        return LAUNCH(gpu, forward_packed, grid_for(gpu, e->rows * e->width), out, position_table, *e);
-    LAUNCH(gpu, forward, grid_for(gpu, e->rows * ceil_div(e->width, PACK)), out, token_table, position_table,
-           *e);
+        return launch(gpu, work, forward_packed, grid_for(gpu, e->rows * e->width), out, position_table, *e);
+    launch(gpu, work, embed_forward, grid_for(gpu, e->rows * ceil_div(e->width, PACK)), out, token_table,
+           position_table, *e);
 }
 
-KERNEL(BLOCK) position_gradients(float *dtable, const float *dout, Embedding e) {
-    const int64_t sequence = e.context * e.width;
-    for (int64_t at = grid_index() * PACK; at < sequence; at += grid_size() * PACK) {
-        const int n = pack_length(at, sequence);
-        Pack sum = load_pack(dtable, at, n);
-        for (int64_t start = 0; start < e.rows * e.width; start += sequence) {
-            const Pack gradient = load_pack(dout, start + at, n);
-            EACH_IN_PACK(i) sum.v[i] += gradient.v[i] * e.gain;
-        }
-        store_pack(dtable, at, n, sum);
-    }
-}
+// A warp's share of the backward pass: 256 columns of the rows that it is given.
+struct Gatherer {
+    const float *dout;
+    const Embedding &e;
+    int64_t col;
+    int n;
 
-// `first_rows` starts as all ones.
-KERNEL(BLOCK) find_first_rows(unsigned long long *first_rows, Embedding e) {
-    for (int64_t row = grid_index(); row < e.rows; row += grid_size())
-        atomicMin(&first_rows[e.tokens[row]], (unsigned long long)row);
-}
-
-// The block of a token's first row gathers all its rows. Its warps take turns of 32, since in a character
-// model one token can have a sixth of them.
-KERNEL(BLOCK)
-token_gradients(float *dtable, const float *dout, const unsigned long long *first_rows, Embedding e) {
-    const int64_t left = (int64_t)blockIdx.y * BLOCK_COLS, col = left + lane() * PACK;
-    const int n = pack_length(col, e.width);
-    for (int64_t first = blockIdx.x; first < e.rows; first += gridDim.x) {
-        const int32_t token = e.tokens[first];
-        if ((int64_t)first_rows[token] != first) continue;
+    // The sum of rows row_at(first), row_at(first + step), ... up to the first that is -1. The lanes look up
+    // 32 rows at once, and then the warp reads four at once.
+    template <typename RowAt> MEMBER Pack gather(int64_t first, int step, RowAt row_at) const {
         Pack sum = {};
-        for (int64_t start = first + warp() * WARP; start < e.rows; start += BLOCK) {
-            const bool mine = start + lane() < e.rows && e.tokens[start + lane()] == token;
-            for (unsigned matches = __ballot_sync(ALL_LANES, mine); matches; matches &= matches - 1) {
-                const Pack gradient = load_pack(dout, (start + __ffs((int)matches) - 1) * e.width + col, n);
-                EACH_IN_PACK(i) sum.v[i] += gradient.v[i] * e.gain;
+        for (int count = WARP; count == WARP; first += WARP * step) {
+            const int mine = row_at(first + lane() * step);
+            count = __popc(__ballot_sync(ALL_LANES, mine >= 0));
+            for (int next = 0; next < count; next += 4) {
+                Pack gradients[4];
+                EACH(k, 4) {
+                    const int row = __shfl_sync(ALL_LANES, mine, next + k);
+                    gradients[k] = load_pack(dout, max_i64(row, 0) * e.width + col, row >= 0 ? n : 0);
+                }
+                EACH(k, 4) EACH_IN_PACK(i) sum.v[i] += gradients[k].v[i] * e.gain;
             }
         }
-        const float total = sum_over_warps(sum);
-        if (left + threadIdx.x < e.width) dtable[token * e.width + left + threadIdx.x] += total;
+        return sum;
     }
+
+    MEMBER void add_to(float *table, int64_t row, Pack sum) const {
+        const Pack before = load_pack(table, row * e.width + col, n);
+        EACH_IN_PACK(i) sum.v[i] += before.v[i];
+        store_pack(table, row * e.width + col, n, sum);
+    }
+
+    // All warps of the block have a part of the sum.
+    MEMBER void add_together_to(float *table, int64_t row, const Pack &part) const {
+        __shared__ Pack of_thread[BLOCK - WARP];
+        const Pack sum = sum_over_teams(part, WARP, of_thread);
+        if (warp() == 0) add_to(table, row, sum);
+    }
+};
+
+// The first blocks have a position each. The others have eight places of the sorted order, and gather the
+// tokens that begin there: a warp each, but all warps for a frequent one, which may have a sixth of all rows.
+KERNEL(BLOCK) embed_backward(float *dtoken_table, float *dposition_table, const float *dout, Embedding e) {
+    const int64_t col = ((int64_t)blockIdx.y * WARP + lane()) * PACK;
+    const Gatherer gatherer = {dout, e, col, pack_length(col, e.width)};
+    if (blockIdx.x < e.context) {
+        const auto row_at = [&](int64_t sequence) {
+            const int64_t row = sequence * e.context + blockIdx.x;
+            return row < e.rows ? (int)row : -1;
+        };
+        return gatherer.add_together_to(dposition_table, blockIdx.x,
+                                        gatherer.gather(warp(), BLOCK_WARPS, row_at));
+    }
+    const auto token_at = [&](int64_t place) {
+        return place >= 0 && place < e.rows ? e.tokens[e.order[place]] : -1;
+    };
+    const auto rows_of = [&](int token) {
+        return [&, token](int64_t place) { return token_at(place) == token ? e.order[place] : -1; };
+    };
+    const int64_t first = (blockIdx.x - e.context) * BLOCK_WARPS, place = first + warp();
+    const int token = token_at(place), last = token_at(first + BLOCK_WARPS - 1);
+    const bool last_is_frequent = last >= 0 && token_at(first + WARP) == last && token_at(first - 1) != last;
+    if (token >= 0 && token_at(place - 1) != token && !(last_is_frequent && token == last))
+        gatherer.add_to(dtoken_table, token, gatherer.gather(place, 1, rows_of(token)));
+    if (last_is_frequent)
+        gatherer.add_together_to(
+            dtoken_table, last,
+            gatherer.gather(token == last ? place : place + BLOCK_WARPS, BLOCK_WARPS, rows_of(last)));
 }
 
 void gpu_embed_backward(Backend *backend, float *dtoken_table, float *dposition_table, const float *dout,
                         const Embedding *e) {
-    Gpu *gpu = as_gpu(backend);
-    LAUNCH(gpu, position_gradients, grid_for(gpu, e->context * e->width, BLOCK * PACK), dposition_table, dout,
-           *e);
-    auto *first_rows = (unsigned long long *)gpu->scratch.partials;
-    GPU_DO(gpu, cudaMemsetAsync(first_rows, 0xFF, e->vocab * sizeof *first_rows, gpu->stream));
-    LAUNCH(gpu, find_first_rows, grid_for(gpu, e->rows), first_rows, *e);
-    Grid grid = grid_for(gpu, e->rows, 1);
-    grid.blocks.y = (unsigned)ceil_div(e->width, BLOCK_COLS);
-    LAUNCH(gpu, token_gradients, grid, dtoken_table, dout, first_rows, *e);
+    const int64_t rows =
+        e->rows + 2 * (min_i64(e->rows, e->vocab) + e->context); // of dout, and of the tables
+    const dim3 blocks((unsigned)(e->context + ceil_div(e->rows, BLOCK_WARPS)),
+                      (unsigned)ceil_div(e->width, WARP * PACK));
+    launch(as_gpu(backend), {"embedding backward", rows * e->width * (int64_t)sizeof(float)}, embed_backward,
+           {blocks}, dtoken_table, dposition_table, dout, *e);
 }

@@ -28,9 +28,24 @@ typedef struct {
 
 enum {
     BLAS_WORKSPACE_BYTES = 32 << 20,
-    MAX_PARTIALS = 1024, // blocks of a reduction over a whole tensor
-    MAX_STRIPS = 128,    // of rows, in a reduction down the columns
+    MAX_PARTIALS = 1024,   // blocks of a reduction over a whole tensor
+    MAX_STRIPS = 512,      // of rows, in a reduction down the columns
+    MAX_PENDING_SUMS = 48, // as many as fit a kernel's arguments
 };
+
+// Column sums whose strips are written, and wait to be added up.
+typedef struct {
+    ColumnSums sums;
+    const float *strips; // [strip_count, stride]
+    int64_t stride;
+    int strip_count;
+} PendingSum;
+
+typedef struct {
+    PendingSum items[MAX_PENDING_SUMS];
+    int count;
+    int64_t floats; // that their strips take
+} PendingSums;
 
 // What a launch is called in a plan or a profile, and the least that it has to move and to compute: each of
 // its tensors is read or written once, and only the flops of matrix products count.
@@ -57,7 +72,11 @@ typedef struct {
     Blas *blas;
 
     void *arena;
-    Scratch scratch;
+    Scratch scratch, other_scratch; // of the two streams
+    uint32_t *arrivals;             // for `is_last_block`, on the first stream
+    float *strips;
+    int64_t strip_floats;
+    PendingSums pending_sums;
 
     Pinned *pinned;
     cudaEvent_t slot_sent[STAGING_SLOTS], posted[MAILBOXES];
@@ -107,13 +126,18 @@ bool gpu_connect(Backend *, Collectives *host, Error *);
 bool gpu_check_network(Gpu *);
 void gpu_disconnect(Gpu *);
 
+// column_sums.cu
+// Where a kernel is to leave the strips of these sums: [count, strip_count, cols]. NULL if `count` is 0.
+float *gpu_queue_sums(Gpu *, const ColumnSums *sums, int count, int strip_count, int64_t cols);
+
 // The operations of backend.h.
 void gpu_quantize(Backend *, const Tensor *out, const Tensor *in);
 void gpu_quantize_operand(Backend *, const Quantization *);
 void gpu_narrow_adamw(Backend *, const NarrowAdamW *);
 void gpu_round_weights(Backend *, const WeightRounding *);
 void gpu_matmul(Backend *, const Matmul *);
-void gpu_column_sums(Backend *, float *sums, Cast product, const Tensor *in);
+void gpu_byproducts(Backend *, const Byproducts *, const Tensor *in);
+void gpu_finish_sums(Backend *);
 void gpu_embed_forward(Backend *, float *out, const float *token_table, const float *position_table,
                        const Embedding *);
 void gpu_embed_backward(Backend *, float *dtoken_table, float *dposition_table, const float *dout,

@@ -1,48 +1,116 @@
-// LayerNorm, in fp32. A warp has a row, which its later passes find in the cache.
-#include "kernels/cuda/columns.cuh"
+// LayerNorm, in fp32 and in one pass each way: a team of threads holds a row in its registers.
+// A row that is wider than the largest team is cut into spans, and each span's block reads all of it.
 #include "kernels/cuda/matmul.h"
+#include "kernels/cuda/writer.cuh"
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares its argument
-#define EACH_PACK_OF_ROW(col, D) for (int64_t col = lane() * PACK; col < (D); col += WARP * PACK)
+static_assert(WIDEST_FUSED_NORM == LARGEST_TEAM * PACK, "a sum that is written in place needs a single span");
+
+static Tiling row_tiling(const Gpu *gpu, const Tensor &shape) {
+    const int packs = (int)min_i64(LARGEST_TEAM, ceil_div(shape.cols, PACK));
+    int team = WARP / MOST_TEAMS, teams = MOST_TEAMS;
+    while (team < packs) team += (int)min_i64(team, WARP);
+    while (teams > 1 && teams * team > BLOCK) teams /= 2;
+    return tiling_of(shape, team, teams, team > BLOCK ? RUN : 2 * RUN,
+                     (int64_t)gpu->multiprocessors * (LARGEST_TEAM / (team * teams)));
+}
+
+static PathChoice path_of(const Output &to) {
+    return to.tiling.spans == 1 ? to.path() : PathChoice{ANY_FORMAT, false};
+}
+
+// Sums a few values over each team. All threads of the block call it.
+struct TeamSums {
+    int team;
+    int turn = 0; // of two buffers, so that one barrier is enough
+
+    template <int N> MEMBER void operator()(float (&values)[N]) {
+        UNROLLED for (int distance = WARP / 2; distance > 0; distance /= 2) {
+            if (distance < team) EACH(k, N) values[k] += __shfl_xor_sync(ALL_LANES, values[k], distance);
+        }
+        if (team <= WARP) return;
+        __shared__ __align__(16) float of_warp[2][LARGEST_TEAM / WARP][N];
+        turn ^= 1;
+        if (lane() == 0) EACH(k, N) of_warp[turn][warp()][k] = values[k];
+        __syncthreads();
+        const int warps = team / WARP, first = warp() / warps * warps;
+        EACH(k, N) values[k] = 0;
+        for (int w = first; w < first + warps; w++) EACH(k, N) values[k] += of_warp[turn][w][k];
+    }
+};
+
+template <typename Path> DEVICE bool is_wide() { return !Path::FAST && gridDim.y > 1; }
+
+// Calls visit(col, n) for the thread's place in each span of a wide row.
+template <typename Visit> DEVICE void each_span(const Tensor &shape, int64_t row, Visit visit) {
+    for (int64_t col = threadIdx.x * PACK; row < shape.rows && col < shape.cols; col += LARGEST_TEAM * PACK)
+        visit(col, pack_length(col, shape.cols));
+}
+
+DEVICE float sum_of(const Pack &x) {
+    return (x.v[0] + x.v[1] + (x.v[2] + x.v[3])) + (x.v[4] + x.v[5] + (x.v[6] + x.v[7]));
+}
+
+// About the mean, so that the variance does not cancel.
+DEVICE float squares_of(const Pack &x, int n, float mean) {
+    float squares = 0;
+    EACH_IN_PACK(i) if (i < n) squares = fmaf(x.v[i] - mean, x.v[i] - mean, squares);
+    return squares;
+}
 
 // With a branch, it first writes sum = residual + branch. `sum` is then the norm's input.
-KERNEL(BLOCK) forward(LayerNorm norm, float *sum, const float *residual, Tensor branch) {
-    const int64_t D = norm.out.cols;
-    Counter counter(norm.out.cast);
-    for (int64_t row = grid_index<WARP>(); row < norm.out.rows; row += grid_size<WARP>()) {
-        float total = 0, squares = 0;
-        EACH_PACK_OF_ROW(col, D) {
-            const int n = pack_length(col, D);
-            Pack x = load_pack(residual, row * D + col, n);
-            if (branch.data) {
-                const Pack added = load_pack(branch, row * D + col, n);
-                EACH_IN_PACK(i) x.v[i] += added.v[i];
-                store_pack(sum, row * D + col, n, x);
+template <typename Path>
+KERNEL(LARGEST_TEAM, 1)
+norm_forward(Output to, LayerNorm norm, float *sum, const float *residual, Tensor branch) {
+    constexpr int ROWS = Path::FAST ? 4 : 1;
+    const int64_t D = to.result.cols;
+    const float per_column = 1 / (float)D;
+    Writer<Path> writer(to);
+    TeamSums sum_over_team = {to.tiling.team};
+    const Pack weight = load_pack(norm.weight, writer.col, writer.n),
+               bias = load_pack(norm.bias, writer.col, writer.n);
+    writer.template write<ROWS>([&](const RowPack<Path>(&packs)[ROWS], Pack(&x)[ROWS]) {
+        EACH(k, ROWS) x[k] = Path::load(residual, packs[k].at, packs[k].n);
+        if (branch.data) {
+            Pack added[ROWS];
+            EACH(k, ROWS) added[k] = Path::load(branch, packs[k].at, packs[k].n);
+            EACH(k, ROWS) {
+                EACH_IN_PACK(i) x[k].v[i] += added[k].v[i];
+                Path::store(sum, packs[k].at, packs[k].n, x[k]);
             }
-            total += (x.v[0] + x.v[1] + (x.v[2] + x.v[3])) + (x.v[4] + x.v[5] + (x.v[6] + x.v[7]));
         }
-        const float mean = reduce<WARP>(total, Sum()) / (float)D;
-        EACH_PACK_OF_ROW(col, D) { // about the mean, so that the variance does not cancel
-            const int n = pack_length(col, D);
-            const Pack x = load_pack(norm.input, row * D + col, n);
-            EACH_IN_PACK(i) if (i < n) squares = fmaf(x.v[i] - mean, x.v[i] - mean, squares);
+        float mean[ROWS] = {}, squares[ROWS] = {};
+        const int64_t row = packs[0].row;
+        if (is_wide<Path>())
+            each_span(to.result, row,
+                      [&](int64_t col, int n) { mean[0] += sum_of(load_pack(residual, row * D + col, n)); });
+        else
+            EACH(k, ROWS) mean[k] = packs[k].n ? sum_of(x[k]) : 0;
+        sum_over_team(mean);
+        EACH(k, ROWS) mean[k] /= (float)D;
+        if (is_wide<Path>())
+            each_span(to.result, row, [&](int64_t col, int n) {
+                squares[0] += squares_of(load_pack(residual, row * D + col, n), n, mean[0]);
+            });
+        else
+            EACH(k, ROWS)
+        squares[k] = packs[k].n ? squares_of(x[k], Path::FAST ? PACK : packs[k].n, mean[k]) : 0;
+        sum_over_team(squares);
+        EACH(k, ROWS) {
+            const float rstd = 1 / sqrtf(squares[k] * per_column + LAYERNORM_EPSILON);
+            if (writer.col == 0 && packs[k].n)
+                norm.mean[packs[k].row] = mean[k], norm.rstd[packs[k].row] = rstd;
+            EACH_IN_PACK(i) x[k].v[i] = fmaf((x[k].v[i] - mean[k]) * rstd, weight.v[i], bias.v[i]);
         }
-        const float rstd = 1 / sqrtf(reduce<WARP>(squares, Sum()) / (float)D + LAYERNORM_EPSILON);
-        if (lane() == 0) norm.mean[row] = mean, norm.rstd[row] = rstd;
-        EACH_PACK_OF_ROW(col, D) {
-            const int n = pack_length(col, D);
-            const Pack weight = load_pack(norm.weight, col, n), bias = load_pack(norm.bias, col, n);
-            Pack x = load_pack(norm.input, row * D + col, n);
-            EACH_IN_PACK(i) x.v[i] = fmaf((x.v[i] - mean) * rstd, weight.v[i], bias.v[i]);
-            store_pack(norm.out, row * D + col, n, x, counter);
-        }
-    }
-    counter.flush();
+    });
 }
 
 void gpu_residual_layernorm(Gpu *gpu, const LayerNorm *norm, float *sum, const float *residual,
                             const Tensor *branch) {
-    LAUNCH(gpu, forward, grid_for(gpu, norm->out.rows, BLOCK_WARPS), *norm, sum, residual, *branch);
+    const Output to = output_of(gpu, norm->out, norm->also, row_tiling(gpu, norm->out));
+    const int64_t stream_bytes = norm->out.rows * norm->out.cols * (int64_t)sizeof(float);
+    launch(gpu, {"norm forward", to.bytes() + (sum ? 2 : 1) * stream_bytes + tensor_bytes(branch)},
+           KERNEL_FOR(path_of(to).with(*branch).with(sum).with(residual), norm_forward), to.grid(), to, *norm,
+           sum, residual, *branch);
 }
 
 void gpu_layernorm_forward(Backend *backend, const LayerNorm *norm) {
@@ -50,64 +118,84 @@ void gpu_layernorm_forward(Backend *backend, const LayerNorm *norm) {
     gpu_residual_layernorm(as_gpu(backend), norm, nullptr, norm->input, &none);
 }
 
-struct RowTerms {
-    Pack normal, g; // (x - mean) * rstd, and dout * weight
-};
-
-DEVICE RowTerms row_terms(const LayerNorm &norm, const Tensor &dout, int64_t row, int64_t col, int n) {
-    const float mean = norm.mean[row], rstd = norm.rstd[row];
-    const Pack weight = load_pack(norm.weight, col, n);
-    RowTerms t = {load_pack(norm.input, row * dout.cols + col, n), load_pack(dout, row * dout.cols + col, n)};
-    EACH_IN_PACK(i) t.normal.v[i] = (t.normal.v[i] - mean) * rstd, t.g.v[i] *= weight.v[i];
-    return t;
+DEVICE Pack normalized(Pack x, float mean, float rstd) {
+    EACH_IN_PACK(i) x.v[i] = (x.v[i] - mean) * rstd;
+    return x;
 }
 
-// dx = rstd * (g - mean(g) - normal * mean(g * normal))
-KERNEL(BLOCK) input_gradient(LayerNormGradients gradients, LayerNorm norm) {
-    const int64_t D = gradients.dout.cols;
-    Counter counter(gradients.narrowed.cast);
-    for (int64_t row = grid_index<WARP>(); row < gradients.dout.rows; row += grid_size<WARP>()) {
-        float sum_g = 0, sum_g_normal = 0;
-        EACH_PACK_OF_ROW(col, D) {
-            const RowTerms t = row_terms(norm, gradients.dout, row, col, pack_length(col, D));
-            EACH_IN_PACK(i) sum_g += t.g.v[i], sum_g_normal = fmaf(t.g.v[i], t.normal.v[i], sum_g_normal);
-        }
-        const float mean_g = reduce<WARP>(sum_g, Sum()) / (float)D, rstd = norm.rstd[row];
-        const float mean_g_normal = reduce<WARP>(sum_g_normal, Sum()) / (float)D;
-        EACH_PACK_OF_ROW(col, D) {
-            const int n = pack_length(col, D);
-            const RowTerms t = row_terms(norm, gradients.dout, row, col, n);
-            Pack dx = load_pack(gradients.dresidual, row * D + col, gradients.accumulate ? n : 0);
-            EACH_IN_PACK(i)
-            dx.v[i] = fmaf(fmaf(t.normal.v[i], -mean_g_normal, t.g.v[i] - mean_g), rstd, dx.v[i]);
-            store_pack(gradients.dresidual, row * D + col, n, dx);
-            if (gradients.narrowed.data) store_pack(gradients.narrowed, row * D + col, n, dx, counter);
-        }
+// With g = dout * weight, it adds to the sums of g and of g * normal.
+DEVICE void add_row_terms(float *sums, const Pack &normal, const Pack &dout, const Pack &weight) {
+    EACH_IN_PACK(i) {
+        const float g = dout.v[i] * weight.v[i];
+        sums[0] += g, sums[1] = fmaf(g, normal.v[i], sums[1]);
     }
-    counter.flush();
 }
 
-KERNEL(BLOCK) parameter_gradients(float *weight_strips, float *bias_strips, Tensor dout, LayerNorm norm) {
-    const int n = pack_length(strip_col(), dout.cols);
+// dx = rstd * (g - mean(g) - normal * mean(g * normal)). `strips` takes those of dweight and then of dbias.
+template <typename Path>
+KERNEL(LARGEST_TEAM, 1)
+norm_backward(Output to, LayerNormGradients g, LayerNorm norm, float *strips) {
+    constexpr int ROWS = Path::FAST ? 2 : 1;
+    const int64_t D = to.result.cols;
+    const float per_column = 1 / (float)D;
+    Writer<Path> writer(to);
+    TeamSums sum_over_team = {to.tiling.team};
+    const Pack weight = load_pack(norm.weight, writer.col, writer.n);
     Pack dweight = {}, dbias = {};
-    for (int64_t row = strip_first_row(); row < dout.rows; row += strip_row_step()) {
-        const int64_t at = row * dout.cols + strip_col();
-        const Pack x = load_pack(norm.input, at, n), dy = load_pack(dout, at, n);
-        const float mean = norm.mean[row], rstd = norm.rstd[row];
-        EACH_IN_PACK(i) dweight.v[i] = fmaf(dy.v[i], (x.v[i] - mean) * rstd, dweight.v[i]);
-        EACH_IN_PACK(i) dbias.v[i] += dy.v[i];
-    }
-    store_strip(weight_strips, dout.cols, dweight);
-    store_strip(bias_strips, dout.cols, dbias);
+    writer.template write<ROWS>([&](const RowPack<Path>(&packs)[ROWS], Pack(&dx)[ROWS]) {
+        Pack normal[ROWS], dout[ROWS];
+        float mean[ROWS], rstd[ROWS], sums[2 * ROWS] = {};
+        EACH(k, ROWS) {
+            const RowPack<Path> &p = packs[k];
+            const auto row = p.row < to.result.rows ? p.row : 0;
+            mean[k] = norm.mean[row], rstd[k] = norm.rstd[row];
+            normal[k] = Path::load(norm.input, p.at, p.n);
+            dout[k] = Path::load(g.dout, p.at, p.n);
+            dx[k] = Path::load(g.dresidual, p.at, g.accumulate ? p.n : 0);
+        }
+        EACH(k, ROWS) {
+            if (!packs[k].n) continue;
+            normal[k] = normalized(normal[k], mean[k], rstd[k]);
+            EACH_IN_PACK(i) dweight.v[i] = fmaf(dout[k].v[i], normal[k].v[i], dweight.v[i]);
+            EACH_IN_PACK(i) dbias.v[i] += dout[k].v[i];
+            if (!is_wide<Path>()) add_row_terms(sums + 2 * k, normal[k], dout[k], weight);
+        }
+        const int64_t row = packs[0].row;
+        if (is_wide<Path>())
+            each_span(to.result, row, [&](int64_t col, int n) {
+                add_row_terms(sums, normalized(load_pack(norm.input, row * D + col, n), mean[0], rstd[0]),
+                              load_pack(g.dout, row * D + col, n), load_pack(norm.weight, col, n));
+            });
+        sum_over_team(sums);
+        EACH(k, ROWS) {
+            const float mean_g = sums[2 * k] * per_column, mean_g_normal = sums[2 * k + 1] * per_column;
+            EACH_IN_PACK(i)
+            dx[k].v[i] = fmaf(fmaf(normal[k].v[i], -mean_g_normal, dout[k].v[i] * weight.v[i] - mean_g),
+                              rstd[k], g.accumulate ? dx[k].v[i] : 0);
+            Path::store(g.dresidual, packs[k].at, packs[k].n, dx[k]);
+        }
+    });
+    writer.store_strip(strips, dweight);
+    writer.store_strip(strips + gridDim.x * D, dbias);
 }
 
 void gpu_layernorm_backward(Backend *backend, const LayerNormGradients *g, const LayerNorm *norm) {
     Gpu *gpu = as_gpu(backend);
-    const int64_t D = g->dout.cols;
-    const Grid grid = grid_of_strips(g->dout.rows, D);
-    float *weight_strips = (float *)gpu->scratch.partials, *bias_strips = weight_strips + grid.blocks.y * D;
-    LAUNCH(gpu, parameter_gradients, grid, weight_strips, bias_strips, g->dout, *norm);
-    LAUNCH(gpu, input_gradient, grid_for(gpu, g->dout.rows, BLOCK_WARPS), *g, *norm);
-    gpu_add_strips(gpu, g->dweight, {FORMAT_FP32, nullptr}, weight_strips, (int)grid.blocks.y, D);
-    gpu_add_strips(gpu, g->dbias, {FORMAT_FP32, nullptr}, bias_strips, (int)grid.blocks.y, D);
+    const int64_t R = g->dout.rows, D = g->dout.cols;
+    const Tiling tiling = row_tiling(gpu, g->dout);
+    const Cast exact = {FORMAT_FP32, nullptr};
+    const ColumnSums sums[] = {
+        {g->dweight, D, exact, g->overwrite}, {g->dbias, D, exact, g->overwrite}, g->also.sums};
+    float *strips = gpu_queue_sums(gpu, sums, g->also.sums.data ? 3 : 2, tiling.strips, D);
+    const Output to = {g->narrowed.data ? g->narrowed : fp32_tensor(nullptr, R, D), g->also.fp8,
+                       g->also.sums.data ? strips + 2 * tiling.strips * D : nullptr, tiling};
+
+    // At the embeddings there is no result but dresidual, so any path that can read dout will do.
+    const bool writes = g->narrowed.data || to.fp8.data || to.strips;
+    const PathChoice path =
+        writes ? path_of(to) : PathChoice{tiling.spans == 1 ? g->dout.cast.format : ANY_FORMAT, false};
+    const int64_t floats = ((g->accumulate ? 3 : 2) * R + 2 * tiling.strips) * D;
+    launch(gpu, {"norm backward", to.bytes() + tensor_bytes(&g->dout) + floats * (int64_t)sizeof(float)},
+           KERNEL_FOR(path.with(g->dout).with(norm->input).with(g->dresidual), norm_backward), to.grid(), to,
+           *g, *norm, strips);
 }

@@ -129,8 +129,7 @@ static void go_in_slices(Gpu *gpu, const Matmul *m, const Gemm *whole, bool coun
             gpu_gemm_with_accumulator(gpu, &g, m->accumulator);
         else
             blas_gemm(gpu, &g);
-        const ProductSlice slice = {g.out,       first, rows,           g.out_stride,
-                                    FORMAT_FP32, false, whole->a.scale, whole->b.scale};
+        const ProductSlice slice = {g.out, first, rows, g.out_stride, whole->a.scale, whole->b.scale};
         gpu_matmul_epilogue(gpu, m, &slice, count_only);
     }
 }
@@ -157,19 +156,19 @@ void gpu_matmul(Backend *backend, const Matmul *m) {
                 : NULL;
     if (!g.out) {
         go_in_slices(gpu, m, &g, false);
+        gpu_byproducts(backend, &m->also, &m->out);
     } else {
         if (m->product.counts && m->product.format != FORMAT_FP32) go_in_slices(gpu, m, &g, true);
         if (is_fp8(g.a.format)) g.K = padded_depth(g.K);
-        if (m->epilogue == EPILOGUE_ADD && g.out == m->out.data) g.addend = m->aux.data;
+        if (g.out == m->out.data) g.addend = m->epilogue == EPILOGUE_ADD ? m->aux.data : NULL;
         blas_gemm(gpu, &g);
-        if (m->epilogue != EPILOGUE_STORE && !g.addend) {
-            if (m->norm) {
-                const Tensor branch = tensor_of(g.out, g.M, g.N, m->product);
-                gpu_residual_layernorm(gpu, m->norm, m->out.data, m->aux.data, &branch);
+        if (g.out != m->out.data) {
+            const Tensor product = tensor_of(g.out, g.M, g.N, m->product);
+            if (m->norm && g.N <= WIDEST_FUSED_NORM) {
+                gpu_residual_layernorm(gpu, m->norm, m->out.data, m->aux.data, &product);
                 return;
             }
-            const ProductSlice all = {g.out, 0, g.M, g.N, g.out_format, true, NULL, NULL};
-            gpu_matmul_epilogue(gpu, m, &all, false);
+            gpu_finish_product(gpu, m, &product);
         }
     }
     if (m->norm) gpu_layernorm_forward(backend, m->norm);

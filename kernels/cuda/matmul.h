@@ -24,20 +24,21 @@ void gpu_packed_matmul(Gpu *, const Matmul *);
 // In place of the library, on fp32 operands.
 void gpu_gemm_with_accumulator(Gpu *, const Gemm *, Format accumulator);
 
-// Rows `first` to `first + rows - 1` of a matmul's product.
+// Rows `first` to `first + rows - 1` of a matmul's plain sums.
 typedef struct {
-    const void *data;
+    const float *data;
     int64_t first, rows, stride;
-    Format format;
-    bool finished;                  // it has its scales, its bias and its rounding already
-    const float *a_scale, *b_scale; // otherwise, the scales that it still lacks, or NULL
+    const float *a_scale, *b_scale; // that they still lack, or NULL
 } ProductSlice;
 
-// Finishes the slice, and applies the matmul's epilogue but not its norm. With `count_only` it writes
-// nothing.
+// Scales, bias and rounding, and the matmul's epilogue but neither its byproducts nor its norm. With
+// `count_only` it writes nothing.
 void gpu_matmul_epilogue(Gpu *, const Matmul *, const ProductSlice *, bool count_only);
+// The epilogue and its byproducts, where the library has done the rest.
+void gpu_finish_product(Gpu *, const Matmul *, const Tensor *product);
 
 // norm->input = residual + branch, and then the norm's forward pass.
+enum { WIDEST_FUSED_NORM = 4096 };
 void gpu_residual_layernorm(Gpu *, const LayerNorm *, float *sum, const float *residual,
                             const Tensor *branch);
 

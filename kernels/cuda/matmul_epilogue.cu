@@ -1,40 +1,65 @@
 // What follows a product: scales, bias and rounding where the library has not done them, then GELU or the
 // sum.
-#include "kernels/cuda/counter.cuh"
+#include "kernels/cuda/gelu.cuh"
 #include "kernels/cuda/matmul.h"
-#include "kernels/numerics/gelu.h"
+#include "kernels/cuda/writer.cuh"
 
 // `p` is the rounded product.
-DEVICE void apply_epilogue(const Matmul &m, int64_t at, int n, Pack p, Counter &out_counter) {
-    if (m.epilogue == EPILOGUE_GELU) {
-        if (m.tanh_gelu)
-            EACH_IN_PACK(i) p.v[i] = tanh_gelu(p.v[i], false);
-        else
-            EACH_IN_PACK(i) p.v[i] = gelu_value(p.v[i]);
-    } else {
-        const Pack aux = load_pack(m.aux, at, n);
-        if (m.epilogue == EPILOGUE_ADD)
-            EACH_IN_PACK(i) p.v[i] += aux.v[i];
-        else if (m.tanh_gelu)
-            EACH_IN_PACK(i) p.v[i] *= tanh_gelu(aux.v[i], true);
-        else
-            EACH_IN_PACK(i) p.v[i] *= gelu_derivative(aux.v[i]);
+DEVICE Pack apply_epilogue(Epilogue epilogue, bool by_tanh, Pack p, const Pack &aux) {
+    if (epilogue == EPILOGUE_GELU) return gelu<false>(p, by_tanh);
+    if (epilogue == EPILOGUE_ADD) {
+        EACH_IN_PACK(i) p.v[i] += aux.v[i];
+        return p;
     }
-    store_pack(m.out, at, n, p, out_counter);
+    const Pack slope = gelu<true>(aux, by_tanh);
+    EACH_IN_PACK(i) p.v[i] *= slope.v[i];
+    return p;
 }
 
-// The product is dense and whole, so the matrix is one long row.
-KERNEL(BLOCK) after_finished_product(Matmul m, const void *product) {
-    const int64_t count = m.out.rows * m.out.cols;
-    Counter counter(m.out.cast);
-    for (int64_t at = grid_index() * PACK; at < count; at += grid_size() * PACK) {
-        const int n = pack_length(at, count);
-        apply_epilogue(m, at, n, load_pack(product, m.product.format, at, n), counter);
-    }
-    counter.flush();
+template <typename Path, Epilogue EPILOGUE>
+DEVICE void finish_product(const Output &to, const Tensor &product, const Tensor &aux, bool by_tanh) {
+    constexpr int ROWS = !Path::FAST ? 1 : EPILOGUE == EPILOGUE_GELU ? 4 : 2;
+    Writer<Path>(to).template write<ROWS>([&](const RowPack<Path>(&packs)[ROWS], Pack(&p)[ROWS]) {
+        Pack other[ROWS] = {};
+        EACH(k, ROWS) p[k] = Path::load(product, packs[k].at, packs[k].n);
+        if (EPILOGUE != EPILOGUE_GELU)
+            EACH(k, ROWS) other[k] = Path::load(aux, packs[k].at, aux.data ? packs[k].n : 0);
+        EACH(k, ROWS) p[k] = apply_epilogue(EPILOGUE, by_tanh, p[k], other[k]);
+    });
 }
 
-KERNEL(BLOCK) after_plain_sums(Matmul m, ProductSlice slice, bool count_only) {
+template <typename Path>
+KERNEL(BLOCK, Path::FAST ? ELEMENTWISE_BLOCKS : 2)
+gelu_forward(Output to, Tensor product, Tensor aux, bool by_tanh) {
+    finish_product<Path, EPILOGUE_GELU>(to, product, aux, by_tanh);
+}
+
+template <typename Path>
+KERNEL(BLOCK, Path::FAST ? ELEMENTWISE_BLOCKS : 2)
+gelu_backward(Output to, Tensor product, Tensor aux, bool by_tanh) {
+    finish_product<Path, EPILOGUE_GELU_BACKWARD>(to, product, aux, by_tanh);
+}
+
+KERNEL(BLOCK, 2) add_product(Output to, Tensor product, Tensor aux, bool by_tanh) {
+    finish_product<Path<ANY_FORMAT>, EPILOGUE_ADD>(to, product, aux, by_tanh);
+}
+
+void gpu_finish_product(Gpu *gpu, const Matmul *m, const Tensor *product) {
+    const Output to = output_of(gpu, m->out, m->also, elementwise_tiling(gpu, m->out));
+    const bool forward = m->epilogue == EPILOGUE_GELU, adds = m->epilogue == EPILOGUE_ADD;
+    const PathChoice path = to.path().with(*product).with(m->aux);
+    const Work work = {adds      ? "add product"
+                       : forward ? "GELU forward"
+                                 : "GELU backward",
+                       to.bytes() + tensor_bytes(product) + (forward ? 0 : tensor_bytes(&m->aux))};
+    launch(gpu, work,
+           adds      ? add_product
+           : forward ? KERNEL_FOR(path, gelu_forward)
+                     : KERNEL_FOR(path, gelu_backward),
+           to.grid(), to, *product, m->aux, m->tanh_gelu);
+}
+
+KERNEL(BLOCK, 2) after_plain_sums(Matmul m, ProductSlice slice, bool count_only) {
     const int64_t cols = m.out.cols, row_packs = ceil_div(cols, PACK);
     // Two multiplications: the product of two tiny factors could underflow where the result does not.
     const float a_scale = slice.a_scale ? *slice.a_scale : 1, b_scale = slice.b_scale ? *slice.b_scale : 1;
@@ -43,7 +68,7 @@ KERNEL(BLOCK) after_plain_sums(Matmul m, ProductSlice slice, bool count_only) {
         const int64_t row = index / row_packs, col = (index - row * row_packs) * PACK;
         const int64_t at = (slice.first + row) * cols + col;
         const int n = pack_length(col, cols);
-        Pack p = load_pack((const float *)slice.data, row * slice.stride + col, n);
+        Pack p = load_pack(slice.data, row * slice.stride + col, n);
         EACH_IN_PACK(i) p.v[i] = p.v[i] * a_scale * b_scale;
         if (m.bias.data) {
             const Pack bias = load_pack(m.bias, col, n);
@@ -54,17 +79,21 @@ KERNEL(BLOCK) after_plain_sums(Matmul m, ProductSlice slice, bool count_only) {
         if (m.epilogue == EPILOGUE_STORE || m.epilogue == EPILOGUE_GELU)
             store_pack(m.epilogue == EPILOGUE_STORE ? m.out.data : m.aux.data, m.product.format, at, n, p);
         if (m.epilogue == EPILOGUE_STORE) continue;
-        EACH_IN_PACK(i) p.v[i] = round_to(m.product.format, p.v[i]);
-        apply_epilogue(m, at, n, p, out_counter);
+        const Pack aux = load_pack(m.aux, at, m.aux.data && m.epilogue != EPILOGUE_GELU ? n : 0);
+        store_pack(m.out, at, n,
+                   apply_epilogue(m.epilogue, m.tanh_gelu, round_pack(m.product.format, p), aux),
+                   out_counter);
     }
     product_counter.flush();
     out_counter.flush();
 }
 
 void gpu_matmul_epilogue(Gpu *gpu, const Matmul *m, const ProductSlice *slice, bool count_only) {
-    const Grid grid = grid_for(gpu, slice->rows * ceil_div(m->out.cols, PACK));
-    if (slice->finished)
-        LAUNCH(gpu, after_finished_product, grid, *m, slice->data);
-    else
-        LAUNCH(gpu, after_plain_sums, grid, *m, *slice, count_only);
+    const int64_t written =
+        format_bytes(m->out.cast.format) + (m->aux.data ? format_bytes(m->aux.cast.format) : 0);
+    launch(gpu,
+           {count_only ? "count product" : "round product",
+            slice->rows * m->out.cols * (4 + (count_only ? 0 : written))},
+           after_plain_sums, grid_for(gpu, slice->rows * ceil_div(m->out.cols, PACK)), *m, *slice,
+           count_only);
 }

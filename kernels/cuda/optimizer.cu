@@ -6,7 +6,7 @@ KERNEL(1) inject(float *gradient, const int32_t *wanted) {
 }
 
 void gpu_inject_overflow(Backend *backend, float *gradient, const int32_t *wanted) {
-    LAUNCH(as_gpu(backend), inject, {dim3(1), 1}, gradient, wanted);
+    launch(as_gpu(backend), {"inject"}, inject, {dim3(1), 1}, gradient, wanted);
 }
 
 DEVICE GradientStats block_total(const GradientStats &s) {
@@ -16,7 +16,9 @@ DEVICE GradientStats block_total(const GradientStats &s) {
 
 // Squares are summed in double: those of a shrunk gradient underflow fp32, and those of a scaled one
 // overflow.
-KERNEL(BLOCK) partial_stats(GradientStats *partials, const float *gradients, int64_t count) {
+KERNEL(BLOCK)
+gradient_stats(GradientStats *stats, GradientStats *partials, uint32_t *arrivals, const float *gradients,
+               int64_t count) {
     uint32_t zeros = 0, nans = 0, infinities = 0;
     double squares = 0;
     for (int64_t at = grid_index() * PACK; at < count; at += grid_size() * PACK) {
@@ -32,21 +34,18 @@ KERNEL(BLOCK) partial_stats(GradientStats *partials, const float *gradients, int
     }
     const GradientStats total = block_total({zeros, nans, infinities, squares});
     if (threadIdx.x == 0) partials[blockIdx.x] = total;
-}
-
-KERNEL(BLOCK) total_stats(GradientStats *stats, const GradientStats *partials, int count) {
+    if (!is_last_block(arrivals)) return;
     GradientStats sum = {};
-    for (int i = (int)threadIdx.x; i < count; i += BLOCK) gradient_stats_add(&sum, &partials[i]);
+    for (unsigned i = threadIdx.x; i < gridDim.x; i += BLOCK) gradient_stats_add(&sum, &partials[i]);
     sum = block_total(sum);
     if (threadIdx.x == 0) *stats = sum;
 }
 
 void gpu_gradient_stats(Backend *backend, GradientStats *stats, const float *gradients, int64_t count) {
     Gpu *gpu = as_gpu(backend);
-    auto *partials = (GradientStats *)gpu->scratch.partials;
-    const Grid grid = grid_of_partials(count, BLOCK * PACK);
-    LAUNCH(gpu, partial_stats, grid, partials, gradients, count);
-    LAUNCH(gpu, total_stats, {dim3(1)}, stats, partials, (int)grid.blocks.x);
+    launch(gpu, {"gradient statistics", count * (int64_t)sizeof(float)}, gradient_stats,
+           grid_of_partials(count, BLOCK * PACK), stats, (GradientStats *)gpu->scratch.partials,
+           gpu->arrivals, gradients, count);
 }
 
 KERNEL(BLOCK, 1) decide(StepBlock block, StepRules rules) {
@@ -54,6 +53,7 @@ KERNEL(BLOCK, 1) decide(StepBlock block, StepRules rules) {
     for (int64_t i = threadIdx.x; i < block.site_count; i += BLOCK) {
         step_merge_site(&block.sites[i], i, block.peers);
         step_record_site(&record, &block.sites[i], i, step_site_scale(&block.sites[i], block.scales));
+        record.measured |= step_site_measures(&block.sites[i], block.scales);
     }
     record.gradient_casts = reduce<BLOCK>(record.gradient_casts, Sum());
     record.gradient_flushes = reduce<BLOCK>(record.gradient_flushes, Sum());
@@ -62,6 +62,7 @@ KERNEL(BLOCK, 1) decide(StepBlock block, StepRules rules) {
     record.suspects = {reduce<BLOCK>(own.underflow, Max()), reduce<BLOCK>(own.saturation, Max()),
                        reduce<BLOCK>(own.fullest, Max())};
     record.skipped = reduce<BLOCK>((uint32_t)record.skipped, Max());
+    record.measured = reduce<BLOCK>((uint32_t)record.measured, Max());
     if (threadIdx.x == 0) {
         step_merge_state(block.step, block.peers);
         step_decide(block.step, record, &rules);
@@ -72,7 +73,8 @@ KERNEL(BLOCK, 1) decide(StepBlock block, StepRules rules) {
 }
 
 void gpu_finish_step(Backend *backend, const StepBlock *block, const StepRules *rules) {
-    LAUNCH(as_gpu(backend), decide, {dim3(1)}, *block, *rules);
+    launch(as_gpu(backend), {"decide", block->site_count * (int64_t)sizeof(SiteState)}, decide, {dim3(1)},
+           *block, *rules);
 }
 
 // `copy` moves forward with the thread, to the first copy that does not end before the pack.
@@ -91,7 +93,7 @@ DEVICE void write_copies(const NarrowCopy *&copy, const NarrowCopy *end, int64_t
 }
 
 // One pass: unscale, clip, update, and write the narrow copy. A block has one stretch of the parameters.
-KERNEL(BLOCK) update(AdamW op, int64_t stretch) {
+KERNEL(BLOCK) adamw(AdamW op, int64_t stretch) {
     if (op.step->record.skipped) return;
     const AdamStep step = op.step->adam;
     const int64_t begin = blockIdx.x * stretch, end = min_i64(begin + stretch, op.count);
@@ -114,5 +116,7 @@ KERNEL(BLOCK) update(AdamW op, int64_t stretch) {
 void gpu_adamw(Backend *backend, const AdamW *op) {
     Gpu *gpu = as_gpu(backend);
     const Grid grid = grid_for(gpu, op->count, BLOCK * PACK);
-    LAUNCH(gpu, update, grid, *op, round_up(ceil_div(op->count, grid.blocks.x), BLOCK * PACK));
+    const int64_t bytes_each = 7 * sizeof(float) + (op->copy_count ? 2 : 0); // as if all had a copy
+    launch(gpu, {"AdamW", op->count * bytes_each}, adamw, grid, *op,
+           round_up(ceil_div(op->count, grid.blocks.x), BLOCK * PACK));
 }

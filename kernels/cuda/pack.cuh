@@ -6,9 +6,10 @@
 
 enum { PACK = 8 };
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares its argument
-#define EACH_IN_PACK(i) UNROLLED for (int i = 0; i < PACK; i++)
+#define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
+#define EACH_IN_PACK(i) EACH(i, PACK)
 
-struct Pack {
+struct alignas(16) Pack {
     float v[PACK];
 };
 
@@ -94,53 +95,51 @@ DEVICE uint2 encode_fp8(Format f, const Pack &p, float scale) {
     return f == FORMAT_E4M3 ? encode(__NV_E4M3) : encode(__NV_E5M2);
 }
 
-// Elements past the first `n` are 0. With WHOLE the caller knows that the pack is aligned, and whole or
-// empty. That leaves no branch, so several such loads can be in flight at once.
-template <bool WHOLE = false> DEVICE Pack load_pack(const void *array, Format f, int64_t at, int n) {
+// For a whole pack at an aligned address. They have no branch if the format is a constant, so several loads
+// can be in flight at once.
+DEVICE Pack load_whole_pack(const void *from, Format f) {
+    if (is_16_bit(f)) return decode_pack(f, *(const uint4 *)from);
+    const float4 a = ((const float4 *)from)[0], b = ((const float4 *)from)[1];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+}
+
+DEVICE void store_whole_pack(void *to, Format f, Pack p) {
+    if (is_16_bit(f)) return store_128(to, encode_pack(f, p));
+    p = round_pack(f, p);
+    EACH(half, 2) {
+        const float *v = p.v + 4 * half;
+        store_128((float *)to + 4 * half,
+                  {float_bits(v[0]), float_bits(v[1]), float_bits(v[2]), float_bits(v[3])});
+    }
+}
+
+DEVICE int stored_bytes(Format f) { return is_16_bit(f) ? 2 : 4; }
+
+// Elements past the first `n` are 0.
+DEVICE Pack load_pack(const void *array, Format f, int64_t at, int n) {
+    const char *from = (const char *)array + at * stored_bytes(f);
+    if (n == PACK && is_aligned(from, 16)) return load_whole_pack(from, f);
     if (!is_16_bit(f)) {
-        const float *from = (const float *)array + at;
-        if (WHOLE || (n == PACK && is_aligned(from, 16))) {
-            float4 a = {}, b = {};
-            if (n) a = ((const float4 *)from)[0], b = ((const float4 *)from)[1];
-            return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-        }
         Pack pack;
-        EACH_IN_PACK(i) pack.v[i] = i < n ? from[i] : 0;
+        EACH_IN_PACK(i) pack.v[i] = i < n ? ((const float *)from)[i] : 0;
         return pack;
     }
-    const uint16_t *from = (const uint16_t *)array + at;
-    uint4 codes = {};
-    if (WHOLE || (n == PACK && is_aligned(from, 16))) {
-        if (n) codes = *(const uint4 *)from;
-    } else {
-        uint32_t pairs[PACK / 2] = {};
-        EACH_IN_PACK(i) pairs[i / 2] |= i < n ? (uint32_t)from[i] << i % 2 * 16 : 0;
-        codes = {pairs[0], pairs[1], pairs[2], pairs[3]};
-    }
-    return decode_pack(f, codes);
+    uint32_t pairs[PACK / 2] = {};
+    EACH_IN_PACK(i) pairs[i / 2] |= i < n ? (uint32_t)((const uint16_t *)from)[i] << i % 2 * 16 : 0;
+    return decode_pack(f, {pairs[0], pairs[1], pairs[2], pairs[3]});
 }
 
-DEVICE uint4 bits_of_four(const float *v) {
-    return {float_bits(v[0]), float_bits(v[1]), float_bits(v[2]), float_bits(v[3])};
-}
-
-template <bool WHOLE = false> DEVICE void store_pack(void *array, Format f, int64_t at, int n, Pack p) {
+DEVICE void store_pack(void *array, Format f, int64_t at, int n, Pack p) {
+    char *to = (char *)array + at * stored_bytes(f);
+    if (n == PACK && is_aligned(to, 16)) return store_whole_pack(to, f, p);
     if (!is_16_bit(f)) {
         p = round_pack(f, p);
-        float *to = (float *)array + at;
-        if (WHOLE ? n != 0 : n == PACK && is_aligned(to, 16))
-            store_128(to, bits_of_four(p.v)), store_128(to + 4, bits_of_four(p.v + 4));
-        else if (!WHOLE)
-            EACH_IN_PACK(i) if (i < n) to[i] = p.v[i];
+        EACH_IN_PACK(i) if (i < n)((float *)to)[i] = p.v[i];
         return;
     }
-    uint16_t *to = (uint16_t *)array + at;
     const uint4 codes = encode_pack(f, p);
     const uint32_t pairs[] = {codes.x, codes.y, codes.z, codes.w};
-    if (WHOLE ? n != 0 : n == PACK && is_aligned(to, 16))
-        store_128(to, codes);
-    else if (!WHOLE)
-        EACH_IN_PACK(i) if (i < n) to[i] = (uint16_t)(pairs[i / 2] >> i % 2 * 16);
+    EACH_IN_PACK(i) if (i < n)((uint16_t *)to)[i] = (uint16_t)(pairs[i / 2] >> i % 2 * 16);
 }
 
 DEVICE Pack load_pack(const float *array, int64_t at, int n) { return load_pack(array, FORMAT_FP32, at, n); }

@@ -121,10 +121,10 @@ static void multiply_as_they_lie(Gpu *gpu, const Matmul *m) {
         if (integers.words) LAUNCH(gpu, round_rows, {dim3(rows)}, integers, *m, first);
         LAUNCH(gpu, kernel, {dim3((unsigned)(stride / PANEL), rows)}, scratch.product, stride, *m, first,
                integers);
-        const ProductSlice product = {scratch.product, first, rows,    stride,
-                                      FORMAT_FP32,     false, nullptr, nullptr};
+        const ProductSlice product = {scratch.product, first, rows, stride, nullptr, nullptr};
         gpu_matmul_epilogue(gpu, m, &product, false);
     }
+    gpu_byproducts(&gpu->base, &m->also, &m->out);
     if (m->norm) gpu_layernorm_forward(&gpu->base, m->norm);
 }
 

@@ -1,7 +1,6 @@
 // Casts of whole tensors. A scaled one is cast, amax, counters and transposed copy in one pass.
 #include "kernels/cuda/tensor_scale.cuh"
-
-enum { TILE = 64, RUN = 16 }; // a thread's 16 fp8 codes are one 128-bit store
+#include "kernels/cuda/writer.cuh"
 
 // Any cast without a scale.
 KERNEL(BLOCK) plain_cast(Tensor out, Tensor in) {
@@ -26,7 +25,7 @@ KERNEL(BLOCK) plain_cast(Tensor out, Tensor in) {
     counter.flush();
 }
 
-// Part of every step, so that the host decides nothing, but idle once the scale has a history.
+// It is idle if the scale has a history after all.
 KERNEL(BLOCK) measure_amax(Amaxes amaxes, Tensor in, const DelayedScale *scale) {
     if (delayed_scale_ready(scale)) return;
     const int64_t count = in.rows * in.cols;
@@ -38,54 +37,31 @@ KERNEL(BLOCK) measure_amax(Amaxes amaxes, Tensor in, const DelayedScale *scale) 
     store_amax(amaxes, amax);
 }
 
-// Saturating.
-template <Format F> DEVICE uint32_t encode_four(const float *v, float scale) {
-    const __nv_fp8_interpretation_t kind = F == FORMAT_E4M3 ? __NV_E4M3 : __NV_E5M2;
-    return __nv_cvt_float2_to_fp8x2({v[0] * scale, v[1] * scale}, __NV_SATFINITE, kind) |
-           (uint32_t)__nv_cvt_float2_to_fp8x2({v[2] * scale, v[3] * scale}, __NV_SATFINITE, kind) << 16;
+// The tensor is its own result, so that all that is left to write is the byproducts.
+template <typename Path>
+KERNEL(BLOCK, Path::FAST ? ELEMENTWISE_BLOCKS : 2)
+pass_over(Output to, Tensor in, Amaxes amaxes) {
+    constexpr int ROWS = Path::FAST ? 4 : 1;
+    Writer<Path> writer(to, amaxes.count ? choose_scale(to.fp8.scale, amaxes) : 0);
+    writer.template write<ROWS>([&](const RowPack<Path>(&packs)[ROWS], Pack(&x)[ROWS]) {
+        EACH(k, ROWS) x[k] = Path::load(in, packs[k].at, packs[k].n);
+    });
 }
 
-DEVICE void store_run(uint8_t *to, int64_t n, const uint32_t (&words)[RUN / 4]) {
-    if (n >= RUN && is_aligned(to, 16))
-        *(uint4 *)to = {words[0], words[1], words[2], words[3]};
-    else
-        UNROLLED for (int i = 0; i < RUN; i++) if (i < n) to[i] = (uint8_t)(words[i / 4] >> i % 4 * 8);
+static void make_byproducts(Gpu *gpu, const Byproducts &also, const Tensor &in, Amaxes amaxes) {
+    // A tensor in another format holds its values as fp32, and they need no further rounding.
+    const Format format = format_is_packed(in.cast.format) ? in.cast.format : FORMAT_FP32;
+    const Output to = output_of(gpu, tensor_of(nullptr, in.rows, in.cols, {format, nullptr}), also,
+                                elementwise_tiling(gpu, in));
+    const PathChoice path = to.path().with(in);
+    const bool of_master = path.format == FORMAT_FP32 && path.fp8;
+    launch(gpu, {path.fp8 ? "fp8 cast" : "column sums", to.bytes() + tensor_bytes(&in)},
+           of_master ? pass_over<Path<FORMAT_FP32, true>> : KERNEL_FOR(path, pass_over), to.grid(), to, in,
+           amaxes);
 }
 
-// A block takes 64x64 tiles. A thread has a run of one row, and then a run of one column.
-template <Format F> KERNEL(BLOCK, 3) scaled_cast(Tensor out, Tensor in, Amaxes amaxes) {
-    __shared__ uint32_t tile[TILE][TILE / 4 + 1];
-    const float scale = choose_scale(out.scale, amaxes);
-    const int64_t across = ceil_div(in.cols, TILE), tiles = across * ceil_div(in.rows, TILE);
-    const int line = (int)threadIdx.x / (TILE / RUN), run = (int)threadIdx.x % (TILE / RUN) * RUN;
-    Counter counter(out.cast);
-    for (int64_t index = blockIdx.x; index < tiles; index += gridDim.x) {
-        const int64_t top = index / across * TILE, left = index % across * TILE;
-        const int64_t at = (top + line) * in.cols + left + run;
-        const int64_t n = top + line < in.rows ? in.cols - left - run : 0;
-        const Pack packs[] = {load_pack(in, at, pack_length(0, n)),
-                              load_pack(in, at + PACK, pack_length(PACK, n))};
-        uint32_t words[RUN / 4];
-        UNROLLED for (int i = 0; i < RUN / 4; i++) words[i] =
-            encode_four<F>(packs[i / 2].v + i % 2 * 4, scale);
-        counter.add(packs[0], PACK, scale);
-        counter.add(packs[1], PACK, scale);
-        store_run((uint8_t *)out.data + at, n, words);
-        if (!out.transposed) continue;
-
-        __syncthreads(); // the previous tile has been read
-        UNROLLED for (int i = 0; i < RUN / 4; i++) tile[line][run / 4 + i] = words[i];
-        __syncthreads();
-        uint32_t column[RUN / 4] = {};
-        UNROLLED for (int i = 0; i < RUN; i++) {
-            column[i / 4] |= (tile[run + i][line / 4] >> line % 4 * 8 & 0xFF) << i % 4 * 8;
-        }
-        const int64_t stride = padded_depth(in.rows);
-        if (left + line < in.cols)
-            store_run((uint8_t *)out.transposed + (left + line) * stride + top + run, stride - top - run,
-                      column);
-    }
-    counter.flush();
+void gpu_byproducts(Backend *backend, const Byproducts *also, const Tensor *in) {
+    if (also->fp8.data || also->sums.data) make_byproducts(as_gpu(backend), *also, *in, {});
 }
 
 // A scaled cast to a format that the hardware cannot saturate to.
@@ -103,17 +79,13 @@ KERNEL(BLOCK) scaled_cast_in_software(Tensor out, Tensor in, Amaxes amaxes) {
 void gpu_quantize(Backend *backend, const Tensor *out, const Tensor *in) {
     Gpu *gpu = as_gpu(backend);
     const int64_t count = in->rows * in->cols;
-    if (!out->scale) return LAUNCH(gpu, plain_cast, grid_for(gpu, count, BLOCK * PACK), *out, *in);
+    const Work cast = {"cast", tensor_bytes(out) + tensor_bytes(in)};
+    if (!out->scale) return launch(gpu, cast, plain_cast, grid_for(gpu, count, BLOCK * PACK), *out, *in);
 
     const Amaxes amaxes = amaxes_for(gpu, ceil_div(count, BLOCK * PACK));
-    LAUNCH(gpu, measure_amax, {dim3(amaxes.count)}, amaxes, *in, out->scale);
-    const Format f = out->cast.format;
-    // Each block ends with a reduction of its counts, so it should have several tiles.
-    const Grid grid =
-        grid_for(gpu, ceil_div(in->rows, TILE) * ceil_div(in->cols, TILE), count > 1 << 22 ? 4 : 1);
-    LAUNCH(gpu,
-           f == FORMAT_E4M3   ? scaled_cast<FORMAT_E4M3>
-           : f == FORMAT_E5M2 ? scaled_cast<FORMAT_E5M2>
-                              : scaled_cast_in_software,
-           grid, *out, *in, amaxes);
+    launch(gpu, {"amax", tensor_bytes(in)}, measure_amax, {dim3(amaxes.count)}, amaxes, *in, out->scale);
+    if (format_bytes(out->cast.format) == 1)
+        make_byproducts(gpu, {*out, {}}, *in, amaxes);
+    else
+        launch(gpu, cast, scaled_cast_in_software, grid_for(gpu, count, BLOCK * PACK), *out, *in, amaxes);
 }

@@ -53,6 +53,7 @@ typedef struct {
     double grad_norm, lr;
     float loss_scale;
     bool skipped;
+    bool measured; // a delayed scale was not ready, so that its cast had to measure the tensor first
 } StepRecord;
 
 typedef struct {
@@ -95,6 +96,11 @@ NUMERIC void step_merge_site(SiteState *site, int64_t index, Peers peers) {
 
 NUMERIC float step_site_scale(const SiteState *site, const DelayedScale *scales) {
     return site->scale_index >= 0 ? 1 / scales[site->scale_index].dequantize : 1;
+}
+
+NUMERIC bool step_site_measures(const SiteState *site, const DelayedScale *scales) {
+    return site->scale_index >= 0 && scales[site->scale_index].length > 0 &&
+           !delayed_scale_ready(&scales[site->scale_index]);
 }
 
 NUMERIC void step_judge_site(Suspects *s, const SiteState *site, int64_t index, float scale) {

@@ -11,7 +11,7 @@ Matrix matrix_new(int64_t rows, int64_t cols) {
 }
 
 bool algebra_open(Backend **cpu, const char *isa, int threads, Error *error) {
-    const Extents none = {1, 1, 1, 1, 1, 1}; // a product that sums over rows needs no more
+    const Extents none = {1, 1, 1, 1, 1, 1, false}; // a product that sums over rows needs no more
     void *arena;
     return cpu_backend_open(cpu, isa, threads, error) && (*cpu)->reserve(*cpu, &arena, 0, &none, error);
 }

@@ -10,7 +10,10 @@ static int32_t *random_tokens(int64_t count, int64_t vocab) {
 static void check_embedding(int64_t B, int64_t T, int64_t D, int64_t V) {
     const int64_t R = B * T;
     const int32_t *tokens = random_tokens(R, V);
-    const Embedding e = {device_copy(tokens, R * 4), R, T, D, V, 1.5f, {0}};
+    int32_t *order = (int32_t *)host_zeros(R);
+    for (int64_t i = 0, sorted = 0; i < V * R; i++)
+        if (tokens[i % R] == i / R) order[sorted++] = (int32_t)(i % R);
+    const Embedding e = {device_copy(tokens, R * 4), R, T, D, V, 1.5f, {0}, device_copy(order, R * 4)};
     const double *wte = host_random(V * D, 1, FORMAT_FP32), *wpe = host_random(T * D, 1, FORMAT_FP32);
     const double *dout = host_random(R * D, 1, FORMAT_FP32);
     double *want = host_zeros(R * D), *dwte = host_random(V * D, 1, FORMAT_FP32),
@@ -27,7 +30,7 @@ static void check_embedding(int64_t B, int64_t T, int64_t D, int64_t V) {
     }
     assert_floats_near("out", out, R * D, want, 2e-7);
     assert_floats_near("dwte", got_dwte, V * D, dwte, 1e-5);
-    assert_floats_near("dwpe", got_dwpe, T * D, dwpe, 2e-6);
+    assert_floats_near("dwpe", got_dwpe, T * D, dwpe, 4e-7 * (double)B); // each sequence adds a rounding
 }
 
 TEST(embedding) {
@@ -35,6 +38,7 @@ TEST(embedding) {
     check_embedding(3, 100, 131, 7);
     check_embedding(2, 9, 300, 5);
     check_embedding(1, 1, 1, 1);
+    check_embedding(35, 20, 3, 20); // tokens on both sides of what a GPU takes for frequent
 }
 
 // y = (x - mean) * rstd, and dx from dy. Without `centred` it is the RMS norm.
@@ -55,9 +59,13 @@ static void check_layernorm(int64_t R, int64_t D, Format f, bool accumulate, dou
     const double *weight = host_random(D, 1, FORMAT_FP32), *bias = host_random(D, 1, FORMAT_FP32),
                  *dout = host_random(R * D, 1, f);
     double *dweight = host_random(D, 1, FORMAT_FP32), *dbias = host_random(D, 1, FORMAT_FP32);
-    const LayerNorm norm = {device_tensor(NULL, R, D, f), device_floats(NULL, R),   device_floats(NULL, R),
-                            device_floats(x, R * D),      device_floats(weight, D), device_floats(bias, D)};
-    const LayerNormGradients g = {device_floats(accumulate ? dresidual : NULL, R * D),
+    const LayerNorm norm = {.out = device_tensor(NULL, R, D, f),
+                            device_floats(NULL, R),
+                            device_floats(NULL, R),
+                            device_floats(x, R * D),
+                            device_floats(weight, D),
+                            device_floats(bias, D)};
+    const LayerNormGradients g = {.dresidual = device_floats(accumulate ? dresidual : NULL, R * D),
                                   accumulate,
                                   f == FORMAT_FP32 ? (Tensor){0} : device_tensor(NULL, R, D, f),
                                   device_floats(dweight, D),
@@ -65,6 +73,7 @@ static void check_layernorm(int64_t R, int64_t D, Format f, bool accumulate, dou
                                   device_tensor(dout, R, D, f)};
     backend->layernorm_forward(backend, &norm);
     backend->layernorm_backward(backend, &g, &norm);
+    backend->finish_sums(backend);
 
     double *out = host_zeros(R * D), *y = host_zeros(D), *dy = host_zeros(D), *dx = host_zeros(D);
     for (int64_t row = 0; row < R * D; row += D) {
@@ -94,6 +103,8 @@ TEST(layernorm) {
         check_layernorm(300, 8, STORAGE_FORMATS[i], true, 0);
         check_layernorm(9, 291, STORAGE_FORMATS[i], true, 0);
     }
+    check_layernorm(19, 2056, FORMAT_BF16, true, 0);
+    check_layernorm(3, 4203, FORMAT_FP16, true, 0); // more than a GPU's block holds
 }
 
 // As the mean square less the squared mean, this variance would be wrong by several times itself.
@@ -116,29 +127,51 @@ TEST(qk_norm) {
     }
 }
 
-static void check_cross_entropy(int64_t R, int64_t V, Format f, double bound, bool in_place) {
-    const double *logits = host_random(R * V, bound, f), start = 5, loss_scale = 8;
+static void check_padded_loss(int64_t R, int64_t V, int64_t padding, Format f, double bound, bool in_place) {
+    const int64_t cols = V + padding;
+    const double *logits = host_random(R * cols, bound, f), start = 5, loss_scale = 8;
     const int32_t *targets = random_tokens(R, V);
-    CrossEntropy op = {device_copy(&start, sizeof start), {0},   device_tensor(logits, R, V, f),
-                       device_copy(targets, R * 4),       0.25f, device_floats(&loss_scale, 1)};
+    CrossEntropy op = {.loss_sum = device_copy(&start, sizeof start),
+                       {0},
+                       device_tensor(logits, R, cols, f),
+                       device_copy(targets, R * 4),
+                       0.25f,
+                       device_floats(&loss_scale, 1),
+                       padding};
     backend->cross_entropy(backend, &op); // the loss alone
-    op.dlogits = in_place ? op.logits : device_tensor(NULL, R, V, f);
+    const Tensor counted = op.dlogits = device_tensor(NULL, R, cols, f);
+    backend->cross_entropy(backend, &op);
+    op.dlogits = in_place ? op.logits : device_tensor(NULL, R, cols, f);
+    op.dlogits.cast.counts = NULL;
     backend->cross_entropy(backend, &op);
 
-    double *want = host_zeros(R * V), loss = 0, got;
+    double *want = host_zeros(R * cols), loss = 0, got;
     for (int64_t r = 0; r < R; r++) {
-        const double *row = logits + r * V;
+        const double *row = logits + r * cols;
         double largest = -INFINITY, sum = 0;
         for (int64_t v = 0; v < V; v++) largest = fmax(largest, row[v]);
         for (int64_t v = 0; v < V; v++) sum += exp(row[v] - largest);
         for (int64_t v = 0; v < V; v++)
-            want[r * V + v] = 2 * (exp(row[v] - largest) / sum - (v == targets[r]));
+            want[r * cols + v] = 2 * (exp(row[v] - largest) / sum - (v == targets[r]));
         loss += largest + log(sum) - row[targets[r]];
     }
     device_read(&got, op.loss_sum, sizeof got);
-    assert_near(got, start + 2 * loss, 4e-7 * loss);
+    // The roundings of a long row's sum add up as a random walk.
+    assert_near(got, start + 3 * loss, 3 * 2e-7 * loss * fmax(1, sqrt((double)V / 1500)));
     assert_tensor_near("dlogits", &op.dlogits, want, 1e-6);
+    assert_tensor_near("counted dlogits", &counted, tensor_values(&op.dlogits), 0);
     rig_reset();
+}
+
+static void check_cross_entropy(int64_t R, int64_t V, Format f, double bound, bool in_place) {
+    check_padded_loss(R, V, 0, f, bound, in_place);
+}
+
+TEST(padding_is_no_class_and_gets_no_gradient) {
+    check_padded_loss(40, 65, 63, FORMAT_BF16, 4, true);
+    check_padded_loss(7, 1101, 51, FORMAT_FP16, 4, true);
+    check_padded_loss(3, 57987, 125, FORMAT_BF16, 4,
+                      true); // a row longer than any GPU keeps in shared memory
 }
 
 TEST(cross_entropy) {
@@ -154,7 +187,7 @@ TEST(cross_entropy) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         RIG_TEST(embedding), RIG_TEST(layernorm),     RIG_TEST(layernorm_variance_does_not_cancel),
-        RIG_TEST(qk_norm),   RIG_TEST(cross_entropy),
+        RIG_TEST(qk_norm),   RIG_TEST(cross_entropy), RIG_TEST(padding_is_no_class_and_gets_no_gradient),
     };
     return rig_run("layers", tests, LENGTH(tests));
 }

@@ -235,9 +235,12 @@ TEST(a_norm_that_rides_on_the_sum_gives_the_bits_of_a_separate_one) {
         LayerNorm norms[2];
         for (int fused = 0; fused < 2; fused++) {
             m.out = device_tensor(NULL, R, D, FORMAT_FP32);
-            norms[fused] = (LayerNorm){device_tensor(NULL, R, D, f), device_floats(NULL, R),
-                                       device_floats(NULL, R),       m.out.data,
-                                       device_floats(weight, D),     device_floats(weight, D)};
+            norms[fused] = (LayerNorm){.out = device_tensor(NULL, R, D, f),
+                                       device_floats(NULL, R),
+                                       device_floats(NULL, R),
+                                       m.out.data,
+                                       device_floats(weight, D),
+                                       device_floats(weight, D)};
             m.norm = fused ? &norms[fused] : NULL;
             backend->matmul(backend, &m);
             if (!fused) backend->layernorm_forward(backend, &norms[fused]);
@@ -301,7 +304,8 @@ TEST(column_sums_are_rounded_once_and_added) {
         double *want = grid_values(cols, FORMAT_FP32);
         const Tensor in = device_tensor(values, rows, cols, f);
         float *sums = device_floats(want, cols);
-        backend->column_sums(backend, sums, counted_cast(f), &in);
+        backend->byproducts(backend, &(Byproducts){.sums = {sums, cols, counted_cast(f), false}}, &in);
+        backend->finish_sums(backend);
         for (int64_t c = 0; c < cols; c++) {
             double sum = 0;
             for (int64_t r = 0; r < rows; r++) sum += values[r * cols + c];

@@ -39,8 +39,10 @@ static void cross_entropy_task(const void *argument, int64_t task, int thread) {
         const Block rows = {thread_scratch(job->cpu, thread), min_i64(group, end - row), V,
                             round_up(V, LANES)};
         widen(rows, &op->logits, row, 0);
-        for (int64_t r = 0; r < rows.rows; r++)
-            loss += loss_and_gradient(block_row(rows, r), V, op->targets[row + r], factor);
+        for (int64_t r = 0; r < rows.rows; r++) {
+            loss += loss_and_gradient(block_row(rows, r), V - op->padding, op->targets[row + r], factor);
+            memset(block_row(rows, r) + V - op->padding, 0, (size_t)op->padding * sizeof(float));
+        }
         if (op->dlogits.data) caster_store(&caster, &op->dlogits, row, 0, rows);
     }
     caster_finish(&caster);

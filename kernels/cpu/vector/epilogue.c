@@ -77,12 +77,15 @@ void epilogue_apply(EpilogueTask *task, int64_t row, Block sums) {
             caster_round(&task->product, dequantize_and_add_bias(task, sums, sums), task->spare);
         const Block unused = {product.data == sums.data ? task->spare : sums.data, sums.rows, sums.cols,
                               sums.stride};
-        const Block aux = block_to_read(&m->aux, row, col, unused);
+        const Block aux = m->aux.data ? block_to_read(&m->aux, row, col, unused) : unused;
         if (m->epilogue == EPILOGUE_GELU_BACKWARD)
             gelu_block(out, aux, &product, m->tanh_gelu);
-        else
+        else if (m->aux.data)
             for (int64_t r = 0; r < out.rows; r++)
                 row_add(block_row(out, r), block_row(aux, r), block_row(product, r), out.cols);
+        else
+            for (int64_t r = 0; r < out.rows; r++)
+                row_copy(block_row(out, r), block_row(product, r), out.cols);
     }
     caster_store(&task->out, &m->out, row, col, out);
 }

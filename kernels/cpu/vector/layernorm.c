@@ -56,6 +56,7 @@ static void forward_task(const void *argument, int64_t task, int thread) {
 void cpu_layernorm_forward(Backend *backend, const LayerNorm *norm) {
     const LayerNormJob job = {as_cpu(backend), norm, NULL, split_rows(norm->out.rows, norm->out.cols)};
     pool_run(job.cpu->pool, forward_task, &job, job.split.tasks);
+    cpu_byproducts(backend, &norm->also, &norm->out);
 }
 
 // With g = dout * weight: dx = rstd * (g - mean(g) - normal * mean(g * normal)).
@@ -117,8 +118,14 @@ void cpu_layernorm_backward(Backend *backend, const LayerNormGradients *gradient
     const int64_t D = gradients->dout.cols;
     const LayerNormJob job = {as_cpu(backend), norm, gradients, split_rows(gradients->dout.rows, D)};
     pool_run(job.cpu->pool, backward_task, &job, job.split.tasks);
+    if (gradients->overwrite) {
+        memset(gradients->dweight, 0, (size_t)D * sizeof(float));
+        memset(gradients->dbias, 0, (size_t)D * sizeof(float));
+    }
     for (int64_t task = 0; task < job.split.tasks; task++) {
         row_add(gradients->dweight, gradients->dweight, partial_sums(&job, task), D);
         row_add(gradients->dbias, gradients->dbias, partial_sums(&job, task) + D, D);
     }
+    const Tensor dresidual = fp32_tensor(gradients->dresidual, gradients->dout.rows, D);
+    cpu_byproducts(backend, &gradients->also, gradients->narrowed.data ? &gradients->narrowed : &dresidual);
 }

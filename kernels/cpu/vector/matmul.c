@@ -206,5 +206,6 @@ void cpu_matmul(Backend *backend, const Matmul *matmul) {
         run_tall(&job, matmul->out.cols);
     else
         run_deep(&job, matmul->out.cols);
+    cpu_byproducts(backend, &matmul->also, &matmul->out);
     if (matmul->norm) cpu_layernorm_forward(backend, matmul->norm);
 }

@@ -6,7 +6,7 @@ void PER_ISA(cpu_operations)(Backend *backend) {
     backend->narrow_adamw = cpu_narrow_adamw;
     backend->round_weights = cpu_round_weights;
     backend->matmul = cpu_matmul;
-    backend->column_sums = cpu_column_sums;
+    backend->byproducts = cpu_byproducts;
     backend->embed_forward = cpu_embed_forward;
     backend->embed_backward = cpu_embed_backward;
     backend->layernorm_forward = cpu_layernorm_forward;

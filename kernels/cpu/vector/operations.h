@@ -12,7 +12,7 @@
 #define cpu_packed_matmul PER_ISA(cpu_packed_matmul)
 #define cpu_matvec PER_ISA(cpu_matvec)
 #define cpu_attention_cached PER_ISA(cpu_attention_cached)
-#define cpu_column_sums PER_ISA(cpu_column_sums)
+#define cpu_byproducts PER_ISA(cpu_byproducts)
 #define cpu_embed_forward PER_ISA(cpu_embed_forward)
 #define cpu_embed_backward PER_ISA(cpu_embed_backward)
 #define cpu_layernorm_forward PER_ISA(cpu_layernorm_forward)
@@ -38,7 +38,7 @@ void cpu_round_weights(Backend *, const WeightRounding *);
 // Two cases of a matmul, without its norm.
 void cpu_packed_matmul(const Cpu *, const Matmul *);
 void cpu_matvec(const Cpu *, const Matmul *);
-void cpu_column_sums(Backend *, float *sums, Cast product, const Tensor *in);
+void cpu_byproducts(Backend *, const Byproducts *, const Tensor *in);
 void cpu_embed_forward(Backend *, float *out, const float *token_table, const float *position_table,
                        const Embedding *);
 void cpu_embed_backward(Backend *, float *dtoken_table, float *dposition_table, const float *dout,

@@ -63,6 +63,7 @@ void cpu_finish_step(Backend *backend, const StepBlock *block, const StepRules *
     for (int64_t i = 0; i < block->site_count; i++) {
         step_merge_site(&block->sites[i], i, block->peers);
         step_record_site(&record, &block->sites[i], i, step_site_scale(&block->sites[i], block->scales));
+        record.measured |= step_site_measures(&block->sites[i], block->scales);
     }
     step_merge_state(block->step, block->peers);
     step_decide(block->step, record, rules);

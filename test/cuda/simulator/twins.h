@@ -66,6 +66,10 @@ template <typename T> T __shfl_xor_sync(unsigned /*all lanes*/, T value, int dis
     return twins::Lanes<T>(twins::SHUFFLE, value)[twins::lane() ^ distance];
 }
 
+template <typename T> T __shfl_sync(unsigned /*all lanes*/, T value, int lane) {
+    return twins::Lanes<T>(twins::SHUFFLE, value)[lane % 32];
+}
+
 inline unsigned __ballot_sync(unsigned /*all lanes*/, bool vote) {
     const twins::Lanes<bool> votes(twins::BALLOT, vote);
     unsigned bits = 0;

@@ -1,3 +1,4 @@
+// The CPU makes them in passes of their own, after the operation.
 #include "kernels/cpu/vector/cast.h"
 #include "kernels/cpu/vector/operations.h"
 #include "kernels/cpu/vector/rows.h"
@@ -25,8 +26,7 @@ static void column_sums_task(const void *argument, int64_t task, int thread) {
     }
 }
 
-void cpu_column_sums(Backend *backend, float *sums, Cast product, const Tensor *in) {
-    const Cpu *cpu = as_cpu(backend);
+static void sum_columns(const Cpu *cpu, const ColumnSums *sums, const Tensor *in) {
     const RowSplit split = split_rows(in->rows, in->cols);
     const ColumnSumsJob job = {cpu, in, split, {cpu->shared, 1, in->cols, round_up(in->cols, WIDEST_PANEL)}};
     pool_run(cpu->pool, column_sums_task, &job, split.tasks);
@@ -34,7 +34,14 @@ void cpu_column_sums(Backend *backend, float *sums, Cast product, const Tensor *
     float *total = job.partials.data;
     for (int64_t task = 1; task < split.tasks; task++)
         row_add(total, total, block_row(job.partials, task), in->cols);
-    Caster caster = caster_begin(product);
-    row_add(sums, sums, caster_round(&caster, job.partials, thread_scratch(cpu, 0)).data, in->cols);
+    Caster caster = caster_begin(sums->cast);
+    const Block totals = {total, 1, sums->count, job.partials.stride};
+    if (sums->overwrite) memset(sums->data, 0, (size_t)sums->count * sizeof *sums->data);
+    row_add(sums->data, sums->data, caster_round(&caster, totals, thread_scratch(cpu, 0)).data, sums->count);
     caster_finish(&caster);
+}
+
+void cpu_byproducts(Backend *backend, const Byproducts *also, const Tensor *in) {
+    if (also->sums.data) sum_columns(as_cpu(backend), &also->sums, in);
+    if (also->fp8.data) cpu_quantize(backend, &also->fp8, in);
 }

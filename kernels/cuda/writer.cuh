@@ -1,0 +1,213 @@
+// How a kernel writes its result together with the byproducts: fp8 codes, their transposed copy, and column
+// sums.
+//
+// A team of threads has a row, and each thread one pack of it, so a thread keeps to its eight columns and
+// sums them in registers. A block has a few teams, and takes a tile of rows at a time:
+//
+//            blockIdx.y = 0        blockIdx.y = 1
+//           | team 0: | | | | |   | team 0: ...
+//     tile  | team 1: | | | | |   |
+//           | team 0: ...
+//
+// The tiling depends on the shape and the GPU alone, so counting and fp8 codes never change a sum's order.
+#pragma once
+
+#include "kernels/cuda/path.cuh"
+
+enum {
+    LARGEST_TEAM = 512,
+    MOST_TEAMS = 8,
+    RUN = 16, // rows whose codes are one 128-bit store of the transposed copy
+};
+
+struct Tiling {
+    int team, teams, tile_rows; // `teams` is a power of two, and `team` is one too or else whole warps
+    int tiles;
+    int strips, spans; // the grid: down the rows, and across
+};
+
+static inline Tiling tiling_of(const Tensor &shape, int team, int teams, int tile_rows,
+                               int64_t resident_blocks) {
+    const int64_t tiles = ceil_div(shape.rows, tile_rows), spans = ceil_div(shape.cols, team * PACK);
+    const int64_t strips = min_i64(min_i64(MAX_STRIPS, tiles), max_i64(1, resident_blocks / spans));
+    return {team, teams, tile_rows, (int)tiles, (int)strips, (int)spans};
+}
+
+// For a kernel that treats each element alone, in blocks of BLOCK threads.
+enum { ELEMENTWISE_BLOCKS = 3 }; // on a multiprocessor
+static inline Tiling elementwise_tiling(const Gpu *gpu, const Tensor &shape) {
+    const int64_t resident = ELEMENTWISE_BLOCKS * gpu->multiprocessors;
+    const bool is_large = shape.rows * shape.cols >= 4 * resident * 64 * WARP * PACK;
+    return tiling_of(shape, WARP, BLOCK_WARPS, is_large ? 64 : 32, resident);
+}
+
+struct Output {
+    Tensor result; // without data it is only rounded
+    Tensor fp8;
+    float *strips; // [tiling.strips, cols]: each block's column sums; or NULL
+    Tiling tiling;
+
+    // Shared memory holds a tile's codes, and in the end the teams' sums.
+    Grid grid() const {
+        const int cols = tiling.team * PACK, codes = fp8.transposed ? tiling.tile_rows * cols + WARP * 4 : 0;
+        return {dim3(tiling.strips, tiling.spans), tiling.team * tiling.teams,
+                (int)max_i64(codes, (tiling.teams - 1) * cols * (int)sizeof(float))};
+    }
+
+    PathChoice path() const {
+        const bool counts = result.cast.counts && result.cast.format != FORMAT_FP32;
+        return {counts || !has_whole_packs(result) ? ANY_FORMAT : result.cast.format, fp8.data != nullptr};
+    }
+
+    int64_t bytes() const {
+        const int64_t sums = strips ? tiling.strips * result.cols * (int64_t)sizeof *strips : 0;
+        const bool replaced = fp8.data && path().format == FORMAT_BF16;
+        return (replaced ? 0 : tensor_bytes(&result)) + tensor_bytes(&fp8) * (fp8.transposed ? 2 : 1) + sums;
+    }
+};
+
+static inline Output output_of(Gpu *gpu, const Tensor &result, const Byproducts &also, Tiling tiling) {
+    return {result, also.fp8,
+            gpu_queue_sums(gpu, &also.sums, also.sums.data ? 1 : 0, tiling.strips, result.cols), tiling};
+}
+
+// All threads of the block call it. The first team gets the sum of all teams' packs. `shared` has a pack for
+// each thread of the other teams.
+DEVICE Pack sum_over_teams(Pack pack, int team, Pack *shared) {
+    const int thread = (int)threadIdx.x;
+    __syncthreads(); // what the memory held before has been read
+    if (thread >= team) shared[thread - team] = pack;
+    __syncthreads();
+    for (int other = thread; thread < team && other + team < (int)blockDim.x; other += team)
+        EACH_IN_PACK(i) pack.v[i] += shared[other].v[i];
+    return pack;
+}
+
+// Four words as the rows of a matrix of bytes.
+DEVICE void transpose_bytes(uint32_t (&w)[4]) {
+    const uint32_t a = __byte_perm(w[0], w[1], 0x5140), b = __byte_perm(w[0], w[1], 0x7362);
+    const uint32_t c = __byte_perm(w[2], w[3], 0x5140), d = __byte_perm(w[2], w[3], 0x7362);
+    w[0] = __byte_perm(a, c, 0x5410), w[1] = __byte_perm(a, c, 0x7632);
+    w[2] = __byte_perm(b, d, 0x5410), w[3] = __byte_perm(b, d, 0x7632);
+}
+
+// A thread's pack of one row. Outside the tensor `n` is 0.
+template <typename Path> struct RowPack {
+    typename Path::Index row, at;
+    int n;
+};
+
+template <typename Path> class Writer {
+    using Index = typename Path::Index;
+
+  public:
+    const Index col; // the thread's first
+    const int n;     // and how many it has
+
+    // The cast of a tensor that has measured itself passes its own scale.
+    MEMBER explicit Writer(const Output &output, float own_scale = 0)
+        : col(((Index)blockIdx.y * output.tiling.team + threadIdx.x % output.tiling.team) * PACK),
+          n(pack_length(col, output.result.cols)), to(output), counter(Path::counted(output.result.cast)),
+          fp8_counter(has_fp8() ? output.fp8.cast : Cast{FORMAT_FP32, nullptr}, NO_HISTOGRAM) {
+        if (!has_fp8()) return;
+        scale = own_scale != 0 ? own_scale : to.fp8.scale->scale;
+        if (blockIdx.x + blockIdx.y + threadIdx.x == 0) to.fp8.scale->dequantize = 1 / scale;
+    }
+
+    // Writes the block's share of the result. All threads call compute(packs, results) together, for ROWS
+    // rows at a time, so that their loads are in flight at once. The last rows come first: the product before
+    // this kernel has left them in the cache, and the next one starts at the first.
+    template <int ROWS, typename Compute> MEMBER void write(Compute compute) {
+        const Tiling &t = to.tiling;
+        const auto rows = (Index)to.result.rows, cols = (Index)to.result.cols;
+        const int team_number = (int)threadIdx.x / t.team;
+        for (int tile = t.tiles - 1 - (int)blockIdx.x; tile >= 0; tile -= (int)gridDim.x) {
+            const Index top = (Index)tile * t.tile_rows;
+            // The transposed copy is padded with zeros to whole runs.
+            for (int first = 0; first < t.tile_rows && top + first / RUN * RUN < rows;
+                 first += ROWS * t.teams) {
+                RowPack<Path> packs[ROWS];
+                Pack results[ROWS];
+                EACH(k, ROWS) {
+                    const Index row = top + first + k * t.teams + team_number;
+                    packs[k] = {row, row * cols + col, row < rows ? n : 0};
+                }
+                compute(packs, results);
+                EACH(k, ROWS) put(packs[k], first + k * t.teams + team_number, results[k]);
+            }
+            if (has_fp8() && to.fp8.transposed) store_transposed(top);
+        }
+        if (to.strips) store_strip(to.strips, sum);
+        counter.flush<0>();
+        fp8_counter.flush<0>();
+    }
+
+    // For further column sums of the kernel's own.
+    MEMBER void store_strip(float *strips, const Pack &mine) const {
+        const Pack total = sum_over_teams(mine, to.tiling.team, (Pack *)dynamic_shared());
+        if ((int)threadIdx.x < to.tiling.team)
+            store_pack(strips, blockIdx.x * to.result.cols + col, n, total);
+    }
+
+  private:
+    const Output &to;
+    Counter counter, fp8_counter;
+    Pack sum = {};
+    float scale = 1;
+
+    MEMBER bool has_fp8() const { return Path::FAST ? Path::FP8 : to.fp8.data != nullptr; }
+
+    // Each run of rows starts in other banks.
+    MEMBER uint32_t *tile_row(int row) const {
+        const int skew = to.tiling.tile_rows > 2 * RUN ? 8 : 16;
+        return (uint32_t *)dynamic_shared() + row * to.tiling.team * (PACK / 4) + row / RUN * skew;
+    }
+
+    MEMBER void put(const RowPack<Path> &place, int row_in_tile, Pack p) {
+        uint2 codes = {};
+        if (place.n) {
+            if (!Path::FAST) EACH_IN_PACK(i) p.v[i] = i < place.n ? p.v[i] : 0;
+            counter.add(p, PACK);
+            if (!Path::FP8 && to.result.data) Path::store(to.result, place.at, place.n, p);
+            p = round_pack(Path::format(to.result), p);
+            if (to.strips) EACH_IN_PACK(i) sum.v[i] += p.v[i];
+            if (has_fp8()) {
+                codes = encode_fp8(to.fp8.cast.format, p, scale);
+                fp8_counter.add_codes(p, codes, scale);
+                store_codes((uint8_t *)to.fp8.data + place.at, place.n, codes);
+            }
+        }
+        if (has_fp8() && to.fp8.transposed)
+            ((uint2 *)tile_row(row_in_tile))[threadIdx.x % to.tiling.team] = codes;
+    }
+
+    static MEMBER void store_codes(uint8_t *bytes, int count, uint2 codes) {
+        if (Path::FAST || (count == PACK && is_aligned(bytes, PACK)))
+            *(uint2 *)bytes = codes;
+        else
+            EACH_IN_PACK(i) if (i < count) bytes[i] = (uint8_t)((i < 4 ? codes.x : codes.y) >> i % 4 * 8);
+    }
+
+    // A thread takes four columns of a run, and its neighbours the other runs of those columns.
+    MEMBER void store_transposed(int64_t top) const {
+        const int runs = to.tiling.tile_rows / RUN, words = to.tiling.team * (PACK / 4);
+        const int64_t stride = padded_depth(to.result.rows);
+        __syncthreads();
+        for (int item = (int)threadIdx.x; item < runs * words; item += (int)blockDim.x) {
+            const int first = item % runs * RUN, word = item / runs;
+            if (top + first >= stride) continue;
+            const uint32_t *from = tile_row(first) + word;
+            uint32_t codes[RUN / 4][4];
+            EACH(q, RUN / 4) {
+                EACH(r, 4) codes[q][r] = from[(4 * q + r) * words];
+                transpose_bytes(codes[q]);
+            }
+            const int64_t left = ((int64_t)blockIdx.y * words + word) * 4;
+            EACH(c, 4)
+            if (left + c < to.result.cols)
+                store_128((uint8_t *)to.fp8.transposed + (left + c) * stride + top + first,
+                          {codes[0][c], codes[1][c], codes[2][c], codes[3][c]});
+        }
+        __syncthreads(); // the next tile may be written
+    }
+};

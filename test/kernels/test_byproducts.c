@@ -1,0 +1,206 @@
+// The fp8 codes and column sums that operations make on the side, against the scalar cast of their result.
+// Each operation runs three times: plainly, with byproducts while it counts, and with them while it does not.
+#include "test/kernels/rig.h"
+
+typedef struct {
+    int64_t R, D;
+    Format format, fp8; // no codes if that is 0
+} Case;
+
+// Writes `result`, from inputs that are the same at every call of one case.
+typedef void (*Producer)(const Tensor *result, Byproducts also);
+
+static struct {
+    Tensor narrow, other, wide, identity;
+    float *weight;
+} inputs;
+
+static void standing_alone(const Tensor *result, Byproducts also) {
+    backend->copy(backend, result->data, inputs.narrow.data, tensor_bytes(result));
+    backend->byproducts(backend, &also, result);
+}
+
+static LayerNorm norm_of(const Tensor *out, const float *input, Byproducts also) {
+    return (LayerNorm){*out,
+                       device_floats(NULL, out->rows),
+                       device_floats(NULL, out->rows),
+                       input,
+                       inputs.weight,
+                       inputs.weight,
+                       also};
+}
+
+static void norm_forward(const Tensor *result, Byproducts also) {
+    const LayerNorm norm = norm_of(result, inputs.wide.data, also);
+    backend->layernorm_forward(backend, &norm);
+}
+
+static Matmul times_identity(Epilogue epilogue, Tensor out, Tensor aux) {
+    return (Matmul){.out = out,
+                    .aux = aux,
+                    .a = {inputs.narrow, SUM_OVER_COLS},
+                    .b = {inputs.identity, SUM_OVER_COLS},
+                    .product = {inputs.narrow.cast.format, NULL},
+                    .epilogue = epilogue};
+}
+
+static void norm_after_sum(const Tensor *result, Byproducts also) {
+    Matmul m = times_identity(EPILOGUE_ADD, device_tensor(NULL, result->rows, result->cols, FORMAT_FP32),
+                              inputs.wide);
+    const LayerNorm norm = norm_of(result, m.out.data, also);
+    m.norm = &norm;
+    backend->matmul(backend, &m);
+}
+
+static void norm_backward(const Tensor *result, Byproducts also) {
+    const int64_t R = result->rows, D = result->cols;
+    const Tensor out = device_tensor(NULL, R, D, result->cast.format);
+    const LayerNorm norm = norm_of(&out, inputs.wide.data, (Byproducts){0});
+    const LayerNormGradients g = {device_floats(NULL, R * D), false,         *result, device_floats(NULL, D),
+                                  device_floats(NULL, D),     inputs.narrow, true,    also};
+    backend->layernorm_forward(backend, &norm);
+    backend->layernorm_backward(backend, &g, &norm);
+}
+
+static void gelu_forward(const Tensor *result, Byproducts also) {
+    Matmul m = times_identity(EPILOGUE_GELU, *result,
+                              device_tensor(NULL, result->rows, result->cols, result->cast.format));
+    m.also = also;
+    backend->matmul(backend, &m);
+}
+
+static void gelu_backward(const Tensor *result, Byproducts also) {
+    Matmul m = times_identity(EPILOGUE_GELU_BACKWARD, *result, inputs.other);
+    m.also = also;
+    m.tanh_gelu = true;
+    backend->matmul(backend, &m);
+}
+
+// The values span enough binades that some codes are clipped, some subnormal and some zero.
+static void make_inputs(Case c) {
+    double *values = host_random(c.R * c.D, 4, FORMAT_E5M2), *identity = host_zeros(c.D * c.D);
+    double *weight = host_random(c.D, 4, FORMAT_FP32);
+    for (int64_t i = 0; i < c.R * c.D; i++) values[i] = i % 11 == 0 ? 0 : ldexp(values[i], -(int)(i % 7) * 3);
+    for (int64_t i = 0; i < c.D; i++)
+        identity[i * c.D + i] = 1, weight[i] = ldexp(weight[i], -(int)(i % 7) * 3);
+    inputs.narrow = device_tensor(values, c.R, c.D, c.format);
+    inputs.other = device_tensor(host_random(c.R * c.D, 3, c.format), c.R, c.D, c.format);
+    inputs.wide = device_tensor(host_random(c.R * c.D, 1, FORMAT_FP32), c.R, c.D, FORMAT_FP32);
+    inputs.identity = device_tensor(identity, c.D, c.D, c.format);
+    inputs.weight = device_floats(weight, c.D);
+}
+
+static Tensor fp8_tensor(Case c, float scale) {
+    const DelayedScale state = {.ceiling = format_largest(c.fp8), .length = AMAX_HISTORY, .scale = scale};
+    Tensor t = device_tensor(NULL, c.R, c.D, c.fp8);
+    t.scale = device_copy(&state, sizeof state);
+    if (backend->transposes_fp8) t.transposed = device_tensor(NULL, c.D, padded_depth(c.R), c.fp8).data;
+    return t;
+}
+
+static void check_codes(const Tensor *fp8, const double *values, float scale) {
+    const int64_t R = fp8->rows, D = fp8->cols, stride = padded_depth(R);
+    double *want = host_zeros(R * D), *transposed = host_zeros(D * stride);
+    CastCounts counts = {0};
+    for (int64_t i = 0; i < R * D; i++) {
+        want[i] = transposed[i % D * stride + i / D] =
+            format_round(fp8->cast.format, (float)values[i] * scale, true);
+        cast_count(&counts, cast_limits(fp8->cast.format), (float)values[i], scale);
+    }
+    assert_tensor_near("codes", fp8, want, 0);
+    const Tensor copy = tensor_of(fp8->transposed, D, stride, fp8->cast);
+    if (copy.data) assert_tensor_near("transposed codes", &copy, transposed, 0);
+    const CastCounts got = counts_of(fp8->cast);
+    assert_memory_equal(&got, &counts, offsetof(CastCounts, amax_bits) + sizeof counts.amax_bits);
+    float dequantize;
+    device_read(&dequantize, &fp8->scale->dequantize, sizeof dequantize);
+    assert_exactly(dequantize, 1 / scale);
+}
+
+static void check_producer(Producer produce, Case c) {
+    const float scale = 300;
+    const int64_t summed = c.D - 1; // as with a padded vocabulary
+    make_inputs(c);
+    const Tensor plain = device_tensor(NULL, c.R, c.D, c.format);
+    produce(&plain, (Byproducts){0});
+    const double *values = tensor_values(&plain);
+    double *want = host_zeros(c.D), size = 0;
+    for (int64_t i = 0; i < c.R * c.D; i++) want[i % c.D] += values[i], size = fmax(size, fabs(values[i]));
+
+    float *sums[2];
+    for (int counts = 0; counts < 2; counts++) {
+        Tensor result = device_tensor(NULL, c.R, c.D, c.format);
+        if (!counts) result.cast.counts = NULL;
+        sums[counts] = device_floats(NULL, summed);
+        const Byproducts also = {c.fp8 ? fp8_tensor(c, scale) : (Tensor){0},
+                                 {sums[counts], summed, {FORMAT_FP32, NULL}, true}};
+        produce(&result, also);
+        backend->finish_sums(backend);
+        if (c.fp8)
+            check_codes(&also.fp8, values, scale);
+        else
+            assert_tensor_near("result", &result, values, 0);
+        if (counts) assert_int_equal(counts_of(result.cast).nonzero, counts_of(plain.cast).nonzero);
+    }
+    // Each of R additions rounds a sum of about sqrt(R) values.
+    assert_floats_near("sums", sums[0], summed, want, 0x1p-24 * size * (double)c.R);
+    assert_floats_near("sums of a counted step", sums[1], summed, float_values(sums[0], summed), 0);
+    rig_reset();
+}
+
+TEST(each_operation_makes_the_codes_and_sums_of_its_rounded_result) {
+    static const Producer PRODUCERS[] = {standing_alone, norm_forward, norm_after_sum,
+                                         norm_backward,  gelu_forward, gelu_backward};
+    static const Case CASES[] = {{139, 40, FORMAT_BF16, FORMAT_E4M3},
+                                 {35, 264, FORMAT_BF16, FORMAT_E5M2},
+                                 {37, 24, FORMAT_FP16, 0},
+                                 {70, 16, FORMAT_BF16, 0},
+                                 {21, 37, FORMAT_BF16, FORMAT_E4M3},
+                                 {18, 48, FORMAT_FP32, FORMAT_E4M3}};
+    for (int i = 0; i < LENGTH(PRODUCERS) * LENGTH(CASES); i++)
+        check_producer(PRODUCERS[i / LENGTH(CASES)], CASES[i % LENGTH(CASES)]);
+}
+
+// A GPU with few multiprocessors takes 64 rows at a time at this size.
+TEST(tall_tiles_are_transposed_too) {
+    check_producer(standing_alone, (Case){790, 256, FORMAT_BF16, FORMAT_E4M3});
+}
+
+TEST(sums_may_wait_in_any_number_and_twice_for_one_place) {
+    enum { SUMS = 60, COLS = 5 };
+    const double values[2 * COLS] = {1, 2, 3, 4, 5, 10, 20, 30, 40, 50};
+    const Tensor in = device_tensor(values, 2, COLS, FORMAT_BF16);
+    float *sums = device_floats(NULL, SUMS * COLS);
+    double *want = host_zeros(SUMS * COLS);
+    for (int i = 0; i <= SUMS; i++) {
+        const int place = (int)min_i64(i, SUMS - 1) * COLS;
+        backend->byproducts(backend,
+                            &(Byproducts){.sums = {sums + place, COLS, {FORMAT_FP32, NULL}, i < SUMS}}, &in);
+        for (int c = 0; c < COLS; c++) want[place + c] += 11 * (c + 1);
+    }
+    backend->finish_sums(backend);
+    assert_floats_near("sums", sums, SUMS * COLS, want, 0);
+}
+
+TEST(a_weight_gradient_can_overwrite_whatever_was_there) {
+    const double x[] = {1, 2, 3}, dy[] = {0.5, 4}, want[] = {0.5, 4, 1, 8, 1.5, 12};
+    for (int i = 0; i < LENGTH(STORAGE_FORMATS); i++) {
+        const Matmul m = {.out = device_tensor(NULL, 3, 2, FORMAT_FP32),
+                          .a = {device_tensor(x, 1, 3, STORAGE_FORMATS[i]), SUM_OVER_ROWS},
+                          .b = {device_tensor(dy, 1, 2, STORAGE_FORMATS[i]), SUM_OVER_ROWS},
+                          .product = {i == 1 ? FORMAT_FP16 : FORMAT_FP32, NULL},
+                          .epilogue = EPILOGUE_ADD};
+        backend->matmul(backend, &m);
+        assert_tensor_near("dweight", &m.out, want, 0);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        RIG_TEST(each_operation_makes_the_codes_and_sums_of_its_rounded_result),
+        RIG_TEST(tall_tiles_are_transposed_too),
+        RIG_TEST(sums_may_wait_in_any_number_and_twice_for_one_place),
+        RIG_TEST(a_weight_gradient_can_overwrite_whatever_was_there),
+    };
+    return rig_run("byproducts", tests, LENGTH(tests));
+}
