@@ -85,16 +85,17 @@ double ms_of(Gpu *gpu, void (*work)(void *), void *argument, double seconds) {
     return first < 1e3 * seconds ? mean_ms(gpu, work, argument, (int64_t)ceil(1e3 * seconds / first)) : first;
 }
 
-// Delayed scales have a history after an uncounted step, and each later one is like the next.
+// Trains until the delayed scales are ready, after which each uncounted step is like the next.
 static bool reach_steady_state(Trainer *t, Error *error) {
-    enum { STEPS = 2 };
+    enum { FIRST = ALWAYS_COUNTED_STEPS + 1, MOST_STEPS = 20 };
     if (!trainer_initialize_weights(t, error)) return false;
-    for (int64_t step = ALWAYS_COUNTED_STEPS + 1; step <= ALWAYS_COUNTED_STEPS + STEPS; step++) {
+    for (int64_t step = FIRST; step < FIRST + MOST_STEPS; step++) {
         StepRecord record;
         trainer_launch(t, step);
         if (!trainer_collect(t, step, &record, error)) return false;
+        if (!t->measuring) return true;
     }
-    return true;
+    return FAIL(error, STATUS_SAFEGUARD, "the delayed scales were not ready after %d steps", MOST_STEPS);
 }
 
 static bool measure_recipe(const Experiment *e, const Settings *s, const Recipe *recipe,
@@ -103,6 +104,7 @@ static bool measure_recipe(const Experiment *e, const Settings *s, const Recipe 
     Trainer t;
     bool done = trainer_open(&t, e, s, recipe, error) && (!timed || reach_steady_state(&t, error));
     if (done) {
+        t.measuring = false;
         cJSON *line = cJSON_CreateObject();
         cJSON_AddStringToObject(line, "device", e->backend->description);
         cJSON_AddStringToObject(line, "recipe", recipe->name);

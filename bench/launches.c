@@ -43,11 +43,11 @@ static int ascending(const void *a, const void *b) {
 
 static void time_launches(cJSON *launches, Trainer *t, double graph_ms) {
     Gpu *gpu = as_gpu(t->backend);
-    const int count = cJSON_GetArraySize(launches);
+    const int count = cJSON_GetArraySize(launches), repeats = t->settings->seconds > 0 ? REPEATS : 1;
     cudaEvent_t *events = allocate((size_t)count + 1, sizeof(cudaEvent_t));
     double(*ms)[REPEATS] = allocate((size_t)count, sizeof *ms);
     for (int i = 0; i <= count; i++) events[i] = timing_event(gpu);
-    for (int repeat = 0; repeat < REPEATS; repeat++) {
+    for (int repeat = 0; repeat < repeats; repeat++) {
         // The host queues the launches while the GPU is still busy, so that none of them waits for the host.
         for (int ahead = 0; ahead * graph_ms < HEAD_START_MS; ahead++) replay_step(t);
         Timeline timeline = {gpu, events, count + 1, 0};
@@ -57,8 +57,8 @@ static void time_launches(cJSON *launches, Trainer *t, double graph_ms) {
     }
     cJSON *launch = launches->child;
     for (int i = 0; i < count; i++, launch = launch->next) {
-        qsort(ms[i], REPEATS, sizeof **ms, ascending);
-        cJSON_AddNumberToObject(launch, "ms", ms[i][REPEATS / 2]);
+        qsort(ms[i], (size_t)repeats, sizeof **ms, ascending);
+        cJSON_AddNumberToObject(launch, "ms", ms[i][repeats / 2]);
     }
     for (int i = 0; i <= count; i++) GPU_DO(gpu, cudaEventDestroy(events[i]));
     free(events);

@@ -1,17 +1,20 @@
 # What a step launches on a GPU, and the two commands for a machine that has one.
-.PHONY: gpu-plan gpu-profile gpu-test-programs gpu-check offline-libraries
+.PHONY: simulated-measures gpu-plan gpu-profile gpu-test-programs gpu-bench-programs gpu-check gpu-bench offline-libraries
 
 # Each program of bench/ is linked with the real back end in gpu/, and with the simulator in simulated/.
 MEASURES := $(filter-out harness,$(basename $(notdir $(wildcard bench/*.c))))
 MEASURE_OBJECTS = $(BUILD)/bench/%.o $(BUILD)/bench/harness.o $(HOST_OBJECTS) $(CPU_OBJECTS)
 $(BUILD)/bench/%.o: FILE_CFLAGS = $(CUDA_INCLUDE)
+%/products: INCLUDED = $(BUILD)/kernels/cuda/blas.o
 
 $(MEASURES:%=$(BUILD)/gpu/%): $(BUILD)/gpu/%: $(MEASURE_OBJECTS) $(CUDA_OBJECTS)
 	@mkdir -p $(@D)
-	@$(LINK) $^ $(HOST_LIBS) $(CUDA_LIBS) $(LDLIBS) -o $@
+	@$(LINK) $(filter-out $(INCLUDED),$^) $(HOST_LIBS) $(CUDA_LIBS) $(LDLIBS) -o $@
 
 $(MEASURES:%=$(BUILD)/simulated/%): $(BUILD)/simulated/%: $(MEASURE_OBJECTS) $(SIMULATED_OBJECTS)
-	@$(LINK) $^ $(HOST_LIBS) $(SIMULATOR_LIBS) $(LDLIBS) -o $@
+	@$(LINK) $(filter-out $(INCLUDED),$^) $(HOST_LIBS) $(SIMULATOR_LIBS) $(LDLIBS) -o $@
+
+simulated-measures: $(MEASURES:%=$(BUILD)/simulated/%)
 
 gpu-plan: ## list a step's launches on a GPU, without one (GPU_PLAN_FLAGS=--help)
 	@scripts/setup.sh build simulator
@@ -25,8 +28,14 @@ gpu-profile: ## the same on a GPU, with each launch timed (RESULTS=DIR)
 
 gpu-test-programs: $(GPU_TESTS) $(BUILD)/train_gpt
 
-gpu-check: ## everything that needs a real GPU, offline and within 8 minutes, into one report
-	@python3 scripts/gpu_check.py $(if $(DATA),--data "$$DATA") $(GPU_CHECK_FLAGS)
+gpu-bench-programs: $(MEASURES:%=$(BUILD)/gpu/%) $(BUILD)/train_gpt
+
+VISIT_FLAGS = --results "$(RESULTS)" $(if $(DATA),--data "$$DATA")
+gpu-check: ## whether a real GPU gets the right results: offline, within 9 minutes (RESULTS=DIR)
+	@python3 scripts/gpu_check.py $(VISIT_FLAGS) $(GPU_CHECK_FLAGS)
+
+gpu-bench: ## how fast it is, and why: likewise (RESULTS=DIR)
+	@python3 scripts/gpu_bench.py $(VISIT_FLAGS) $(GPU_BENCH_FLAGS)
 
 # A machine without a network may lack these libraries. The build prefers this folder wherever it exists.
 OFFLINE_LIBRARIES := cjson cmocka crypto pcre2-8

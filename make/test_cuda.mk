@@ -1,7 +1,9 @@
 # The CUDA back end's tests: compiled and simulated without a GPU, or run on one.
 .PHONY: test-cuda test-cuda-compiles test-cuda-simulated run-simulated-tests test-mutations
 
-OPERATION_TESTS := $(filter-out test_numerics,$(notdir $(KERNEL_TESTS)))
+OPERATION_TESTS := $(filter-out test_numerics,$(notdir $(KERNEL_TESTS))) $(basename $(notdir $(wildcard test/cuda/test_*.c)))
+.SECONDEXPANSION:
+TEST_OBJECTS := $$(patsubst %.c,$(BUILD)/%.o,$$(wildcard test/kernels/$$(@F).c test/cuda/$$(@F).c)) $(BUILD)/test/kernels/rig.o
 
 # The same sources, for a C++ compiler and the simulator.
 SIMULATOR_FLAGS = -std=c++17 -I. $(CUDA_INCLUDE) $(MPI_CFLAGS) -DOMPI_SKIP_MPICXX \
@@ -20,22 +22,22 @@ $(BUILD)/simulated/%.o: % $(BUILD)/flags
 	@$(CXX) $(SIMULATOR_FLAGS) $(CFLAGS) $(FILE_CFLAGS) $(if $(filter %.cu,$<),$(KERNEL_CFLAGS) $(AS_KERNEL)) -MMD -MP -c $< -o $@
 
 SIMULATED_TESTS := $(OPERATION_TESTS:%=$(BUILD)/simulated/%)
-$(SIMULATED_TESTS): $(BUILD)/simulated/%: $(BUILD)/test/kernels/%.o $(BUILD)/test/kernels/rig.o \
-                    $(BUILD)/test/cuda/simulated_backends.o $(SIMULATED_OBJECTS)
+$(SIMULATED_TESTS): $(TEST_OBJECTS) $(BUILD)/test/cuda/simulated_backends.o $(SIMULATED_OBJECTS)
 	@$(LINK) $^ -lcmocka -lm $(SIMULATOR_LIBS) -o $@
 
 $(BUILD)/simulated/train_gpt: $(BUILD)/train_gpt.o $(HOST_OBJECTS) $(CPU_OBJECTS) $(SIMULATED_OBJECTS)
 	@$(LINK) $^ $(HOST_LIBS) $(SIMULATOR_LIBS) $(LDLIBS) -o $@
 
 GPU_TESTS := $(OPERATION_TESTS:%=$(BUILD)/gpu/%)
-$(GPU_TESTS): $(BUILD)/gpu/%: $(BUILD)/test/kernels/%.o $(BUILD)/test/kernels/rig.o \
-              $(BUILD)/test/cuda/real_backend.o $(CUDA_OBJECTS)
+$(BUILD)/test/cuda/real_backend.o: FILE_CFLAGS = $(CUDA_INCLUDE)
+$(GPU_TESTS): $(TEST_OBJECTS) $(BUILD)/test/cuda/real_backend.o $(CUDA_OBJECTS)
 	@mkdir -p $(@D)
 	@$(LINK) $^ -lcmocka -lm $(CUDA_LIBS) -o $@
 
-run-simulated-tests: $(SIMULATED_TESTS:=.run) $(BUILD)/simulated/train_gpt
+NOT_SIMULATED := real_size without_driver machine_code
+run-simulated-tests: $(SIMULATED_TESTS:=.run) $(BUILD)/simulated/train_gpt simulated-measures
 	@GPUS=2 SIMULATED_GPUS=2 TRAIN_GPT=$(BUILD)/simulated/train_gpt $(PYTHON) -m pytest -q $(PYTEST_PARALLEL) \
-	    test/cuda/test_device.py test/cuda/test_diagnosis.py test/cuda/test_inference.py test/cuda/test_simulated.py test/cuda/test_nccl.py $(PYTEST_FLAGS)
+	    test/cuda $(NOT_SIMULATED:%=--ignore=test/cuda/test_%.py) $(PYTEST_FLAGS)
 
 test-cuda: ## the CUDA back end without a GPU: nvcc's build, and the simulator under the sanitizers
 	@scripts/setup.sh build plot test simulator

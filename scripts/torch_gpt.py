@@ -98,6 +98,25 @@ def swap_layout(name: str, tensor: Tensor) -> Tensor:
     return tensor.T.contiguous() if name.startswith("h.") and tensor.dim() == 2 else tensor
 
 
+def training_step(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    inputs: Tensor,
+    targets: Tensor,
+    bf16: bool,
+    clip: float = 0,
+) -> Tensor:
+    """Returns the loss, without waiting for it."""
+    optimizer.zero_grad()
+    with torch.autocast(inputs.device.type, torch.bfloat16, enabled=bf16):
+        loss = model(inputs, targets)
+    loss.backward()
+    if clip:
+        nn.utils.clip_grad_norm_(model.parameters(), clip)
+    optimizer.step()
+    return loss
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag in ("layers", "heads", "width", "context", "vocab-size", "batch", "steps", "threads"):
@@ -122,11 +141,7 @@ def main() -> None:
         started = time.perf_counter()
         for step in range(1, args.steps + 1):
             tokens = torch.randint(args.vocab_size, (args.batch, args.context + 1), device=args.device)
-            optimizer.zero_grad()
-            with torch.autocast(args.device, torch.bfloat16, enabled=args.bf16):
-                loss = loss_of(tokens[:, :-1], tokens[:, 1:])
-            loss.backward()
-            optimizer.step()
+            loss = training_step(loss_of, optimizer, tokens[:, :-1], tokens[:, 1:], args.bf16)
             if step % args.log_every == 0:  # reading the loss makes the host wait for a GPU
                 value = loss.item()
                 previous, started = started, time.perf_counter()

@@ -1,6 +1,12 @@
 """The driver of `make gpu-check`, with stages of its own."""
 
+import subprocess
+import sys
+
+import pytest
+
 from gpu_check import Stage, check
+from program import ROOT
 
 
 def test_it_goes_on_past_every_kind_of_failure(tmp_path):
@@ -19,3 +25,41 @@ def test_it_goes_on_past_every_kind_of_failure(tmp_path):
     assert "\n    the cause\n" in path.read_text() and "\n    a figure\n" in path.read_text()
     assert check(stages[3:], path, 600)
     assert not check(stages[4:], path, 0)
+
+
+def test_a_cause_is_printed_at_once_even_from_a_stage_that_is_cut_off(tmp_path, capsys):
+    ready = tmp_path / "ready"
+    stuck = f"trap 'echo last words; exit' INT; touch {ready}; while :; do sleep 0.05; done"
+    assert not check([Stage("stuck", ["sh", "-c", stuck], 2)], tmp_path / "report.md", 600)
+    assert ready.exists() and "out of time\n    last words\n" in capsys.readouterr().out
+
+
+def test_lanes_run_side_by_side_and_a_stage_waits_for_those_it_names(tmp_path):
+    def meeting(mine, other):
+        return ["sh", "-c", f"cd {tmp_path}; touch {mine}; until [ -e {other} ]; do sleep 0.01; done"]
+
+    late = ["sh", "-c", f"sleep 0.2; touch {tmp_path}/late"]
+    stages = [
+        Stage("left", meeting("left", "right"), 60, lane="left"),
+        Stage("right", meeting("right", "left"), 60, lane="right"),
+        Stage("late", late, 60, lane="right"),
+        Stage("last", ["test", "-e", str(tmp_path / "late")], 60, after=("lat",)),
+    ]
+    assert check(stages, tmp_path / "report.md", 600)
+
+
+def test_figures_that_cannot_be_read_fail_their_stage(tmp_path):
+    stages = [Stage(text, ["echo", text], 60, digest=lambda out, _: f"{2 * int(out)} ms") for text in "4x"]
+    assert not check(stages, tmp_path / "report.md", 600)
+    report = (tmp_path / "report.md").read_text()
+    assert "\n    8 ms\n" in report and "| x | FAILED: its output was not understood |" in report
+
+
+@pytest.mark.parametrize("script", ["gpu_check", "gpu_bench"])
+def test_missing_inputs_are_named_before_anything_is_built(script, tmp_path):
+    command = [sys.executable, f"scripts/{script}.py", "--data", tmp_path / "absent", "--results", tmp_path]
+    done = subprocess.run(
+        [*command, "--only", "compar", "real run"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 2 and not done.stdout and not list(tmp_path.iterdir())
+    assert "absent: bring tiny Shakespeare" in done.stderr and "missing a stage named" in done.stderr

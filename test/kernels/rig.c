@@ -21,6 +21,7 @@ static struct {
     void *host[MAX_BLOCKS];
     int guard_count, host_count;
     uint64_t draws;
+    int index; // of the back end
 } rig;
 
 static void *host_bytes(int64_t bytes) {
@@ -140,10 +141,25 @@ void assert_floats_near(const char *what, const float *from, int64_t count, cons
     assert_tensor_near(what, &t, want, slack);
 }
 
+static bool reserve_arena(void) {
+    const Extents extents = {
+        .rows = 2100, .context = 200, .width = 320, .heads = 2, .vocab = 1500, .widest_layer = 1100};
+    Error error;
+    if (backend->reserve(backend, (void **)&rig.arena, ARENA_BYTES, &extents, &error)) return true;
+    puts(error.message);
+    return false;
+}
+
+// A back end stays failed, so the test after a failure gets a new one.
 int rig_setup(__attribute__((unused)) void **state) {
     free_all(); // what a failed test left
     rig.draws = 0;
-    return 0;
+    char any;
+    Error error;
+    if (backend->download(backend, &any, rig.arena, 1, &error)) return 0;
+    const char *name;
+    backend->close(backend);
+    return !(test_backend_open(rig.index, &backend, &name) && reserve_arena());
 }
 
 int rig_teardown(__attribute__((unused)) void **state) {
@@ -152,20 +168,14 @@ int rig_teardown(__attribute__((unused)) void **state) {
 }
 
 int rig_run(const char *group, const struct CMUnitTest *tests, size_t count) {
-    const Extents extents = {
-        .rows = 2100, .context = 200, .width = 320, .heads = 2, .vocab = 1500, .widest_layer = 1100};
+    setvbuf(stdout, NULL, _IOLBF, 0); // so that a crash or a hang shows where it was
+    if (getenv("ONLY_TESTS")) cmocka_set_test_filter(getenv("ONLY_TESTS"));
     int failures = 0;
     const char *name;
-    for (int index = 0; test_backend_open(index, &backend, &name); index++) {
+    for (rig.index = 0; test_backend_open(rig.index, &backend, &name); rig.index++) {
         printf("%s on %s%s\n", group, name, backend ? "" : ": skipped, this machine cannot run it");
         if (!backend) continue;
-        Error error;
-        if (backend->reserve(backend, (void **)&rig.arena, ARENA_BYTES, &extents, &error)) {
-            failures += _cmocka_run_group_tests(group, tests, count, NULL, NULL);
-        } else {
-            puts(error.message);
-            failures++;
-        }
+        failures += reserve_arena() ? _cmocka_run_group_tests(group, tests, count, NULL, NULL) : 1;
         free_all();
         backend->close(backend);
     }

@@ -1,5 +1,6 @@
 // Runs a group of tests on every back end at hand, through the table of operations alone.
 // Tensors have guard zones on both sides, checked after each test, and start out as NaN.
+// The variable ONLY_TESTS picks tests by name, with * as a wildcard.
 #pragma once
 
 #include "kernels/backend.h"

@@ -1,4 +1,4 @@
-// NCCL's collectives, as work in a simulated stream that MPI carries out.
+// NCCL's collectives, as work in a simulated stream that MPI carries out. A rank that is alone needs no MPI.
 #include <algorithm>
 #include <cstring>
 #include <mpi.h>
@@ -36,6 +36,13 @@ ncclResult_t enqueue(cudaStream_t stream, bool valid, std::function<void()> work
     return ncclSuccess;
 }
 
+// Among one rank, every collective is a copy.
+ncclResult_t collective(ncclComm_t communicator, cudaStream_t stream, bool valid, void *to, const void *from,
+                        size_t bytes, std::function<void()> among_several) {
+    if (communicator->ranks > 1) return enqueue(stream, valid, std::move(among_several));
+    return enqueue(stream, valid, [=] { memmove(to, from, bytes); });
+}
+
 // Outside a group, a rank's send would wait for ever for the receive that follows it.
 ncclResult_t add_to_group(Transfer transfer, ncclDataType_t type, ncclComm_t communicator,
                           cudaStream_t stream) {
@@ -66,6 +73,10 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank) {
     MAY_FAIL_NCCL();
     if (memcmp(commId.internal, ID, sizeof ID) != 0) return ncclInvalidArgument;
+    if (nranks == 1) {
+        *comm = new ncclComm{MPI_COMM_NULL, 1};
+        return ncclSuccess;
+    }
     std::vector<int> devices(nranks);
     const int mine = simulator::current_device();
     MPI_Allgather(&mine, 1, MPI_INT, devices.data(), 1, MPI_INT, MPI_COMM_WORLD);
@@ -81,7 +92,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-    MPI_Comm_free(&comm->mpi);
+    if (comm->ranks > 1) MPI_Comm_free(&comm->mpi);
     return ncclCommAbort(comm);
 }
 
@@ -94,10 +105,11 @@ ncclResult_t ncclReduceScatter(const void *sendbuff, void *recvbuff, size_t recv
                                ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
                                cudaStream_t stream) {
     MAY_FAIL_NCCL();
-    return enqueue(
-        stream,
+    return collective(
+        comm, stream,
         datatype == ncclFloat32 && op == ncclSum && is_device_memory(recvbuff, 4 * recvcount) &&
             is_device_memory(sendbuff, 4 * recvcount * comm->ranks),
+        recvbuff, sendbuff, 4 * recvcount,
         [=] { MPI_Reduce_scatter_block(sendbuff, recvbuff, (int)recvcount, MPI_FLOAT, MPI_SUM, comm->mpi); });
 }
 
@@ -105,19 +117,23 @@ ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcoun
                            ncclComm_t comm, cudaStream_t stream) {
     MAY_FAIL_NCCL();
     const int bytes = (int)sendcount;
-    return enqueue(stream,
-                   datatype == ncclUint8 && is_device_memory(sendbuff, sendcount) &&
-                       is_device_memory(recvbuff, sendcount * comm->ranks),
-                   [=] { MPI_Allgather(sendbuff, bytes, MPI_BYTE, recvbuff, bytes, MPI_BYTE, comm->mpi); });
+    return collective(comm, stream,
+                      datatype == ncclUint8 && is_device_memory(sendbuff, sendcount) &&
+                          is_device_memory(recvbuff, sendcount * comm->ranks),
+                      recvbuff, sendbuff, sendcount, [=] {
+                          MPI_Allgather(sendbuff, bytes, MPI_BYTE, recvbuff, bytes, MPI_BYTE, comm->mpi);
+                      });
 }
 
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
     MAY_FAIL_NCCL();
-    return enqueue(stream,
-                   datatype == ncclUint32 && op == ncclMax && is_device_memory(sendbuff, 4 * count) &&
-                       is_device_memory(recvbuff, 4 * count),
-                   [=] { MPI_Allreduce(sendbuff, recvbuff, (int)count, MPI_UINT32_T, MPI_MAX, comm->mpi); });
+    return collective(comm, stream,
+                      datatype == ncclUint32 && op == ncclMax && is_device_memory(sendbuff, 4 * count) &&
+                          is_device_memory(recvbuff, 4 * count),
+                      recvbuff, sendbuff, 4 * count, [=] {
+                          MPI_Allreduce(sendbuff, recvbuff, (int)count, MPI_UINT32_T, MPI_MAX, comm->mpi);
+                      });
 }
 
 ncclResult_t ncclGroupStart() {
@@ -140,15 +156,19 @@ ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int
 ncclResult_t ncclGroupEnd() {
     MAY_FAIL_NCCL();
     group.open = false;
-    return enqueue(group.stream, true, [transfers = group.transfers, mpi = group.communicator->mpi] {
-        std::vector<MPI_Request> requests(transfers.size());
-        for (size_t i = 0; i < transfers.size(); i++) {
-            const Transfer &t = transfers[i];
-            if (t.sends)
-                MPI_Isend(t.data, (int)t.bytes, MPI_BYTE, t.peer, 0, mpi, &requests[i]);
-            else
-                MPI_Irecv(t.data, (int)t.bytes, MPI_BYTE, t.peer, 0, mpi, &requests[i]);
-        }
-        MPI_Waitall((int)requests.size(), requests.data(), MPI_STATUSES_IGNORE);
-    });
+    const Transfer first = group.transfers.front(), last = group.transfers.back();
+    const bool valid =
+        group.communicator->ranks > 1 || (first.sends && !last.sends && first.bytes == last.bytes);
+    return collective(group.communicator, group.stream, valid, last.data, first.data, first.bytes,
+                      [transfers = group.transfers, mpi = group.communicator->mpi] {
+                          std::vector<MPI_Request> requests(transfers.size());
+                          for (size_t i = 0; i < transfers.size(); i++) {
+                              const Transfer &t = transfers[i];
+                              if (t.sends)
+                                  MPI_Isend(t.data, (int)t.bytes, MPI_BYTE, t.peer, 0, mpi, &requests[i]);
+                              else
+                                  MPI_Irecv(t.data, (int)t.bytes, MPI_BYTE, t.peer, 0, mpi, &requests[i]);
+                          }
+                          MPI_Waitall((int)requests.size(), requests.data(), MPI_STATUSES_IGNORE);
+                      });
 }

@@ -1,0 +1,275 @@
+"""Runs the stages of `make gpu-check` and `make gpu-bench`, and keeps their report.
+
+Each stage has a time limit, and a failure never stops the later ones: one short visit shows every fault.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+BUILD = "build/gpu-check"
+PROGRAM = f"{BUILD}/train_gpt"
+TINY_MODEL = ["--layers=1", "--width=32", "--heads=1", "--context=8", "--batch=1", "--vocab-size=67"]
+PRINTED_LINES, TAIL_LINES = 20, 60
+GRACE_SECONDS = 5
+REHEARSAL_SECONDS = 1800
+STATUS_SKIPPED = 77  # as in Automake
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    command: list[str]
+    seconds: float
+    lacks: str = ""  # what this machine lacks for it; the stage is then skipped
+    lane: str = ""  # the stages of a lane take turns, and the lanes run side by side
+    after: tuple[str, ...] = ()  # it waits for the earlier stages whose names start so
+    environment: Mapping[str, str] = field(default_factory=dict)
+    # Makes its standard output and its seconds into a text, whose first paragraph is also printed.
+    digest: Callable[[str, float], str] | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    stage: Stage
+    result: str
+    seconds: float = 0
+    output: str = ""
+    digest: str = ""
+
+    @property
+    def failed(self) -> bool:
+        return self.result.startswith("FAILED")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where the programs are: built for this machine's GPU, or for a rehearsal on the simulator."""
+
+    simulated: Path | None = None
+
+    def program(self, name: str) -> str:
+        if self.simulated:
+            return str(self.simulated / name)
+        return PROGRAM if name == "train_gpt" else f"{BUILD}/gpu/{name}"
+
+    def shrunk(self, *flags: str) -> list[str]:
+        """The last flags of a command, which in a rehearsal make it tiny."""
+        return [*TINY_MODEL, *flags] if self.simulated else []
+
+    def build(self, target: str) -> Stage:
+        only_say = ["--dry-run"] if self.simulated else []
+        return Stage("build", ["make", "-k", *only_say, "CUDA=1", f"BUILD={BUILD}", target], 180)
+
+
+def python_with(package: str) -> tuple[str, str]:
+    """An interpreter that has the package, and what is lacking if none has."""
+    for python in filter(shutil.which, (sys.executable, ".venv/bin/python")):
+        probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec('{package}'))"
+        if subprocess.run([python, "-c", probe]).returncode == 0:
+            return python, ""
+    return sys.executable, package
+
+
+def lacking(program: str) -> str:
+    return "" if shutil.which(program) else program
+
+
+@functools.cache
+def gpu_count() -> int:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return len(visible.split(","))
+    return max(1, subprocess.getoutput("nvidia-smi --list-gpus").count("GPU "))
+
+
+def end(process: subprocess.Popen[bytes]) -> None:
+    """With whatever it started. An interrupt comes first, after which pytest still prints its failures."""
+    with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+        os.killpg(process.pid, signal.SIGINT)
+        process.wait(GRACE_SECONDS)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def wait(process: subprocess.Popen[bytes], deadline: float, interrupted: threading.Event) -> str:
+    while (status := process.poll()) is None:
+        if interrupted.wait(0.02):
+            return "FAILED: interrupted"
+        if time.monotonic() > deadline:
+            return "FAILED: out of time"
+    return {0: "passed", STATUS_SKIPPED: "skipped: its output says why"}.get(
+        status, f"FAILED: status {status}"
+    )
+
+
+def digested(outcome: Outcome, text: str) -> Outcome:
+    """What a failed stage printed before its end is kept too."""
+    if not outcome.stage.digest:
+        return outcome
+    try:
+        return replace(outcome, digest=outcome.stage.digest(text, outcome.seconds))
+    except Exception:
+        if outcome.failed:
+            return replace(outcome, output=text + outcome.output)
+        output = text + outcome.output + traceback.format_exc()
+        return replace(outcome, result="FAILED: its output was not understood", output=output)
+
+
+def run(stage: Stage, seconds_left: float, interrupted: threading.Event | None = None) -> Outcome:
+    interrupted = interrupted or threading.Event()
+    if stage.lacks:
+        return Outcome(stage, f"skipped: no {stage.lacks}")
+    if seconds_left <= 0 or interrupted.is_set():
+        return Outcome(stage, "FAILED: no time was left")
+    started = time.monotonic()
+    environment = {**os.environ, "MAKEFLAGS": "", "MAKELEVEL": "0", "PYTHONUNBUFFERED": "1"}
+    temporary = functools.partial(tempfile.TemporaryFile, "w+", errors="replace")
+    with temporary() as output, temporary() as figures:
+        try:
+            process = subprocess.Popen(
+                stage.command,
+                stdin=subprocess.DEVNULL,
+                stdout=figures if stage.digest else output,
+                stderr=output,
+                env=environment | dict(stage.environment),
+                start_new_session=True,
+            )
+        except OSError as error:
+            return Outcome(stage, "FAILED: did not start", 0, str(error))
+        result = wait(process, started + min(stage.seconds, seconds_left), interrupted)
+        seconds = time.monotonic() - started
+        end(process)
+        output.seek(0)
+        figures.seek(0)
+        return digested(Outcome(stage, result, seconds, output.read()), figures.read())
+
+
+def report(outcomes: list[Outcome], title: str = "GPU check") -> str:
+    lines = [f"# {title}", "", "| stage | result | seconds |", "| --- | --- | --- |"]
+    lines += [f"| {o.stage.name} | {o.result} | {o.seconds:.0f} |" for o in outcomes]
+    for o in outcomes:
+        tail = o.output.splitlines()[-10 * TAIL_LINES if o.failed else -TAIL_LINES :]
+        lines += ["", f"## {o.stage.name}: {o.result}", "", f"    $ {' '.join(o.stage.command)}"]
+        lines += [f"    {line}" for line in [*tail, *o.digest.splitlines()]]
+    return "\n".join(lines) + "\n"
+
+
+def announce(o: Outcome) -> None:
+    # cmocka lists each test that starts or passes, which would push the cause out of sight.
+    telling = [line for line in o.output.splitlines() if not line.startswith(("[ RUN", "[       OK"))]
+    shown = o.digest.partition("\n\n")[0].splitlines() + (telling[-PRINTED_LINES:] if o.failed else [])
+    heading = f"{o.stage.name:40} {o.seconds:4.0f} s  {o.result}"
+    print(heading, *(f"    {line[:200]}" for line in shown), sep="\n", flush=True)
+
+
+def check(all_stages: list[Stage], path: Path, seconds: float, title: str = "GPU check") -> bool:
+    """The report is rewritten after each stage, so that it survives an interruption."""
+    deadline = time.monotonic() + seconds
+    path.parent.mkdir(parents=True, exist_ok=True)
+    outcomes: dict[int, Outcome] = {}
+    progress, interrupted = threading.Condition(), threading.Event()
+
+    def take_turn(number: int, stage: Stage) -> None:
+        awaited = {
+            earlier
+            for earlier, other in enumerate(all_stages[:number])
+            if other.lane == stage.lane or other.name.startswith(stage.after)
+        }
+        with progress:
+            progress.wait_for(lambda: awaited <= outcomes.keys())
+        outcome = run(stage, deadline - time.monotonic(), interrupted)
+        with progress:
+            outcomes[number] = outcome
+            progress.notify_all()
+            announce(outcome)
+            path.write_text(report([outcomes[n] for n in sorted(outcomes)], title), encoding="utf-8")
+
+    threads = [threading.Thread(target=take_turn, args=pair) for pair in enumerate(all_stages)]
+    for thread in threads:
+        thread.start()
+    with progress:
+        try:
+            progress.wait_for(lambda: len(outcomes) == len(all_stages))
+        except KeyboardInterrupt:
+            interrupted.set()
+    for thread in threads:
+        thread.join()
+    failures = [outcomes[n].stage.name for n in sorted(outcomes) if outcomes[n].failed]
+    print(f"FAILED: {'; '.join(failures)}" if failures else "No stage failed.", f"Report: {path}", sep="\n")
+    return not failures
+
+
+def missing_inputs(machine: Machine, chosen: list[Stage], data: str, headers: list[str]) -> list[str]:
+    missing = []
+    if any(f"--data={data}" in stage.command for stage in chosen) and not Path(data).is_file():
+        missing.append(f"{data}: bring tiny Shakespeare (`make data`), or name a copy with DATA=FILE")
+    if machine.simulated:
+        return missing
+    if not subprocess.getoutput("nvidia-smi --list-gpus").startswith("GPU "):
+        missing.append("a GPU: nvidia-smi lists none")
+    if lacking(os.environ.get("NVCC", "nvcc")) and lacking("/usr/local/cuda/bin/nvcc"):
+        missing.append("nvcc: install the CUDA toolkit, or give NVCC=PATH")
+    compiler = f"{os.environ.get('CC', 'cc')} -isystem .offline/include -DPCRE2_CODE_UNIT_WIDTH=8 $CPPFLAGS"
+    for header in ["cjson/cJSON.h", "openssl/sha.h", "pcre2.h", *headers]:
+        if subprocess.getstatusoutput(f"echo '#include <{header}>' | {compiler} -E -x c -")[0]:
+            missing.append(f"{header}: run `make setup`, or bring .offline/ from `make offline-libraries`")
+    return missing
+
+
+def argument_parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", default="data/tinyshakespeare.txt", help="a copy of tiny Shakespeare")
+    parser.add_argument(
+        "--results", type=Path, default=Path("out"), help="the folder for all that is written"
+    )
+    parser.add_argument("--seconds", type=float, default=520, help="for all stages together")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        action="extend",
+        metavar="TEXT",
+        help="the build, and the stages whose names hold one of these",
+    )
+    parser.add_argument("--list", action="store_true", help="print the stages, and run none")
+    parser.add_argument("--rehearse", type=Path, metavar="DIR", help="run the simulator's programs, tiny")
+    return parser
+
+
+def visit(
+    args: argparse.Namespace, all_stages: list[Stage], path: Path, title: str, headers: list[str]
+) -> int:
+    """Runs the stages that the flags choose, if they have their inputs. Returns the exit status."""
+    only = args.only or [""]
+    chosen = [s for s in all_stages if s.name == "build" or any(text in s.name for text in only)]
+    if args.list:
+        print(*(stage.name for stage in chosen), sep="\n")
+        return 0
+    missing = [
+        f"a stage named '{text}'; see --list" for text in only if all(text not in s.name for s in chosen)
+    ]
+    missing += missing_inputs(Machine(args.rehearse), chosen, args.data, headers)
+    if missing:
+        print(*(f"{title}: missing {what}" for what in missing), sep="\n", file=sys.stderr)
+        return 2
+    if args.rehearse:  # the limits are for a GPU, and say nothing about the simulator
+        chosen, args.seconds = (
+            [replace(stage, seconds=REHEARSAL_SECONDS) for stage in chosen],
+            REHEARSAL_SECONDS,
+        )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    return 0 if check(chosen, path, args.seconds, title) else 1
