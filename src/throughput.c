@@ -76,24 +76,58 @@ bool throughput_choose_size(int64_t *size, Backend *backend, Error *error) {
     return true;
 }
 
-bool throughput_of_steps(double *step_seconds, Trainer *t, double seconds, Error *error) {
-    const int64_t period = t->settings->count_every, first = round_up(ALWAYS_COUNTED_STEPS, period) + 1;
-    // A back end may set each kind of step up on its first two runs.
-    const int64_t warm_up[] = {1, 2, first, first};
-    StepRecord record;
-    for (int i = 0; i < (period > 1 ? 4 : 2); i++) {
-        trainer_launch(t, warm_up[i]);
-        if (!trainer_collect(t, warm_up[i], &record, error)) return false;
-    }
+// The first step after that one which is counted, or which is not.
+static int64_t next_step(const Trainer *t, int64_t step, bool counted) {
+    step++;
+    if (counted && !trainer_counts(t, step)) return round_up(step, t->settings->count_every);
+    while (trainer_counts(t, step) != counted) step++;
+    return step;
+}
+
+typedef struct {
+    Trainer *trainer;
+    int64_t step; // the last one run
+    bool diverged;
+    double mean_seconds; // of the last series
+} Stopwatch;
+
+// Runs steps of one kind, `least` of them or more, until `seconds` have passed. As in training, a step is
+// queued early only if it directly follows the one before.
+static bool time_series(Stopwatch *w, bool counted, int64_t least, double seconds, Error *error) {
+    Trainer *t = w->trainer;
     const double start = seconds_now();
-    int64_t step = first;
-    trainer_launch(t, step);
-    for (; step % period != 0 || seconds_now() - start < seconds; step++) {
-        trainer_launch(t, step + 1);
+    int64_t done = 0;
+    for (bool more = true, queued = false; more;) {
+        const int64_t step = w->step = next_step(t, w->step, counted);
+        if (!queued) trainer_launch(t, step);
+        more = ++done < least || (seconds_now() - start < seconds && !w->diverged);
+        queued = more && next_step(t, step, counted) == step + 1;
+        if (queued) trainer_launch(t, step + 1);
+        StepRecord record;
         if (!trainer_collect(t, step, &record, error)) return false;
+        w->diverged |= !isfinite(record.loss_sum);
     }
-    if (!trainer_collect(t, step, &record, error)) return false;
-    *step_seconds = (seconds_now() - start) / (double)(step - first + 1);
+    w->mean_seconds = (seconds_now() - start) / (double)done;
+    return true;
+}
+
+// A back end may set each kind of step up on its first two runs.
+static bool time_kind(Stopwatch *w, bool counted, double seconds, Error *error) {
+    return time_series(w, counted, 2, 0, error) && time_series(w, counted, 1, seconds, error);
+}
+
+bool throughput_of_steps(double *step_seconds, Trainer *t, double seconds, Error *error) {
+    const double counted_share = 1 / (double)t->settings->count_every;
+    Stopwatch w = {.trainer = t};
+    // The first step is of a kind of its own, since delayed scales have no history yet.
+    if (!time_series(&w, true, 1, 0, error) || !time_kind(&w, true, counted_share * seconds, error))
+        return false;
+    *step_seconds = counted_share * w.mean_seconds;
+    if (counted_share < 1) {
+        if (!time_kind(&w, false, (1 - counted_share) * seconds, error)) return false;
+        *step_seconds += (1 - counted_share) * w.mean_seconds;
+    }
+    if (w.diverged) *step_seconds = NAN;
     return true;
 }
 

@@ -51,12 +51,16 @@ static double peak_rate(const Bench *b, const Model *model) {
     return b->matmul_rates[0];
 }
 
+static void refuse(const Bench *b, cJSON *row, const Recipe *recipe, const char *reason) {
+    cJSON_AddStringToObject(row, "refused", reason);
+    SHOW(b, "%-12s %s\n", recipe->name, reason);
+}
+
 static bool bench_recipe(const Bench *b, cJSON *row, const Recipe *recipe, Error *error) {
     cJSON_AddStringToObject(row, "recipe", recipe->name);
     if (!recipe_check(recipe, &b->experiment->config, error)) return false;
     if (!trainer_check_memory(b->experiment, b->settings, recipe, error)) {
-        cJSON_AddStringToObject(row, "refused", error->message);
-        SHOW(b, "%-12s %s\n", recipe->name, error->message);
+        refuse(b, row, recipe, error->message);
         return true;
     }
     Trainer t;
@@ -64,7 +68,9 @@ static bool bench_recipe(const Bench *b, cJSON *row, const Recipe *recipe, Error
     const bool timed = trainer_open(&t, b->experiment, b->settings, recipe, error) &&
                        trainer_initialize_weights(&t, error) &&
                        throughput_of_steps(&step_seconds, &t, b->settings->seconds, error);
-    if (timed) {
+    if (timed && isnan(step_seconds)) {
+        refuse(b, row, recipe, "its loss is not finite, so its speed would mean nothing; `train` says why");
+    } else if (timed) {
         const double tokens_per_s = (double)t.batch_tokens / step_seconds;
         const double rate = tokens_per_s * model_flops_per_token(&t.model.config),
                      mfu = rate / peak_rate(b, &t.model);

@@ -33,6 +33,13 @@ def test_a_stated_peak_and_the_table():
     assert lines[-1].startswith("bf16 ")
 
 
+def test_a_recipe_whose_loss_is_not_finite_gets_no_speed():
+    flags = [*ODD_MODEL.split(), "--recipes", "fp16_pure,bf16", "--embed-gain", 1e5, "--count-every", 10**12]
+    overflowing, sound = strict_json(bench(*flags, "--json").stdout)["recipes"]
+    assert overflowing.keys() == {"recipe", "refused"} and "not finite" in overflowing["refused"]
+    assert sound["tokens_per_s"] > 0
+
+
 def test_a_config_of_a_run_is_taken_and_a_model_that_cannot_fit_is_a_row():
     config = ["--config", ROOT / "configs/gpt2_1558m.json"]
     report = strict_json(bench(*config, "--batch", 100000, "--recipes", "fp8", "--json").stdout)
