@@ -27,7 +27,8 @@ static bool may_run_ahead(const Run *run, int64_t step) {
                           (s->rewind_on_spike && t->course.rewinds >= s->max_rewinds);
     return t->backend->asynchronous && step < s->steps && !may_stop && !evaluates(t, step) &&
            !is_due(s->checkpoint_every, step, s) && !trainer_tampers(t, step + 1) &&
-           !trace_is_due(s, step + 1) && !watch_inspects(&run->watch, step) && !trainer_asks_for_amaxes(t);
+           !trace_is_due(s, step + 1) && !watch_holds_next_step(&run->watch, step) &&
+           !trainer_asks_for_amaxes(t);
 }
 
 // Waits for a step that has been launched, and evaluates the result if that is due.

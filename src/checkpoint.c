@@ -10,6 +10,7 @@
 #define SETTINGS_KEY "ampc_settings"
 #define RECIPE_KEY "ampc_recipe"
 #define STATE_KEY "ampc_state"
+#define UNDERFLOWING_KEY "underflowing_steps"
 #define FIRST_MOMENT STATE_PREFIX "adam_m."
 #define SECOND_MOMENT STATE_PREFIX "adam_v."
 #define LOST STATE_PREFIX "kahan."
@@ -46,7 +47,8 @@ static void list_counters(Counter *list, Course *c, StepState *state) {
     memcpy(list, all, sizeof all);
 }
 
-static cJSON *describe_state(Course course, StepState state) {
+static cJSON *describe_state(const Trainer *t, StepState state) {
+    Course course = t->course;
     Counter counters[COUNTERS];
     list_counters(counters, &course, &state);
     cJSON *json = cJSON_CreateObject();
@@ -55,6 +57,8 @@ static cJSON *describe_state(Course course, StepState state) {
     cJSON_AddItemToObject(json, "loss_scale", json_exact_number(state.scaler.scale));
     cJSON_AddItemToObject(json, "lr_factor", json_exact_number(state.lr_factor));
     cJSON_AddItemToObject(json, "usual_loss", json_exact_number(course.usual_loss));
+    if (t->underflowing_steps > 0 && t->settings->count_every > 1) // it decides which steps are counted
+        cJSON_AddNumberToObject(json, UNDERFLOWING_KEY, (double)t->underflowing_steps);
     return json;
 }
 
@@ -79,7 +83,7 @@ static cJSON *make_header(int64_t *bytes, const Trainer *t, const StepState *sta
     experiment_describe(cJSON_AddObjectToObject(settings, "about"), t->experiment);
     cJSON_AddStringToObject(json_member(header, METADATA_KEY), VERSION_KEY, FORMAT_VERSION);
     safetensors_add_json(header, SETTINGS_KEY, settings);
-    safetensors_add_json(header, STATE_KEY, describe_state(t->course, *state));
+    safetensors_add_json(header, STATE_KEY, describe_state(t, *state));
     weights_describe(header, bytes, &m->config, FIRST_MOMENT);
     weights_describe(header, bytes, &m->config, SECOND_MOMENT);
     if (t->lost.data) weights_describe(header, bytes, &m->config, LOST);
@@ -209,6 +213,7 @@ static bool load_here(Trainer *t, const Safetensors *file, Error *error) {
     StepState state = {0};
     cJSON *json = cJSON_Parse(safetensors_metadata(file, STATE_KEY));
     const bool parsed = parse_state(&t->course, &state, json);
+    t->underflowing_steps = max_i64(0, json_count(json_member(json, UNDERFLOWING_KEY)));
     cJSON_Delete(json);
     if (!parsed) return BAD_INPUT(error, "%s is damaged: its step state is not valid", file->path.text);
     t->backend->upload(t->backend, m->state.step, &state, sizeof state);

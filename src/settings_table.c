@@ -130,8 +130,8 @@ const Setting SETTINGS[] = {
      .commands = RUNS, .help = "skipped steps in a row that end the run"},
     {LIST(inject, "KIND@STEP[,...]", "[none]"), .traits = OPTIONAL,
      .commands = RUNS, .help = "overflow@STEP[/RANK], spike@STEP or range@STEP"},
-    {INTEGER(count_every, "[CPU 1, GPU 20]", 1, MANY),
-     .help = "count the casts' underflow on steps 1-10 and every Nth"},
+    {INTEGER(count_every, "[CPU 1, GPU 100]", 1, MANY),
+     .help = "count the casts' underflow on steps 1-10, every Nth, and after a bad one"},
 
     {BOOLEAN(alarms, "on"), .commands = RUNS, .heading = "Diagnosis",
      .help = "say why the run is failing, and what fixes it"},

@@ -30,8 +30,12 @@ static Pass pass_over(const Trainer *t, int64_t first, int64_t count, double *lo
     };
 }
 
-bool trainer_counts(const Trainer *t, int64_t step) {
+bool trainer_always_counts(const Trainer *t, int64_t step) {
     return step <= ALWAYS_COUNTED_STEPS || step % t->settings->count_every == 0;
+}
+
+bool trainer_counts(const Trainer *t, int64_t step) {
+    return trainer_always_counts(t, step) || (t->settings->alarms && t->underflowing_steps > 0);
 }
 
 bool trainer_asks_for_amaxes(const Trainer *t) {

@@ -16,6 +16,8 @@ typedef struct {
     Exchange exchange;
     StepRules rules;
     Course course;
+    // Counted steps in a row whose gradients underflowed, while the watch has yet to decide on the alarm.
+    int64_t underflowing_steps;
     // Shards if the exchange says so; else `master` is the model's own weights. `lost` is Kahan's, or has no
     // data.
     ParameterArray master, adam_m, adam_v, lost;
@@ -72,8 +74,11 @@ void trainer_launch(Trainer *, int64_t step);
 bool trainer_collect(Trainer *, int64_t step, StepRecord *, Error *);
 bool trainer_wait(Trainer *, Error *);
 
-// Whether all of that step's casts count what they do. It never changes the training's bits.
+// Whether all of that step's casts count what they do, which never changes the training's bits. They do on
+// the steps of --count-every, and after one that has underflowed.
 bool trainer_counts(const Trainer *, int64_t step);
+// The first of those two reasons alone.
+bool trainer_always_counts(const Trainer *, int64_t step);
 // Until the first update, delayed scales ask the other ranks for their amax, which makes those steps
 // different.
 bool trainer_asks_for_amaxes(const Trainer *);

@@ -139,10 +139,17 @@ static void follow_loss(Watch *w, double loss) {
     w->usual_loss = w->trainer->course.usual_loss;
 }
 
-bool watch_inspects(const Watch *w, int64_t step) {
+// Whether it will read the optimizer's state as that step leaves it.
+static bool inspects(const Watch *w, int64_t step) {
     const Settings *s = w->trainer->settings;
     return s->alarms && (step == w->first_step || (step & (step - 1)) == 0 || step % INSPECT_EVERY == 0 ||
                          step == s->warmup || step == s->steps);
+}
+
+bool watch_holds_next_step(const Watch *w, int64_t step) {
+    const Trainer *t = w->trainer;
+    return inspects(w, step) ||
+           (t->settings->alarms && trainer_counts(t, step) && !trainer_always_counts(t, step + 1));
 }
 
 static bool watch_optimizer(Watch *w, const StepReport *report, bool spike, Error *error) {
@@ -159,7 +166,7 @@ bool watch_step(Watch *w, const StepReport *report, Error *error) {
     if (!w->trainer->settings->alarms) return true;
     w->step = report->step;
     const bool spike = is_spike(w, report->loss);
-    if ((spike || watch_inspects(w, w->step)) && !watch_optimizer(w, report, spike, error)) return false;
+    if ((spike || inspects(w, w->step)) && !watch_optimizer(w, report, spike, error)) return false;
     follow_loss(w, report->loss);
     if (!report->record.skipped) { // the counts of a skipped step are of what followed an infinity
         if (!watch_underflow(w, report, error)) return false;

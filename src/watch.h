@@ -11,7 +11,6 @@ typedef struct {
     Alarms alarms;            // also those from before a resume
     int64_t first_step, step; // the first that it sees, and the one that is being judged
 
-    int64_t underflowing_steps; // counted ones, in a row
     int64_t next_tail_step;
     int64_t skips, next_probe; // a probe that finds nothing doubles the skips until the next
     float peak_scale;          // since the scale was last at rest
@@ -24,8 +23,9 @@ typedef struct {
 bool watch_begin(Watch *, Trainer *, const Alarms *earlier, Error *);
 void watch_end(Watch *);
 
-// Whether it will read the optimizer's state as that step leaves it.
-bool watch_inspects(const Watch *, int64_t step);
+// Whether the next step must not be queued yet: that one is inspected, or decides whether the next is
+// counted.
+bool watch_holds_next_step(const Watch *, int64_t step);
 // Collective. Adds to the alarms.
 bool watch_step(Watch *, const StepReport *, Error *);
 

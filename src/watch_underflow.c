@@ -36,9 +36,19 @@ static void advise_on_underflow(Alarm *a, const Recipe *recipe, const Site *site
                     scale);
 }
 
+// A resumed run may know of an alarm that it has yet to reach. It then counts the steps that led there again.
+static bool raised_earlier(const Watch *w) {
+    for (int i = 0; i < w->alarms.count; i++)
+        if (w->alarms.items[i].kind == ALARM_UNDERFLOW) return w->alarms.items[i].step < w->step;
+    return false;
+}
+
 static void watch_sunk_tensors(Watch *w, const StepRecord *r) {
-    w->underflowing_steps = r->suspects.underflow ? w->underflowing_steps + 1 : 0;
-    if (w->underflowing_steps < UNDERFLOW_STEPS) return;
+    int64_t *in_a_row = &w->trainer->underflowing_steps;
+    *in_a_row = r->suspects.underflow && !raised_earlier(w) ? *in_a_row + 1 : 0;
+    if (*in_a_row < UNDERFLOW_STEPS) return;
+    *in_a_row = 0;
+    if (alarms_have(&w->alarms, ALARM_UNDERFLOW)) return;
     const Model *m = &w->trainer->model;
     const Site *site = &m->sites[suspect_site(r->suspects.underflow)];
     Alarm *a = watch_raise(w, ALARM_UNDERFLOW, site->name, suspect_figure(r->suspects.underflow));
@@ -118,9 +128,9 @@ static void raise_tail(Watch *w, const Probe *p, const StepRecord *r, double rel
     advise_on_underflow(a, p->model->recipe, site, r);
 }
 
-static bool watch_tails(Watch *w, const StepRecord *r, Error *error) {
-    // A step that is inspected has none queued behind it.
-    if (w->step < max_i64(FIRST_TAIL_STEP, w->next_tail_step) || !watch_inspects(w, w->step)) return true;
+static bool watch_tails(Watch *w, const StepRecord *r, bool holds_next_step, Error *error) {
+    // Measuring needs the weights as this step has left them, with no other queued behind it.
+    if (w->step < max_i64(FIRST_TAIL_STEP, w->next_tail_step) || !holds_next_step) return true;
     w->next_tail_step = w->step + TAIL_EVERY;
     if ((double)r->gradient_flushes <= SUSPICIOUS_TAIL * (double)r->gradient_casts ||
         loss_scale_with_room(r, ROOM) <= r->loss_scale || !loss_scale_could_help(&w->trainer->model))
@@ -134,7 +144,9 @@ static bool watch_tails(Watch *w, const StepRecord *r, Error *error) {
 }
 
 bool watch_underflow(Watch *w, const StepReport *report, Error *error) {
-    if (!report->counted || alarms_have(&w->alarms, ALARM_UNDERFLOW)) return true;
+    if (!report->counted) return true;
+    const bool holds_next_step = watch_holds_next_step(w, w->step); // before the counting changes
     watch_sunk_tensors(w, &report->record);
-    return alarms_have(&w->alarms, ALARM_UNDERFLOW) || watch_tails(w, &report->record, error);
+    return alarms_have(&w->alarms, ALARM_UNDERFLOW) ||
+           watch_tails(w, &report->record, holds_next_step, error);
 }

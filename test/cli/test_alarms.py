@@ -52,6 +52,46 @@ def test_a_skipped_step_only_puts_the_tail_s_measurement_off(train, offset_gpt2)
     assert (alarm["kind"], alarm["step"]) == ("underflow", 9)
 
 
+def test_a_tail_is_measured_on_a_rare_counted_step(train, offset_gpt2):
+    flags = f"{LOST_TAIL} --inject overflow@8-10 --count-every 13 --steps 14 --init"
+    (alarm,) = train(flags, offset_gpt2, model="").alarms
+    assert (alarm["kind"], alarm["step"]) == ("underflow", 13)
+
+
+# The skipped step takes the scale below 1, and from then on the gradients underflow.
+SINKING = f"{SHRUNK} --recipe fp16_scaler --backoff-factor 1e-5 --inject overflow@11 --count-every 20 --eval-every 0"
+
+
+def counted_after_ten(run):
+    return [line["step"] for line in run.log[10:] if line["flushed_fraction"] is not None]
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks", "counted", "raised"),
+    [
+        ("", 0, [20, 21, 22, 40], [22]),
+        ("--inject overflow@11,21", 2, [20, 21, 22, 23, 40], [23]),
+        ("--growth-interval 9 --growth-factor 1e4 --backoff-factor 1e-9 --steps 23", 0, [20, 21], []),
+        ("--no-alarms", 0, [20, 40], []),
+    ],
+    ids=["plain", "past a skipped step", "recovering", "unwatched"],
+)
+def test_after_a_bad_counted_step_all_count_until_the_alarm_is_decided(train, flags, ranks, counted, raised):
+    run = train(f"{SINKING} --steps 42 {flags}", ranks=ranks)
+    assert counted_after_ten(run) == counted
+    assert [alarm["step"] for alarm in run.alarms if alarm["kind"] == "underflow"] == raised
+
+
+def test_a_resumed_run_counts_the_steps_that_an_unbroken_one_does(train):
+    whole = train(f"{SINKING} --steps 24 --checkpoint-every 20")
+    want = whole.outcome, whole.alarms
+    stopped = resume(train(f"{SINKING} --steps 21"), "--steps 24")
+    assert (stopped.outcome, stopped.alarms) == want
+    for lost in (whole.checkpoints[-1], whole.out / "model.safetensors"):  # as after a kill past the alarm
+        lost.unlink()
+    assert (resume(whole).outcome, whole.alarms) == want
+
+
 def test_underflow_under_a_scaler_names_a_scale_that_is_enough(train):
     flags = f"{SHRUNK} --recipe fp16_scaler --loss-scale 1"
     assert not train(flags, *first_flags(train(flags).alarms[0]).split()).alarms

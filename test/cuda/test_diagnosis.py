@@ -26,6 +26,14 @@ def test_it_raises_the_cpu_s_alarms(train, flags):
     assert gpu[0]["value"] == pytest.approx(cpu[0]["value"], rel=0.05)
 
 
+def test_no_uncounted_step_is_queued_behind_one_that_underflows(train):
+    flags = "--recipe fp16_scaler --loss-shrink 1e-5 --backoff-factor 1e-5 --inject overflow@10 --steps 16"
+    run = train(f"{flags} --count-every 12 --device cuda", model=ROUND)
+    assert [(a["kind"], a["step"]) for a in run.alarms] == [("underflow", 14)]
+    flushed = run.column("flushed_fraction")[10:]
+    assert [share and share > 0.5 for share in flushed] == [None, True, True, True, None, None]
+
+
 def test_it_measures_a_lost_tail_as_the_cpu_does(train, offset_gpt2):
     flags = f"{LOST_TAIL} --context 4 --batch 2 --loss-shrink 2e-4 --steps 8 --init"
     gpu, cpu = (train(flags, offset_gpt2, "--device", device, model="").alarms for device in ("cuda", "cpu"))
