@@ -5,7 +5,8 @@ import re
 import resource
 
 import pytest
-from safetensors.numpy import load_file
+from fingerprint import Fingerprint, differences
+from safetensors.numpy import load_file, save_file
 
 from program import ALL_RECIPES, RECIPES, execute, resume, strict_json
 
@@ -137,11 +138,31 @@ def test_a_rewind_discards_the_queued_step(train):
     assert_follows(gpu, train(flags, "cpu", model=ROUND), TOLERANCES["fp32"])
 
 
-@pytest.mark.parametrize("recipe", [name for name in ALL_RECIPES if name not in RECIPES])
-def test_the_other_recipes_follow_the_cpu(train, recipe):
-    tolerance = TOLERANCES["fp8" if re.search("fp[48]", recipe) else "bf16"]
-    flags = f"--recipe {recipe} --adam-eps 1e-3 --steps 3 {QUICK} --device"
-    assert_follows(train(flags, "cuda", model=ODD), train(flags, "cpu", model=ODD), tolerance)
+@pytest.fixture
+def telling_run(train, tmp_path):
+    """One in which all recipes differ: a skip shows the scaler, and tiny weights show a block's size."""
+    untrained = train("--device cpu --recipe fp32 --lr 0 --steps 1", model=ODD)
+    weights = load_file(untrained.out / "model.safetensors")
+    weights["h.0.mlp.c_fc.weight"][:, :32] *= 1e-5
+    save_file(weights, tmp_path / "uneven.safetensors")
+    flags = f"--init uneven.safetensors --adam-eps 1e-3 --steps 3 --inject overflow@2 --trace-every 3 {QUICK}"
+    return lambda recipe, device: train(f"{flags} --recipe {recipe} --device {device}", model=ODD)
+
+
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
+def test_each_recipe_is_the_cpu_s(telling_run, recipe):
+    gpu, cpu, fp32 = telling_run(recipe, "cuda"), telling_run(recipe, "cpu"), telling_run("fp32", "cpu")
+    assert_follows(gpu, cpu, TOLERANCES["fp8" if re.search("fp[48]", recipe) else "bf16"])
+    ours, theirs = Fingerprint(gpu, fp32), Fingerprint(cpu, fp32)
+    assert ours.formats == theirs.formats
+    assert list(differences(ours, theirs)) == []
+
+
+def test_no_recipe_passes_for_another(telling_run):
+    runs = {recipe: telling_run(recipe, "cpu") for recipe in ALL_RECIPES}
+    prints = {recipe: Fingerprint(run, runs["fp32"]) for recipe, run in runs.items()}
+    alike = [(a, b) for a in prints for b in prints if not any(differences(prints[a], prints[b]))]
+    assert alike == [(recipe, recipe) for recipe in ALL_RECIPES]
 
 
 def test_a_recipe_with_every_kind_of_rule_follows_the_cpu(train, tmp_path):
