@@ -47,7 +47,8 @@ static void *write_files(void *saver) {
 // Ends the save in hand, if there is one, and reports its failure once.
 static bool finish(Saver *s, Error *error) {
     if (s->pending) pthread_join(s->thread, NULL);
-    s->pending = s->ended = false;
+    s->pending = false;
+    s->ended = false;
     checkpoint_free(&s->checkpoint);
     if (s->failure.status == STATUS_DONE) return true;
     *error = s->failure;

@@ -102,7 +102,7 @@ bool gpu_connect(Backend *backend, Collectives *host, Error *error) {
     }
     free(ids);
     backend->collectives = (Collectives *)n;
-    if (n) warm_up(n);
+    if (n && n->communicator) warm_up(n);
     backend->memory_bytes = max_i64(0, backend->memory_bytes - max_i64(0, free_before - free_bytes(gpu)));
     return gpu_report(gpu, error);
 }

@@ -59,7 +59,10 @@ def test_a_tail_is_measured_on_a_rare_counted_step(train, offset_gpt2):
 
 
 # The skipped step takes the scale below 1, and from then on the gradients underflow.
-SINKING = f"{SHRUNK} --recipe fp16_scaler --backoff-factor 1e-5 --inject overflow@11 --count-every 20 --eval-every 0"
+SINKING = (
+    f"{SHRUNK} --recipe fp16_scaler --backoff-factor 1e-5 --inject overflow@11 "
+    "--count-every 20 --eval-every 0"
+)
 
 
 def counted_after_ten(run):
