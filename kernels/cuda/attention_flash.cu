@@ -1,199 +1,257 @@
 // Attention on mma.sync, for fp16 and bf16 with head sizes 32, 64 and 128.
-// While a tile is computed the next one is fetched into the other stage, so a tile costs one barrier.
 #include "kernels/cuda/flash_tiles.cuh"
 
 constexpr float LOG2_E = (float)(1 / LN2);
 
-template <typename Tiles> struct ForwardMemory {
-    typename Tiles::Own q;
-    typename Tiles::Streamed k[2], v[2];
+template <typename Block> struct ForwardMemory {
+    typename Block::Own q;
+    typename Block::Streamed k[2], v[2];
 };
 
-template <Format F, int SIZE> KERNEL(FLASH_THREADS, SIZE <= 64 ? 3 : 2) forward(Attention a) {
-    using Tiles = Flash<F, SIZE>;
-    constexpr int STREAMED = Tiles::STREAMED;
-    auto &shared = *(ForwardMemory<Tiles> *)dynamic_shared();
-    const Place place(a, false);
-    const int end = (int)min_i64(place.T, place.first + OWN_ROWS);
-    const auto fetch = [&](int stage, int top) {
-        Tiles::fetch(shared.k[stage], a.qkv, place.qkv + place.D, top, place.T);
-        Tiles::fetch(shared.v[stage], a.qkv, place.qkv + 2 * place.D, top, place.T);
+template <typename Block> KERNEL(Block::THREADS, Block::RESIDENT) forward(AttentionJob job) {
+    constexpr int ROWS = Block::THREAD_ROWS;
+    auto &shared = *(ForwardMemory<Block> *)dynamic_shared();
+    const Attention &a = job.a;
+    const Block block(a);
+    using Reader = typename Block::Reader;
+    Reader keys(block, a.qkv, block.qkv + block.D, 0), values(block, a.qkv, block.qkv + 2 * block.D, 0);
+    const auto fetch = [&](int stage) {
+        keys.fetch(shared.k[stage]);
+        values.fetch(shared.v[stage]);
     };
-    Tiles::fetch(shared.q, a.qkv, place.qkv, place.first, place.T);
-    fetch(0, 0);
+    Reader(block, a.qkv, block.qkv, block.first).fetch(shared.q);
+    fetch(0);
+    wait_for_copies();
+    __syncthreads();
+    const typename Block::FirstOperand q(block, shared.q);
 
-    Counter counter({F, a.probabilities.counts});
+    Counter counter = Block::counter_for(a.probabilities);
     const float to_base_2 = a.scale * LOG2_E;
-    float largest[2] = {-FLT_MAX, -FLT_MAX}, sum[2] = {}; // of the thread's two rows, before the scale
-    typename Tiles::Sums out = {};
-    for (int top = 0, stage = 0; top < end; top += STREAMED, stage ^= 1) {
-        wait_for_copies();
-        __syncthreads(); // this tile has arrived, and the other stage has been read
-        if (top + STREAMED < end) fetch(stage ^ 1, top + STREAMED);
-        typename Tiles::Scores p;
-        Tiles::dot_products(p, shared.q, shared.k[stage]);
-        if (top >= place.first || end < place.first + OWN_ROWS) EACH_FRAGMENT(n, r, STREAMED / 8) {
-                if (!place.sees(place.first + fragment_row(r), top + fragment_col(n, r))) p[n][r] = -INFINITY;
-            }
-        float raised[2] = {largest[0], largest[1]}, shrink[2];
-        EACH_FRAGMENT(n, r, STREAMED / 8) raised[r / 2] = fmaxf(raised[r / 2], p[n][r]);
-        UNROLLED for (int i = 0; i < 2; i++) {
+    float largest[ROWS], sum[ROWS] = {}; // of the thread's rows, before the scale
+    EACH(i, ROWS) largest[i] = -FLT_MAX;
+    typename Block::Sums out = {};
+    block.stream(fetch, [&](int stage, int top, int at, auto masked) {
+        typename Block::Scores p;
+        q.dot_products(p, shared.k[stage], at);
+        if (masked.value) block.mask(p, top + at, -INFINITY);
+        float raised[ROWS], shrink[ROWS];
+        EACH(i, ROWS) raised[i] = largest[i];
+        EACH_FRAGMENT(m, n, r, Block::STEP) raised[2 * m + r / 2] = fmaxf(raised[2 * m + r / 2], p[m][n][r]);
+        EACH(i, ROWS) {
             raised[i] = reduce<4>(raised[i], Max());
-            shrink[i] = exp2f((largest[i] - raised[i]) * to_base_2);
+            shrink[i] = exp2_flushing((largest[i] - raised[i]) * to_base_2);
             largest[i] = raised[i];
             sum[i] *= shrink[i];
         }
-        EACH_FRAGMENT(n, r, SIZE / 8) out[n][r] *= shrink[r / 2];
-        EACH_FRAGMENT(n, r, STREAMED / 8)
-        sum[r / 2] += p[n][r] = exp2f((p[n][r] - largest[r / 2]) * to_base_2);
-        if (counter.counts) EACH_FRAGMENT(n, r, STREAMED / 8) counter.add(p[n][r]);
-        Tiles::accumulate(out, p, shared.v[stage]);
-    }
-    counter.flush<FLASH_THREADS>();
+        EACH_FRAGMENT(m, n, r, Block::SIZE) out[m][n][r] *= shrink[2 * m + r / 2];
+        // The difference comes first. One fma would need the largest score scaled and rounded, and for a huge
+        // score that rounding alone overflows the exponential.
+        EACH_FRAGMENT(m, n, r, Block::STEP) {
+            p[m][n][r] = exp2_flushing((p[m][n][r] - largest[2 * m + r / 2]) * to_base_2);
+            sum[2 * m + r / 2] += p[m][n][r];
+        }
+        block.count(counter, p);
+        block.accumulate(out, p, shared.v[stage], at);
+    });
+    counter.flush<Block::THREADS>();
 
-    UNROLLED for (int i = 0; i < 2; i++) {
+    EACH(i, ROWS) {
         const float total = reduce<4>(sum[i], Sum());
-        const int query = place.first + fragment_row(2 * i);
-        if (lane() % 4 == 0 && query < place.T)
-            a.logsumexp[place.statistics + query] = fmaf(largest[i], a.scale, logf(total));
-        sum[i] = 1 / total;
+        const int query = block.own_row(i);
+        if (block.t == 0 && query < block.T)
+            a.logsumexp[block.statistics + query] = fmaf(largest[i], a.scale, logf(total));
+        sum[i] = quick_reciprocal(total);
     }
-    EACH_FRAGMENT(n, r, SIZE / 8) out[n][r] *= sum[r / 2];
-    Tiles::store(a.out, place.out, place, out, 1, shared.q);
+    EACH_FRAGMENT(m, n, r, Block::SIZE) out[m][n][r] *= sum[2 * m + r / 2];
+    block.store(a.out, block.out, out, shared.q);
 }
 
 // In place: a dot product becomes its probability, and that one's gradient becomes the score's.
 DEVICE void softmax_backward(float &p, float &dp, float scale, float logsumexp, float delta) {
-    p = exp2f(fmaf(p, scale, -logsumexp) * LOG2_E);
+    p = exp2_flushing(fmaf(p, scale, -logsumexp) * LOG2_E);
     dp = p * (dp - delta);
 }
 
-template <typename Tiles> struct QueryMemory {
-    typename Tiles::Own q, dout;
-    typename Tiles::Streamed k[2], v[2];
+template <typename Block> struct QueryMemory {
+    typename Block::Own q, dout;
+    typename Block::Streamed k[2], v[2];
 };
 
-template <Format F, int SIZE> KERNEL(FLASH_THREADS, 2) query_gradients(AttentionJob job) {
-    using Tiles = Flash<F, SIZE>;
-    constexpr int STREAMED = Tiles::STREAMED;
-    auto &shared = *(QueryMemory<Tiles> *)dynamic_shared();
+template <typename Block> KERNEL(Block::THREADS, Block::RESIDENT) query_gradients(AttentionJob job) {
+    constexpr int ROWS = Block::THREAD_ROWS, PACKS = Block::SIZE / PACK / 4; // four threads share a row
+    auto &shared = *(QueryMemory<Block> *)dynamic_shared();
     const Attention &a = job.a;
-    const Place place(a, false);
-    const int end = (int)min_i64(place.T, place.first + OWN_ROWS);
-    const auto fetch = [&](int stage, int top) {
-        Tiles::fetch(shared.k[stage], a.qkv, place.qkv + place.D, top, place.T);
-        Tiles::fetch(shared.v[stage], a.qkv, place.qkv + 2 * place.D, top, place.T);
+    const Block block(a);
+    using Reader = typename Block::Reader;
+    Reader keys(block, a.qkv, block.qkv + block.D, 0), values(block, a.qkv, block.qkv + 2 * block.D, 0);
+    const auto fetch = [&](int stage) {
+        keys.fetch(shared.k[stage]);
+        values.fetch(shared.v[stage]);
     };
-    Tiles::fetch(shared.q, a.qkv, place.qkv, place.first, place.T);
-    Tiles::fetch(shared.dout, job.dout, place.out, place.first, place.T);
-    fetch(0, 0);
-    float logsumexp[2], delta[2];
-    UNROLLED for (int i = 0; i < 2; i++) {
-        const int64_t at = place.statistics + min_i64(place.first + fragment_row(2 * i), place.T - 1);
-        logsumexp[i] = a.logsumexp[at], delta[i] = job.delta[at];
+    Reader(block, a.qkv, block.qkv, block.first).fetch(shared.q);
+    Reader(block, job.dout, block.out, block.first).fetch(shared.dout);
+    fetch(0);
+    float logsumexp[ROWS], delta[ROWS] = {};
+    uint4 out[ROWS][PACKS];
+    EACH(i, ROWS) {
+        const int64_t query = min_i64(block.own_row(i), block.T - 1);
+        logsumexp[i] = a.logsumexp[block.statistics + query];
+        const uint4 *row = (const uint4 *)((const uint16_t *)a.out.data + block.out + query * block.D);
+        EACH(j, PACKS) out[i][j] = row[4 * j + block.t];
     }
-
-    Counter counter({F, job.dscores.counts});
-    typename Tiles::Sums dq = {};
-    for (int top = 0, stage = 0; top < end; top += STREAMED, stage ^= 1) {
-        wait_for_copies();
-        __syncthreads(); // this tile has arrived, and the other stage has been read
-        if (top + STREAMED < end) fetch(stage ^ 1, top + STREAMED);
-        typename Tiles::Scores p, ds;
-        Tiles::dot_products(p, shared.q, shared.k[stage]);
-        Tiles::dot_products(ds, shared.dout, shared.v[stage]);
-        EACH_FRAGMENT(n, r, STREAMED / 8)
-        softmax_backward(p[n][r], ds[n][r], a.scale, logsumexp[r / 2], delta[r / 2]);
-        if (top >= place.first || end < place.first + OWN_ROWS) EACH_FRAGMENT(n, r, STREAMED / 8) {
-                if (!place.sees(place.first + fragment_row(r), top + fragment_col(n, r))) ds[n][r] = 0;
-            }
-        if (counter.counts) EACH_FRAGMENT(n, r, STREAMED / 8) counter.add(ds[n][r]);
-        Tiles::accumulate(dq, ds, shared.k[stage]);
-    }
-    counter.flush<FLASH_THREADS>();
-    Tiles::store(job.dqkv, place.qkv, place, dq, a.scale, shared.q);
-}
-
-template <typename Tiles> struct KeyMemory {
-    typename Tiles::Own k, v;
-    typename Tiles::Streamed q[2], dout[2];
-    float logsumexp[2][Tiles::STREAMED], delta[2][Tiles::STREAMED];
-};
-
-// The scores are transposed here: a row is a key, and a column a query.
-template <Format F, int SIZE> KERNEL(FLASH_THREADS, 2) key_gradients(AttentionJob job) {
-    using Tiles = Flash<F, SIZE>;
-    constexpr int STREAMED = Tiles::STREAMED;
-    auto &shared = *(KeyMemory<Tiles> *)dynamic_shared();
-    const Attention &a = job.a;
-    const Place place(a, true);
-    const auto fetch = [&](int stage, int top) {
-        Tiles::fetch(shared.q[stage], a.qkv, place.qkv, top, place.T);
-        Tiles::fetch(shared.dout[stage], job.dout, place.out, top, place.T);
-        const int i = (int)threadIdx.x;
-        if (i >= STREAMED) return;
-        const int64_t at = place.statistics + min_i64(top + i, place.T - 1);
-        copy_async<4>(&shared.logsumexp[stage][i], a.logsumexp + at, true);
-        copy_async<4>(&shared.delta[stage][i], job.delta + at, true);
-    };
-    Tiles::fetch(shared.k, a.qkv, place.qkv + place.D, place.first, place.T);
-    Tiles::fetch(shared.v, a.qkv, place.qkv + 2 * place.D, place.first, place.T);
-    fetch(0, place.first);
-
-    typename Tiles::Sums dk = {}, dv = {};
-    for (int top = place.first, stage = 0; top < place.T; top += STREAMED, stage ^= 1) {
-        wait_for_copies();
-        __syncthreads(); // this tile has arrived, and the other stage has been read
-        if (top + STREAMED < place.T) fetch(stage ^ 1, top + STREAMED);
-        typename Tiles::Scores p, ds;
-        Tiles::dot_products(p, shared.k, shared.q[stage]);
-        Tiles::dot_products(ds, shared.v, shared.dout[stage]);
-        EACH_FRAGMENT(n, r, STREAMED / 8) {
-            const int query = fragment_col(n, r);
-            softmax_backward(p[n][r], ds[n][r], a.scale, shared.logsumexp[stage][query],
-                             shared.delta[stage][query]);
+    wait_for_copies();
+    __syncthreads();
+    EACH(i, ROWS) {
+        EACH(j, PACKS) {
+            const uint4 codes = *shared.dout.pack(block.warp_top + 8 * i, 4 * j, block.g, block.t);
+            const Pack x = decode_pack(Block::FORMAT, out[i][j]), dx = decode_pack(Block::FORMAT, codes);
+            EACH_IN_PACK(e) delta[i] = fmaf(x.v[e], dx.v[e], delta[i]);
         }
-        if (top < place.first + OWN_ROWS || top + STREAMED > place.T) EACH_FRAGMENT(n, r, STREAMED / 8) {
-                if (!place.sees(top + fragment_col(n, r), place.first + fragment_row(r)))
-                    p[n][r] = ds[n][r] = 0;
-            }
-        Tiles::accumulate(dv, p, shared.dout[stage]);
-        Tiles::accumulate(dk, ds, shared.q[stage]);
+        delta[i] = reduce<4>(delta[i], Sum());
+        const int query = block.own_row(i);
+        if (block.t == 0 && query < block.T) job.delta[block.statistics + query] = delta[i];
     }
-    Tiles::store(job.dqkv, place.qkv + place.D, place, dk, a.scale, shared.k);
-    Tiles::store(job.dqkv, place.qkv + 2 * place.D, place, dv, 1, shared.v);
+    const typename Block::FirstOperand q(block, shared.q);
+    const typename Block::SecondOperand dout(block, shared.dout);
+
+    Counter counter = Block::counter_for(job.dscores);
+    typename Block::Sums dq = {};
+    block.stream(fetch, [&](int stage, int top, int at, auto masked) {
+        typename Block::Scores p, ds;
+        q.dot_products(p, shared.k[stage], at);
+        dout.dot_products(ds, shared.v[stage], at);
+        EACH_FRAGMENT(m, n, r, Block::STEP) {
+            const int row = 2 * m + r / 2;
+            softmax_backward(p[m][n][r], ds[m][n][r], a.scale, logsumexp[row], delta[row]);
+        }
+        if (masked.value) block.mask(ds, top + at, 0);
+        block.count(counter, ds);
+        block.accumulate(dq, ds, shared.k[stage], at);
+    });
+    counter.flush<Block::THREADS>();
+    EACH_FRAGMENT(m, n, r, Block::SIZE) dq[m][n][r] *= a.scale;
+    block.store(job.dqkv, block.qkv, dq, shared.q);
 }
 
-template <Format F, int SIZE> static bool launch_flash(Gpu *gpu, const AttentionJob &job) {
-    using Tiles = Flash<F, SIZE>;
-    constexpr int STATIC_BYTES = 1 << 10; // of the reductions, with room to spare
-    if ((int)sizeof(KeyMemory<Tiles>) + STATIC_BYTES > gpu->shared_bytes) return false;
-    const dim3 blocks = attention_blocks(job.a);
+template <typename Block> struct KeyMemory {
+    typename Block::Own k, v;
+    typename Block::Streamed q[2], dout[2];
+    float4 statistics[2][Block::STREAMED / 2]; // of two queries: logsumexp and delta, and again
+};
+
+// The scores are transposed here: a row is a key, and a column a query. A query past the sequence needs no
+// mask: all that belongs to it is zero, and it adds zero.
+template <typename Block> KERNEL(Block::THREADS, Block::RESIDENT) key_gradients(AttentionJob job) {
+    auto &shared = *(KeyMemory<Block> *)dynamic_shared();
+    const Attention &a = job.a;
+    const Block block(a);
+    using Reader = typename Block::Reader;
+    Reader queries(block, a.qkv, block.qkv, block.first), gradients(block, job.dout, block.out, block.first);
+    int query = block.first + (int)(threadIdx.x / 2); // two threads fetch its statistics
+    const float *statistics = (threadIdx.x % 2 ? job.delta : a.logsumexp) + block.statistics;
+    const auto fetch = [&](int stage) {
+        queries.fetch(shared.q[stage]);
+        gradients.fetch(shared.dout[stage]);
+        UNROLLED for (unsigned i = 0; i < 2 * Block::STREAMED; i += Block::THREADS) {
+            const int at = query + (int)i / 2;
+            if (2 * Block::STREAMED % Block::THREADS == 0 || i + threadIdx.x < 2 * Block::STREAMED)
+                copy_async<4>((float *)shared.statistics[stage] + i + threadIdx.x, statistics + at,
+                              at < block.T);
+        }
+        query += Block::STREAMED;
+    };
+    Reader(block, a.qkv, block.qkv + block.D, block.first).fetch(shared.k);
+    Reader(block, a.qkv, block.qkv + 2 * block.D, block.first).fetch(shared.v);
+    fetch(0);
+    wait_for_copies();
+    __syncthreads();
+    const typename Block::FirstOperand k(block, shared.k);
+    const typename Block::SecondOperand v(block, shared.v);
+
+    typename Block::Sums dk = {}, dv = {};
+    block.stream(fetch, [&](int stage, int top, int at, auto masked) {
+        typename Block::Scores p, ds;
+        k.dot_products(p, shared.q[stage], at);
+        v.dot_products(ds, shared.dout[stage], at);
+        EACH_FRAGMENT(m, n, r, Block::STEP) {
+            const float4 two = shared.statistics[stage][at / 2 + 4 * n + block.t];
+            softmax_backward(p[m][n][r], ds[m][n][r], a.scale, r % 2 ? two.z : two.x, r % 2 ? two.w : two.y);
+        }
+        if (masked.value) {
+            block.mask(p, top + at, 0);
+            block.mask(ds, top + at, 0);
+        }
+        block.accumulate(dv, p, shared.dout[stage], at);
+        block.accumulate(dk, ds, shared.q[stage], at);
+    });
+    EACH_FRAGMENT(m, n, r, Block::SIZE) dk[m][n][r] *= a.scale;
+    block.store(job.dqkv, block.qkv + block.D, dk, shared.k);
+    block.store(job.dqkv, block.qkv + 2 * block.D, dv, shared.v);
+}
+
+// Strips, warps, streamed rows, step, kept matrices, blocks. With one strip a warp, a short sequence is
+// spread over the most warps, and a T4 has the shared memory up to head size 64.
+template <int SIZE> struct Narrow {
+    static constexpr int STREAMED = SIZE <= 64 ? 64 : 32;
+    using Forward = Tiling<1, 4, STREAMED, STREAMED, 1, 2>;
+    using Queries = Tiling<1, 4, STREAMED, STREAMED, SIZE <= 64 ? 2 : 0, 2>;
+    using Keys = Tiling<1, 4, STREAMED, SIZE <= 32 ? 64 : 32, SIZE <= 64 ? 2 : 0, 2>;
+};
+
+// For head size 64 and long sequences.
+struct Wide {
+    using Forward = Tiling<2, 4, 64, 64, 1, 2>;
+    using Queries = Tiling<2, 4, 32, 32, 1, 2>;
+    using Keys = Tiling<1, 4, 64, 32, 2, 2>;
+};
+
+template <typename Block, template <typename> typename Memory>
+static void launch_pass(Gpu *gpu, const char *name, void (*kernel)(AttentionJob), const AttentionJob &job) {
+    launch(gpu, attention_work(name, job.a, Block::PASS), kernel,
+           {attention_blocks(job.a, Block::OWN_ROWS), Block::THREADS, sizeof(Memory<Block>)}, job);
+}
+
+template <Format F, int SIZE, typename Tilings, bool COUNTED>
+static bool launch_flash(Gpu *gpu, const AttentionJob &job) {
+    using Forward = FlashBlock<FORWARD, F, SIZE, typename Tilings::Forward, COUNTED>;
+    using Queries = FlashBlock<QUERY_GRADIENTS, F, SIZE, typename Tilings::Queries, COUNTED>;
+    using Keys = FlashBlock<KEY_GRADIENTS, F, SIZE, typename Tilings::Keys, COUNTED>;
+    if (max_i64(sizeof(QueryMemory<Queries>), sizeof(KeyMemory<Keys>)) + STATIC_SHARED_BYTES >
+        gpu->shared_bytes)
+        return false;
     if (!job.dout.data) {
-        LAUNCH(gpu, forward<F, SIZE>, {blocks, FLASH_THREADS, sizeof(ForwardMemory<Tiles>)}, job.a);
+        launch_pass<Forward, ForwardMemory>(gpu, "attention forward", forward<Forward>, job);
     } else {
-        LAUNCH(gpu, query_gradients<F, SIZE>, {blocks, FLASH_THREADS, sizeof(QueryMemory<Tiles>)}, job);
-        LAUNCH(gpu, key_gradients<F, SIZE>, {blocks, FLASH_THREADS, sizeof(KeyMemory<Tiles>)}, job);
+        launch_pass<Queries, QueryMemory>(gpu, "attention query gradients", query_gradients<Queries>, job);
+        launch_pass<Keys, KeyMemory>(gpu, "attention key gradients", key_gradients<Keys>, job);
     }
     return true;
 }
 
-template <Format F> static bool launch_for_size(Gpu *gpu, const AttentionJob &job) {
+template <Format F, bool COUNTED> static bool launch_for_size(Gpu *gpu, const AttentionJob &job) {
+    switch (head_size(job.a)) {
+    case 32: return launch_flash<F, 32, Narrow<32>, COUNTED>(gpu, job);
+    case 64:
+        return (job.a.context > 64 && launch_flash<F, 64, Wide, COUNTED>(gpu, job)) ||
+               launch_flash<F, 64, Narrow<64>, COUNTED>(gpu, job);
+    case 128: return launch_flash<F, 128, Narrow<128>, COUNTED>(gpu, job);
+    default: return false;
+    }
+}
+
+template <Format F> static bool launch_for_format(Gpu *gpu, const AttentionJob &job) {
     const Attention &a = job.a;
     if (a.out.cast.format != F || a.probabilities.format != F || a.scores.format != FORMAT_FP32) return false;
     if (job.dout.data && (job.dout.cast.format != F || job.dqkv.cast.format != F || job.dscores.format != F))
         return false;
-    switch (head_size(a)) {
-    case 32: return launch_flash<F, 32>(gpu, job);
-    case 64: return launch_flash<F, 64>(gpu, job);
-    case 128: return launch_flash<F, 128>(gpu, job);
-    default: return false;
-    }
+    const bool counted = job.dout.data ? job.dscores.counts || job.dqkv.cast.counts
+                                       : a.probabilities.counts || a.out.cast.counts;
+    return counted ? launch_for_size<F, true>(gpu, job) : launch_for_size<F, false>(gpu, job);
 }
 
 bool flash_attention(Gpu *gpu, const AttentionJob &job) {
     const Format f = job.a.qkv.cast.format;
     if (gpu->base.emulates(&gpu->base, f)) return false;
-    return f == FORMAT_FP16 ? launch_for_size<FORMAT_FP16>(gpu, job)
-                            : f == FORMAT_BF16 && launch_for_size<FORMAT_BF16>(gpu, job);
+    return f == FORMAT_FP16 ? launch_for_format<FORMAT_FP16>(gpu, job)
+                            : f == FORMAT_BF16 && launch_for_format<FORMAT_BF16>(gpu, job);
 }

@@ -1,23 +1,36 @@
 // Attention in plain fp32 arithmetic, for any format and head size.
 //
-// The block is 16x16 threads, and a thread has 4x4 elements of each 64x64 tile. It writes 64 columns of its
+// The block is 8x16 threads, and a thread has 8x4 elements of each 64x64 tile. It writes 64 columns of its
 // head; in a wider head, each such block computes the scores for itself and the first one counts them.
 #include "kernels/cuda/attention.cuh"
 
-enum { TILE = OWN_ROWS, SIDE = 16, SHARE = TILE / SIDE };
-// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares its argument
-#define EACH_ELEMENT(i, j) UNROLLED for (int i = 0; i < SHARE; i++) UNROLLED for (int j = 0; j < SHARE; j++)
+enum { TILE = 64, ROWS = 8, COLS = 4, DOWN = TILE / ROWS, ACROSS = TILE / COLS, THREADS = DOWN * ACROSS };
+#define EACH_ELEMENT(i, j) EACH(i, ROWS) EACH(j, COLS)
 
-using Tile = float[TILE][TILE + 1];
-using Share = float[SHARE][SHARE];
-
-struct Tiles {
-    Tile left, right;
+struct alignas(16) Four {
+    float v[4];
 };
 
-DEVICE int row_of(int i) { return (int)threadIdx.x / SIDE * SHARE + i; }
-DEVICE int col_of(int j) { return (int)threadIdx.x % SIDE + j * SIDE; }
-DEVICE int64_t own_left() { return (int64_t)blockIdx.y * TILE; }
+struct Tile {
+    Four at[TILE][TILE / 4 + 1]; // the padding puts eight rows in different banks
+};
+
+using Share = float[ROWS][COLS];
+
+DEVICE int row_of(int i) { return (int)threadIdx.x / ACROSS + i * DOWN; }
+// Of the scores. In the sums, a thread's columns are neighbours.
+DEVICE int col_of(int j) { return (int)threadIdx.x % ACROSS + j * ACROSS; }
+DEVICE int own_left() { return (int)blockIdx.y * TILE; }
+
+// To move a tile, a thread takes one pack in each of a few rows.
+enum { ROW_PACKS = TILE / PACK, THREAD_PACKS = TILE * ROW_PACKS / THREADS };
+DEVICE int pack_row(int i) { return (int)threadIdx.x / ROW_PACKS + i * (THREADS / ROW_PACKS); }
+DEVICE int pack_col() { return (int)threadIdx.x % ROW_PACKS * PACK; }
+DEVICE Four *pack_in(Tile &tile, int i) { return &tile.at[pack_row(i)][pack_col() / 4]; }
+
+DEVICE void put_pack(Four *to, const Pack &pack) {
+    EACH(h, 2) to[h] = {{pack.v[4 * h], pack.v[4 * h + 1], pack.v[4 * h + 2], pack.v[4 * h + 3]}};
+}
 
 // The [T, size] matrix of one head that starts at element `corner` of a tensor.
 struct HeadMatrix {
@@ -25,132 +38,219 @@ struct HeadMatrix {
     int64_t corner;
 };
 
-DEVICE void load_tile(Tile &tile, const Place &place, HeadMatrix m, int top, int64_t left) {
-    for (int index = (int)threadIdx.x; index < TILE * TILE / PACK; index += BLOCK) {
-        const int r = index / (TILE / PACK), c = index % (TILE / PACK) * PACK;
-        const int n = top + r < place.T ? pack_length(left + c, place.size) : 0;
-        const Pack pack = load_pack(m.tensor, m.corner + (top + r) * m.tensor.cols + left + c, n);
-        EACH_IN_PACK(i) tile[r][c + i] = pack.v[i];
-    }
-}
+struct GeneralBlock : Place {
+    // Shared memory: the right and the left operand of a product, and then any own tiles.
+    Tile *const tiles = (Tile *)dynamic_shared();
+    Tile &right = tiles[0], &left = tiles[1];
+    const bool keeps_own; // else they are loaded again for each product
 
-// dots = own rows of a . rows of b from `top`
-DEVICE void dot_products(Share &dots, Tiles &tiles, const Place &place, HeadMatrix a, HeadMatrix b, int top) {
-    EACH_ELEMENT(i, j) dots[i][j] = 0;
-    for (int64_t left = 0; left < place.size; left += TILE) {
-        __syncthreads(); // the previous tiles have been read
-        load_tile(tiles.left, place, a, place.first, left);
-        load_tile(tiles.right, place, b, top, left);
+    MEMBER GeneralBlock(const Attention &a, bool owns_keys, bool keeps)
+        : Place(a, TILE, owns_keys), keeps_own(keeps) {}
+
+    MEMBER bool sees(int query, int key) const { return key <= query && query < T; }
+
+    // What lies outside the matrix is zero. The tile is whole after `finish_loads`.
+    MEMBER void load(Tile &tile, HeadMatrix m, int top, int from_col) const {
+        const Tensor &t = m.tensor;
+        const auto at = [&](int i) {
+            return m.corner + (top + pack_row(i)) * t.cols + from_col + pack_col();
+        };
+        const auto length = [&](int i) {
+            return top + pack_row(i) < T ? pack_length(from_col + pack_col(), size) : 0;
+        };
+        if (size % PACK != 0) {
+            ROLLED for (int i = 0; i < THREAD_PACKS; i++)
+                put_pack(pack_in(tile, i), load_pack(t, at(i), length(i)));
+        } else if (is_16_bit(t.cast.format)) {
+            uint4 codes[THREAD_PACKS] = {}; // all in flight at once
+            EACH(i, THREAD_PACKS)
+            if (length(i)) codes[i] = *(const uint4 *)((const uint16_t *)t.data + at(i));
+            EACH(i, THREAD_PACKS) put_pack(pack_in(tile, i), decode_pack(t.cast.format, codes[i]));
+        } else {
+            EACH(i, THREAD_PACKS) EACH(h, 2) {
+                copy_async<16>(pack_in(tile, i) + h, (const float *)t.data + at(i) + 4 * h, length(i));
+            }
+        }
+    }
+
+    static MEMBER void finish_loads() {
+        wait_for_copies();
         __syncthreads();
-        const int depth = (int)min_i64(TILE, place.size - left);
-        for (int k = 0; k < depth; k++) EACH_ELEMENT(i, j)
-        dots[i][j] = fmaf(tiles.left[row_of(i)][k], tiles.right[col_of(j)][k], dots[i][j]);
     }
-}
 
-// sums += weights, rounded to `format` . rows of b from `top`
-DEVICE void accumulate(Share &sums, Tiles &tiles, const Place &place, const Share &weights, Format format,
-                       HeadMatrix b, int top) {
-    __syncthreads(); // the previous tiles have been read
-    EACH_ELEMENT(i, j) tiles.left[row_of(i)][col_of(j)] = round_to(format, weights[i][j]);
-    load_tile(tiles.right, place, b, top, own_left());
-    __syncthreads();
-    const int depth = (int)min_i64(TILE, place.T - top);
-    for (int k = 0; k < depth; k++)
-        EACH_ELEMENT(i, j) sums[i][j] = fmaf(tiles.left[row_of(i)][k], tiles.right[k][col_of(j)], sums[i][j]);
-}
-
-DEVICE void store_result(HeadMatrix m, const Place &place, const Share &values, float factor) {
-    Counter counter(m.tensor.cast);
-    EACH_ELEMENT(i, j) {
-        const int64_t row = place.first + row_of(i), col = own_left() + col_of(j);
-        if (row >= place.T || col >= place.size) continue;
-        if (counter.counts) counter.add(values[i][j] * factor);
-        store_value(m.tensor.data, m.tensor.cast.format, m.corner + row * m.tensor.cols + col,
-                    values[i][j] * factor);
+    MEMBER void keep(int slot, HeadMatrix own) const {
+        if (keeps_own) load(tiles[2 + slot], own, first, 0);
     }
-    counter.flush();
-}
+
+    // dots = own rows . rows of b from `top`
+    MEMBER void dot_products(Share &dots, int slot, HeadMatrix own, HeadMatrix b, int top) const {
+        const Tile &mine = tiles[keeps_own ? 2 + slot : 1];
+        EACH_ELEMENT(i, j) dots[i][j] = 0;
+        for (int col = 0; col < size; col += TILE) {
+            __syncthreads(); // the previous tiles have been read
+            if (!keeps_own) load(left, own, first, col);
+            load(right, b, top, col);
+            finish_loads();
+            const int fours = (int)ceil_div(min_i64(TILE, size - col), 4);
+            ROLLED for (int k = 0; k < fours; k++) {
+                Four theirs[COLS];
+                EACH(j, COLS) theirs[j] = right.at[col_of(j)][k];
+                EACH(i, ROWS) {
+                    const Four x = mine.at[row_of(i)][k];
+                    EACH(e, 4) EACH(j, COLS) dots[i][j] = fmaf(x.v[e], theirs[j].v[e], dots[i][j]);
+                }
+            }
+        }
+    }
+
+    // sums += weights, rounded to `format` . rows of b from `top`. If the last product also had those rows,
+    // they are still there, unless the head is wider than a tile.
+    MEMBER void accumulate(Share &sums, Share &weights, Format format, HeadMatrix b, int top,
+                           bool as_last) const {
+        __syncthreads(); // the previous tiles have been read
+        if (!as_last || size > TILE) load(right, b, top, own_left());
+        round(format, weights);
+        EACH_ELEMENT(i, j)((float *)left.at[row_of(i)])[col_of(j)] = weights[i][j];
+        finish_loads();
+        const int fours = (int)ceil_div(min_i64(TILE, T - top), 4);
+        ROLLED for (int k = 0; k < fours; k++) {
+            Four theirs[4];
+            EACH(e, 4) theirs[e] = right.at[4 * k + e][col_of(0)];
+            EACH(i, ROWS) {
+                const Four x = left.at[row_of(i)][k];
+                EACH(e, 4) EACH(j, COLS) sums[i][j] = fmaf(x.v[e], theirs[e].v[j], sums[i][j]);
+            }
+        }
+    }
+
+    static MEMBER void round(Format format, Share &values) {
+        if (format != FORMAT_FP32) EACH_ELEMENT(i, j) values[i][j] = round_to(format, values[i][j]);
+    }
+
+    // Goes by way of shared memory, which makes whole packs.
+    MEMBER void store(HeadMatrix m, const Share &sums, float factor) const {
+        __syncthreads(); // the previous tiles have been read
+        EACH_ELEMENT(i, j) left.at[row_of(i)][col_of(0)].v[j] = sums[i][j] * factor;
+        __syncthreads();
+        Counter counter(m.tensor.cast);
+        const int col = own_left() + pack_col();
+        ROLLED for (int i = 0; i < THREAD_PACKS && first + pack_row(i) < T; i++) {
+            Pack pack;
+            EACH_IN_PACK(e) pack.v[e] = pack_in(left, i)[e / 4].v[e % 4];
+            store_pack(m.tensor, m.corner + (first + pack_row(i)) * m.tensor.cols + col,
+                       pack_length(col, size), pack, counter);
+        }
+        counter.flush<THREADS>();
+    }
+};
 
 DEVICE Counter counter_of_first_block(Cast cast, int slot = 0) {
     return Counter({cast.format, blockIdx.y ? nullptr : cast.counts}, slot);
 }
 
-KERNEL(BLOCK, 1) forward(Attention a) {
-    __shared__ Tiles tiles;
-    const Place place(a, false);
-    const HeadMatrix q = {a.qkv, place.qkv}, k = {a.qkv, place.qkv + place.D},
-                     v = {a.qkv, place.qkv + 2 * place.D};
+KERNEL(THREADS, 2) forward(AttentionJob job, bool keeps_own) {
+    const Attention &a = job.a;
+    const GeneralBlock block(a, false, keeps_own);
+    const HeadMatrix q = {a.qkv, block.qkv}, k = {a.qkv, block.qkv + block.D},
+                     v = {a.qkv, block.qkv + 2 * block.D};
     Counter counter = counter_of_first_block(a.probabilities),
             score_counter = counter_of_first_block(a.scores, 1);
+    block.keep(0, q);
     Share out = {}, p;
-    float largest[SHARE], sum[SHARE] = {};
-    UNROLLED for (float &value : largest) value = -FLT_MAX;
-    for (int top = 0; top <= place.first; top += TILE) {
-        dot_products(p, tiles, place, q, k, top);
-        EACH_ELEMENT(i, j) {
-            const bool seen = place.sees(place.first + row_of(i), top + col_of(j));
-            if (seen && score_counter.counts) score_counter.add(p[i][j]);
-            p[i][j] = seen ? round_to(a.scores.format, p[i][j]) * a.scale : -INFINITY;
-        }
-        UNROLLED for (int i = 0; i < SHARE; i++) {
+    float largest[ROWS], sum[ROWS] = {};
+    EACH(i, ROWS) largest[i] = -FLT_MAX;
+    for (int top = 0; top <= block.first; top += TILE) {
+        const auto seen = [&](int i, int j) { return block.sees(block.first + row_of(i), top + col_of(j)); };
+        block.dot_products(p, 0, q, k, top);
+        if (score_counter.counts) EACH_ELEMENT(i, j) score_counter.add(seen(i, j) ? p[i][j] : 0);
+        block.round(a.scores.format, p);
+        EACH_ELEMENT(i, j) p[i][j] = seen(i, j) ? p[i][j] * a.scale : -INFINITY;
+        EACH(i, ROWS) {
             const float before = largest[i], mine = fmaxf(fmaxf(p[i][0], p[i][1]), fmaxf(p[i][2], p[i][3]));
-            largest[i] = fmaxf(before, reduce<SIDE>(mine, Max()));
+            largest[i] = fmaxf(before, reduce<ACROSS>(mine, Max()));
             const float shrink = expf(before - largest[i]);
             sum[i] *= shrink;
-            UNROLLED for (int j = 0; j < SHARE; j++) {
+            EACH(j, COLS) {
                 out[i][j] *= shrink;
                 sum[i] += p[i][j] = expf(p[i][j] - largest[i]);
             }
         }
         if (counter.counts) EACH_ELEMENT(i, j) counter.add(p[i][j]);
-        accumulate(out, tiles, place, p, a.probabilities.format, v, top);
+        block.accumulate(out, p, a.probabilities.format, v, top, false);
     }
-    counter.flush();
-    score_counter.flush();
-    UNROLLED for (int i = 0; i < SHARE; i++) {
-        const float total = reduce<SIDE>(sum[i], Sum());
-        UNROLLED for (float &value : out[i]) value /= total;
-        if (blockIdx.y == 0 && col_of(0) == 0 && place.first + row_of(i) < place.T)
-            a.logsumexp[place.statistics + place.first + row_of(i)] = largest[i] + logf(total);
+    counter.flush<THREADS>();
+    score_counter.flush<THREADS>();
+    EACH(i, ROWS) {
+        const float total = reduce<ACROSS>(sum[i], Sum());
+        EACH(j, COLS) out[i][j] /= total;
+        if (blockIdx.y == 0 && col_of(0) == 0 && block.first + row_of(i) < block.T)
+            a.logsumexp[block.statistics + block.first + row_of(i)] = largest[i] + logf(total);
     }
-    store_result({a.out, place.out}, place, out, 1);
+    block.store({a.out, block.out}, out, 1);
+}
+
+// Two threads share each of the block's rows.
+DEVICE void compute_delta(float (&delta)[TILE], const AttentionJob &job, const Place &place) {
+    const int row = (int)threadIdx.x / 2, query = place.first + row;
+    const int64_t start = place.out + query * place.D, end = query < place.T ? start + place.size : 0;
+    float dot = 0;
+    for (int64_t at = start + lane() % 2 * PACK; at < end; at += 2 * PACK) {
+        const int n = pack_length(at, end);
+        const Pack out = load_pack(job.a.out, at, n), dout = load_pack(job.dout, at, n);
+        EACH_IN_PACK(i) dot = fmaf(out.v[i], dout.v[i], dot);
+    }
+    dot = reduce<2>(dot, Sum());
+    if (lane() % 2) return;
+    delta[row] = dot;
+    if (blockIdx.y == 0 && query < place.T) job.delta[place.statistics + query] = dot;
 }
 
 // Owning queries it writes dq. Owning keys, all is transposed, and it writes dk and dv.
-template <bool OWNS_KEYS> KERNEL(BLOCK, 1) backward(AttentionJob job) {
-    __shared__ Tiles tiles;
+template <bool OWNS_KEYS> KERNEL(THREADS, 2) backward(AttentionJob job, bool keeps_own) {
+    __shared__ float own_delta[TILE];
     const Attention &a = job.a;
-    const Place place(a, OWNS_KEYS);
-    const HeadMatrix q = {a.qkv, place.qkv}, k = {a.qkv, place.qkv + place.D},
-                     v = {a.qkv, place.qkv + 2 * place.D};
-    const HeadMatrix dout = {job.dout, place.out};
+    const GeneralBlock block(a, OWNS_KEYS, keeps_own);
+    const HeadMatrix q = {a.qkv, block.qkv}, k = {a.qkv, block.qkv + block.D},
+                     v = {a.qkv, block.qkv + 2 * block.D}, dout = {job.dout, block.out};
+    const HeadMatrix own = OWNS_KEYS ? k : q, other = OWNS_KEYS ? q : k;
     Counter counter = counter_of_first_block({job.dscores.format, OWNS_KEYS ? nullptr : job.dscores.counts});
+    block.keep(0, own);
+    block.keep(1, OWNS_KEYS ? v : dout);
+    if (!OWNS_KEYS) compute_delta(own_delta, job, block);
     Share dq_or_dk = {}, dv = {}, p, ds;
-    for (int top = OWNS_KEYS ? place.first : 0; top < (OWNS_KEYS ? place.T : place.first + 1); top += TILE) {
-        dot_products(p, tiles, place, OWNS_KEYS ? k : q, OWNS_KEYS ? q : k, top);
-        dot_products(ds, tiles, place, OWNS_KEYS ? v : dout, OWNS_KEYS ? dout : v, top);
+    for (int top = OWNS_KEYS ? block.first : 0; top < (OWNS_KEYS ? block.T : block.first + 1); top += TILE) {
+        block.dot_products(ds, 1, OWNS_KEYS ? v : dout, OWNS_KEYS ? dout : v, top);
+        block.dot_products(p, 0, own, other, top);
+        block.round(a.scores.format, p);
         EACH_ELEMENT(i, j) {
-            const int own = place.first + row_of(i), other = top + col_of(j), query = OWNS_KEYS ? other : own;
-            const bool seen = place.sees(query, OWNS_KEYS ? own : other);
-            p[i][j] = seen ? expf(round_to(a.scores.format, p[i][j]) * a.scale -
-                                  a.logsumexp[place.statistics + query])
-                           : 0;
-            ds[i][j] = seen ? p[i][j] * (ds[i][j] - job.delta[place.statistics + query]) : 0;
+            const int row = block.first + row_of(i), col = top + col_of(j), query = OWNS_KEYS ? col : row;
+            const int64_t at = block.statistics + (query < block.T ? query : 0);
+            const float probability = expf(p[i][j] * a.scale - a.logsumexp[at]);
+            const float delta = OWNS_KEYS ? job.delta[at] : own_delta[row_of(i)];
+            const bool seen = block.sees(query, OWNS_KEYS ? row : col);
+            p[i][j] = seen ? probability : 0;
+            ds[i][j] = seen ? probability * (ds[i][j] - delta) : 0;
         }
         if (counter.counts) EACH_ELEMENT(i, j) counter.add(ds[i][j]);
-        accumulate(dq_or_dk, tiles, place, ds, job.dscores.format, OWNS_KEYS ? q : k, top);
-        if (OWNS_KEYS) accumulate(dv, tiles, place, p, a.probabilities.format, dout, top);
+        block.accumulate(dq_or_dk, ds, job.dscores.format, other, top, true);
+        if (OWNS_KEYS) block.accumulate(dv, p, a.probabilities.format, dout, top, false);
     }
-    counter.flush();
-    store_result({job.dqkv, place.qkv + (OWNS_KEYS ? place.D : 0)}, place, dq_or_dk, a.scale);
-    if (OWNS_KEYS) store_result({job.dqkv, place.qkv + 2 * place.D}, place, dv, 1);
+    counter.flush<THREADS>();
+    block.store({job.dqkv, own.corner}, dq_or_dk, a.scale);
+    if (OWNS_KEYS) block.store({job.dqkv, v.corner}, dv, 1);
+}
+
+static void launch_pass(Gpu *gpu, const char *name, AttentionPass pass, void (*kernel)(AttentionJob, bool),
+                        const AttentionJob &job) {
+    const int least = 2 * sizeof(Tile), with_own = least + (pass == FORWARD ? 1 : 2) * (int)sizeof(Tile);
+    const bool keeps_own = head_size(job.a) <= TILE && with_own + STATIC_SHARED_BYTES <= gpu->shared_bytes;
+    Grid grid = {attention_blocks(job.a, TILE), THREADS, keeps_own ? with_own : least};
+    grid.blocks.y = (unsigned)ceil_div(head_size(job.a), TILE);
+    launch(gpu, attention_work(name, job.a, pass), kernel, grid, job, keeps_own);
 }
 
 void general_attention(Gpu *gpu, const AttentionJob &job) {
-    Grid grid = {attention_blocks(job.a)};
-    grid.blocks.y = (unsigned)ceil_div(head_size(job.a), TILE);
-    if (!job.dout.data) return LAUNCH(gpu, forward, grid, job.a);
-    LAUNCH(gpu, backward<false>, grid, job);
-    LAUNCH(gpu, backward<true>, grid, job);
+    if (!job.dout.data) return launch_pass(gpu, "general attention forward", FORWARD, forward, job);
+    launch_pass(gpu, "general attention query gradients", QUERY_GRADIENTS, backward<false>, job);
+    launch_pass(gpu, "general attention key gradients", KEY_GRADIENTS, backward<true>, job);
 }

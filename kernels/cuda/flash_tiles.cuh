@@ -1,92 +1,207 @@
-// The tiles of attention on tensor cores, for 16-bit format F and head size SIZE.
+// The tiles of attention on tensor cores.
 //
-// Each of the block's four warps owns 16 rows. In an accumulator c[n][r] of a warp, with g = lane / 4 and
-// t = lane % 4, the element is at row g + 8 (r / 2) and column 8 n + 2 t + r % 2.
+// A warp owns one or more strips of 16 rows. In an accumulator c[m][n][r] of a warp, with g = lane / 4 and
+// t = lane % 4, the element is at row 16 m + g + 8 (r / 2) and column 8 n + 2 t + r % 2. So a thread has two
+// rows of each strip, and numbers them 2 m + r / 2.
 #pragma once
+
+#include <type_traits>
 
 #include "kernels/cuda/attention.cuh"
 
-enum { FLASH_THREADS = 4 * WARP, WARP_ROWS = 16 };
+// How a kernel divides its work.
+template <int STRIPS_, int WARPS_, int STREAMED_, int STEP_, int KEPT_, int BLOCKS_> struct Tiling {
+    static constexpr int STRIPS = STRIPS_;     // of a warp: each ldmatrix of streamed rows feeds them all
+    static constexpr int WARPS = WARPS_;       // of a block
+    static constexpr int STREAMED = STREAMED_; // rows between two barriers
+    static constexpr int STEP = STEP_;         // of those, the rows whose scores are in registers at once
+    static constexpr int KEPT = KEPT_;         // how many of the own matrices stay in registers
+    static constexpr int BLOCKS = BLOCKS_;     // that a multiprocessor has registers for
+};
 
-DEVICE int fragment_row(int r) { return warp() * WARP_ROWS + lane() / 4 + 8 * (r / 2); } // in the block
-DEVICE int fragment_col(int n, int r) { return 8 * n + 2 * (lane() % 4) + r % 2; }
-// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares its argument
-#define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
-#define EACH_FRAGMENT(n, r, count) EACH(n, count) EACH(r, 4)
+#define EACH_FRAGMENT(m, n, r, columns) EACH(m, Block::STRIPS) EACH(n, (columns) / 8) EACH(r, 4)
 
-template <Format F, int SIZE> struct Flash {
-    static constexpr int STREAMED = SIZE <= 64 ? 64 : 32; // rows of a tile: what the registers allow
-    static constexpr int PITCH = SIZE + 8;                // puts eight rows in different banks
+// A block of one pass, for 16-bit format F and a head size. Without COUNTED, no counting is compiled in.
+template <AttentionPass PASS_, Format F, int SIZE_, typename Sizes, bool COUNTED>
+struct FlashBlock : Sizes, Place {
+    using Block = FlashBlock;
+    using Sizes::STEP, Sizes::STREAMED, Sizes::STRIPS;
+    static constexpr AttentionPass PASS = PASS_;
+    static constexpr Format FORMAT = F;
+    static constexpr bool OWNS_KEYS = PASS == KEY_GRADIENTS;
+    static constexpr int SIZE = SIZE_, ROW_PACKS = SIZE / PACK, THREADS = Sizes::WARPS * WARP;
+    static constexpr int THREAD_ROWS = 2 * STRIPS, WARP_ROWS = 16 * STRIPS,
+                         OWN_ROWS = Sizes::WARPS * WARP_ROWS;
+    static constexpr int RESIDENT = COUNTED ? 1 : Sizes::BLOCKS; // counters need registers of their own
 
-    template <int ROWS> struct alignas(16) Rows { uint16_t at[ROWS][PITCH]; };
+    using Scores = float[STRIPS][STEP / 8][4];
+    using Sums = float[STRIPS][SIZE / 8][4];
+
+    // Each row has its packs in another order, so that a column of eight packs lies in all the banks.
+    template <int ROWS> struct Rows {
+        uint4 packs[ROWS][ROW_PACKS];
+
+        // Pack `left + index` of row `top + row`. The lanes share `top`, a multiple of 8, and `left`, which
+        // has no bit in common with `index`. So one register of each lane leads to all its packs.
+        MEMBER uint4 *pack(int top, unsigned left, unsigned row, unsigned index) {
+            constexpr unsigned BYTES = sizeof(uint4);
+            const unsigned swizzle = ROW_PACKS < 8 ? row / 2 % 4 : row % 8;
+            return (uint4 *)((char *)packs[top] +
+                             ((row * ROW_PACKS + (index ^ swizzle)) * BYTES ^ left * BYTES));
+        }
+    };
     using Own = Rows<OWN_ROWS>;
     using Streamed = Rows<STREAMED>;
-    using Scores = float[STREAMED / 8][4];
-    using Sums = float[SIZE / 8][4];
 
-    // Starts to copy rows of the head whose corner is element `corner`. Rows past the sequence are zeros.
-    template <int ROWS>
-    static MEMBER void fetch(Rows<ROWS> &tile, const Tensor &from, int64_t corner, int top, int T) {
-        constexpr int ROW_PACKS = SIZE / PACK, STEP = FLASH_THREADS / ROW_PACKS;
-        const int r = (int)threadIdx.x / ROW_PACKS, c = (int)threadIdx.x % ROW_PACKS * PACK;
-        const uint16_t *head = (const uint16_t *)from.data + corner + c;
-        UNROLLED for (int i = 0; i < ROWS; i += STEP) {
-            const bool valid = top + r + i < T;
-            copy_async<16>(&tile.at[r + i][c], head + (valid ? top + r + i : 0) * from.cols, valid);
+    const unsigned lane = threadIdx.x % WARP, g = lane / 4, t = lane % 4;
+    const int warp_top = same_in_warp((int)(threadIdx.x / WARP) * WARP_ROWS); // in the block
+
+    MEMBER explicit FlashBlock(const Attention &a) : Place(a, OWN_ROWS, OWNS_KEYS) {}
+
+    // The thread's i-th row, in the sequence.
+    MEMBER int own_row(int i) const { return first + warp_top + 8 * i + (int)g; }
+
+    // Reads one of the head's [T, SIZE] matrices, tile after tile from row `top`.
+    struct Reader {
+        static constexpr int ROWS_AT_ONCE = THREADS / ROW_PACKS;
+        const unsigned row = threadIdx.x / ROW_PACKS, index = threadIdx.x % ROW_PACKS;
+        const int64_t pitch;
+        const uint16_t *next;
+        int rows_left;
+
+        MEMBER Reader(const Block &block, const Tensor &tensor, int64_t corner, int top)
+            : pitch(tensor.cols),
+              next((const uint16_t *)tensor.data + corner + (top + row) * pitch + index * PACK),
+              rows_left(block.T - top - (int)row) {}
+
+        // Starts the copy. Rows past the sequence are zeros.
+        template <int ROWS> MEMBER void fetch(Rows<ROWS> &tile) {
+            static_assert(ROWS % ROWS_AT_ONCE == 0 && ROWS_AT_ONCE % 8 == 0);
+            UNROLLED for (int i = 0; i < ROWS; i += ROWS_AT_ONCE, next += ROWS_AT_ONCE * pitch) {
+                copy_async<16>(tile.pack(i, 0, row, index), next, i < rows_left);
+            }
+            rows_left -= ROWS;
         }
-    }
+    };
 
-    // scores = the warp's own rows . tile^T
-    static MEMBER void dot_products(Scores &scores, const Own &own, const Streamed &tile) {
-        EACH_FRAGMENT(n, r, STREAMED / 8) scores[n][r] = 0;
-        UNROLLED for (int k = 0; k < SIZE; k += 16) {
-            uint32_t a[4], b[4];
-            load_tiles<false>(a, &own.at[warp() * WARP_ROWS + lane() % 16][k + lane() / 16 * 8]);
-            UNROLLED for (int n = 0; n < STREAMED; n += 16) {
-                load_tiles<false>(b, &tile.at[n + lane() / 16 * 8 + lane() % 8][k + lane() / 8 % 2 * 8]);
-                mma<F>(scores[n / 8], a, b[0], b[1]);
-                mma<F>(scores[n / 8 + 1], a, b[2], b[3]);
+    // The warp's rows of an own matrix, as left operands.
+    template <bool KEPT> struct Operand {
+        const Block &block;
+        Own &tile;
+        uint32_t kept[STRIPS][SIZE / 16][4];
+
+        MEMBER Operand(const Block &owner, Own &arrived) : block(owner), tile(arrived) {
+            if constexpr (KEPT) EACH(m, STRIPS) EACH(k, SIZE / 16) load(kept[m][k], m, k);
+        }
+
+        MEMBER void load(uint32_t (&a)[4], int m, int k) const {
+            load_tiles<false>(a, tile.pack(block.warp_top + 16 * m, 2 * k, block.lane % 16, block.lane / 16));
+        }
+
+        // scores = own rows . (STEP rows from `top`)^T
+        MEMBER void dot_products(Scores &scores, Streamed &rows, int top) const {
+            const unsigned row = block.lane / 16 * 8 + block.lane % 8, half = block.lane / 8 % 2;
+            EACH_FRAGMENT(m, n, r, STEP) scores[m][n][r] = 0;
+            EACH(k, SIZE / 16) {
+                uint32_t a[STRIPS][4], b[4];
+                EACH(m, STRIPS) {
+                    if constexpr (KEPT)
+                        EACH(r, 4) a[m][r] = kept[m][k][r];
+                    else
+                        load(a[m], m, k);
+                }
+                EACH(n, STEP / 16) {
+                    load_tiles<false>(b, rows.pack(top + 16 * n, 2 * k, row, half));
+                    EACH(m, STRIPS) EACH(h, 2) mma<F>(scores[m][2 * n + h], a[m], b[2 * h], b[2 * h + 1]);
+                }
+            }
+        }
+    };
+    using FirstOperand = Operand<(Sizes::KEPT > 0)>;
+    using SecondOperand = Operand<(Sizes::KEPT > 1)>;
+
+    // sums += weights, rounded to F . STEP rows from `top`. Two neighbouring accumulators are one left
+    // operand as they lie.
+    MEMBER void accumulate(Sums &sums, const Scores &weights, Streamed &rows, int top) const {
+        EACH(k, STEP / 16) {
+            uint32_t a[STRIPS][4], b[4];
+            EACH(m, STRIPS) EACH(r, 4) {
+                const float(&four)[4] = weights[m][2 * k + r / 2];
+                a[m][r] = encode_pair(F, four[r % 2 * 2], four[r % 2 * 2 + 1]);
+            }
+            EACH(n, SIZE / 16) {
+                load_tiles<true>(b, rows.pack(top + 16 * k, 2 * n, lane % 16, lane / 16));
+                EACH(m, STRIPS) EACH(h, 2) mma<F>(sums[m][2 * n + h], a[m], b[2 * h], b[2 * h + 1]);
             }
         }
     }
 
-    // sums += weights, rounded to F . tile. Two neighbouring accumulators are one left operand as they lie.
-    static MEMBER void accumulate(Sums &sums, const Scores &weights, const Streamed &tile) {
-        UNROLLED for (int k = 0; k < STREAMED; k += 16) {
-            uint32_t a[4], b[4];
-            UNROLLED for (int i = 0; i < 4; i++) {
-                a[i] =
-                    encode_pair(F, weights[k / 8 + i / 2][i % 2 * 2], weights[k / 8 + i / 2][i % 2 * 2 + 1]);
+    // Takes the block through the rows that it meets, whose first tile has arrived in stage 0. While a tile
+    // is computed the next one is fetched into the other stage, so a tile costs one barrier.
+    // `step(stage, top, at, masked)` gets STEP rows from row `at` of the tile that starts at row `top`.
+    // It is compiled twice, since only the diagonal needs a mask. What is wholly masked is skipped.
+    template <typename Fetch, typename Step> MEMBER void stream(Fetch fetch, Step step) const {
+        const int low = first + warp_top, high = low + WARP_ROWS; // the warp's rows
+        const int end = OWNS_KEYS || T < first + OWN_ROWS ? T : first + OWN_ROWS;
+        for (int top = OWNS_KEYS ? first : 0, stage = 0;; top += STREAMED, stage ^= 1) {
+            const bool last = top + STREAMED >= end;
+            if (!last) fetch(stage ^ 1);
+            if (!COUNTED && (OWNS_KEYS ? top >= high : top + STREAMED <= low)) {
+                EACH(i, STREAMED / STEP) step(stage, top, i * STEP, std::false_type());
+            } else if (low < T) {
+                const int from = OWNS_KEYS && low > top ? (low - top) / STEP * STEP : 0;
+                const int to = (OWNS_KEYS || end < high ? end : high) - top;
+                ROLLED for (int at = from; at < to && at < STREAMED; at += STEP) {
+                    step(stage, top, at, std::true_type());
+                }
             }
-            UNROLLED for (int n = 0; n < SIZE; n += 16) {
-                load_tiles<true>(b, &tile.at[k + lane() % 16][n + lane() / 16 * 8]);
-                mma<F>(sums[n / 8], a, b[0], b[1]);
-                mma<F>(sums[n / 8 + 1], a, b[2], b[3]);
+            if (last) return;
+            wait_for_copies();
+            __syncthreads(); // the next tile has arrived, and this one has been read
+        }
+    }
+
+    // Replaces the scores whose key comes after their query. The step starts at row `top` of the sequence.
+    MEMBER void mask(Scores &scores, int top, float with) const {
+        const int lead = own_row(0) - top - 2 * (int)t;
+        EACH_FRAGMENT(m, n, r, STEP) {
+            const int offset = 8 * n + r % 2 - 8 * (2 * m + r / 2);
+            if (OWNS_KEYS ? offset < lead : offset > lead) scores[m][n][r] = with;
+        }
+    }
+
+    static MEMBER Counter counter_for(Cast cast) { return Counter({F, COUNTED ? cast.counts : nullptr}); }
+
+    // Unrolled, this would be most of a kernel's code. Registers have no index, so each turn selects its own.
+    template <int N> MEMBER void count(Counter &counter, const float (&c)[STRIPS][N][4]) const {
+        ROLLED for (int turn = 0; counter.counts && turn < N; turn++) {
+            EACH(m, STRIPS) EACH(r, 4) {
+                float value = 0;
+                EACH(n, N) value = n == turn ? c[m][n][r] : value;
+                counter.add(own_row(2 * m + r / 2) < T ? value : 0);
             }
         }
     }
 
     // Writes the own rows by way of the warp's part of `spare`, which makes the stores 128 bits wide.
-    static MEMBER void store(const Tensor &to, int64_t corner, const Place &place, Sums &sums, float factor,
-                             Own &spare) {
-        EACH_FRAGMENT(n, r, SIZE / 8) sums[n][r] *= factor;
-        Counter counter({F, to.cast.counts});
-        if (counter.counts) EACH_FRAGMENT(n, r, SIZE / 8)
-        counter.add(place.first + fragment_row(r) < place.T ? sums[n][r] : 0);
-        counter.flush<FLASH_THREADS>();
+    MEMBER void store(const Tensor &tensor, int64_t corner, const Sums &sums, Own &spare) const {
+        Counter counter = counter_for(tensor.cast);
+        count(counter, sums);
+        counter.flush<THREADS>();
 
         __syncwarp(); // only a fence: all lanes have read what `spare` held
-        EACH_FRAGMENT(n, r, SIZE / 8) {
-            if (r % 2 == 0)
-                *(uint32_t *)&spare.at[fragment_row(r)][fragment_col(n, r)] =
-                    encode_pair(F, sums[n][r], sums[n][r + 1]);
+        EACH(i, THREAD_ROWS) EACH(n, ROW_PACKS) {
+            ((uint32_t *)spare.pack(warp_top + 8 * i, n, g, 0))[t] =
+                encode_pair(F, sums[i / 2][n][i % 2 * 2], sums[i / 2][n][i % 2 * 2 + 1]);
         }
         __syncwarp();
-        UNROLLED for (int i = 0; i < WARP_ROWS * SIZE; i += WARP * PACK) {
-            const int r = warp() * WARP_ROWS + (i + lane() * PACK) / SIZE, c = lane() * PACK % SIZE;
-            if (place.first + r < place.T)
-                *(uint4 *)((uint16_t *)to.data + corner + (place.first + r) * to.cols + c) =
-                    *(uint4 *)&spare.at[r][c];
+        constexpr int ROWS_AT_ONCE = WARP / ROW_PACKS;
+        const unsigned row = lane / ROW_PACKS, index = lane % ROW_PACKS;
+        const int mine = first + warp_top + (int)row;
+        uint16_t *to = (uint16_t *)tensor.data + corner + mine * tensor.cols + index * PACK;
+        UNROLLED for (int i = 0; i < WARP_ROWS; i += ROWS_AT_ONCE, to += ROWS_AT_ONCE * tensor.cols) {
+            const uint4 codes = *spare.pack(warp_top + i / 8 * 8, 0, i % 8 + row, index);
+            if (i < T - mine) *(uint4 *)to = codes;
         }
     }
 };

@@ -28,9 +28,10 @@ typedef struct {
 
 enum {
     BLAS_WORKSPACE_BYTES = 32 << 20,
-    MAX_PARTIALS = 1024,   // blocks of a reduction over a whole tensor
-    MAX_STRIPS = 512,      // of rows, in a reduction down the columns
-    MAX_PENDING_SUMS = 48, // as many as fit a kernel's arguments
+    STATIC_SHARED_BYTES = 8 << 10, // the most that counters and reductions add to dynamic shared memory
+    MAX_PARTIALS = 1024,           // blocks of a reduction over a whole tensor
+    MAX_STRIPS = 512,              // of rows, in a reduction down the columns
+    MAX_PENDING_SUMS = 48,         // as many as fit a kernel's arguments
 };
 
 // Column sums whose strips are written, and wait to be added up.

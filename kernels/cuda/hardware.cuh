@@ -15,11 +15,12 @@
 #define KERNEL(...)                                                                                          \
     static __global__ __launch_bounds__(__VA_ARGS__) void // threads, and blocks per multiprocessor
 #define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 
 template <typename... Parameters>
 static cudaError_t launch_kernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes,
                                  cudaStream_t stream, Parameters... arguments) {
-    if (shared_bytes > 48 << 10) {
+    if (shared_bytes + STATIC_SHARED_BYTES > 48 << 10) { // the default limit is for both kinds together
         const cudaError_t status =
             cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
         if (status != cudaSuccess) return status;
@@ -69,6 +70,9 @@ DEVICE bool is_last_block(uint32_t *arrivals) {
     if (last) __threadfence();
     return last;
 }
+
+// Tells the compiler that all lanes have this value. They then share a register for it, and branch together.
+DEVICE int same_in_warp(int value) { return __shfl_sync(0xFFFFFFFFu, value, 0); }
 
 DEVICE uint32_t shared_address(const void *pointer) { return (uint32_t)__cvta_generic_to_shared(pointer); }
 

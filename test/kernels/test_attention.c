@@ -52,49 +52,81 @@ static Results reference(const double *qkv, const double *dout, Shape s, double 
     return all;
 }
 
-static Attention forward(const double *qkv, Shape s, Format f, float scale) {
+static Cast cast_to(Format f, bool counted) { return counted ? counted_cast(f) : (Cast){f, NULL}; }
+
+static Attention forward_with(const double *qkv, Shape s, Format f, float scale, bool counted) {
     const int64_t D = s.H * s.size, R = s.B * s.T;
-    const Attention a = {device_tensor(NULL, R, D, f),
-                         device_floats(NULL, R * s.H),
-                         device_tensor(qkv, R, 3 * D, f),
-                         s.T,
-                         s.H,
-                         scale,
-                         counted_cast(f),
-                         {FORMAT_FP32, NULL}};
+    Attention a = {device_tensor(NULL, R, D, f),
+                   device_floats(NULL, R * s.H),
+                   device_tensor(qkv, R, 3 * D, f),
+                   s.T,
+                   s.H,
+                   scale,
+                   cast_to(f, counted),
+                   {FORMAT_FP32, NULL}};
+    a.out.cast = cast_to(f, counted);
     backend->attention_forward(backend, &a);
     return a;
 }
 
+static Attention forward(const double *qkv, Shape s, Format f, float scale) {
+    return forward_with(qkv, s, f, scale, true);
+}
+
 static Tensor backward(const Attention *a, const double *dout, Cast dscores) {
     const Format f = a->out.cast.format;
-    const Tensor dqkv = device_tensor(NULL, a->qkv.rows, a->qkv.cols, f),
-                 gradient = device_tensor(dout, a->out.rows, a->out.cols, f);
+    const Tensor gradient = device_tensor(dout, a->out.rows, a->out.cols, f);
+    Tensor dqkv = device_tensor(NULL, a->qkv.rows, a->qkv.cols, f);
+    dqkv.cast = cast_to(f, dscores.counts);
     backend->attention_backward(backend, &dqkv, dscores, &gradient, a);
     return dqkv;
 }
 
-TEST(forward_and_backward_match_the_formulas) {
-    static const Shape SHAPES[] = {{5, 17, 3, 12}, {2, 1, 2, 5},    {1, 7, 4, 10},
-                                   {2, 64, 2, 32}, {1, 131, 2, 64}, {1, 70, 1, 128},
-                                   {1, 33, 1, 1},  {2, 150, 1, 32}, {1, 67, 1, 150}};
-    for (int i = 0; i < 3 * LENGTH(SHAPES); i++, rig_reset()) {
-        const Shape s = SHAPES[i / 3];
-        const Format f = STORAGE_FORMATS[i % 3];
-        const int64_t count = s.B * s.T * s.H * s.size;
-        const float scale = 2 / sqrtf((float)s.size);
-        const double *qkv = host_random(3 * count, 1, f), *dout = host_random(count, 1, f);
-        const Results want = reference(qkv, dout, s, scale);
-        const Attention a = forward(qkv, s, f, scale);
-        const Tensor dqkv = backward(&a, dout, counted_cast(f));
-        // Each probability is off by at most half an epsilon of itself, and they add up to 1 over |v| <= 1.
-        assert_tensor_near("out", &a.out, want.out, 1e-6 + epsilon_of(f) / 2);
-        assert_floats_near("logsumexp", a.logsumexp, s.B * s.H * s.T, want.logsumexp, 2e-6);
-        // The roundings of the output, the probabilities and the scores' gradient each add about as much.
-        assert_tensor_near("dqkv", &dqkv, want.dqkv, 4e-6 + 1.5 * epsilon_of(f));
-        if (f != FORMAT_FP32)
-            assert_int_equal(counts_of(a.probabilities).nonzero, s.B * s.H * s.T * (s.T + 1) / 2);
+static void assert_same_bits(const Tensor *a, const Tensor *b) {
+    assert_memory_equal(tensor_values(a), tensor_values(b), (size_t)(a->rows * a->cols) * sizeof(double));
+}
+
+static void check_against_the_formulas(Shape s, Format f) {
+    const int64_t count = s.B * s.T * s.H * s.size, queries = s.B * s.H * s.T;
+    const float scale = 2 / sqrtf((float)s.size);
+    const double *qkv = host_random(3 * count, 1, f), *dout = host_random(count, 1, f);
+    const Results want = reference(qkv, dout, s, scale);
+    const Attention a = forward(qkv, s, f, scale);
+    const Tensor dqkv = backward(&a, dout, counted_cast(f));
+    // Each probability is off by at most half an epsilon of itself, and they add up to 1 over |v| <= 1.
+    assert_tensor_near("out", &a.out, want.out, 1e-6 + epsilon_of(f) / 2);
+    assert_floats_near("logsumexp", a.logsumexp, queries, want.logsumexp, 2e-6);
+    // The roundings of the output, the probabilities and the scores' gradient each add about as much.
+    assert_tensor_near("dqkv", &dqkv, want.dqkv, 4e-6 + 1.5 * epsilon_of(f));
+    if (f != FORMAT_FP32) assert_int_equal(counts_of(a.probabilities).nonzero, queries * (s.T + 1) / 2);
+
+    if (f != FORMAT_FP32 && s.size % 32 == 0) { // on tensor cores, counting takes other kernels
+        const Attention uncounted = forward_with(qkv, s, f, scale, false);
+        const Tensor uncounted_dqkv = backward(&uncounted, dout, cast_to(f, false));
+        assert_same_bits(&uncounted.out, &a.out);
+        assert_same_bits(&uncounted_dqkv, &dqkv);
     }
+    rig_reset();
+}
+
+TEST(forward_and_backward_match_the_formulas) {
+    static const Shape SHAPES[] = {{5, 17, 3, 12},  {2, 1, 2, 5},    {1, 7, 4, 10},
+                                   {2, 64, 1, 32},  {1, 19, 2, 64},  {1, 33, 1, 1},
+                                   {1, 70, 1, 128}, {1, 150, 1, 32}, {1, 67, 1, 150}};
+    for (int i = 0; i < 3 * LENGTH(SHAPES); i++)
+        check_against_the_formulas(SHAPES[i / 3], STORAGE_FORMATS[i % 3]);
+}
+
+// A block has up to 128 rows and a warp up to 32. These end one row into a block, and within a second strip.
+TEST(long_sequences_match_the_formulas) {
+    check_against_the_formulas((Shape){1, 129, 2, 64}, FORMAT_FP32);
+    check_against_the_formulas((Shape){1, 129, 1, 64}, FORMAT_BF16);
+    check_against_the_formulas((Shape){1, 211, 1, 64}, FORMAT_FP16);
+}
+
+// A GPU takes 64 heads at a time.
+TEST(every_head_is_served_when_there_are_many) {
+    check_against_the_formulas((Shape){6, 65, 11, 1}, FORMAT_FP32);
 }
 
 TEST(later_tokens_never_change_earlier_outputs) {
@@ -121,6 +153,28 @@ TEST(scores_far_past_the_range_of_fp16_stay_finite) {
     const Tensor dqkv = backward(&a, host_random(s.T * 64, 0.01, FORMAT_FP16), counted_cast(FORMAT_FP16));
     const double *gradient = tensor_values(&dqkv);
     for (int64_t i = 0; i < s.T * 3 * 64; i++) assert_true(isfinite(gradient[i]));
+}
+
+// Rounding such a score after its scale would be off by more than the exponential's whole range.
+TEST(the_largest_scores_give_the_mean_of_the_values) {
+    const Shape s = {1, 9, 1, 64};
+    double *qkv = host_zeros(s.T * 3 * 64);
+    for (int64_t i = 0; i < s.T * 3 * 64; i++) qkv[i] = 3 << 14; // q . k = 9 * 2^34
+    const Attention a = forward_with(qkv, s, FORMAT_FP16, 0.125f, false);
+    assert_tensor_near("out", &a.out, qkv, 0);
+}
+
+TEST(an_infinity_or_a_nan_reaches_the_output_and_the_gradients) {
+    const Shape s = {1, 9, 1, 32};
+    for (int i = 0; i < 2; i++, rig_reset()) {
+        double *qkv = host_random(s.T * 96, 1, FORMAT_FP16);
+        qkv[5 * 96] = 1;
+        qkv[3 * 96 + 32] = i ? NAN : INFINITY; // in a key, which query 5 sees and query 2 does not
+        const Attention a = forward_with(qkv, s, FORMAT_FP16, 1, false);
+        assert_true(isnan(tensor_values(&a.out)[5 * 32]) && isfinite(tensor_values(&a.out)[2 * 32]));
+        const Tensor dqkv = backward(&a, host_random(s.T * 32, 1, FORMAT_FP16), cast_to(FORMAT_FP16, false));
+        assert_true(isnan(tensor_values(&dqkv)[5 * 96 + 1]) && isnan(tensor_values(&dqkv)[3 * 96 + 33]));
+    }
 }
 
 TEST(narrow_scores_are_rounded_in_both_passes_and_can_overflow) {
@@ -163,8 +217,12 @@ TEST(a_tiny_gradient_underflows_at_the_scores) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         RIG_TEST(forward_and_backward_match_the_formulas),
+        RIG_TEST(long_sequences_match_the_formulas),
+        RIG_TEST(every_head_is_served_when_there_are_many),
         RIG_TEST(later_tokens_never_change_earlier_outputs),
         RIG_TEST(scores_far_past_the_range_of_fp16_stay_finite),
+        RIG_TEST(the_largest_scores_give_the_mean_of_the_values),
+        RIG_TEST(an_infinity_or_a_nan_reaches_the_output_and_the_gradients),
         RIG_TEST(narrow_scores_are_rounded_in_both_passes_and_can_overflow),
         RIG_TEST(a_tiny_gradient_underflows_at_the_scores),
     };

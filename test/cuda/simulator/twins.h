@@ -18,6 +18,7 @@
 #define MEMBER inline
 #define KERNEL(...) static void
 #define UNROLLED
+#define ROLLED
 
 #define threadIdx simulator::thread_index
 #define blockIdx simulator::block_index
@@ -111,6 +112,8 @@ inline bool is_last_block(uint32_t *arrivals) {
     simulator::block_barrier();
     return *arrivals == 0;
 }
+
+inline int same_in_warp(int value) { return twins::Lanes<int>(twins::SHUFFLE, value)[0]; }
 
 template <int BYTES> void copy_async(void *shared, const void *global, bool valid) {
     simulator::start_copy(shared, valid ? global : nullptr, BYTES);
