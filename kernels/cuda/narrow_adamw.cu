@@ -1,58 +1,137 @@
-// AdamW on narrow state. A warp has a block of 128 parameters, so that it can find the amax of 8-bit moments.
+// AdamW on narrow state. A thread has a pack, and half a warp a block of 8-bit moments, whose amax it finds.
 #include "kernels/cuda/pack.cuh"
 
-enum { PER_LANE = MOMENT_BLOCK / WARP };
+enum { GROUP = MOMENT_BLOCK / PACK, CODES = 256 };
+static_assert((int)CODES == BLOCK, "each thread decodes one code for all");
 
-DEVICE float load_moment(const NarrowAdamW &op, const void *array, int64_t at) {
-    if (!op.kind.coded_moments) return load_value(array, op.kind.moments, at);
-    const MomentBlock *block = (const MomentBlock *)array + at / MOMENT_BLOCK;
-    return moment_decode(block->codes[at % MOMENT_BLOCK], block->amax, array == op.m);
+// A pack as it was loaded. Decoding waits for the load, so it comes after all the loads have started.
+struct RawPack {
+    Format format;
+    uint4 first = {}, second = {};
+
+    MEMBER RawPack(const void *array, Format f, int64_t at, int n) : format(f) {
+        if (!array) return;
+        const uint4 *from = (const uint4 *)((const char *)array + at * (is_16_bit(f) ? 2 : 4));
+        if (n == PACK && is_aligned(from, 16)) {
+            first = from[0];
+            if (!is_16_bit(f)) second = from[1];
+        } else {
+            const Pack pack = load_pack(array, f, at, n);
+            format = FORMAT_FP32, first = bits_of_four(pack.v), second = bits_of_four(pack.v + 4);
+        }
+    }
+
+    MEMBER Pack decode() const {
+        if (is_16_bit(format)) return decode_pack(format, first);
+        const uint32_t bits[] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
+        Pack pack;
+        EACH_IN_PACK(i) pack.v[i] = float_from_bits(bits[i]);
+        return pack;
+    }
+};
+
+// `shares` has each code's value in a block whose amax is 1.
+DEVICE Pack load_coded(const void *array, int64_t at, int n, const float (&shares)[CODES]) {
+    Pack pack = {};
+    if (n == 0) return pack;
+    const MomentBlock &block = ((const MomentBlock *)array)[at / MOMENT_BLOCK];
+    const uint32_t *words = (const uint32_t *)&block.codes[at % MOMENT_BLOCK];
+    EACH_IN_PACK(i) {
+        const float share = shares[words[i / 4] >> i % 4 * 8 & 0xFF];
+        pack.v[i] = share == 0 ? 0 : share * block.amax;
+    }
+    return pack;
 }
 
-// The whole warp calls it. Values past the parameters' end are 0.
-DEVICE void store_moments(const NarrowAdamW &op, void *array, int64_t first,
-                          const float (&values)[PER_LANE]) {
-    MomentBlock *block = (MomentBlock *)array + first / MOMENT_BLOCK;
-    uint32_t bits = 0;
-    UNROLLED for (const float value : values) bits = Max()(bits, magnitude_bits(value));
-    const float amax = float_from_bits(reduce<WARP>(bits, Max()));
+// The whole warp calls it.
+DEVICE void store_coded(void *array, int64_t at, int n, Pack pack, bool is_signed) {
+    uint32_t bits = 0, words[PACK / 4] = {};
+    EACH_IN_PACK(i) {
+        if (i >= n) pack.v[i] = 0;
+        bits = Max()(bits, magnitude_bits(pack.v[i]));
+    }
+    const float amax = float_from_bits(reduce<GROUP>(bits, Max()));
     __syncwarp(); // only a fence: all lanes have read the old amax
-    if (op.kind.coded_moments && lane() == 0) block->amax = amax;
-    UNROLLED for (int i = 0; i < PER_LANE; i++) {
-        const int place = i * WARP + lane();
-        if (first + place >= op.count) continue;
-        if (op.kind.coded_moments)
-            block->codes[place] = moment_encode(values[i], amax, array == op.m);
-        else
-            store_value(array, op.kind.moments, first + place, values[i]);
+    if (n == 0) return;
+    EACH_IN_PACK(i) words[i / 4] |= (uint32_t)moment_encode(pack.v[i], amax, is_signed) << i % 4 * 8;
+    MomentBlock &block = ((MomentBlock *)array)[at / MOMENT_BLOCK];
+    uint32_t *to = (uint32_t *)&block.codes[at % MOMENT_BLOCK];
+    to[0] = words[0], to[1] = words[1];
+    if (at % MOMENT_BLOCK == 0) block.amax = amax;
+}
+
+struct State {
+    Pack weights, m, v, lost;
+};
+
+// `undecayed` has a bit for each element.
+template <Format WEIGHTS, Format ARITHMETIC>
+DEVICE void update_pack(State &s, const Pack &gradients, AdamStep step, uint8_t undecayed, OptimizerKind kind,
+                        uint64_t key, uint32_t at) {
+    kind.weights = WEIGHTS, kind.arithmetic = ARITHMETIC;
+    EACH_IN_PACK(i) {
+        AdamElement e = {s.weights.v[i], s.m.v[i], s.v.v[i], s.lost.v[i]};
+        narrow_adam_update(&e, gradients.v[i], adam_step_of(step, &undecayed, i), &kind,
+                           random_word(key, at + i));
+        s.weights.v[i] = e.weight, s.m.v[i] = e.m, s.v.v[i] = e.v, s.lost.v[i] = e.lost;
     }
 }
 
-KERNEL(BLOCK, 2) update(NarrowAdamW op) {
+template <Format WEIGHTS> KERNEL(BLOCK, 2) update(NarrowAdamW op) {
     if (op.step->record.skipped) return;
     const AdamStep step = op.step->adam;
     const uint64_t key = random_key(op.key, (uint64_t)op.step->updates);
-    const Format f = op.kind.weights;
-    for (int64_t first = grid_index<WARP>() * MOMENT_BLOCK; first < op.count;
-         first += grid_size<WARP>() * MOMENT_BLOCK) {
-        float m[PER_LANE] = {}, v[PER_LANE] = {};
-        UNROLLED for (int i = 0; i < PER_LANE; i++) {
-            const int64_t at = first + i * WARP + lane();
-            if (at >= op.count) continue;
-            AdamElement e = {load_value(op.weights, f, at), load_moment(op, op.m, at),
-                             load_moment(op, op.v, at), op.lost ? load_value(op.lost, f, at) : 0};
-            narrow_adam_update(&e, op.gradients[at], adam_step_of(step, op.undecayed, at), &op.kind,
-                               random_word(key, (uint32_t)at));
-            store_value(op.weights, f, at, e.weight);
-            if (op.lost) store_value(op.lost, f, at, e.lost);
-            m[i] = e.m, v[i] = e.v;
+    const OptimizerKind kind = op.kind;
+    __shared__ float m_shares[CODES], v_shares[CODES];
+    if (kind.coded_moments) {
+        m_shares[threadIdx.x] = moment_decode((uint8_t)threadIdx.x, 1, true);
+        v_shares[threadIdx.x] = moment_decode((uint8_t)threadIdx.x, 1, false);
+        __syncthreads();
+    }
+    // The bound keeps a warp together for its shuffles.
+    for (int64_t at = grid_index() * PACK; at < round_up(op.count, WARP * PACK); at += grid_size() * PACK) {
+        const int n = pack_length(at, op.count);
+        const RawPack gradients(op.gradients, FORMAT_FP32, at, n), weights(op.weights, WEIGHTS, at, n),
+            lost(op.lost, WEIGHTS, at, n), m(kind.coded_moments ? nullptr : op.m, kind.moments, at, n),
+            v(kind.coded_moments ? nullptr : op.v, kind.moments, at, n);
+        const uint8_t undecayed = op.undecayed && n ? op.undecayed[at / 8] : 0;
+        State s;
+        s.m = kind.coded_moments ? load_coded(op.m, at, n, m_shares) : m.decode();
+        s.v = kind.coded_moments ? load_coded(op.v, at, n, v_shares) : v.decode();
+        s.weights = weights.decode(), s.lost = lost.decode();
+
+        const Pack g = gradients.decode();
+        if (kind.arithmetic == FORMAT_FP32)
+            update_pack<WEIGHTS, FORMAT_FP32>(s, g, step, undecayed, kind, key, (uint32_t)at);
+        else if (kind.arithmetic == FORMAT_BF16)
+            update_pack<WEIGHTS, FORMAT_BF16>(s, g, step, undecayed, kind, key, (uint32_t)at);
+        else
+            update_pack<WEIGHTS, FORMAT_FP16>(s, g, step, undecayed, kind, key, (uint32_t)at);
+
+        store_pack(op.weights, WEIGHTS, at, n, s.weights);
+        if (op.lost) store_pack(op.lost, WEIGHTS, at, n, s.lost);
+        if (kind.coded_moments) {
+            store_coded(op.m, at, n, s.m, true);
+            store_coded(op.v, at, n, s.v, false);
+        } else {
+            const Format f =
+                is_16_bit(kind.moments) ? kind.moments : FORMAT_FP32; // rules out other roundings
+            store_pack(op.m, f, at, n, s.m);
+            store_pack(op.v, f, at, n, s.v);
         }
-        store_moments(op, op.m, first, m);
-        store_moments(op, op.v, first, v);
     }
 }
 
 void gpu_narrow_adamw(Backend *backend, const NarrowAdamW *op) {
     Gpu *gpu = as_gpu(backend);
-    LAUNCH(gpu, update, grid_for(gpu, op->count, BLOCK_WARPS * MOMENT_BLOCK), *op);
+    const OptimizerKind &kind = op->kind;
+    const int64_t weights = op->count * format_bytes(kind.weights) * (op->lost ? 2 : 1),
+                  moment = kind.coded_moments
+                               ? ceil_div(op->count, MOMENT_BLOCK) * (int64_t)sizeof(MomentBlock)
+                               : op->count * format_bytes(kind.moments);
+    const auto kernel = kind.weights == FORMAT_BF16   ? update<FORMAT_BF16>
+                        : kind.weights == FORMAT_FP16 ? update<FORMAT_FP16>
+                                                      : update<FORMAT_FP32>;
+    launch(gpu, {"narrow adamw", op->count * (int64_t)sizeof(float) + 2 * (weights + 2 * moment)}, kernel,
+           grid_for(gpu, op->count, BLOCK * PACK), *op);
 }

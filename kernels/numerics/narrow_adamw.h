@@ -25,8 +25,13 @@ NUMERIC bool optimizer_is_plain(const OptimizerKind *k) {
 // With a constant format in each branch, a rounding is a few instructions.
 NUMERIC float round_to_storage(Format f, float value) {
     if (f == FORMAT_FP32) return value;
+#ifdef AMPC_HARDWARE // a GPU's conversions give the same values
+    return f == FORMAT_BF16 ? __bfloat162float(__float2bfloat16_rn(value))
+                            : __half2float(__float2half_rn(value));
+#else
     return f == FORMAT_BF16 ? format_round(FORMAT_BF16, value, false)
                             : format_round(FORMAT_FP16, value, false);
+#endif
 }
 
 typedef struct {
@@ -66,9 +71,10 @@ typedef struct {
     float amax;
 } MomentBlock;
 
+// A GPU would keep a table in each thread's memory.
 NUMERIC float moment_decade_top(int decade) {
-    const float tops[MOMENT_DECADES] = {1e-6f, 1e-5f, 1e-4f, 1e-3f, 1e-2f, 1e-1f, 1};
-    return tops[decade];
+    if (decade < 3) return decade == 0 ? 1e-6f : decade == 1 ? 1e-5f : 1e-4f;
+    return decade == 3 ? 1e-3f : decade == 4 ? 1e-2f : decade == 5 ? 1e-1f : 1;
 }
 
 NUMERIC float moment_decode(uint8_t code, float amax, bool is_signed) {

@@ -17,6 +17,7 @@ TESTS = {
     "flash_tiles.cuh": "attention",
     "cached_attention.cu": "cached_attention",
     "packed.cu": "packed",
+    "narrow_adamw.cu": "narrow_adamw",
     "columns.cuh": "layers",
     "grid.cuh": "optimizer",
     "matmul_stage.cu": "matmul",

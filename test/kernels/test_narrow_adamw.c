@@ -76,6 +76,86 @@ TEST(eight_bit_moments_follow_the_exact_ones) {
     for (int i = 0; i < COUNT; i++) assert_near(w[i], 1 - copysign(0.1, g[i]), 0.02);
 }
 
+enum { ODD_COUNT = 2 * MOMENT_BLOCK + 11, ODD_BLOCKS = 3 };
+
+// One of the optimizer's arrays: on the device, and as the scalar definition has it.
+typedef struct {
+    Tensor tensor;
+    double *want;
+} Array;
+
+static Array random_array(double bound, Format f, bool is_signed) {
+    double *values = host_random(ODD_COUNT, bound, f);
+    for (int i = 0; i < ODD_COUNT && !is_signed; i++) values[i] = fabs(values[i]);
+    return (Array){device_tensor(values, 1, ODD_COUNT, f), values};
+}
+
+// Rounds the values to their codes.
+static void encode_moments(MomentBlock *blocks, double *values, bool is_signed) {
+    for (int b = 0; b < ODD_BLOCKS; b++, values += MOMENT_BLOCK) {
+        float floats[MOMENT_BLOCK];
+        const int count = (int)min_i64(MOMENT_BLOCK, ODD_COUNT - b * MOMENT_BLOCK);
+        for (int i = 0; i < count; i++) floats[i] = (float)values[i];
+        moment_block_encode(blocks + b, floats, count, is_signed);
+        for (int i = 0; i < count; i++)
+            values[i] = moment_decode(blocks[b].codes[i], blocks[b].amax, is_signed);
+    }
+}
+
+static void assert_stored(const Array *array) {
+    const double *got = tensor_values(&array->tensor);
+    for (int i = 0; i < ODD_COUNT; i++)
+        assert_exactly(got[i], rounded(array->tensor.cast.format, array->want[i]));
+}
+
+static void check_one_update(OptimizerKind kind) {
+    const Array weights = random_array(1, kind.weights, true),
+                lost = random_array(0x1p-10, kind.weights, true),
+                gradients = random_array(2, FORMAT_FP32, true),
+                moments[] = {random_array(1, kind.moments, true), random_array(1, kind.moments, false)};
+    MomentBlock blocks[2][ODD_BLOCKS] = {0}, got[ODD_BLOCKS];
+    void *stored[] = {moments[0].tensor.data, moments[1].tensor.data};
+    for (int k = 0; k < 2 && kind.coded_moments; k++) {
+        encode_moments(blocks[k], moments[k].want, k == 0);
+        stored[k] = device_copy(blocks[k], sizeof blocks[k]);
+    }
+    uint8_t undecayed[(ODD_COUNT + 7) / 8];
+    for (size_t i = 0; i < sizeof undecayed; i++) undecayed[i] = (uint8_t)rig_random_below(256);
+    const StepState state = {.updates = 3, .adam = adam_step(3, 0.05, 0.5, 1e-3)};
+    const bool kahan = kind.rounding == UPDATE_KAHAN;
+    backend->narrow_adamw(backend, &(NarrowAdamW){weights.tensor.data, stored[0], stored[1],
+                                                  kahan ? lost.tensor.data : NULL, gradients.tensor.data,
+                                                  ODD_COUNT, device_copy(&state, sizeof state), kind, 5,
+                                                  device_copy(undecayed, sizeof undecayed)});
+
+    for (int i = 0; i < ODD_COUNT; i++) {
+        AdamElement e = {(float)weights.want[i], (float)moments[0].want[i], (float)moments[1].want[i],
+                         (float)lost.want[i]};
+        narrow_adam_update(&e, (float)gradients.want[i], adam_step_of(state.adam, undecayed, i), &kind,
+                           random_word(random_key(5, 3), (uint32_t)i));
+        weights.want[i] = e.weight, moments[0].want[i] = e.m, moments[1].want[i] = e.v, lost.want[i] = e.lost;
+    }
+    assert_stored(&weights);
+    assert_stored(&lost);
+    for (int k = 0; k < 2; k++) {
+        if (kind.coded_moments) {
+            encode_moments(blocks[k], moments[k].want, k == 0);
+            device_read(got, stored[k], sizeof got);
+            assert_memory_equal(got, blocks[k], sizeof got);
+        } else {
+            assert_stored(&moments[k]);
+        }
+    }
+}
+
+TEST(every_kind_gives_the_bits_of_the_scalar_definition) {
+    for (int i = 0; i < 3 * 3 * 3; i++, rig_reset()) {
+        const int moments = i % 4; // the three formats, and then codes
+        check_one_update((OptimizerKind){STORAGE_FORMATS[i % 3], STORAGE_FORMATS[moments % 3],
+                                         STORAGE_FORMATS[i / 3 % 3], (UpdateRounding)(i / 9), moments == 3});
+    }
+}
+
 // A checkpoint holds the values, so they have to give their own codes back.
 TEST(moment_codes_ascend_and_encode_to_themselves) {
     for (int is_signed = 0; is_signed < 2; is_signed++) {
@@ -98,6 +178,7 @@ int main(void) {
         RIG_TEST(small_updates_are_lost_to_nearest_and_kept_by_both_cures),
         RIG_TEST(in_fp16_epsilon_and_a_small_second_moment_are_zero),
         RIG_TEST(eight_bit_moments_follow_the_exact_ones),
+        RIG_TEST(every_kind_gives_the_bits_of_the_scalar_definition),
         RIG_TEST(moment_codes_ascend_and_encode_to_themselves),
     };
     return rig_run("narrow adamw", tests, LENGTH(tests));
