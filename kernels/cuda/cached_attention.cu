@@ -73,7 +73,12 @@ KERNEL(BLOCK, 1) attend(Attention a, KvCache cache, int64_t first) {
 void gpu_attention_cached(Backend *backend, const Attention *a, const KvCache *cache, int64_t first) {
     Gpu *gpu = as_gpu(backend);
     const int64_t queries = a->out.rows * a->heads;
-    LAUNCH(gpu, append, grid_for(gpu, 2 * queries, BLOCK_WARPS), *a, *cache, first);
+    const int64_t row_bytes = 2 * a->out.cols * format_bytes(cache->format), seen = first + a->out.rows;
+    launch(gpu, {"append to cache", tensor_bytes(&a->qkv) / 3 * 2 + a->out.rows * row_bytes}, append,
+           grid_for(gpu, 2 * queries, BLOCK_WARPS), *a, *cache, first);
     const Grid grid = {dim3((unsigned)queries, (unsigned)ceil_div(a->out.cols / a->heads, COLS))};
-    LAUNCH(gpu, attend, grid, *a, *cache, first);
+    const Work work = {"cached attention",
+                       tensor_bytes(&a->qkv) / 3 + seen * row_bytes + tensor_bytes(&a->out),
+                       2 * a->out.rows * a->out.cols * (first + seen + 1)};
+    launch(gpu, work, attend, grid, *a, *cache, first);
 }

@@ -105,6 +105,10 @@ KERNEL(BLOCK) unpack(float *to, PackedMatrix b) {
         to[at] = packed_weight(&b, at / b.outputs, at % b.outputs);
 }
 
+static int64_t bytes_of_codes(const PackedMatrix &b) {
+    return b.inputs * b.outputs * (int64_t)sizeof *b.words / codes_per_word(b.kind);
+}
+
 static void multiply_as_they_lie(Gpu *gpu, const Matmul *m) {
     const PackedMatrix &b = m->packed;
     const Scratch &scratch = gpu->scratch;
@@ -118,9 +122,16 @@ static void multiply_as_they_lie(Gpu *gpu, const Matmul *m) {
                                                : multiply<CODES_E2M1>;
     for (int64_t first = 0; first < m->out.rows; first += slice) {
         const unsigned rows = (unsigned)min_i64(slice, m->out.rows - first);
-        if (integers.words) LAUNCH(gpu, round_rows, {dim3(rows)}, integers, *m, first);
-        LAUNCH(gpu, kernel, {dim3((unsigned)(stride / PANEL), rows)}, scratch.product, stride, *m, first,
-               integers);
+        const int64_t inputs = rows * b.inputs, input_bytes = inputs * format_bytes(m->a.tensor.cast.format);
+        if (integers.words)
+            launch(gpu, {"round rows to int8", input_bytes + inputs}, round_rows, {dim3(rows)}, integers, *m,
+                   first);
+        const Work work = {"packed product",
+                           (integers.words ? inputs : input_bytes) + bytes_of_codes(b) +
+                               rows * stride * (int64_t)sizeof(float),
+                           2 * inputs * b.outputs};
+        launch(gpu, work, kernel, {dim3((unsigned)(stride / PANEL), rows)}, scratch.product, stride, *m,
+               first, integers);
         const ProductSlice product = {scratch.product, first, rows, stride, nullptr, nullptr};
         gpu_matmul_epilogue(gpu, m, &product, false);
     }
@@ -131,7 +142,8 @@ static void multiply_as_they_lie(Gpu *gpu, const Matmul *m) {
 void gpu_packed_matmul(Gpu *gpu, const Matmul *m) {
     const PackedMatrix &b = m->packed;
     if (b.integer_inputs || m->out.rows <= FEW_ROWS) return multiply_as_they_lie(gpu, m);
-    LAUNCH(gpu, unpack, grid_for(gpu, b.inputs * b.outputs), gpu->scratch.staged_b, b);
+    launch(gpu, {"unpack weights", bytes_of_codes(b) + b.inputs * b.outputs * (int64_t)sizeof(float)}, unpack,
+           grid_for(gpu, b.inputs * b.outputs), gpu->scratch.staged_b, b);
     Matmul plain = *m; // fp32 is never staged again
     plain.packed.words = nullptr;
     plain.b = {fp32_tensor(gpu->scratch.staged_b, b.inputs, b.outputs), SUM_OVER_ROWS};
@@ -151,5 +163,6 @@ KERNEL(BLOCK, 2) round_groups(WeightRounding op, int64_t group) {
 void gpu_round_weights(Backend *backend, const WeightRounding *op) {
     Gpu *gpu = as_gpu(backend);
     const int64_t group = op->packing.group ? op->packing.group : op->inputs;
-    LAUNCH(gpu, round_groups, grid_for(gpu, ceil_div(op->inputs, group) * op->outputs), *op, group);
+    launch(gpu, {"round weights", 2 * op->inputs * op->outputs * (int64_t)sizeof(float)}, round_groups,
+           grid_for(gpu, ceil_div(op->inputs, group) * op->outputs), *op, group);
 }

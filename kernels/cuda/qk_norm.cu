@@ -33,8 +33,10 @@ KERNEL(BLOCK) normalize_heads(Tensor out, Tensor dout, Tensor qkv, int64_t heads
 void gpu_qk_norm_backward(Backend *backend, const Tensor *dqkv, const Tensor *dout, const Tensor *qkv,
                           int64_t heads) {
     Gpu *gpu = as_gpu(backend);
-    LAUNCH(gpu, normalize_heads, grid_for(gpu, qkv->rows * 3 * heads, BLOCK / GROUP), *dqkv, *dout, *qkv,
-           heads);
+    const Work work = {dout->data ? "qk norm backward" : "qk norm forward",
+                       tensor_bytes(dqkv) + tensor_bytes(qkv) + (dout->data ? tensor_bytes(dout) : 0)};
+    launch(gpu, work, normalize_heads, grid_for(gpu, qkv->rows * 3 * heads, BLOCK / GROUP), *dqkv, *dout,
+           *qkv, heads);
 }
 
 void gpu_qk_norm_forward(Backend *backend, const Tensor *out, const Tensor *qkv, int64_t heads) {

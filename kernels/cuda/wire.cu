@@ -15,7 +15,8 @@ KERNEL(BLOCK) sum_rows(float *sums, Tensor in) {
 
 void gpu_sum_rows(Backend *backend, float *sums, const Tensor *in) {
     Gpu *gpu = as_gpu(backend);
-    LAUNCH(gpu, sum_rows, grid_for(gpu, in->cols, BLOCK * PACK), sums, *in);
+    launch(gpu, {"sum of ranks", tensor_bytes(in) + in->cols * (int64_t)sizeof *sums}, sum_rows,
+           grid_for(gpu, in->cols, BLOCK * PACK), sums, *in);
 }
 
 // A warp has a block.
@@ -32,7 +33,8 @@ KERNEL(BLOCK) encode(WireBlock *blocks, const float *values, int64_t count) {
 
 void gpu_encode_wire(Backend *backend, WireBlock *blocks, const float *values, int64_t count) {
     Gpu *gpu = as_gpu(backend);
-    LAUNCH(gpu, encode, grid_for(gpu, count, BLOCK_WARPS), blocks, values, count);
+    launch(gpu, {"encode wire", count * (int64_t)(sizeof *blocks + WIRE_BLOCK * sizeof *values)}, encode,
+           grid_for(gpu, count, BLOCK_WARPS), blocks, values, count);
 }
 
 KERNEL(BLOCK) decode(uint16_t *bf16, const WireBlock *blocks, int64_t count) {
@@ -43,5 +45,6 @@ KERNEL(BLOCK) decode(uint16_t *bf16, const WireBlock *blocks, int64_t count) {
 
 void gpu_decode_wire(Backend *backend, uint16_t *bf16, const WireBlock *blocks, int64_t count) {
     Gpu *gpu = as_gpu(backend);
-    LAUNCH(gpu, decode, grid_for(gpu, count, BLOCK_WARPS), bf16, blocks, count);
+    launch(gpu, {"decode wire", count * (int64_t)(sizeof *blocks + WIRE_BLOCK * sizeof *bf16)}, decode,
+           grid_for(gpu, count, BLOCK_WARPS), bf16, blocks, count);
 }
