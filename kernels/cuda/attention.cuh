@@ -7,9 +7,6 @@
 
 #include "kernels/cuda/counter.cuh"
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares its argument
-#define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
-
 struct AttentionJob {
     Attention a;
     Tensor dqkv, dout; // none in the forward pass

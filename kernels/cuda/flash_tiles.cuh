@@ -56,7 +56,9 @@ struct FlashBlock : Sizes, Place {
     const unsigned lane = threadIdx.x % WARP, g = lane / 4, t = lane % 4;
     const int warp_top = same_in_warp((int)(threadIdx.x / WARP) * WARP_ROWS); // in the block
 
-    MEMBER explicit FlashBlock(const Attention &a) : Place(a, OWN_ROWS, OWNS_KEYS) {}
+    MEMBER explicit FlashBlock(const Attention &a) : Place(a, OWN_ROWS, OWNS_KEYS) {
+        if (F == FORMAT_BF16 || SIZE > 64) require_sm_80(); // a T4 has no bf16, and too little shared memory
+    }
 
     // The thread's i-th row, in the sequence.
     MEMBER int own_row(int i) const { return first + warp_top + 8 * i + (int)g; }

@@ -74,6 +74,13 @@ DEVICE bool is_last_block(uint32_t *arrivals) {
 // Tells the compiler that all lanes have this value. They then share a register for it, and branch together.
 DEVICE int same_in_warp(int value) { return __shfl_sync(0xFFFFFFFFu, value, 0); }
 
+// For a kernel that is never launched on an older GPU. There, the rest of it is not compiled.
+DEVICE void require_sm_80() {
+#if __CUDA_ARCH__ < 800
+    __trap();
+#endif
+}
+
 DEVICE uint32_t shared_address(const void *pointer) { return (uint32_t)__cvta_generic_to_shared(pointer); }
 
 // Starts a copy of 4 or 16 bytes from global to shared memory. If not `valid`, it reads nothing and writes

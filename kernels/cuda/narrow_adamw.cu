@@ -6,27 +6,24 @@ static_assert((int)CODES == BLOCK, "each thread decodes one code for all");
 
 // A pack as it was loaded. Decoding waits for the load, so it comes after all the loads have started.
 struct RawPack {
-    Format format;
-    uint4 first = {}, second = {};
+    Format format = FORMAT_FP32;
+    Pack bits = {}; // of 16-bit codes, the first half
 
-    MEMBER RawPack(const void *array, Format f, int64_t at, int n) : format(f) {
+    MEMBER RawPack(const void *array, Format f, int64_t at, int n) {
         if (!array) return;
-        const uint4 *from = (const uint4 *)((const char *)array + at * (is_16_bit(f) ? 2 : 4));
-        if (n == PACK && is_aligned(from, 16)) {
-            first = from[0];
-            if (!is_16_bit(f)) second = from[1];
+        if (is_16_bit(f) && n == PACK && is_aligned(array, 16)) {
+            const uint4 codes = ((const uint4 *)array)[at / PACK];
+            memcpy(bits.v, &codes, sizeof codes);
+            format = f;
         } else {
-            const Pack pack = load_pack(array, f, at, n);
-            format = FORMAT_FP32, first = bits_of_four(pack.v), second = bits_of_four(pack.v + 4);
+            bits = load_pack(array, f, at, n);
         }
     }
 
     MEMBER Pack decode() const {
-        if (is_16_bit(format)) return decode_pack(format, first);
-        const uint32_t bits[] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
-        Pack pack;
-        EACH_IN_PACK(i) pack.v[i] = float_from_bits(bits[i]);
-        return pack;
+        uint4 codes;
+        memcpy(&codes, bits.v, sizeof codes);
+        return is_16_bit(format) ? decode_pack(format, codes) : bits;
     }
 };
 

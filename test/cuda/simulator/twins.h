@@ -113,6 +113,11 @@ inline bool is_last_block(uint32_t *arrivals) {
     return *arrivals == 0;
 }
 
+inline void require_sm_80() {
+    if (threadIdx.x == 0 && simulator::setting("SIMULATED_SM", 90) < 80)
+        simulator::fault("a kernel for sm_80");
+}
+
 inline int same_in_warp(int value) { return twins::Lanes<int>(twins::SHUFFLE, value)[0]; }
 
 template <int BYTES> void copy_async(void *shared, const void *global, bool valid) {
