@@ -85,8 +85,8 @@ struct Counter {
         if (i <= TOTALS) {
             unsigned long long sum = 0;
             uint32_t largest = 0;
-            for (unsigned w = 0; w < threads / WARP; w++)
-                sum += of_warp[i][w], largest = Max()(largest, of_warp[i][w]);
+            ROLLED for (unsigned w = 0; w < threads / WARP; w++) sum += of_warp[i][w],
+                largest = Max()(largest, of_warp[i][w]);
             if (i == TOTALS) atomicMax(&counts->amax_bits, largest);
             if (i < TOTALS && sum) atomicAdd((unsigned long long *)counts + i, sum);
         }

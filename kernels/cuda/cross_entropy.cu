@@ -7,7 +7,8 @@ constexpr float LOG2_E = (float)(1 / LN2);
 
 struct LossJob {
     CrossEntropy op;
-    int kept; // packs of a row that are in shared memory; each is read only by the thread that fetched it
+    int kept; // whole packs of a row that are in shared memory; each is read only by the thread that fetched
+              // it
     double *of_block; // each block's sum of losses
     uint32_t *arrivals;
 };
@@ -36,50 +37,55 @@ row_losses(LossJob job) {
         if (col < kept_cols && row < op.logits.rows)
             copy_async<16>(&shared[col / PACK], (const uint16_t *)op.logits.data + row * cols + col, true);
     };
-    // Padding reads as minus infinity.
-    const auto logits_at = [&](int64_t row, int col) {
-        Pack x = col < kept_cols ? decode_pack(Path::format(op.logits), shared[col / PACK])
-                                 : Path::load(op.logits, row * cols + col, pack_length(col, cols));
-        if (col + PACK > V) EACH_IN_PACK(i) x.v[i] = col + i < V ? x.v[i] : -INFINITY;
-        return x;
+    const auto fetch_row = [&](int64_t row) {
+        for (int col = first; col < kept_cols; col += GROUP * PACK) fetch(row, col);
+    };
+    // Calls visit(col, logits, n) for each of the thread's packs, with its number of classes. The first loop
+    // is the lean one. Padding reads as minus infinity.
+    const auto each_pack = [&](int64_t row, auto visit) {
+        int col = first;
+        for (; col < kept_cols; col += GROUP * PACK)
+            visit(col, decode_pack(Path::format(op.logits), shared[col / PACK]), PACK);
+        ROLLED for (; col < cols; col += GROUP * PACK) {
+            Pack x = Path::load(op.logits, row * cols + col, pack_length(col, cols));
+            EACH_IN_PACK(i) x.v[i] = col + i < V ? x.v[i] : -INFINITY;
+            visit(col, x, pack_length(col, V));
+        }
     };
 
     Counter counter(Path::counted(op.dlogits.cast));
     double loss = 0;
     int64_t row = ((int64_t)blockIdx.x * THREADS + threadIdx.x) / GROUP;
-    for (int col = first; col < kept_cols; col += GROUP * PACK) fetch(row, col);
+    fetch_row(row);
     for (; row < op.logits.rows; row += row_step) {
         const int target = op.targets[row];
         const float at_target = load_value(op.logits.data, Path::format(op.logits), row * cols + target);
         wait_for_copies();
         float largest = -FLT_MAX, sum = 0;
-        for (int col = first; col < V; col += GROUP * PACK) {
-            const Pack x = logits_at(row, col);
-            EACH_IN_PACK(i) largest = fmaxf(largest, x.v[i]);
-        }
+        each_pack(row, [&](int, const Pack &x, int) { EACH_IN_PACK(i) largest = fmaxf(largest, x.v[i]); });
         largest = reduce<GROUP>(largest, Max());
-        const auto weight_of = [largest](float logit) { return exp2f((logit - largest) * LOG2_E); };
-        for (int col = first; col < V; col += GROUP * PACK) {
-            const Pack x = logits_at(row, col);
-            EACH_IN_PACK(i) sum += weight_of(x.v[i]);
-        }
+        // This sum is at least 1, so it could not hold a subnormal term anyway.
+        each_pack(row, [&](int, const Pack &x, int) {
+            EACH_IN_PACK(i) sum += exp2_flushing((x.v[i] - largest) * LOG2_E);
+        });
         sum = reduce<GROUP>(sum, Sum());
         if (first == 0) loss += (double)logf(sum) + (largest - at_target);
+        if (!op.dlogits.data) {
+            fetch_row(row + row_step);
+            continue;
+        }
 
+        const auto weight_of = [largest](float logit) { return exp2f((logit - largest) * LOG2_E); };
         const float share = factor / sum, target_gradient = (weight_of(at_target) / sum - 1) * factor;
         __syncwarp(); // only a fence: the gradient may replace the target's logit, which all lanes have read
-        for (int col = first; col < cols; col += GROUP * PACK) {
-            if (op.dlogits.data) {
-                Pack x = logits_at(row, col);
-                EACH_IN_PACK(i) x.v[i] = weight_of(x.v[i]) * share;
-                if (col == target / PACK * PACK)
-                    EACH_IN_PACK(i) x.v[i] = col + i == target ? target_gradient : x.v[i];
-                if (col + PACK > V) EACH_IN_PACK(i) x.v[i] = col + i < V ? x.v[i] : 0;
-                counter.add(x, PACK);
-                Path::store(op.dlogits, row * cols + col, pack_length(col, cols), x);
-            }
-            fetch(row + row_step, col);
-        }
+        each_pack(row, [&](int col, Pack x, int n) {
+            EACH_IN_PACK(i) x.v[i] = i < n ? weight_of(x.v[i]) * share : 0;
+            if (col == target / PACK * PACK)
+                EACH_IN_PACK(i) x.v[i] = col + i == target ? target_gradient : x.v[i];
+            counter.add(x, PACK);
+            Path::store(op.dlogits, row * cols + col, Path::FAST ? PACK : pack_length(col, cols), x);
+            fetch(row + row_step, col); // the pack's place is free again
+        });
     }
     counter.flush<THREADS>();
     add_to_total(job, loss);
@@ -101,7 +107,7 @@ void gpu_cross_entropy(Backend *backend, const CrossEntropy *op) {
                               : PathChoice{logits.cast.format, false}.with(logits).with(op->dlogits).format;
     const int room = gpu->shared_bytes / BLOCKS_PER_MULTIPROCESSOR - OTHER_SHARED_BYTES;
     if (format == FORMAT_BF16 || format == FORMAT_FP16)
-        job.kept = (int)min_i64(logits.cols / PACK, room / 16);
+        job.kept = (int)min_i64((logits.cols - op->padding) / PACK, room / 16);
     launch(gpu, work,
            format == FORMAT_BF16   ? row_losses<Path<FORMAT_BF16>>
            : format == FORMAT_FP16 ? row_losses<Path<FORMAT_FP16>>

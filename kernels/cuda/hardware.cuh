@@ -16,6 +16,7 @@
     static __global__ __launch_bounds__(__VA_ARGS__) void // threads, and blocks per multiprocessor
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
+#define ROLLED _Pragma("unroll 1")
 
 template <typename... Parameters>
 static cudaError_t launch_kernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes,
@@ -34,10 +35,10 @@ DEVICE void *dynamic_shared() {
     return memory;
 }
 
-// nvcc would split a plain vector store that stands beside an element-wise one.
+// To global memory. nvcc would split a plain vector store that stands beside an element-wise one.
 DEVICE void store_128(void *to, uint4 bits) {
-    asm volatile("st.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z),
-                 "r"(bits.w)
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)), "r"(bits.x),
+                 "r"(bits.y), "r"(bits.z), "r"(bits.w)
                  : "memory");
 }
 

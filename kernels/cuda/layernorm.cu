@@ -34,7 +34,7 @@ struct TeamSums {
         __syncthreads();
         const int warps = team / WARP, first = warp() / warps * warps;
         EACH(k, N) values[k] = 0;
-        for (int w = first; w < first + warps; w++) EACH(k, N) values[k] += of_warp[turn][w][k];
+        ROLLED for (int w = first; w < first + warps; w++) EACH(k, N) values[k] += of_warp[turn][w][k];
     }
 };
 

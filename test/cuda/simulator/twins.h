@@ -19,6 +19,7 @@
 #define KERNEL(...) static void
 #define UNROLLED
 #define ROLLED
+#define ROLLED
 
 #define threadIdx simulator::thread_index
 #define blockIdx simulator::block_index
@@ -94,7 +95,8 @@ static cudaError_t launch_kernel(void (*kernel)(Parameters...), dim3 grid, dim3 
 }
 
 inline void store_128(void *to, uint4 bits) {
-    if ((uintptr_t)to % 16 != 0) simulator::fault("a misaligned 128-bit store");
+    if ((uintptr_t)to % 16 != 0 || !simulator::is_device_memory(to, sizeof bits))
+        simulator::fault("a 128-bit store that is misaligned, or not to global memory");
     memcpy(to, &bits, sizeof bits);
 }
 
