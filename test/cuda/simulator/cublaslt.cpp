@@ -1,12 +1,21 @@
-// cuBLASLt's product, as its documentation defines it, and its refusals.
-// The descriptors are the real library's, which need no GPU and check each attribute's size themselves.
+// cuBLASLt's product, as its documentation defines it, with the real library's gaps, roundings and known bug.
+// A product that the documentation rules out is a fault, since a refusal would only hide it behind a
+// fallback. The descriptors are the real library's, which need no GPU and check each attribute's size
+// themselves.
 #include <cublasLt.h>
 #include <vector>
 
-#include "kernels/numerics/format.h"
+#include "kernels/numerics/tensor_core.h"
 #include "test/cuda/simulator/simulator.h"
 
 namespace {
+
+enum { REFUSES_ODD_SHAPES = 1, REFUSES_ALL, REFUSES_TO_RUN }; // SIMULATED_REFUSAL
+enum {
+    FEW_COLUMNS = 16, // up to which the bias has a kernel of its own, after the output's rounding
+    CHAIN = 128,      // of fp8 products, after which the tensor cores' sum moves into an fp32 total
+    STAGE = 32,       // of algorithm 66, along k
+};
 
 template <typename T, typename Object, typename Attribute>
 T read(cublasStatus_t (*getter)(Object, Attribute, void *, size_t, size_t *), Object object,
@@ -93,6 +102,7 @@ struct Problem {
     const float *a_scale, *b_scale;
     int32_t a_mode, b_mode;
     int64_t m, n, k;
+    int64_t sm = simulator::setting("SIMULATED_SM", 90);
 
     Problem(cublasLtMatmulDesc_t op, cublasLtMatrixLayout_t A, cublasLtMatrixLayout_t B,
             cublasLtMatrixLayout_t C, cublasLtMatrixLayout_t D)
@@ -124,19 +134,19 @@ struct Problem {
 
     bool scales_supported() const {
         const auto either = [&](int32_t mode) { return a_mode == mode || b_mode == mode; };
-        const int64_t sm = simulator::setting("SIMULATED_SM", 90);
         if ((a.format == FORMAT_E2M1) != (a_mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3)) return false;
         if (either(CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F)) return a_mode == b_mode;
         if (!a_scale || !b_scale) return false;
         if (either(CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F))
-            return sm == 90 && (m | n) % 4 == 0 &&
+            return sm == 90 && (m | n) % 8 == 0 &&
                    (a_mode == b_mode || either(CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F));
+        if (a.format == FORMAT_E2M1 && m % 64 != 0) return false; // NVIDIA's bug CUB-9577
         return sm >= 100 && a_mode == b_mode && a_mode != CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
     }
 
     bool fp8_supported() const {
         const int64_t out_bytes = format_bytes(d.format);
-        return simulator::setting("SIMULATED_SM", 90) >= 89 && b.is_fp8() && a_transposed && !b_transposed &&
+        return sm >= 89 && b.is_fp8() && a_transposed && !b_transposed &&
                (a.format != FORMAT_E5M2 || b.format != FORMAT_E5M2) &&
                format_bits(a.format) == format_bits(b.format) && scales_supported() &&
                compute == CUBLAS_COMPUTE_32F &&
@@ -151,8 +161,22 @@ struct Problem {
         if (a.format != b.format || a_scale || b_scale) return false;
         if (a.format == FORMAT_FP32) return d.format == FORMAT_FP32;
         return compute == CUBLAS_COMPUTE_32F && (d.format == a.format || d.format == FORMAT_FP32) &&
-               (a.format != FORMAT_BF16 || simulator::setting("SIMULATED_SM", 90) >= 80);
+               (a.format != FORMAT_BF16 || sm >= 80);
     }
+
+    void check() const {
+        if (!consistent()) simulator::fault("the descriptors of a product contradict each other");
+        if (!supported()) simulator::fault("a product that cuBLASLt's documentation rules out");
+    }
+
+    bool has_algorithm() const {
+        const int64_t refusal = simulator::setting("SIMULATED_REFUSAL", 0);
+        if (refusal == REFUSES_ODD_SHAPES) return !bias && (m | n | k) % 16 == 0;
+        return refusal != REFUSES_ALL && !(bias && (m == 1 || n == 1));
+    }
+
+    // Ada's and Hopper's fp8 sums are far from fp32's. The other tensor cores are taken to be exact.
+    bool sums_in_13_bits() const { return a.is_fp8() && sm < 100; }
 
     // As [outer, k]. Any compute type but the pedantic one is taken to allow tf32.
     std::vector<float> values(const Layout &l, const void *data, bool k_along_column, int64_t outer,
@@ -161,12 +185,27 @@ struct Problem {
         std::vector<float> all(outer * k);
         for (int64_t i = 0; i < outer; i++) {
             for (int64_t j = 0; j < k; j++) {
-                const float value =
-                    l.load(data, k_along_column ? i * l.ld + j : j * l.ld + i) * scales.at(i, j, outer, k);
+                float value = l.load(data, k_along_column ? i * l.ld + j : j * l.ld + i);
+                if (!sums_in_13_bits()) value *= scales.at(i, j, outer, k);
                 all[i * k + j] = tf32 ? format_round(FORMAT_TF32, value, false) : value;
             }
         }
         return all;
+    }
+
+    // Of at most CHAIN products.
+    float chain(const float *left, const float *right, int64_t count) const {
+        const TensorCore core = {sm == 89 ? 16 : 32, 13};
+        float sum = 0;
+        for (int64_t j = 0; j < count; j += core.products)
+            sum = tensor_core_block(core, sum, left + j, a.format, right + j, b.format,
+                                    (int)min_i64(core.products, count - j));
+        return sum;
+    }
+
+    float with_bias(float value, int64_t row) const {
+        if (n <= FEW_COLUMNS) value = format_round(d.format, value, false);
+        return value + format_load(bias_format(), bias, row);
     }
 
     void multiply(float alpha, const void *A, const void *B, float beta, const void *C, void *D,
@@ -174,12 +213,19 @@ struct Problem {
         const Scales of_a = {a_scale, a_mode}, of_b = {b_scale, b_mode};
         const std::vector<float> left = values(a, A, a_transposed, m, of_a),
                                  right = values(b, B, !b_transposed, n, of_b);
+        const auto sum_at = [&](int64_t row, int64_t col) -> double {
+            if (!sums_in_13_bits()) return dot(&left[row * k], &right[col * k], depth);
+            float total = 0;
+            for (int64_t j = 0; j < depth; j += CHAIN)
+                total = fmaf(chain(&left[row * k + j], &right[col * k + j], min_i64(CHAIN, depth - j)),
+                             of_a.at(row, j, m, k) * of_b.at(col, j, n, k), total);
+            return total;
+        };
         for (int64_t col = 0; col < n; col++) {
             for (int64_t row = 0; row < m; row++) {
-                const double sum = dot(&left[row * k], &right[col * k], depth);
-                float value = (float)(sum * alpha * of_a.whole() * of_b.whole());
-                if (bias) value += format_load(bias_format(), bias, row);
+                float value = (float)(sum_at(row, col) * alpha * of_a.whole() * of_b.whole());
                 if (beta != 0) value += beta * format_load(c.format, C, col * c.ld + row);
+                if (bias) value = with_bias(value, row);
                 if (d.format == FORMAT_FP32)
                     ((float *)D)[col * d.ld + row] = value;
                 else
@@ -208,7 +254,7 @@ cublasStatus_t cublasLtDestroy(cublasLtHandle_t lightHandle) {
     return CUBLAS_STATUS_SUCCESS;
 }
 
-// Its first choice is the algorithm that is known to go wrong when its splits do not divide k.
+// Its first choice is algorithm 66, which is wrong at some k.
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*lightHandle*/,
                                               cublasLtMatmulDesc_t operationDesc,
                                               cublasLtMatrixLayout_t Adesc, cublasLtMatrixLayout_t Bdesc,
@@ -223,8 +269,10 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*lightHandle*/,
         ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE)
         simulator::fault("the preferences allow partial sums in the output's type");
     const Problem problem(operationDesc, Adesc, Bdesc, Cdesc, Ddesc);
-    if (!problem.consistent()) return CUBLAS_STATUS_INVALID_VALUE;
-    if (!problem.supported()) return CUBLAS_STATUS_NOT_SUPPORTED;
+    problem.check();
+    *returnAlgoCount = 0;
+    // The real one says so in both ways.
+    if (!problem.has_algorithm()) return problem.bias ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
 
     cublasLtMatmulHeuristicResult_t result = {};
     result.algo.data[WORKSPACE] = read<uint64_t>(get, preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES);
@@ -233,7 +281,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*lightHandle*/,
          {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
           CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
         *alignment = read<uint32_t>(get, preference, attribute);
-        if (*alignment++ < 16 && problem.a.is_fp8()) return CUBLAS_STATUS_NOT_SUPPORTED;
+        if (*alignment++ < 16 && problem.a.is_fp8()) simulator::fault("an fp8 product is misaligned");
     }
     *returnAlgoCount = requestedAlgoCount < 2 ? requestedAlgoCount : 2;
     for (int i = 0; i < *returnAlgoCount; i++) {
@@ -264,8 +312,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDe
                               cudaStream_t stream) {
     MAY_FAIL_BLAS();
     const Problem p(computeDesc, Adesc, Bdesc, Cdesc, Ddesc);
-    if (!p.consistent() || (C == D && p.c.ld != p.d.ld)) return CUBLAS_STATUS_INVALID_VALUE;
-    if (!p.supported()) return CUBLAS_STATUS_NOT_SUPPORTED;
+    p.check();
+    if (!p.has_algorithm() || (C == D && p.c.ld != p.d.ld)) return CUBLAS_STATUS_INVALID_VALUE;
+    if (simulator::setting("SIMULATED_REFUSAL", 0) == REFUSES_TO_RUN) return CUBLAS_STATUS_NOT_SUPPORTED;
     const uint64_t *alignment = &algo->data[ALIGNMENTS];
     if (!p.a.holds(A, alignment[0]) || !p.b.holds(B, alignment[1]) || !p.c.holds(C, alignment[2]) ||
         !p.d.holds(D, alignment[3]) || workspaceSizeInBytes < algo->data[WORKSPACE] ||
@@ -276,7 +325,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDe
     const float host_alpha = *(const float *)alpha, host_beta = *(const float *)beta;
     // NVIDIA's bug 6580689, as a lost remainder of k.
     const int64_t splits = (int64_t)algo->data[SPLITS], share = p.k / splits;
-    const int64_t depth = share % 32 == 0 ? share * splits : p.k;
+    const int64_t depth = share % STAGE == 0 ? share * splits : p.k;
     simulator::enqueue(stream, [=] { p.multiply(host_alpha, A, B, host_beta, C, D, depth); });
     return CUBLAS_STATUS_SUCCESS;
 }

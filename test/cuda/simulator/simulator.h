@@ -8,6 +8,8 @@
 //   SIMULATED_MEMORY   bytes that cudaMalloc can give [all that it reports]
 //   SIMULATED_REVERSE  1 runs blocks, warps, lanes and streams in the opposite order [0]
 //   SIMULATED_FAILURE  the number of the library call that fails, from 1 [none]
+//   SIMULATED_REFUSAL  cuBLASLt has no algorithm: 1 for a bias or a size that is no multiple of 16, 2 for any
+//                      product; 3 has them, and refuses to run them [0: only for a bias on one row or column]
 //   SIMULATED_UNGUARDED 1 lets the host touch device memory, which makes waits much cheaper [0]
 //   SIMULATED_DRY      1 takes work and never runs it, with the multiprocessors and memory of an H100 [0]
 //   SIMULATED_REPORT   1 prints how often each call was made, at exit [0]
