@@ -18,11 +18,6 @@ static bool emulates(const Backend *backend, Format format) {
                                      : format != FORMAT_FP32 && format != FORMAT_FP16;
 }
 
-static bool multiplies_blocks(const Backend *backend, const Quantizer *how) {
-    return blas_scale_mode((const Gpu *)backend, how->format, how->block, how->square,
-                           how->scaling == SCALING_TWO_LEVEL) != SCALES_ONE;
-}
-
 static void capture(Gpu *gpu, cudaGraphExec_t *executable, void (*work)(void *), void *argument) {
     if (!GPU_TRY(gpu, cudaStreamBeginCapture(gpu->stream, cudaStreamCaptureModeThreadLocal))) return;
     work(argument);
@@ -106,7 +101,7 @@ static void fill_table(Backend *b) {
     b->collect = gpu_collect;
     b->replay = replay;
     b->quantize = gpu_quantize;
-    b->multiplies_blocks = multiplies_blocks;
+    b->block_code_bytes = gpu_block_code_bytes;
     b->quantize_operand = gpu_quantize_operand;
     b->narrow_adamw = gpu_narrow_adamw;
     b->round_weights = gpu_round_weights;

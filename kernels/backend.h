@@ -83,6 +83,9 @@ typedef struct {
     SummedAxis axis;
     uint64_t key; // element i draws random_word(random_key(key, *counter), i)
     const int64_t *counter;
+    // From the same reading of `in`, its cast for a sum over rows; or none. It needs both results to be
+    // codes, rounded to nearest with no tensor scale, and `axis` to be the columns.
+    Tensor along_rows;
 } Quantization;
 
 // out[r] = gain * (token_table[tokens[r]] + position_table[r % T])
@@ -191,8 +194,9 @@ struct Backend {
     bool (*connect)(Backend *, Collectives *host, Error *);
     // Whether matmuls of that format run in a wider one's arithmetic.
     bool (*emulates)(const Backend *, Format);
-    // Whether they can multiply such blocks as codes, given tensors with their units.
-    bool (*multiplies_blocks)(const Backend *, const Quantizer *);
+    // The size of an operand with `lines` lines of `depth` summed values, as its blocks' codes and units. It
+    // is 0 if the matmuls cannot multiply such codes.
+    int64_t (*block_code_bytes)(const Backend *, const Quantizer *, int64_t lines, int64_t depth);
 
     // One arena at a time: `bytes` of zeros for the caller, and `scratch_bytes` behind them for the back end.
     int64_t (*scratch_bytes)(const Backend *, const Extents *);

@@ -10,13 +10,12 @@ typedef struct {
     CastCounts *counts; // added to, unless NULL
 } Cast;
 
-// For hardware that multiplies codes: the unit of each block of a tensor that holds code * unit.
+// The blocks of an operand that is held as its codes and their units.
 typedef struct {
-    float *data; // [lines along the summed axis, blocks in a line], or NULL
     Format format;
-    int block;
+    int size; // 0 if the tensor holds values
     bool square;
-} BlockUnits;
+} Blocks;
 
 // A dense row-major matrix, stored in the format of the cast that writes it. Without data it is "none".
 typedef struct {
@@ -26,7 +25,8 @@ typedef struct {
     DelayedScale *scale; // if set, a value is element * scale->dequantize
     void *transposed;    // if set, `quantize` also writes a [cols, padded_depth(rows)] copy here, padded with
                          // zeros
-    BlockUnits units;    // if set, `quantize_operand` writes them too
+    Blocks blocks; // if set, `data` is laid out as the back end's matmul wants it for one summed axis, and
+                   // only `quantize_operand` and `matmul` touch it. The cast's format could hold the values
 } Tensor;
 
 // fp8 tensor cores sum along rows only, 16 bytes at a time.
@@ -40,7 +40,7 @@ typedef struct {
 } Operand;
 
 static inline Tensor tensor_of(void *data, int64_t rows, int64_t cols, Cast cast) {
-    const Tensor tensor = {data, rows, cols, cast, NULL, NULL, {NULL, FORMAT_FP32, 0, false}};
+    const Tensor tensor = {data, rows, cols, cast, NULL, NULL, {FORMAT_FP32, 0, false}};
     return tensor;
 }
 

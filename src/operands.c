@@ -11,7 +11,8 @@ Format quantizer_container(const Quantizer *q) {
     return !q->block && (q->format == FORMAT_FP16 || q->format == FORMAT_TF32) ? q->format : FORMAT_FP32;
 }
 
-static void cast_along(const MatmulInput *input, SummedAxis axis, const Occasion *o, CastCounts *counts) {
+static Quantization quantization_along(const MatmulInput *input, SummedAxis axis, const Occasion *o,
+                                       CastCounts *counts) {
     Quantization op = {
         .out = input->along[axis],
         .in = input->source,
@@ -22,10 +23,28 @@ static void cast_along(const MatmulInput *input, SummedAxis axis, const Occasion
     };
     op.in.rows = op.out.rows = o->rows;
     op.out.cast.counts = counts;
+    return op;
+}
+
+static void cast_along(const MatmulInput *input, SummedAxis axis, const Occasion *o, CastCounts *counts) {
+    const Quantization op = quantization_along(input, axis, o, counts);
     if (input->quantized && !quantizer_is_plain_fp8(&input->how))
         o->backend->quantize_operand(o->backend, &op);
     else
         o->backend->quantize(o->backend, &op.out, &op.in);
+}
+
+static bool one_reading_serves_both_axes(const MatmulInput *input) {
+    return input->along[0].blocks.size && input->along[1].blocks.size &&
+           input->how.scaling == SCALING_BLOCK && !input->how.stochastic;
+}
+
+static void cast_along_both(const MatmulInput *input, const Occasion *o, bool counts) {
+    Quantization ops[2];
+    for (SummedAxis axis = SUM_OVER_COLS; axis <= SUM_OVER_ROWS; axis++)
+        ops[axis] = quantization_along(input, axis, o, counts ? input->along[axis].cast.counts : NULL);
+    ops[SUM_OVER_COLS].along_rows = ops[SUM_OVER_ROWS].out;
+    o->backend->quantize_operand(o->backend, &ops[SUM_OVER_COLS]);
 }
 
 // A narrow master is widened first.
@@ -58,6 +77,10 @@ void operands_make(const MatmulInput *input, const Occasion *o) {
     }
     const bool two_casts = o->both_axes && input->along[0].data != input->along[1].data;
     const bool counts = input->quantized ? o->counts_quantized : o->counts;
+    if (two_casts && one_reading_serves_both_axes(input)) {
+        cast_along_both(input, o, counts);
+        return;
+    }
     for (SummedAxis axis = SUM_OVER_COLS; axis <= (two_casts ? SUM_OVER_ROWS : SUM_OVER_COLS); axis++) {
         const Tensor *out = &input->along[axis];
         if (out->data == input->source.data) continue;

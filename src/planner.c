@@ -43,17 +43,20 @@ void plan_uncast_parameter(Planner *p, Tensor source, const char *role) {
     plan_site(p, p->parameter.prefix, role, site, -1);
 }
 
-Tensor plan_tensor(Planner *p, Cast cast, int64_t rows, int64_t cols, SharedKind kind) {
-    const int64_t bytes = saturating_multiply(rows, cols * format_bytes(cast.format));
+static void *plan_bytes(Planner *p, int64_t bytes, SharedKind kind) {
     const bool read_aside = kind >= SHARED_GRAD_BRANCH && p->model->gradients_aside; // so it has to last
-    if (kind == PRIVATE || read_aside) return tensor_of(arena_take(p->arena, bytes, 1), rows, cols, cast);
-    if (kind >= SHARED_GRAD_BRANCH && p->model->options.forward_only)
-        return tensor_of(NULL, rows, cols, cast);
+    if (kind == PRIVATE || read_aside) return arena_take(p->arena, bytes, 1);
+    if (kind >= SHARED_GRAD_BRANCH && p->model->options.forward_only) return NULL;
     Arena region = {p->shared[kind], kind == SHARED_LAYER ? p->layer_used : 0};
     void *data = arena_take(&region, bytes, 1);
     if (kind == SHARED_LAYER) p->layer_used = region.used;
     p->model->shared_bytes[kind] = max_i64(p->model->shared_bytes[kind], region.used);
-    return tensor_of(data, rows, cols, cast);
+    return data;
+}
+
+Tensor plan_tensor(Planner *p, Cast cast, int64_t rows, int64_t cols, SharedKind kind) {
+    const int64_t bytes = saturating_multiply(rows, cols * format_bytes(cast.format));
+    return tensor_of(plan_bytes(p, bytes, kind), rows, cols, cast);
 }
 
 static DelayedScale *plan_scale(Planner *p, const Quantizer *how, const char *site) {
@@ -78,13 +81,13 @@ static Tensor plan_quantized(Planner *p, const MatmulInput *input, const char *p
                        plan_site(p, prefix, role, second, scaled ? p->scale_count : -1)};
     char site[64];
     snprintf(site, sizeof site, "%s.%s%s", prefix, role, axis == SUM_OVER_ROWS ? ".rows" : "");
-    Tensor t = plan_tensor(p, cast, input->source.rows, input->source.cols, kind);
+    Tensor t = tensor_of(NULL, input->source.rows, input->source.cols, cast);
+    const int64_t depth = axis == SUM_OVER_COLS ? t.cols : t.rows,
+                  lines = axis == SUM_OVER_COLS ? t.rows : t.cols;
+    const int64_t code_bytes = how->block ? p->backend->block_code_bytes(p->backend, how, lines, depth) : 0;
+    if (code_bytes) t.blocks = (Blocks){how->format, how->block, how->square};
+    t.data = code_bytes ? plan_bytes(p, code_bytes, kind) : plan_tensor(p, cast, t.rows, t.cols, kind).data;
     if (scaled) t.scale = plan_scale(p, how, site);
-    if (how->block && p->backend->multiplies_blocks(p->backend, how)) {
-        const int64_t units = axis == SUM_OVER_COLS ? t.rows * ceil_div(t.cols, how->block)
-                                                    : t.cols * ceil_div(t.rows, how->block);
-        t.units = (BlockUnits){ARENA_ARRAY(p->arena, float, units), how->format, how->block, how->square};
-    }
     return t;
 }
 
@@ -120,7 +123,7 @@ MatmulInput plan_operands(Planner *p, Tensor source, const char *prefix, const c
         rows->transposed = plan_tensor(p, rows->cast, padded_depth(source.rows), source.cols, rows_kind).data;
     if (shared) *cols = *rows;
     const Tensor *first = for_cols ? cols : rows;
-    const bool native = input.how.block ? p->backend->multiplies_blocks(p->backend, &input.how)
+    const bool native = input.how.block ? first->blocks.size != 0
                                         : first->cast.format == input.how.format &&
                                               !p->backend->emulates(p->backend, input.how.format);
     p->model->emulated_operands += !native;

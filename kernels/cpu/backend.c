@@ -152,9 +152,9 @@ static bool emulates(const Backend *backend, Format format) {
     return format != FORMAT_FP32;
 }
 
-static bool multiplies_blocks(const Backend *backend, const Quantizer *how) {
-    (void)backend, (void)how;
-    return false;
+static int64_t block_code_bytes(const Backend *backend, const Quantizer *how, int64_t lines, int64_t depth) {
+    (void)backend, (void)how, (void)lines, (void)depth;
+    return 0;
 }
 
 bool cpu_backend_open(Backend **backend, const char *isa_name, int threads, Error *error) {
@@ -176,7 +176,7 @@ bool cpu_backend_open(Backend **backend, const char *isa_name, int threads, Erro
         .logits_multiple = 1,
         .close = close_cpu,
         .emulates = emulates,
-        .multiplies_blocks = multiplies_blocks,
+        .block_code_bytes = block_code_bytes,
         .scratch_bytes = scratch_bytes,
         .reserve = reserve,
         .release = release,

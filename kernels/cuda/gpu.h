@@ -134,6 +134,7 @@ float *gpu_queue_sums(Gpu *, const ColumnSums *sums, int count, int strip_count,
 // The operations of backend.h.
 void gpu_quantize(Backend *, const Tensor *out, const Tensor *in);
 void gpu_quantize_operand(Backend *, const Quantization *);
+int64_t gpu_block_code_bytes(const Backend *, const Quantizer *, int64_t lines, int64_t depth);
 void gpu_narrow_adamw(Backend *, const NarrowAdamW *);
 void gpu_round_weights(Backend *, const WeightRounding *);
 void gpu_matmul(Backend *, const Matmul *);

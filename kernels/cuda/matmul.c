@@ -3,10 +3,13 @@
 // Directly: cuBLASLt reads the operands where they lie, and applies the scales, the bias and the rounding.
 // In slices: it leaves plain fp32 sums in scratch, and our kernel does the rest. That way takes any operands,
 // staged in a form that the library accepts, and it can count the rounding. So it also serves as the probe of
-// a direct product, whose rounding we cannot see.
+// a direct product, whose rounding we cannot see, and as the way out when the library has no algorithm.
 #include "kernels/cuda/matmul.h"
 
 #include <assert.h>
+
+// On so few rows the library may add the bias in a kernel of its own, and so round a 16-bit output twice.
+enum { FEW_ROWS = 16 };
 
 static bool is_fp8(Format f) { return format_bytes(f) == 1; }
 static bool is_aligned(const void *pointer) { return (uintptr_t)pointer % 16 == 0; }
@@ -34,10 +37,29 @@ static bool usable_as_it_lies(const BlasOperand *o, Format wanted) {
     return !is_fp8(wanted) || (o->axis == SUM_OVER_COLS && o->stride % 16 == 0 && is_aligned(o->data));
 }
 
+static BlockCodes codes_of(const Gpu *gpu, const Operand *o) {
+    return block_codes_of(gpu, &o->tensor, o->axis);
+}
+
+// Otherwise block-scaled operands are multiplied as the values that they stand for.
+static bool multiplies_codes(const Gpu *gpu, const Matmul *m) {
+    const BlockCodes a = codes_of(gpu, &m->a), b = codes_of(gpu, &m->b);
+    return a.mode != SCALES_ONE && m->a.tensor.blocks.size == m->b.tensor.blocks.size &&
+           (a.mode != SCALES_128X128 || b.mode != a.mode) &&
+           (a.format != FORMAT_E5M2 || b.format != a.format);
+}
+
+static void take_codes(const Gpu *gpu, const Matmul *m, Gemm *g) {
+    const BlockCodes a = codes_of(gpu, &m->a), b = codes_of(gpu, &m->b);
+    g->a = block_codes_operand(&a);
+    g->b = block_codes_operand(&b);
+    g->K = a.depth;
+}
+
 // The matmul as one call of the library, but for its output.
-static Gemm gemm_of(const Matmul *m) {
+static Gemm gemm_of(const Gpu *gpu, const Matmul *m) {
     const Format format = m->product.format;
-    return (Gemm){
+    Gemm g = {
         .M = m->out.rows,
         .N = m->out.cols,
         .K = operand_depth(&m->a),
@@ -48,13 +70,18 @@ static Gemm gemm_of(const Matmul *m) {
         .bias = m->bias.data,
         .bias_format = m->bias.cast.format,
     };
+    if (multiplies_codes(gpu, m)) take_codes(gpu, m, &g);
+    return g;
 }
 
-static bool can_go_directly(const Gpu *gpu, const Gemm *g) {
+static bool can_go_directly(const Gpu *gpu, const Matmul *m, const Gemm *g) {
+    const bool has_codes = m->a.tensor.blocks.size || m->b.tensor.blocks.size;
+    if (m->accumulator || (has_codes && (!g->a.scale_mode || g->M % 16 != 0))) return false;
     if (!usable_as_it_lies(&g->a, library_format(gpu, g->a.format, g->b.format)) ||
         !usable_as_it_lies(&g->b, library_format(gpu, g->b.format, g->a.format)))
         return false;
     if (g->bias && (g->bias_format != g->out_format || !is_aligned(g->bias))) return false;
+    if (g->bias && g->out_format != FORMAT_FP32 && g->M <= FEW_ROWS) return false;
     if (g->out_format != FORMAT_FP32 && format_bytes(g->out_format) != 2) return false;
     if (!is_fp8(g->a.format))
         return !g->a.scale && !g->b.scale && (g->out_format == FORMAT_FP32 || g->out_format == g->a.format);
@@ -66,72 +93,71 @@ static void skip_lines(BlasOperand *o, int64_t count) {
         (const char *)o->data + count * (o->axis == SUM_OVER_COLS ? o->stride : 1) * format_bytes(o->format);
 }
 
-// Rows `first` onwards of an operand, in a form that the library takes with `padded_outer` rows.
-static BlasOperand prepared(Gpu *gpu, BlasOperand o, Format wanted, int64_t first, int64_t outer,
-                            int64_t padded_outer, int64_t depth, void *scratch) {
-    skip_lines(&o, first);
-    o.scale = NULL;
-    if (usable_as_it_lies(&o, wanted) && padded_outer == outer) return o;
+// How a slice's sums are made. Each way is slower than the one before, and the last needs no library.
+typedef enum { AS_CODES, AS_THEY_LIE, PADDED, BY_OWN_KERNEL } Way;
+
+// Lines `first` onwards of an operand, without its scale, in a form that the library takes with
+// `padded_outer`.
+static BlasOperand prepared(Gpu *gpu, const Operand *operand, Way way, Format wanted, int64_t first,
+                            int64_t outer, int64_t padded_outer, void *scratch) {
+    const int64_t depth = operand_depth(operand);
+    const BlockCodes codes = codes_of(gpu, operand);
+    if (codes.mode != SCALES_ONE) {
+        gpu_decode_blocks(gpu, scratch, wanted, padded_outer, &codes, first, outer, depth);
+    } else {
+        BlasOperand o = operand_of(operand);
+        skip_lines(&o, first);
+        o.scale = NULL;
+        if (way != PADDED && usable_as_it_lies(&o, wanted) && padded_outer == outer) return o;
+        gpu_stage_operand(gpu, scratch, wanted, padded_outer, &o, outer, depth);
+    }
     assert(padded_outer * padded_depth(depth) <= gpu->scratch.matrix_floats);
-    gpu_stage_operand(gpu, scratch, wanted, padded_outer, &o, outer, depth);
     return (BlasOperand){scratch, padded_depth(depth), wanted, SUM_OVER_COLS, NULL, SCALES_ONE};
 }
 
-static ScaleMode scale_mode_of(const Gpu *gpu, const Operand *o) {
-    const BlockUnits *u = &o->tensor.units;
-    return u->data ? blas_scale_mode(gpu, u->format, u->block, u->square, o->tensor.scale != NULL)
-                   : SCALES_ONE;
+// Leaves the slice's plain sums in scratch, unless that way is closed.
+static bool sum_slice(Gpu *gpu, const Matmul *m, const ProductSlice *slice, Way way) {
+    Gemm g = {.out = gpu->scratch.product, .out_stride = slice->stride, .out_format = FORMAT_FP32};
+    if (way == AS_CODES) { // their units' layout depends on the number of lines, so they cannot be sliced
+        if (!multiplies_codes(gpu, m) || slice->rows < m->out.rows) return false;
+        take_codes(gpu, m, &g);
+        g.M = codes_of(gpu, &m->a).lines, g.N = codes_of(gpu, &m->b).lines;
+        return blas_gemm(gpu, &g);
+    }
+    if (way == PADDED && m->b.tensor.data == gpu->scratch.staged_b)
+        return false; // unpacked weights lie there
+    const Format a = m->a.tensor.cast.format, b = m->b.tensor.cast.format;
+    const Format a_format = way == BY_OWN_KERNEL ? FORMAT_FP32 : library_format(gpu, a, b),
+                 b_format = way == BY_OWN_KERNEL ? FORMAT_FP32 : library_format(gpu, b, a);
+    const int64_t unit = way == PADDED || is_fp8(a_format) ? 16 : 1;
+    g.M = round_up(slice->rows, way == PADDED ? unit : 1);
+    g.N = round_up(m->out.cols, unit);
+    g.K = round_up(operand_depth(&m->a), unit);
+    g.a = prepared(gpu, &m->a, way, a_format, slice->first, slice->rows, g.M, gpu->scratch.staged_a);
+    g.b = prepared(gpu, &m->b, way, b_format, 0, m->out.cols, g.N, gpu->scratch.staged_b);
+    if (way != BY_OWN_KERNEL) return blas_gemm(gpu, &g);
+    gpu_own_gemm(gpu, &g, m->accumulator ? m->accumulator : FORMAT_FP32);
+    return true;
 }
 
-// Otherwise block-scaled operands are multiplied as the values that they hold, with the same result.
-static bool multiplies_codes(const Gpu *gpu, const Matmul *m) {
-    const ScaleMode a = scale_mode_of(gpu, &m->a), b = scale_mode_of(gpu, &m->b);
-    const BlockUnits *ua = &m->a.tensor.units, *ub = &m->b.tensor.units;
-    return a != SCALES_ONE && b != SCALES_ONE && ua->block == ub->block && (a != SCALES_128X128 || b != a) &&
-           (ua->format != FORMAT_E5M2 || ub->format != FORMAT_E5M2) && !m->accumulator;
-}
-
-// Lines `first` onwards of such an operand, as codes and scales.
-static BlasOperand as_codes(Gpu *gpu, const Operand *operand, int64_t first, int64_t outer, void *scratch) {
-    BlasOperand o = operand_of(operand);
-    BlockUnits units = operand->tensor.units;
-    skip_lines(&o, first);
-    units.data += first * ceil_div(operand_depth(operand), units.block);
-    return gpu_stage_blocks(gpu, scratch, scale_mode_of(gpu, operand), &o, units, outer,
-                            operand_depth(operand));
-}
-
-static void go_in_slices(Gpu *gpu, const Matmul *m, const Gemm *whole, bool count_only) {
-    const Scratch *scratch = &gpu->scratch;
-    const Format a_format =
-                     m->accumulator ? FORMAT_FP32 : library_format(gpu, whole->a.format, whole->b.format),
-                 b_format =
-                     m->accumulator ? FORMAT_FP32 : library_format(gpu, whole->b.format, whole->a.format);
-    const bool codes = multiplies_codes(gpu, m);
-    const int64_t N = whole->N, K = whole->K, unit = codes ? NATIVE_TILE : is_fp8(a_format) ? 16 : 1;
-    Gemm g = {
-        .N = round_up(N, unit),
-        .K = round_up(K, unit),
-        .out = scratch->product,
-        .out_stride = padded_depth(round_up(N, unit)),
-        .out_format = FORMAT_FP32,
-    };
-    g.b = codes ? as_codes(gpu, &m->b, 0, N, scratch->staged_b)
-                : prepared(gpu, whole->b, b_format, 0, N, g.N, K, scratch->staged_b);
-    const int64_t slice_rows =
-        scratch->matrix_floats / round_up(max_i64(N, K), NATIVE_TILE) / NATIVE_TILE * NATIVE_TILE;
-    for (int64_t first = 0; first < whole->M; first += slice_rows) {
-        const int64_t rows = min_i64(slice_rows, whole->M - first);
-        g.M = codes ? round_up(rows, NATIVE_TILE) : rows;
-        g.a = codes ? as_codes(gpu, &m->a, first, rows, scratch->staged_a)
-                    : prepared(gpu, whole->a, a_format, first, rows, rows, K, scratch->staged_a);
-        if (m->accumulator)
-            gpu_gemm_with_accumulator(gpu, &g, m->accumulator);
-        else
-            blas_gemm(gpu, &g);
-        const ProductSlice slice = {g.out, first, rows, g.out_stride, whole->a.scale, whole->b.scale};
+static void go_in_slices(Gpu *gpu, const Matmul *m, bool count_only) {
+    const int64_t stride = round_up(m->out.cols, NATIVE_TILE);
+    const int64_t longest = max_i64(stride, round_up(operand_depth(&m->a), NATIVE_TILE));
+    const int64_t slice_rows = gpu->scratch.matrix_floats / longest / NATIVE_TILE * NATIVE_TILE;
+    for (int64_t first = 0; first < m->out.rows; first += slice_rows) {
+        const ProductSlice slice = {
+            .data = gpu->scratch.product,
+            .first = first,
+            .rows = min_i64(slice_rows, m->out.rows - first),
+            .stride = stride,
+            .a_scale = operand_of(&m->a).scale,
+            .b_scale = operand_of(&m->b).scale,
+        };
+        Way way = m->accumulator ? BY_OWN_KERNEL : AS_CODES;
+        while (!sum_slice(gpu, m, &slice, way)) way++;
         gpu_matmul_epilogue(gpu, m, &slice, count_only);
     }
+    if (!count_only) gpu_byproducts(&gpu->base, &m->also, &m->out);
 }
 
 // Where the library can leave the rounded product, or NULL if it has no place large and aligned enough.
@@ -150,19 +176,19 @@ void gpu_matmul(Backend *backend, const Matmul *m) {
         gpu_packed_matmul(gpu, m);
         return;
     }
-    Gemm g = gemm_of(m);
-    g.out = !m->accumulator && !multiplies_codes(gpu, m) && can_go_directly(gpu, &g)
-                ? direct_target(gpu, m, &g)
-                : NULL;
+    Gemm g = gemm_of(gpu, m);
+    g.out = can_go_directly(gpu, m, &g) ? direct_target(gpu, m, &g) : NULL;
     if (!g.out) {
-        go_in_slices(gpu, m, &g, false);
-        gpu_byproducts(backend, &m->also, &m->out);
+        go_in_slices(gpu, m, false);
     } else {
-        if (m->product.counts && m->product.format != FORMAT_FP32) go_in_slices(gpu, m, &g, true);
+        if (m->product.counts && m->product.format != FORMAT_FP32) go_in_slices(gpu, m, true);
         if (is_fp8(g.a.format)) g.K = padded_depth(g.K);
         if (g.out == m->out.data) g.addend = m->epilogue == EPILOGUE_ADD ? m->aux.data : NULL;
-        blas_gemm(gpu, &g);
-        if (g.out != m->out.data) {
+        if (!blas_gemm(gpu, &g)) {
+            Matmul probed = *m; // whose product must not be counted twice
+            probed.product.counts = NULL;
+            go_in_slices(gpu, &probed, false);
+        } else if (g.out != m->out.data) {
             const Tensor product = tensor_of(g.out, g.M, g.N, m->product);
             if (m->norm && g.N <= WIDEST_FUSED_NORM) {
                 gpu_residual_layernorm(gpu, m->norm, m->out.data, m->aux.data, &product);

@@ -1,7 +1,7 @@
 // The kernels on either side of the library's product.
 #pragma once
 
-#include "kernels/cuda/blas.h"
+#include "kernels/cuda/block_codes.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -12,17 +12,16 @@ extern "C" {
 void gpu_stage_operand(Gpu *, void *to, Format format, int64_t padded_outer, const BlasOperand *,
                        int64_t outer, int64_t depth);
 
-enum { NATIVE_TILE = 128 };
-
-// The same for an operand in blocks: its codes and scales, with both sizes padded to NATIVE_TILE.
-BlasOperand gpu_stage_blocks(Gpu *, void *scratch, ScaleMode, const BlasOperand *, BlockUnits, int64_t outer,
-                             int64_t depth);
+// The same for the values of lines `first` onwards of an operand in codes.
+void gpu_decode_blocks(Gpu *, void *to, Format format, int64_t padded_outer, const BlockCodes *,
+                       int64_t first, int64_t outer, int64_t depth);
 
 // The whole of a matmul whose weights are packed.
 void gpu_packed_matmul(Gpu *, const Matmul *);
 
-// In place of the library, on fp32 operands.
-void gpu_gemm_with_accumulator(Gpu *, const Gemm *, Format accumulator);
+// In place of the library, on fp32 operands, with no scales, bias or addend. The running sums are rounded to
+// `accumulator`.
+void gpu_own_gemm(Gpu *, const Gemm *, Format accumulator);
 
 // Rows `first` to `first + rows - 1` of a matmul's plain sums.
 typedef struct {

@@ -1,5 +1,5 @@
-// A product whose running sums are narrow. No library offers that for any format, so a thread makes each
-// element.
+// Our own product, for what the library cannot do: narrow running sums, and shapes that it has no algorithm
+// for. A thread makes each element.
 #include "kernels/cuda/matmul.h"
 #include "kernels/cuda/pack.cuh"
 
@@ -19,6 +19,6 @@ KERNEL(BLOCK) multiply(Gemm g, Format accumulator) {
     }
 }
 
-void gpu_gemm_with_accumulator(Gpu *gpu, const Gemm *g, Format accumulator) {
-    LAUNCH(gpu, multiply, grid_for(gpu, g->M * g->N), *g, accumulator);
+void gpu_own_gemm(Gpu *gpu, const Gemm *g, Format accumulator) {
+    launch(gpu, gemm_work("own product", g), multiply, grid_for(gpu, g->M * g->N), *g, accumulator);
 }

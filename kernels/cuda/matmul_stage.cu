@@ -34,5 +34,8 @@ stage(void *to, Format format, int64_t padded_outer, BlasOperand from, int64_t o
 void gpu_stage_operand(Gpu *gpu, void *to, Format format, int64_t padded_outer, const BlasOperand *from,
                        int64_t outer, int64_t depth) {
     const int64_t tiles = ceil_div(padded_outer, TILE) * ceil_div(depth, TILE);
-    LAUNCH(gpu, stage, grid_for(gpu, tiles, 1), to, format, padded_outer, *from, outer, depth);
+    const int64_t bytes = outer * depth * format_bytes(from->format) +
+                          padded_outer * padded_depth(depth) * format_bytes(format);
+    launch(gpu, {"operand staging", bytes}, stage, grid_for(gpu, tiles, 1), to, format, padded_outer, *from,
+           outer, depth);
 }

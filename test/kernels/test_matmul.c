@@ -1,6 +1,8 @@
 // Matmul and its epilogues against a plain loop in double.
 // The operands lie on a grid on which every sum is exact in fp32, so the rounded product must match to the
 // bit.
+#include <stdlib.h>
+
 #include "test/kernels/rig.h"
 
 typedef struct {
@@ -11,7 +13,8 @@ typedef struct {
     bool bias;
 } Case;
 
-// fp8 tensor cores keep about 14 bits of a sum, so their grid is coarse.
+// fp8 tensor cores keep 14 bits of a sum of up to 128 products. On the coarse grid that is at most 128 x 9
+// steps.
 static double *grid_values(int64_t count, Format format) {
     const uint64_t steps = format_bytes(format) == 1 ? 3 : 90;
     double *values = host_zeros(count);
@@ -52,7 +55,8 @@ static void check_with_gelu(Case c, bool by_tanh) {
     double *a, *b, *product = host_zeros(size), *want = host_zeros(size);
     const double *bias = c.bias ? grid_values(c.N, c.product) : host_zeros(c.N);
     const Format wide = c.epilogue == EPILOGUE_ADD ? FORMAT_FP32 : c.product;
-    const double *aux = host_random(size, 3, wide);
+    // A residual lies on the grid too, since the library adds it before the bias.
+    const double *aux = c.epilogue == EPILOGUE_ADD ? grid_values(size, wide) : host_random(size, 3, wide);
     Matmul m = {.epilogue = c.epilogue, .product = counted_cast(c.product), .tanh_gelu = by_tanh};
     m.a = make_operand(&a, c.M, c.K, c.a_axis, c.a, 0.25f);
     m.b = make_operand(&b, c.N, c.K, c.b_axis, c.b, 8);
@@ -64,11 +68,13 @@ static void check_with_gelu(Case c, bool by_tanh) {
     backend->matmul(backend, &m);
 
     double largest = 0;
+    uint64_t nonzero = 0;
     for (int64_t i = 0; i < size; i++) {
         double sum = bias[i % c.N];
         for (int64_t k = 0; k < c.K; k++) sum += a[i / c.N * c.K + k] * b[i % c.N * c.K + k];
         const double p = product[i] = rounded(c.product, sum);
         largest = fmax(largest, fabs(p));
+        nonzero += sum != 0;
         want[i] = c.epilogue == EPILOGUE_STORE  ? p
                   : c.epilogue == EPILOGUE_ADD  ? (float)(aux[i] + p)
                   : c.epilogue == EPILOGUE_GELU ? gelu(p, by_tanh)
@@ -79,6 +85,7 @@ static void check_with_gelu(Case c, bool by_tanh) {
                                                                 : 0;
     assert_tensor_near("out", &m.out, want, slack);
     if (c.epilogue == EPILOGUE_GELU) assert_tensor_near("aux", &m.aux, product, 0);
+    if (c.product != FORMAT_FP32) assert_int_equal(counts_of(m.product).nonzero, nonzero);
     rig_reset();
 }
 
@@ -135,6 +142,8 @@ TEST(one_row_in_several_tasks) {
     for (SummedAxis axis = SUM_OVER_COLS; axis <= SUM_OVER_ROWS; axis++) {
         check_matmul((Case){1, 1003, 77, SUM_OVER_COLS, axis, FORMAT_BF16, FORMAT_BF16, FORMAT_BF16,
                             EPILOGUE_ADD, true});
+        check_matmul((Case){1, 1003, 77, SUM_OVER_COLS, axis, FORMAT_FP32, FORMAT_FP32, FORMAT_FP32,
+                            EPILOGUE_ADD, true});
         check_matmul((Case){1, 1003, 77, SUM_OVER_COLS, axis, FORMAT_E4M3, FORMAT_E4M3, FORMAT_BF16,
                             EPILOGUE_GELU, true});
     }
@@ -159,6 +168,26 @@ TEST(a_product_of_many_slices) {
                         EPILOGUE_STORE, true});
     check_matmul((Case){1700, 1450, 3, SUM_OVER_ROWS, SUM_OVER_ROWS, FORMAT_E4M3, FORMAT_E5M2, FORMAT_BF16,
                         EPILOGUE_STORE, false});
+}
+
+// Only the simulator heeds the setting. A shape's answer is remembered, so each has shapes of its own.
+TEST(products_that_the_library_has_no_algorithm_for) {
+    static const char *const REFUSALS[] = {"1", "2", "3"};
+    for (int i = 0; i < LENGTH(REFUSALS); i++) {
+        setenv("SIMULATED_REFUSAL", REFUSALS[i], 1);
+        check_linear(21 + i, 12, 18, FORMAT_FP32, FORMAT_FP32, FORMAT_FP32);
+        check_linear(21 + i, 12, 18, FORMAT_FP16, FORMAT_FP16, FORMAT_FP16);
+        check_linear(21 + i, 16, 32, FORMAT_E4M3, FORMAT_E5M2, FORMAT_BF16);
+    }
+    unsetenv("SIMULATED_REFUSAL");
+}
+
+// In three splits these leave a remainder after whole stages, where cuBLASLt's algorithm 66 is wrong.
+TEST(depths_that_a_split_sum_could_cut_short) {
+    static const int64_t DEPTHS[] = {97, 194, 385};
+    for (int i = 0; i < LENGTH(DEPTHS); i++)
+        check_matmul((Case){24, 24, DEPTHS[i], SUM_OVER_ROWS, SUM_OVER_ROWS, FORMAT_BF16, FORMAT_BF16,
+                            FORMAT_FP32, EPILOGUE_ADD, false});
 }
 
 TEST(operands_of_unlike_formats) {
@@ -264,6 +293,8 @@ static Matmul times_one(const double *x, int64_t count, Format product, Epilogue
     };
 }
 
+// A GPU's exp2f may be 2 ulp off (2.4e-7) and its reciprocal 1 (1.2e-7); the fit and the roundings
+// add 3.4e-7. The exponent's own rounding grows with x^2 / 2.
 TEST(gelu_keeps_its_relative_accuracy_in_the_tail_and_passes_non_finite_values_on) {
     enum { COUNT = 2001 };
     double *x = host_zeros(COUNT);
@@ -276,7 +307,7 @@ TEST(gelu_keeps_its_relative_accuracy_in_the_tail_and_passes_non_finite_values_o
     assert_exactly(got[2], 0);
     assert_exactly(got[3], x[3]);
     for (int i = 4; i < COUNT; i++)
-        assert_near(got[i], gelu(x[i], false), fabs(gelu(x[i], false)) * 5e-7 * (1 + x[i] * x[i] / 2));
+        assert_near(got[i], gelu(x[i], false), fabs(gelu(x[i], false)) * 7e-7 * (1 + x[i] * x[i] / 2));
 }
 
 TEST(a_weight_gradient_that_underflows_or_overflows_fp16_is_counted) {
@@ -323,6 +354,8 @@ int main(void) {
         RIG_TEST(one_row_in_several_tasks),
         RIG_TEST(sizes_past_the_cache_blocks),
         RIG_TEST(a_product_of_many_slices),
+        RIG_TEST(products_that_the_library_has_no_algorithm_for),
+        RIG_TEST(depths_that_a_split_sum_could_cut_short),
         RIG_TEST(operands_of_unlike_formats),
         RIG_TEST(fp32_is_not_tf32),
         RIG_TEST(quantized_operands_are_summed_along_either_axis_with_their_own_scales),

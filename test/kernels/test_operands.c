@@ -9,21 +9,56 @@ static const Quantizer MXFP8 = {FORMAT_E4M3, SCALING_BLOCK, .block = 32},
                        SQUARES = {FORMAT_E4M3, SCALING_BLOCK, .block = 128, .square = true},
                        NVFP4 = {FORMAT_E2M1, SCALING_TWO_LEVEL, .block = 16};
 
+// In codes, where the back end multiplies them.
+static Tensor operand_tensor(int64_t rows, int64_t cols, Quantizer how, SummedAxis axis, Format container) {
+    const int64_t depth = axis == SUM_OVER_COLS ? cols : rows;
+    const int64_t bytes =
+        how.block ? backend->block_code_bytes(backend, &how, rows * cols / depth, depth) : 0;
+    Tensor t = device_tensor(NULL, rows, cols, container);
+    if (bytes) {
+        t.data = device_tensor(NULL, 1, bytes, FORMAT_E4M3).data;
+        t.blocks = (Blocks){how.format, how.block, how.square};
+    }
+    const DelayedScale scale = {.ceiling = quantizer_ceiling(&how)};
+    if (quantizer_has_tensor_scale(&how)) t.scale = device_copy(&scale, sizeof scale);
+    return t;
+}
+
+static Quantization quantization(const double *values, int64_t rows, int64_t cols, Quantizer how,
+                                 SummedAxis axis, Format container) {
+    const int64_t step = 3;
+    return (Quantization){.out = operand_tensor(rows, cols, how, axis, container),
+                          .in = device_tensor(values, rows, cols, FORMAT_FP32),
+                          .how = how,
+                          .axis = axis,
+                          .key = 7,
+                          .counter = device_copy(&step, sizeof step)};
+}
+
 static Quantization quantize(const double *values, int64_t rows, int64_t cols, Quantizer how, SummedAxis axis,
                              Format container) {
-    const int64_t step = 3;
-    const DelayedScale scale = {.ceiling = quantizer_ceiling(&how)};
-    Quantization op = {device_tensor(NULL, rows, cols, container),
-                       device_tensor(values, rows, cols, FORMAT_FP32),
-                       how,
-                       axis,
-                       7,
-                       device_copy(&step, sizeof step)};
-    if (quantizer_has_tensor_scale(&how)) op.out.scale = device_copy(&scale, sizeof scale);
-    if (how.block && backend->multiplies_blocks(backend, &how))
-        op.out.units = (BlockUnits){device_floats(NULL, rows * cols), how.format, how.block, how.square};
+    const Quantization op = quantization(values, rows, cols, how, axis, container);
     backend->quantize_operand(backend, &op);
     return op;
+}
+
+// Before the tensor's scale. Only a matmul reads codes, so they are multiplied by the identity.
+static double *operand_values(Tensor t, SummedAxis axis) {
+    if (!t.blocks.size) return tensor_values(&t);
+    const int64_t depth = axis == SUM_OVER_COLS ? t.cols : t.rows;
+    double *ones = host_zeros(depth * depth);
+    for (int64_t i = 0; i < depth; i++) ones[i * depth + i] = 1;
+    if (t.scale) t.scale = device_copy(&(DelayedScale){.dequantize = 1}, sizeof *t.scale);
+    const Operand codes = {t, axis},
+                  identity = {device_tensor(ones, depth, depth, FORMAT_FP32), SUM_OVER_COLS};
+    const Matmul m = {
+        .out = device_tensor(NULL, t.rows, t.cols, FORMAT_FP32),
+        .a = axis == SUM_OVER_COLS ? codes : identity,
+        .b = axis == SUM_OVER_COLS ? identity : codes,
+        .product = {FORMAT_FP32, NULL},
+    };
+    backend->matmul(backend, &m);
+    return tensor_values(&m.out);
 }
 
 static double dequantize_of(const Tensor *t) {
@@ -64,21 +99,28 @@ static double unit_of(Quantizer how, double amax, float tensor_scale) {
     return amax > largest * unit && !how.floor_unit ? 2 * unit : unit;
 }
 
-static void check_quantizer(int64_t rows, int64_t cols, Quantizer how, SummedAxis axis, Format container) {
+// Exact in bf16. Without the transform, which needs exact sums, some are small enough to be lost.
+static double *spread_values(int64_t rows, int64_t cols, Quantizer how) {
     double *x = host_random(rows * cols, 1, FORMAT_BF16);
-    for (int64_t i = 0; i < rows * cols; i++)
-        x[i] = ldexp(round(x[i] * 256), (int)((i / cols + i % cols) / 9 % 7) - 20);
+    for (int64_t i = 0; i < rows * cols; i++) {
+        const int binades_down = !how.hadamard && i % 11 == 0 ? (int)(i % 19) : 0;
+        x[i] = ldexp(round(x[i] * 256), (int)((i / cols + i % cols) / 9 % 7) - 20 - binades_down);
+    }
     if (!how.hadamard) x[0] = -INFINITY;
-    const Quantization op = quantize(x, rows, cols, how, axis, container);
+    return x;
+}
+
+static void check_cast(const Tensor *out, const double *x, Quantizer how, SummedAxis axis) {
+    const int64_t rows = out->rows, cols = out->cols;
     if (how.hadamard && axis == SUM_OVER_ROWS) x = transformed(x, rows, cols);
     const float whole = (float)amax_of(x, rows, cols, 0, 0, rows, cols);
     const float tensor_scale =
         quantizer_has_tensor_scale(&how) && whole > 0 ? quantizer_ceiling(&how) / whole : 1;
-    assert_exactly(dequantize_of(&op.out), 1 / tensor_scale);
+    assert_exactly(dequantize_of(out), 1 / tensor_scale);
 
     const int64_t size = max_i64(1, how.block), height = how.square || axis == SUM_OVER_ROWS ? size : 1,
                   width = how.square || axis == SUM_OVER_COLS ? size : 1;
-    const double *got = tensor_values(&op.out);
+    const double *got = operand_values(*out, axis);
     CastCounts want = {0};
     for (int64_t top = 0; top < rows; top += height) {
         for (int64_t left = 0; left < cols; left += width) {
@@ -98,8 +140,14 @@ static void check_quantizer(int64_t rows, int64_t cols, Quantizer how, SummedAxi
             }
         }
     }
-    const CastCounts counts = counts_of(op.out.cast);
+    const CastCounts counts = counts_of(out->cast);
     assert_memory_equal(&counts, &want, offsetof(CastCounts, amax_bits) + sizeof want.amax_bits);
+}
+
+static void check_quantizer(int64_t rows, int64_t cols, Quantizer how, SummedAxis axis, Format container) {
+    const double *x = spread_values(rows, cols, how);
+    const Quantization op = quantize(x, rows, cols, how, axis, container);
+    check_cast(&op.out, x, how, axis);
     rig_reset();
 }
 
@@ -111,6 +159,8 @@ TEST(every_scheme_along_both_axes_at_sizes_that_fit_no_block) {
         SQUARES,
         NVFP4,
         {FORMAT_E2M1, SCALING_BLOCK, .block = 32, .floor_unit = true},
+        {FORMAT_E5M2, SCALING_BLOCK, .block = 64, .floor_unit = true},
+        {FORMAT_E4M3, SCALING_BLOCK, .block = 128, .stochastic = true, .hadamard = true},
         {FORMAT_E3M2, SCALING_BLOCK, .block = 64, .square = true, .stochastic = true},
         {FORMAT_E2M1, SCALING_TWO_LEVEL, .block = 16, .square = true},
         {FORMAT_E2M1, SCALING_TWO_LEVEL, .block = 16, .stochastic = true, .hadamard = true},
@@ -124,6 +174,23 @@ TEST(every_scheme_along_both_axes_at_sizes_that_fit_no_block) {
     check_quantizer(40, 300, (Quantizer){FORMAT_TF32, SCALING_NONE, .block = 0}, SUM_OVER_COLS, FORMAT_TF32);
     check_quantizer(300, 40, (Quantizer){FORMAT_BF16, SCALING_NONE, .stochastic = true}, SUM_OVER_ROWS,
                     FORMAT_BF16);
+}
+
+// Whole packs are loaded in another way. Codes for both axes come from one reading.
+TEST(rows_of_whole_packs_in_bf16_and_fp32) {
+    enum { ROWS = 150, COLS = 136 };
+    const Quantizer schemes[] = {
+        TILES, SQUARES, MXFP8, {FORMAT_E5M2, SCALING_BLOCK, .block = 128, .floor_unit = true}};
+    for (int i = 0; i < LENGTH(schemes); i++, rig_reset()) {
+        const double *x = spread_values(ROWS, COLS, schemes[i]);
+        Quantization op = quantization(x, ROWS, COLS, schemes[i], SUM_OVER_COLS, FORMAT_BF16);
+        op.in = device_tensor(x, ROWS, COLS, schemes[i].square ? FORMAT_FP32 : FORMAT_BF16);
+        if (op.out.blocks.size)
+            op.along_rows = operand_tensor(ROWS, COLS, schemes[i], SUM_OVER_ROWS, FORMAT_BF16);
+        backend->quantize_operand(backend, &op);
+        check_cast(&op.out, x, schemes[i], SUM_OVER_COLS);
+        if (op.along_rows.data) check_cast(&op.along_rows, x, schemes[i], SUM_OVER_ROWS);
+    }
 }
 
 // 5 standard deviations of the mean of that many draws.
@@ -156,42 +223,64 @@ TEST(stochastic_rounding_is_unbiased_and_independent_between_keys_and_steps) {
     }
 }
 
-// On a GPU that has the scheme, these go through its codes and scales. Its sums keep about 14 bits.
+// a . b, and a bound on the error of the worst tensor cores. Ada's and Hopper's start a new sum every 128
+// products. In it each product, and twice in every 16 the sum, loses less than 2^-13 of the largest of them.
+static double dot(const double *a, int64_t a_step, const double *b, int64_t b_step, int64_t depth,
+                  double *bound) {
+    double total = 0;
+    *bound = 0;
+    for (int64_t first = 0; first < depth; first += 128) {
+        const int64_t count = min_i64(128, depth - first);
+        double sum = 0, largest = 0;
+        for (int64_t k = first; k < first + count; k++) {
+            const double term = a[k * a_step] * b[k * b_step];
+            sum += term;
+            largest = fmax(largest, fmax(fabs(term), fabs(sum)));
+        }
+        total += sum;
+        *bound += (double)(count + 2 * ceil_div(count, 16)) * largest * 0x1p-13;
+    }
+    return total;
+}
+
+static void check_product(int64_t M, int64_t N, const Quantizer how[2], bool a_rows, bool b_rows,
+                          Format product) {
+    enum { K = 150 };
+    double *a = host_random(M * K, 1, FORMAT_BF16), *b = host_random(N * K, 1, FORMAT_BF16);
+    const double *bias = host_random(N, 1, product);
+    for (int i = 0; i < M * K; i++) a[i] = ldexp(a[i], i / 61 % 3);
+    for (int i = 0; i < N * K; i++) b[i] = ldexp(b[i], -(i / 2500 % 4));
+    const SummedAxis a_axis = (SummedAxis)a_rows, b_axis = (SummedAxis)b_rows;
+    const Matmul m = {
+        .out = device_tensor(NULL, M, N, product),
+        .a = {quantize(a, a_rows ? K : M, a_rows ? M : K, how[0], a_axis, FORMAT_BF16).out, a_axis},
+        .b = {quantize(b, b_rows ? K : N, b_rows ? N : K, how[1], b_axis, FORMAT_BF16).out, b_axis},
+        .bias = device_tensor(bias, 1, N, product),
+        .product = {product, NULL},
+    };
+    backend->matmul(backend, &m);
+    a = operand_values(m.a.tensor, a_axis), b = operand_values(m.b.tensor, b_axis);
+    const double scale = dequantize_of(&m.a.tensor) * dequantize_of(&m.b.tensor),
+                 *got = tensor_values(&m.out);
+    for (int64_t i = 0; i < M * N; i++) {
+        double bound;
+        const double sum = dot(a + i / N * (a_rows ? 1 : K), a_rows ? M : 1, b + i % N * (b_rows ? 1 : K),
+                               b_rows ? N : 1, K, &bound);
+        const double want = scale * sum + bias[i % N];
+        assert_near(got[i], want, scale * bound + (fabs(want) + scale * bound) * epsilon_of(product) / 2);
+    }
+    rig_reset();
+}
+
+// On a GPU that has the scheme, these go through its codes and units.
 TEST(block_scaled_operands_multiply_as_their_values) {
     const Quantizer pairs[][2] = {
         {MXFP8, MXFP8}, {TILES, SQUARES}, {TILES, TILES}, {NVFP4, NVFP4}, {MXFP4, MXFP8}};
-    enum { M = 137, N = 133, K = 150 };
-    for (int trial = 0; trial < LENGTH(pairs); trial++, rig_reset()) {
-        const bool a_rows = trial % 2 == 0, b_rows = trial != 1;
-        double *a = host_random(M * K, 1, FORMAT_BF16), *b = host_random(N * K, 1, FORMAT_BF16);
-        for (int i = 0; i < M * K; i++) a[i] = ldexp(a[i], i / 61 % 3);
-        for (int i = 0; i < N * K; i++) b[i] = ldexp(b[i], -(i / 2500 % 4));
-        const Matmul m = {
-            .out = device_tensor(NULL, M, N, FORMAT_FP32),
-            .a = {quantize(a, a_rows ? K : M, a_rows ? M : K, pairs[trial][0], (SummedAxis)a_rows,
-                           FORMAT_BF16)
-                      .out,
-                  (SummedAxis)a_rows},
-            .b = {quantize(b, b_rows ? K : N, b_rows ? N : K, pairs[trial][1], (SummedAxis)b_rows,
-                           FORMAT_BF16)
-                      .out,
-                  (SummedAxis)b_rows},
-            .product = {FORMAT_FP32, NULL},
-        };
-        backend->matmul(backend, &m);
-        a = tensor_values(&m.a.tensor), b = tensor_values(&m.b.tensor);
-        const double scale = dequantize_of(&m.a.tensor) * dequantize_of(&m.b.tensor),
-                     *got = tensor_values(&m.out);
-        for (int i = 0; i < M * N; i++) {
-            double sum = 0, size = 0;
-            for (int k = 0; k < K; k++) {
-                const double term = scale * a[a_rows ? k * M + i / N : i / N * K + k] *
-                                    b[b_rows ? k * N + i % N : i % N * K + k];
-                sum += term, size += fabs(term);
-            }
-            assert_near(got[i], sum, size * 0x1p-12);
-        }
-    }
+    for (int i = 0; i < LENGTH(pairs); i++)
+        check_product(137, 133, pairs[i], i % 2 == 0, i != 1, FORMAT_FP32);
+    check_product(20, 19, (Quantizer[]){SQUARES, SQUARES}, false, true, FORMAT_FP32); // which no GPU has
+    // In multiples of 16 the library writes the output itself.
+    for (int i = 0; i < 3; i++) check_product(48, 144, pairs[i], i == 2, true, FORMAT_BF16);
 }
 
 TEST(a_narrow_accumulator_stalls) {
@@ -251,6 +340,7 @@ TEST(any_format_can_be_a_stored_one) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         RIG_TEST(every_scheme_along_both_axes_at_sizes_that_fit_no_block),
+        RIG_TEST(rows_of_whole_packs_in_bf16_and_fp32),
         RIG_TEST(stochastic_rounding_is_unbiased_and_independent_between_keys_and_steps),
         RIG_TEST(block_scaled_operands_multiply_as_their_values),
         RIG_TEST(a_narrow_accumulator_stalls),

@@ -313,8 +313,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDe
     MAY_FAIL_BLAS();
     const Problem p(computeDesc, Adesc, Bdesc, Cdesc, Ddesc);
     p.check();
-    if (!p.has_algorithm() || (C == D && p.c.ld != p.d.ld)) return CUBLAS_STATUS_INVALID_VALUE;
-    if (simulator::setting("SIMULATED_REFUSAL", 0) == REFUSES_TO_RUN) return CUBLAS_STATUS_NOT_SUPPORTED;
+    if (C == D && p.c.ld != p.d.ld) return CUBLAS_STATUS_INVALID_VALUE;
+    if (!p.has_algorithm() || simulator::setting("SIMULATED_REFUSAL", 0) == REFUSES_TO_RUN)
+        return CUBLAS_STATUS_NOT_SUPPORTED;
     const uint64_t *alignment = &algo->data[ALIGNMENTS];
     if (!p.a.holds(A, alignment[0]) || !p.b.holds(B, alignment[1]) || !p.c.holds(C, alignment[2]) ||
         !p.d.holds(D, alignment[3]) || workspaceSizeInBytes < algo->data[WORKSPACE] ||
