@@ -40,7 +40,7 @@ run-simulated-tests: $(SIMULATED_TESTS:=.run) $(BUILD)/simulated/train_gpt simul
 	    test/cuda $(NOT_SIMULATED:%=--ignore=test/cuda/test_%.py) $(PYTEST_FLAGS)
 
 test-cuda: ## the CUDA back end without a GPU: nvcc's build, and the simulator under the sanitizers
-	@scripts/setup.sh build plot test simulator
+	@scripts/setup.sh build plot test simulator disassembler
 	@$(MAKE) test-cuda-compiles
 	@$(MAKE) test-cuda-simulated
 
@@ -51,7 +51,7 @@ test-cuda-simulated:
 test-cuda-compiles:
 	@$(MAKE) BUILD=build/cuda CUDA=1 WERROR=1 CFLAGS=-O1 build/cuda/train_gpt run-kernel-tests
 	@! ldd build/cuda/train_gpt | grep -q libboost && ldd build/cuda/train_gpt | grep -q libnccl
-	@TRAIN_GPT=build/cuda/train_gpt $(PYTHON) -m pytest -q test/cuda/test_without_driver.py
+	@TRAIN_GPT=build/cuda/train_gpt $(PYTHON) -m pytest -q $(PYTEST_PARALLEL) test/cuda/test_without_driver.py test/cuda/test_machine_code.py
 
 test-mutations: ## break each barrier, some strides and some scales, and expect the simulator to notice (minutes)
 	@scripts/setup.sh build plot test simulator

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Installs what is missing for the named purposes, saying so first. Where it cannot, it prints the command.
 #
-#   scripts/setup.sh [--check] [build] [plot] [test] [lint] [neon] [simulator] [models] [torch] [llama]
+#   scripts/setup.sh [--check] [build] [plot] [test] [lint] [neon] [simulator] [disassembler] [models] [torch] [llama]
 #
 # With --check it installs nothing. Python packages go into .venv, PyTorch into .venv-torch,
 # and llama.cpp, where there is micromamba, into .venv-llama.
@@ -52,7 +52,7 @@ find_missing() {
         echo 'int main(void) {}' | ${CC:-cc} -x c - -lboost_context -o /dev/null 2>/dev/null ||
             missing libboost-context-dev boost boost-devel
         ;;
-    models) need_python ;;
+    disassembler | models) need_python ;;
     llama) ;;
     torch) has micromamba || need_python ;;
     *) say "setup.sh: unknown purpose '$1'" && exit 2 ;;
@@ -138,6 +138,7 @@ for purpose; do
     test) pip_install .venv 'pytest>=7' 'pytest-xdist>=3' 'safetensors>=0.4' 'tokenizers>=0.20,<1' ;;
     models) pip_install .venv huggingface_hub ;;
     lint) pip_install .venv ruff==0.17.8 mypy==2.5.0 ;;
+    disassembler) pip_install .venv nvidia-cuda-cuobjdump==13.2.86 nvidia-cuda-nvdisasm==13.2.86 ;;
     neon) unpack_arm_cmocka ;;
     torch) install_pytorch ;;
     llama) install_llama ;;

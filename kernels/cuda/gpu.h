@@ -110,15 +110,17 @@ bool gpu_report(const Gpu *, Error *);
 #define GPU_DO(gpu, call) ((void)(gpu_healthy(gpu) && gpu_check(gpu, call, #call)))
 
 // memory.c
-bool gpu_open_transfers(Gpu *);
-void gpu_close_transfers(Gpu *);
 int64_t gpu_scratch_bytes(const Backend *, const Extents *);
 bool gpu_reserve(Backend *, void **arena, int64_t bytes, const Extents *, Error *);
 void gpu_free_arena(Gpu *);
-void gpu_upload(Backend *, void *to, const void *host, int64_t bytes);
-bool gpu_download(Backend *, void *host, const void *from, int64_t bytes, Error *);
 void gpu_zero(Backend *, void *memory, int64_t bytes);
 void gpu_copy(Backend *, void *to, const void *from, int64_t bytes);
+
+// transfers.c
+bool gpu_open_transfers(Gpu *);
+void gpu_close_transfers(Gpu *);
+void gpu_upload(Backend *, void *to, const void *host, int64_t bytes);
+bool gpu_download(Backend *, void *host, const void *from, int64_t bytes, Error *);
 void gpu_post(Backend *, int mailbox, const StepRecord *from);
 bool gpu_collect(Backend *, int mailbox, StepRecord *host, Error *);
 

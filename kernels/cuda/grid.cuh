@@ -24,7 +24,6 @@ static void launch(Gpu *gpu, Work work, void (*kernel)(Parameters...), Grid grid
               work.name);
     gpu_observe(gpu, {work, (int64_t)grid.blocks.x * grid.blocks.y, nullptr});
 }
-#define LAUNCH(gpu, ...) launch(gpu, {__func__}, __VA_ARGS__)
 
 // For a kernel that strides over its items: a few waves of blocks, so that none is left with a long tail.
 static inline Grid grid_for(const Gpu *gpu, int64_t items, int64_t per_block = BLOCK) {

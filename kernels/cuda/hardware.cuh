@@ -16,7 +16,6 @@
     static __global__ __launch_bounds__(__VA_ARGS__) void // threads, and blocks per multiprocessor
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
-#define ROLLED _Pragma("unroll 1")
 
 template <typename... Parameters>
 static cudaError_t launch_kernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes,

@@ -1,4 +1,7 @@
-"""Breaks the CUDA back end on purpose, one fault at a time in a copy, and expects a test to fail."""
+"""Breaks the CUDA back end on purpose, one fault at a time in a copy, and expects a test to fail.
+
+Its arguments, if any, are the names of the files to break.
+"""
 
 import re
 import shutil
@@ -6,45 +9,67 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
 # A fence after a shuffle or an ldmatrix is for the compiler's sake. The simulator cannot tell it is missing.
 WAITS = re.compile(r"(__syncthreads|__syncwarp|wait_for_copies)\(\);(?! // only a fence)")
-# The test that covers each file with a wait in it.
+NOT_SIMULATED = "hardware.cuh"
+# The tests that cover each file, the likeliest first.
 TESTS = {
     "attention_flash.cu": "attention",
     "attention_general.cu": "attention",
-    "flash_tiles.cuh": "attention",
+    "blas.c": "matmul",
     "cached_attention.cu": "cached_attention",
-    "packed.cu": "packed",
-    "narrow_adamw.cu": "narrow_adamw",
-    "columns.cuh": "layers",
+    "column_sums.cu": "byproducts layers",
+    "counter.cuh": "quantize byproducts",
+    "cross_entropy.cu": "layers",
+    "flash_tiles.cuh": "attention",
     "grid.cuh": "optimizer",
+    "layernorm.cu": "layers",
+    "matmul.c": "matmul",
     "matmul_stage.cu": "matmul",
+    "narrow_adamw.cu": "narrow_adamw",
+    "operand_tile.cuh": "operands",
     "optimizer.cu": "optimizer",
-    "quantize.cu": "matmul",
+    "packed.cu": "packed",
     "quantize_operand.cu": "operands",
+    "tensor_scale.cuh": "quantize operands",
+    "transfers.c": "transfers",
+    "writer.cuh": "byproducts layers",
 }
 EDITS = [
-    ("blas.c", "{g->b.stride, g->a.stride,", "{g->b.stride, g->K,", "matmul"),
-    ("blas.c", "g->out_stride, g->out_stride}", "g->N, g->N}", "matmul"),
-    ("matmul.c", "t->transposed, padded_depth(t->rows)", "t->transposed, t->rows", "matmul"),
-    ("matmul.c", "&t->scale->dequantize", "&t->scale->scale", "matmul"),
-    ("blas.c", "A_SCALE_POINTER, Pointer, g->b.scale", "A_SCALE_POINTER, Pointer, g->a.scale", "matmul"),
-    ("quantize.cu", "state->dequantize = 1 / scale", "state->dequantize = scale", "matmul"),
-    ("blas.c", "return CUBLAS_COMPUTE_32F_PEDANTIC", "return CUBLAS_COMPUTE_32F", "matmul"),
-    ("blas.c", "id != 66 ||", "id != 67 ||", "matmul"),
-    ("memory.c", "if (!wait_for(gpu, sent)) return;", "", "transfers"),
+    ("blas.c", "{g->b.stride, g->a.stride,", "{g->b.stride, g->K,"),
+    ("blas.c", "g->out_stride, g->out_stride}", "g->N, g->N}"),
+    ("blas.c", "(uintptr_t)g->b.scale | misalign", "(uintptr_t)g->a.scale | misalign"),
+    ("blas.c", "return CUBLAS_COMPUTE_32F_PEDANTIC", "return CUBLAS_COMPUTE_32F"),
+    ("blas.c", "id != 66 ||", "id != 67 ||"),
+    ("matmul.c", "t->transposed, padded_depth(t->rows)", "t->transposed, t->rows"),
+    ("matmul.c", "&t->scale->dequantize", "&t->scale->scale"),
+    ("matmul.c", "g->M <= FEW_ROWS", "false"),
+    ("tensor_scale.cuh", "state->dequantize = 1 / scale", "state->dequantize = scale"),
+    ("transfers.c", "if (!wait_for(gpu, sent)) return;", ""),
+    ("transfers.c", "if (!wait_for(gpu, gpu->slot_sent[piece % STAGING_SLOTS])) break;", ""),
+    ("writer.cuh", "to.fp8.scale->dequantize = 1 / scale", "to.fp8.scale->dequantize = scale"),
 ]
 
 
+class Fault(NamedTuple):
+    path: Path
+    start: int
+    end: int
+    replacement: str
+    tests: list[str]
+
+
 def faults(folder):
-    for name, old, new, test in EDITS:
-        start = (folder / name).read_text().index(old)
-        yield folder / name, start, start + len(old), new, test
+    for name, old, new in EDITS:
+        source = (folder / name).read_text()
+        assert source.count(old) == 1, f"{name} must have '{old}' once"
+        yield Fault(folder / name, source.index(old), source.index(old) + len(old), new, TESTS[name].split())
     for path in sorted(folder.iterdir()):
-        for wait in WAITS.finditer(path.read_text()):
-            yield path, wait.start(), wait.end(), ";", TESTS[path.name]
+        for wait in WAITS.finditer(path.read_text()) if path.name != NOT_SIMULATED else ():
+            yield Fault(path, wait.start(), wait.end(), ";", TESTS[path.name].split())
 
 
 def passes(copy, test):
@@ -53,23 +78,25 @@ def passes(copy, test):
     return subprocess.run([copy / program], capture_output=True).returncode == 0
 
 
+def survives(copy, fault):
+    source = fault.path.read_text()
+    fault.path.write_text(source[: fault.start] + fault.replacement + source[fault.end :])
+    survived = all(passes(copy, test) for test in fault.tests)
+    fault.path.write_text(source)
+    place = f"{fault.path.name}:{source[: fault.start].count(chr(10)) + 1}"
+    print(f"{'MISSED' if survived else 'caught'}  {place}  {source[fault.start : fault.end]}", flush=True)
+    return survived
+
+
 def main():
-    survivors = 0
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch, "copy")
         shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "out", "data"))
-        assert all(passes(copy, test) for test in {*TESTS.values(), "transfers"})
-        for path, start, end, new, test in faults(copy / "kernels/cuda"):
-            source = path.read_text()
-            path.write_text(source[:start] + new + source[end:])
-            survived = passes(copy, test)
-            path.write_text(source)
-            survivors += survived
-            line = source.count("\n", 0, start) + 1
-            print(
-                f"{'MISSED' if survived else 'caught'}  {path.name}:{line}  {source[start:end]}", flush=True
-            )
-    sys.exit(survivors > 0)
+        chosen = [f for f in faults(copy / "kernels/cuda") if f.path.name in (sys.argv[1:] or TESTS)]
+        assert all(passes(copy, test) for test in {test for fault in chosen for test in fault.tests})
+        # A file's faults go together, since a header that has changed rebuilds all that includes it.
+        survivors = [fault for fault in sorted(chosen) if survives(copy, fault)]
+    sys.exit(len(survivors) > 0)
 
 
 if __name__ == "__main__":

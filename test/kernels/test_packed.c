@@ -116,7 +116,8 @@ TEST(embeddings) {
             want[i] = 2 * (w.levels[i % WIDTH * VOCAB + TOKENS[i / WIDTH]] * w.input_scales[i % WIDTH] +
                            positions[i % (CONTEXT * WIDTH)]);
         float *out = device_floats(NULL, ROWS * WIDTH);
-        const Embedding e = {device_copy(TOKENS, sizeof TOKENS), ROWS, CONTEXT, WIDTH, VOCAB, 2, w.on_device};
+        const Embedding e = {
+            device_copy(TOKENS, sizeof TOKENS), ROWS, CONTEXT, WIDTH, VOCAB, 2, w.on_device, NULL};
         backend->embed_forward(backend, out, NULL, device_floats(positions, CONTEXT * WIDTH), &e);
         assert_floats_near("out", out, ROWS * WIDTH, want, 2e-6);
     }

@@ -19,7 +19,6 @@
 #define KERNEL(...) static void
 #define UNROLLED
 #define ROLLED
-#define ROLLED
 
 #define threadIdx simulator::thread_index
 #define blockIdx simulator::block_index
