@@ -46,7 +46,7 @@ export DATA
 CHOOSE_TEXT = text=$${DATA:-$(TINY_SHAKESPEARE)}; \
 	if [ -z "$$DATA" ] && ! data/get_tinyshakespeare.sh "$$text"; then \
 	    echo "Training on this repository's own text instead; DATA=FILE names another." >&2; \
-	    text=build/own-text.txt; cat README.md docs/*.md src/*.[ch] kernels/numerics/*.h > $$text; \
+	    text=build/own-text.txt; cat README.md docs/*.md src/*/*.[ch] kernels/numerics/*.h > $$text; \
 	fi
 
 # Each comparison gets a new folder, so that none is ever replaced.

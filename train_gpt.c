@@ -2,12 +2,12 @@
 // This file is the training loop and main. docs/architecture.md is the map of the rest.
 #include <inttypes.h>
 
+#include "src/base/version.h"
 #include "src/commands/commands.h"
-#include "src/injection.h"
-#include "src/interrupts.h"
-#include "src/ranks.h"
-#include "src/trace.h"
-#include "src/version.h"
+#include "src/diagnose/trace.h"
+#include "src/ranks/interrupts.h"
+#include "src/ranks/ranks.h"
+#include "src/train/injection.h"
 
 static bool is_due(int64_t every, int64_t step, const Settings *s) {
     return every > 0 && (step % every == 0 || step == s->steps);
@@ -23,11 +23,11 @@ static bool evaluates(const Trainer *t, int64_t step) {
 static bool may_run_ahead(const Run *run, int64_t step) {
     const Trainer *t = &run->trainer;
     const Settings *s = t->settings;
-    const bool may_stop = s->stop_on_alarm || t->course.skips_in_a_row + 1 >= s->max_skips ||
-                          (s->rewind_on_spike && t->course.rewinds >= s->max_rewinds);
+    const bool may_stop = s->stop_on_alarm || t->progress.skips_in_a_row + 1 >= s->max_skips ||
+                          (s->rewind_on_spike && t->progress.rewinds >= s->max_rewinds);
     return t->backend->asynchronous && step < s->steps && !may_stop && !evaluates(t, step) &&
-           !is_due(s->checkpoint_every, step, s) && !trainer_tampers(t, step + 1) &&
-           !trace_is_due(s, step + 1) && !watch_holds_next_step(&run->watch, step) &&
+           !is_due(s->checkpoint_every, step, s) && !trainer_injects_weight_fault(t, step + 1) &&
+           !trace_is_due(s, step + 1) && !monitor_holds_next_step(&run->watch, step) &&
            !trainer_asks_for_amaxes(t);
 }
 
@@ -39,7 +39,7 @@ static bool finish_step(StepReport *report, Trainer *t, int64_t step, double sta
     report->counted = trainer_counts(t, step);
     report->bytes_sent = exchange_bytes_sent(&t->exchange, model_state_bytes(&t->model));
     report->evaluated = evaluates(t, step);
-    course_advance(&t->course, t->settings, report->loss, record.skipped);
+    progress_advance(&t->progress, t->settings, report->loss, record.skipped);
     return !report->evaluated || trainer_evaluate(t, &report->val_loss, error);
 }
 
@@ -54,7 +54,7 @@ static bool stop_for_skips(const Trainer *t, const StepReport *last, Error *erro
             : "the backward pass overflows; try a lower --loss-shrink or --lr";
     return FAIL(error, STATUS_SAFEGUARD,
                 "stopped at step %" PRId64 " after %" PRId64 " skipped steps in a row (--max-skips): %s",
-                last->step, t->course.skips_in_a_row, cause);
+                last->step, t->progress.skips_in_a_row, cause);
 }
 
 // A resumed run knows of the alarm, and goes past it.
@@ -72,9 +72,10 @@ static bool training_loop(Run *run, Error *error) {
     bool interrupted = false;
     // A step's time includes logging and watching the one before, but no evaluation, trace or save.
     double started = seconds_now();
-    for (int64_t launched = t->course.step; t->course.step < s->steps;) {
-        const int64_t step = t->course.step + 1;
-        if (trainer_tampers(t, step) && !trainer_tamper(t, step, error)) return false;
+    for (int64_t launched = t->progress.step; t->progress.step < s->steps;) {
+        const int64_t step = t->progress.step + 1;
+        if (trainer_injects_weight_fault(t, step) && !trainer_inject_weight_fault(t, step, error))
+            return false;
         if (trace_is_due(s, step)) {
             if (!trace_step(t, &run->journal, step, error)) return false;
             started = seconds_now();
@@ -90,14 +91,14 @@ static bool training_loop(Run *run, Error *error) {
 
         if (s->stop_on_alarm && run->watch.alarms.count > known_alarms)
             return stop_for_alarm(run, &run->watch.alarms.items[known_alarms], error);
-        if (s->rewind_on_spike && course_is_lost(&t->course, report.loss)) {
+        if (s->rewind_on_spike && progress_needs_rewind(&t->progress, report.loss)) {
             if (!run_rewind(run, report.loss, error)) return false;
-            launched = t->course.step;
+            launched = t->progress.step;
             started = seconds_now();
             continue;
         }
         const bool last = step == s->steps;
-        if (!last && t->course.skips_in_a_row >= s->max_skips) return stop_for_skips(t, &report, error);
+        if (!last && t->progress.skips_in_a_row >= s->max_skips) return stop_for_skips(t, &report, error);
         interrupted = interrupt_requested();
         const bool stopping = interrupted && launched == step && !last;
         if (stopping || is_due(s->checkpoint_every, step, s)) {

@@ -49,7 +49,7 @@ static void change_streams(Gpu *gpu) {
     std::swap(gpu->scratch, gpu->other_scratch);
 }
 
-static void aside(Backend *backend, void (*work)(void *), void *argument) {
+static void on_side_stream(Backend *backend, void (*work)(void *), void *argument) {
     Gpu *gpu = as_gpu(backend);
     follow(gpu, gpu->other_stream, gpu->stream);
     change_streams(gpu);
@@ -57,7 +57,7 @@ static void aside(Backend *backend, void (*work)(void *), void *argument) {
     change_streams(gpu);
 }
 
-static void rejoin(Backend *backend) {
+static void join_side_stream(Backend *backend) {
     Gpu *gpu = as_gpu(backend);
     follow(gpu, gpu->stream, gpu->other_stream);
 }
@@ -92,18 +92,19 @@ static void fill_table(Backend *b) {
     b->release = release;
     b->upload = gpu_upload;
     b->download = gpu_download;
+    b->synchronize = gpu_synchronize;
     b->zero = gpu_zero;
     b->copy = gpu_copy;
     b->connect = gpu_connect;
-    b->aside = aside;
-    b->rejoin = rejoin;
+    b->on_side_stream = on_side_stream;
+    b->join_side_stream = join_side_stream;
     b->post = gpu_post;
     b->collect = gpu_collect;
     b->replay = replay;
-    b->quantize = gpu_quantize;
+    b->cast_tensor = gpu_cast_tensor;
     b->block_code_bytes = gpu_block_code_bytes;
-    b->quantize_operand = gpu_quantize_operand;
-    b->narrow_adamw = gpu_narrow_adamw;
+    b->cast_operand = gpu_cast_operand;
+    b->low_precision_adamw = gpu_low_precision_adamw;
     b->round_weights = gpu_round_weights;
     b->matmul = gpu_matmul;
     b->byproducts = gpu_byproducts;
@@ -119,8 +120,8 @@ static void fill_table(Backend *b) {
     b->attention_cached = gpu_attention_cached;
     b->cross_entropy = gpu_cross_entropy;
     b->sum_rows = gpu_sum_rows;
-    b->encode_wire = gpu_encode_wire;
-    b->decode_wire = gpu_decode_wire;
+    b->encode_comm_blocks = gpu_encode_comm_blocks;
+    b->decode_comm_blocks = gpu_decode_comm_blocks;
     b->inject_overflow = gpu_inject_overflow;
     b->gradient_stats = gpu_gradient_stats;
     b->finish_step = gpu_finish_step;
@@ -159,12 +160,17 @@ static void describe(Gpu *gpu, const cudaDeviceProp *properties) {
     b->count_every = 100; // a counted step repeats its products, and takes up to twice as long
     b->logits_at_once = 1 << 29;
     b->logits_multiple = 128;
-    b->aside_below = 1 << 21;
+    b->side_stream_below = 1 << 21;
     snprintf(b->isa, sizeof b->isa, "sm_%d", gpu->capability);
     snprintf(b->description, sizeof b->description, "cuda (%.64s, %s%s)", properties->name, b->isa,
              emulates(b, FORMAT_BF16)   ? "; bf16 and fp8 are emulated"
              : emulates(b, FORMAT_E4M3) ? "; fp8 is emulated"
                                         : "");
+}
+
+bool cuda_driver_present(void) {
+    int version = 0;
+    return cudaDriverGetVersion(&version) == cudaSuccess && version > 0;
 }
 
 // A build for other GPUs shows here, before a run has begun.

@@ -1,7 +1,7 @@
 #include "bench/harness.h"
 
-#include "src/formats.h"
-#include "src/recipe_list.h"
+#include "src/base/format_names.h"
+#include "src/settings/recipe_list.h"
 
 void choose_step(Trainer *t, bool counted) {
     int64_t step = 1;

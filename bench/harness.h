@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/blas.h"
-#include "src/trainer.h"
+#include "src/train/trainer.h"
 
 // Adds what it finds to the line. A failure of the GPU is reported for it.
 typedef void Measurement(cJSON *line, Trainer *);

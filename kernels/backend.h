@@ -10,10 +10,10 @@
 #include "kernels/collectives.h"
 #include "kernels/error.h"
 #include "kernels/numerics/cache.h"
-#include "kernels/numerics/narrow_adamw.h"
+#include "kernels/numerics/comm_block.h"
+#include "kernels/numerics/low_precision_adamw.h"
 #include "kernels/numerics/packed.h"
 #include "kernels/numerics/step.h"
-#include "kernels/numerics/wire.h"
 #include "kernels/tensor.h"
 
 #define LAYERNORM_EPSILON 1e-5f
@@ -31,8 +31,8 @@ typedef struct {
 // What an operation also makes of its rounded result, so that no other pass has to read that. Each may be
 // none.
 typedef struct {
-    // What `quantize` would write, under a delayed scale that is ready. It may take the place of an operand
-    // of the same operation, which then need not store the result itself.
+    // What `cast_tensor` would write, under a delayed scale that is ready. It may take the place of an
+    // operand of the same operation, which then need not store the result itself.
     Tensor fp8;
     ColumnSums sums;
 } Byproducts;
@@ -79,14 +79,14 @@ typedef struct {
 // exactly, its counts are the rounding's, and its scale is the tensor scale.
 typedef struct {
     Tensor out, in;
-    Quantizer how;
+    OperandFormat how;
     SummedAxis axis;
     uint64_t key; // element i draws random_word(random_key(key, *counter), i)
     const int64_t *counter;
     // From the same reading of `in`, its cast for a sum over rows; or none. It needs both results to be
     // codes, rounded to nearest with no tensor scale, and `axis` to be the columns.
     Tensor along_rows;
-} Quantization;
+} OperandCast;
 
 // out[r] = gain * (token_table[tokens[r]] + position_table[r % T])
 typedef struct {
@@ -100,11 +100,11 @@ typedef struct {
 typedef struct {
     float *dresidual;       // [R, D]: the input's gradient
     bool accumulate;        // add to dresidual, where the input also went round the branch
-    Tensor narrowed;        // a rounded copy of the new dresidual, or none
+    Tensor rounded_copy;    // a rounded copy of the new dresidual, or none
     float *dweight, *dbias; // [D]; complete after `finish_sums`
     Tensor dout;            // [R, D]
     bool overwrite;         // otherwise dweight and dbias are added to
-    Byproducts also;        // of `narrowed`, or without that of dresidual
+    Byproducts also;        // of `rounded_copy`, or without that of dresidual
 } LayerNormGradients;
 
 // Causal attention, fused: the scores and the probabilities are never stored.
@@ -133,7 +133,7 @@ typedef struct {
     int64_t first, count;
     void *data;
     Format format;
-} NarrowCopy;
+} WeightCopy;
 
 // Applies step->adam, unless the step was skipped, and rounds the new weights into their copies.
 typedef struct {
@@ -141,22 +141,22 @@ typedef struct {
     const float *gradients;
     int64_t count;
     const StepState *step;
-    const NarrowCopy *copies; // in ascending order
+    const WeightCopy *copies; // in ascending order
     int64_t copy_count;
-    const uint8_t *undecayed; // a bit for each weight that does not decay, or NULL
+    const uint8_t *no_decay_mask; // a bit for each weight that does not decay, or NULL
 } AdamW;
 
 // The same on arrays that are stored as `kind` says, and with no copies.
 typedef struct {
     void *weights, *m, *v;
-    void *lost; // for Kahan's summation, in the weights' format; else NULL
+    void *compensation; // for Kahan's summation, in the weights' format; else NULL
     const float *gradients;
     int64_t count;
     const StepState *step;
     OptimizerKind kind;
     uint64_t key; // element i draws random_word(random_key(key, step->updates), i)
-    const uint8_t *undecayed;
-} NarrowAdamW;
+    const uint8_t *no_decay_mask;
+} LowPrecisionAdamW;
 
 // The step state, as pointers into one block.
 typedef struct {
@@ -171,23 +171,23 @@ typedef struct {
 typedef struct {
     int64_t rows, context, width, heads, vocab;
     int64_t widest_layer; // the most columns of any tensor but the logits
-    bool matmuls_aside;
+    bool side_stream_matmuls;
 } Extents;
 
 typedef struct Backend Backend;
 struct Backend {
-    const char *device;       // as --device spells it
-    char isa[32];             // the instruction set in use
-    char description[160];    // for a person
-    int threads;              // of the CPU; 0 on another device
-    int64_t memory_bytes;     // the most that `reserve` could get
-    bool asynchronous;        // operations return before they have run
-    bool transposes_fp8;      // its matmuls are faster if fp8 tensors have their transposed copies
-    int64_t count_every;      // how many steps apart it is worth counting the unscaled casts
-    int64_t logits_at_once;   // about how many the head should make at a time
-    int64_t logits_multiple;  // its matmuls are faster if both sizes of the logits are multiples of this
-    int64_t aside_below;      // with fewer values in a [R, D] tensor, one operation does not fill the device
-    Collectives *collectives; // on its own memory; NULL until `connect`
+    const char *device;        // as --device spells it
+    char isa[32];              // the instruction set in use
+    char description[160];     // for a person
+    int threads;               // of the CPU; 0 on another device
+    int64_t memory_bytes;      // the most that `reserve` could get
+    bool asynchronous;         // operations return before they have run
+    bool transposes_fp8;       // its matmuls are faster if fp8 tensors have their transposed copies
+    int64_t count_every;       // how many steps apart it is worth counting the unscaled casts
+    int64_t logits_at_once;    // about how many the head should make at a time
+    int64_t logits_multiple;   // its matmuls are faster if both sizes of the logits are multiples of this
+    int64_t side_stream_below; // with fewer values in a [R, D] tensor, one operation does not fill the device
+    Collectives *collectives;  // on its own memory; NULL until `connect`
 
     void (*close)(Backend *);
     // Joins the other ranks' back ends, by way of collectives on host memory.
@@ -196,7 +196,7 @@ struct Backend {
     bool (*emulates)(const Backend *, Format);
     // The size of an operand with `lines` lines of `depth` summed values, as its blocks' codes and units. It
     // is 0 if the matmuls cannot multiply such codes.
-    int64_t (*block_code_bytes)(const Backend *, const Quantizer *, int64_t lines, int64_t depth);
+    int64_t (*block_code_bytes)(const Backend *, const OperandFormat *, int64_t lines, int64_t depth);
 
     // One arena at a time: `bytes` of zeros for the caller, and `scratch_bytes` behind them for the back end.
     int64_t (*scratch_bytes)(const Backend *, const Extents *);
@@ -205,6 +205,8 @@ struct Backend {
 
     void (*upload)(Backend *, void *to, const void *host, int64_t bytes);
     bool (*download)(Backend *, void *host, const void *from, int64_t bytes, Error *);
+    // Waits for all operations so far, and reports any that has failed.
+    bool (*synchronize)(Backend *, Error *);
     void (*zero)(Backend *, void *memory, int64_t bytes);
     void (*copy)(Backend *, void *to, const void *from, int64_t bytes);
     // A download in two halves, so that more work can be queued in between. `collect` waits only for its
@@ -215,14 +217,15 @@ struct Backend {
     // key must always be the same operations on the same operands: a back end may record it once and replay
     // that.
     void (*replay)(Backend *, int key, void (*work)(void *), void *argument);
-    // Lets work(argument) run after all earlier operations, but beside the later ones, until `rejoin`.
-    // It may use the collectives, `copy`, `sum_rows`, unscaled casts, and matmuls if the extents say so.
-    void (*aside)(Backend *, void (*work)(void *), void *argument);
-    void (*rejoin)(Backend *);
+    // Lets work(argument) run after all earlier operations, but beside the later ones, until
+    // `join_side_stream`. It may use the collectives, `copy`, `sum_rows`, unscaled casts, and matmuls if the
+    // extents say so.
+    void (*on_side_stream)(Backend *, void (*work)(void *), void *argument);
+    void (*join_side_stream)(Backend *);
 
     // Rounds `in` to out's format. If out has a scale, it multiplies by that first and saturates.
-    void (*quantize)(Backend *, const Tensor *out, const Tensor *in);
-    void (*quantize_operand)(Backend *, const Quantization *);
+    void (*cast_tensor)(Backend *, const Tensor *out, const Tensor *in);
+    void (*cast_operand)(Backend *, const OperandCast *);
     void (*round_weights)(Backend *, const WeightRounding *);
     void (*matmul)(Backend *, const Matmul *);
     // For a tensor whose own operation makes none.
@@ -251,8 +254,8 @@ struct Backend {
     // sums[N] = the sum of in's few rows, in order
     void (*sum_rows)(Backend *, float *sums, const Tensor *in);
     // `count` is of blocks.
-    void (*encode_wire)(Backend *, WireBlock *, const float *values, int64_t count);
-    void (*decode_wire)(Backend *, uint16_t *bf16, const WireBlock *, int64_t count);
+    void (*encode_comm_blocks)(Backend *, CommBlock *, const float *values, int64_t count);
+    void (*decode_comm_blocks)(Backend *, uint16_t *bf16, const CommBlock *, int64_t count);
 
     // *gradient = infinity, if *wanted is not 0.
     void (*inject_overflow)(Backend *, float *gradient, const int32_t *wanted);
@@ -260,10 +263,12 @@ struct Backend {
     // Applies the rules of numerics/step.h: writes the record, moves the scales, clears the counts.
     void (*finish_step)(Backend *, const StepBlock *, const StepRules *);
     void (*adamw)(Backend *, const AdamW *);
-    void (*narrow_adamw)(Backend *, const NarrowAdamW *);
+    void (*low_precision_adamw)(Backend *, const LowPrecisionAdamW *);
 };
 
 // `isa` is "auto" or an instruction set's name.
 bool cpu_backend_open(Backend **, const char *isa, int threads, Error *);
+// Whether an NVIDIA driver is installed. It is false in a build without CUDA.
+bool cuda_driver_present(void);
 // `index` counts the visible GPUs.
 bool cuda_backend_open(Backend **, int index, Error *);

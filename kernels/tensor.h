@@ -22,11 +22,11 @@ typedef struct {
     void *data;
     int64_t rows, cols;
     Cast cast;
-    DelayedScale *scale; // if set, a value is element * scale->dequantize
-    void *transposed;    // if set, `quantize` also writes a [cols, padded_depth(rows)] copy here, padded with
-                         // zeros
-    Blocks blocks; // if set, `data` is laid out as the back end's matmul wants it for one summed axis, and
-                   // only `quantize_operand` and `matmul` touch it. The cast's format could hold the values
+    DelayedScale *scale; // if set, a value is element * scale->inverse_scale
+    void *transposed; // if set, `cast_tensor` also writes a [cols, padded_depth(rows)] copy here, padded with
+                      // zeros
+    Blocks blocks;    // if set, `data` is laid out as the back end's matmul wants it for one summed axis, and
+                      // only `cast_operand` and `matmul` touch it. The cast's format could hold the values
 } Tensor;
 
 // fp8 tensor cores sum along rows only, 16 bytes at a time.

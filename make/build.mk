@@ -28,7 +28,7 @@ HOST_LIBS += $(MPI_LIBS)
 else ifeq ($(MPI),1)
 $(error MPI=1 needs $(MPICC): `make setup` installs Open MPI)
 endif
-$(BUILD)/src/ranks_mpi.o: FILE_CFLAGS = $(MPI_CFLAGS)
+$(BUILD)/src/ranks/mpi.o: FILE_CFLAGS = $(MPI_CFLAGS)
 
 ifneq ($(wildcard .offline),)
 export CPPFLAGS += -isystem .offline/include
@@ -43,9 +43,9 @@ ISA_FLAGS_lanes16 := -Og # for the tests only, and optimizing its split vectors 
 
 VECTOR_SOURCES := $(wildcard kernels/cpu/vector/*.c)
 vector_objects = $(VECTOR_SOURCES:kernels/cpu/vector/%.c=$(BUILD)/$(1)/%.o)
-CPU_OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(wildcard kernels/cpu/*.c)) \
+CPU_OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(wildcard kernels/host/*.c kernels/cpu/*.c)) \
                $(foreach isa,$(ISAS),$(call vector_objects,$(isa)))
-HOST_OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(wildcard src/*.c src/*/*.c))
+HOST_OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(wildcard src/*/*.c))
 
 COMPILE = $(CC) $(PROJECT_CFLAGS) $(CPPFLAGS) $(CFLAGS) -MMD -MP -c
 LINK = $(CC) $(CFLAGS) $(PROJECT_LDFLAGS) $(LDFLAGS)

@@ -1,7 +1,7 @@
 # The program, its plot scripts and its configs, outside the checkout.
 .PHONY: install dist
 
-VERSION := $(shell sed -n 's/.*AMPC_VERSION "\(.*\)"/\1/p' src/version.h)
+VERSION := $(shell sed -n 's/.*AMPC_VERSION "\(.*\)"/\1/p' src/base/version.h)
 DIST_NAME := amp.c-$(VERSION)-$(MACHINE)
 ROOT = $(DESTDIR)$(PREFIX)
 SHARE = $(ROOT)/share/amp.c

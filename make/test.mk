@@ -17,11 +17,11 @@ $(KERNEL_TESTS): %: %.o $(RIG_OBJECTS) $(CPU_OBJECTS)
 $(HOST_TESTS): %: %.o $(HOST_OBJECTS) $(CPU_OBJECTS) $(CUDA_OBJECTS)
 	@$(LINK) $^ -lcmocka $(HOST_LIBS) $(CUDA_LIBS) $(LDLIBS) -o $@
 
-$(BUILD)/test/crosscheck/mx_cast: %: %.o $(BUILD)/src/formats.o $(CPU_OBJECTS)
+$(BUILD)/test/crosscheck/mx_cast: %: %.o $(BUILD)/src/base/format_names.o $(CPU_OBJECTS)
 	@$(LINK) $^ -lm -o $@
 
 # The program as a machine without MPI builds it.
-$(BUILD)/without_mpi: src/ranks_mpi.c $(BUILD)/train_gpt.o $(filter-out %/ranks_mpi.o,$(HOST_OBJECTS)) $(CPU_OBJECTS) $(CUDA_OBJECTS)
+$(BUILD)/without_mpi: src/ranks/mpi.c $(BUILD)/train_gpt.o $(filter-out %/ranks/mpi.o,$(HOST_OBJECTS)) $(CPU_OBJECTS) $(CUDA_OBJECTS)
 	@$(LINK) $(PROJECT_CFLAGS) $(CPPFLAGS) $^ $(filter-out $(MPI_LIBS),$(HOST_LIBS)) $(CUDA_LIBS) $(LDLIBS) -o $@
 
 # A test program's output is shown whole if it fails, and otherwise as one line per back end.
@@ -57,7 +57,7 @@ test-neon: ## the kernel tests for 64-bit Arm, under qemu-user (Debian)
 	    LDFLAGS=-L$(ARM_ROOT)/lib/aarch64-linux-gnu run-kernel-tests \
 	    EMULATOR='qemu-aarch64 -L /usr/aarch64-linux-gnu -E LD_LIBRARY_PATH=$(ARM_ROOT)/lib/aarch64-linux-gnu'
 
-test-exhaustive: $(BUILD)/test/kernels/test_quantize ## the vector casts on all 2^32 inputs (minutes)
+test-exhaustive: $(BUILD)/test/kernels/test_casts ## the vector casts on all 2^32 inputs (minutes)
 	$< --exhaustive
 
 C_FILES = $(shell find train_gpt.* kernels src bench test -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')

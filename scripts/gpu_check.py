@@ -19,7 +19,7 @@ OPERATIONS = sorted(
     {path.stem.removeprefix("test_") for path in Path(__file__).parents[1].glob("test/kernels/test_*.c")}
     - {"numerics"}
 )
-SHARE_MEMORY = ("attention", "layers", "quantize")  # whose kernels racecheck can say something about
+SHARE_MEMORY = ("attention", "layers", "casts")  # whose kernels racecheck can say something about
 WHOLE_RUNS = ("device", "diagnosis", "inference")
 LIBRARY_KERNELS = ("cublas", "cutlass", "nvjet", "xmma")  # memcheck reports false errors in them
 OPERATION_LANES = 4

@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/machine.h"
+#include "kernels/host/machine.h"
 
 static bool always(void) { return true; }
 
@@ -115,6 +115,12 @@ static bool download(Backend *backend, void *host, const void *from, int64_t byt
     return true;
 }
 
+// Every operation has ended by the time it returns, and none can fail.
+static bool synchronize(Backend *backend, Error *error) {
+    (void)backend, (void)error;
+    return true;
+}
+
 static void zero(Backend *backend, void *memory, int64_t bytes) {
     (void)backend;
     memset(memory, 0, (size_t)bytes);
@@ -127,7 +133,7 @@ static bool connect_ranks(Backend *backend, Collectives *host, Error *error) {
 }
 
 // The same threads would do the work either way, so nothing is gained by overlapping it.
-static void aside(Backend *backend, void (*work)(void *), void *argument) {
+static void on_side_stream(Backend *backend, void (*work)(void *), void *argument) {
     (void)backend;
     work(argument);
 }
@@ -152,7 +158,8 @@ static bool emulates(const Backend *backend, Format format) {
     return format != FORMAT_FP32;
 }
 
-static int64_t block_code_bytes(const Backend *backend, const Quantizer *how, int64_t lines, int64_t depth) {
+static int64_t block_code_bytes(const Backend *backend, const OperandFormat *how, int64_t lines,
+                                int64_t depth) {
     (void)backend, (void)how, (void)lines, (void)depth;
     return 0;
 }
@@ -182,11 +189,12 @@ bool cpu_backend_open(Backend **backend, const char *isa_name, int threads, Erro
         .release = release,
         .upload = upload,
         .download = download,
+        .synchronize = synchronize,
         .zero = zero,
         .copy = upload,
         .connect = connect_ranks,
-        .aside = aside,
-        .rejoin = nothing_is_pending,
+        .on_side_stream = on_side_stream,
+        .join_side_stream = nothing_is_pending,
         .finish_sums = nothing_is_pending,
         .post = post,
         .collect = collect,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/backend.h"
-#include "kernels/cpu/pool.h"
+#include "kernels/host/pool.h"
 
 typedef struct {
     Backend base;

@@ -1,6 +1,5 @@
 // Takes the place of the CUDA back end in a build without it.
 #include "kernels/backend.h"
-#include "kernels/cuda/driver.h"
 
 bool cuda_driver_present(void) { return false; }
 

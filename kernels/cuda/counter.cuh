@@ -4,13 +4,13 @@
 #include "kernels/cuda/pack.cuh"
 
 // A block gathers a trace's histogram here, since nearly all values fall into the same few binades.
-struct SharedBinade {
+struct SharedBin {
     uint32_t count, squares[2];
 };
 enum { HISTOGRAM_SLOTS = 2, NO_HISTOGRAM = -1 };
 
-DEVICE SharedBinade *shared_histogram(int slot) {
-    __shared__ SharedBinade histograms[HISTOGRAM_SLOTS][BINADES];
+DEVICE SharedBin *shared_histogram(int slot) {
+    __shared__ SharedBin histograms[HISTOGRAM_SLOTS][HISTOGRAM_BINS];
     return histograms[slot];
 }
 
@@ -20,7 +20,7 @@ struct Counter {
     CastCounts *counts;
     CastLimits limits = {};
     uint32_t smallest_normal_code = 0;
-    SharedBinade *histogram = nullptr;
+    SharedBin *histogram = nullptr;
     uint32_t nonzero = 0, flushed = 0, subnormal = 0, overflowed = 0, nonfinite = 0, amax = 0;
 
     MEMBER explicit Counter(Cast cast, int slot = 0)
@@ -30,7 +30,7 @@ struct Counter {
         smallest_normal_code = 1u << format_mantissa_bits(cast.format);
         if (slot == NO_HISTOGRAM || !counts->histogram) return;
         histogram = shared_histogram(slot);
-        for (unsigned b = threadIdx.x; b < BINADES; b += blockDim.x) histogram[b] = {};
+        for (unsigned b = threadIdx.x; b < HISTOGRAM_BINS; b += blockDim.x) histogram[b] = {};
         __syncthreads();
     }
 
@@ -44,9 +44,9 @@ struct Counter {
         subnormal += scaled > limits.zero && scaled <= limits.subnormal;
         overflowed += finite && scaled > limits.finite;
         amax = finite && input > amax ? input : amax;
-        if (histogram && binade_takes(input)) {
-            atomicAdd(&histogram[binade_of(input)].count, 1u);
-            add_with_carry(histogram[binade_of(input)].squares, binade_square(input));
+        if (histogram && histogram_takes(input)) {
+            atomicAdd(&histogram[histogram_bin_of(input)].count, 1u);
+            add_with_carry(histogram[histogram_bin_of(input)].squares, histogram_square(input));
         }
     }
 
@@ -90,8 +90,8 @@ struct Counter {
             if (i == TOTALS) atomicMax(&counts->amax_bits, largest);
             if (i < TOTALS && sum) atomicAdd((unsigned long long *)counts + i, sum);
         }
-        for (unsigned b = i; histogram && b < BINADES; b += threads) {
-            const SharedBinade binade = histogram[b];
+        for (unsigned b = i; histogram && b < HISTOGRAM_BINS; b += threads) {
+            const SharedBin binade = histogram[b];
             if (binade.count == 0) continue;
             atomicAdd((unsigned long long *)&counts->histogram[b].count, (unsigned long long)binade.count);
             atomicAdd((unsigned long long *)&counts->histogram[b].squares,

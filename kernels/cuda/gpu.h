@@ -68,7 +68,7 @@ typedef struct {
     int multiprocessors;
     int capability;                    // 90 for sm_90
     int shared_bytes;                  // the most that a block can have
-    cudaStream_t stream, other_stream; // operations go to the first; `aside` swaps them
+    cudaStream_t stream, other_stream; // operations go to the first; `on_side_stream` swaps them
     cudaEvent_t handover;              // from a stream to the other, or to the host
     Blas *blas;
 
@@ -121,6 +121,7 @@ bool gpu_open_transfers(Gpu *);
 void gpu_close_transfers(Gpu *);
 void gpu_upload(Backend *, void *to, const void *host, int64_t bytes);
 bool gpu_download(Backend *, void *host, const void *from, int64_t bytes, Error *);
+bool gpu_synchronize(Backend *, Error *);
 void gpu_post(Backend *, int mailbox, const StepRecord *from);
 bool gpu_collect(Backend *, int mailbox, StepRecord *host, Error *);
 
@@ -134,10 +135,10 @@ void gpu_disconnect(Gpu *);
 float *gpu_queue_sums(Gpu *, const ColumnSums *sums, int count, int strip_count, int64_t cols);
 
 // The operations of backend.h.
-void gpu_quantize(Backend *, const Tensor *out, const Tensor *in);
-void gpu_quantize_operand(Backend *, const Quantization *);
-int64_t gpu_block_code_bytes(const Backend *, const Quantizer *, int64_t lines, int64_t depth);
-void gpu_narrow_adamw(Backend *, const NarrowAdamW *);
+void gpu_cast_tensor(Backend *, const Tensor *out, const Tensor *in);
+void gpu_cast_operand(Backend *, const OperandCast *);
+int64_t gpu_block_code_bytes(const Backend *, const OperandFormat *, int64_t lines, int64_t depth);
+void gpu_low_precision_adamw(Backend *, const LowPrecisionAdamW *);
 void gpu_round_weights(Backend *, const WeightRounding *);
 void gpu_matmul(Backend *, const Matmul *);
 void gpu_byproducts(Backend *, const Byproducts *, const Tensor *in);
@@ -157,8 +158,8 @@ void gpu_attention_backward(Backend *, const Tensor *dqkv, Cast dscores, const T
 void gpu_attention_cached(Backend *, const Attention *, const KvCache *, int64_t first);
 void gpu_cross_entropy(Backend *, const CrossEntropy *);
 void gpu_sum_rows(Backend *, float *sums, const Tensor *in);
-void gpu_encode_wire(Backend *, WireBlock *, const float *values, int64_t count);
-void gpu_decode_wire(Backend *, uint16_t *bf16, const WireBlock *, int64_t count);
+void gpu_encode_comm_blocks(Backend *, CommBlock *, const float *values, int64_t count);
+void gpu_decode_comm_blocks(Backend *, uint16_t *bf16, const CommBlock *, int64_t count);
 void gpu_inject_overflow(Backend *, float *gradient, const int32_t *wanted);
 void gpu_gradient_stats(Backend *, GradientStats *, const float *gradients, int64_t count);
 void gpu_finish_step(Backend *, const StepBlock *, const StepRules *);

@@ -187,11 +187,11 @@ void gpu_layernorm_backward(Backend *backend, const LayerNormGradients *g, const
     const ColumnSums sums[] = {
         {g->dweight, D, exact, g->overwrite}, {g->dbias, D, exact, g->overwrite}, g->also.sums};
     float *strips = gpu_queue_sums(gpu, sums, g->also.sums.data ? 3 : 2, tiling.strips, D);
-    const Output to = {g->narrowed.data ? g->narrowed : fp32_tensor(nullptr, R, D), g->also.fp8,
+    const Output to = {g->rounded_copy.data ? g->rounded_copy : fp32_tensor(nullptr, R, D), g->also.fp8,
                        g->also.sums.data ? strips + 2 * tiling.strips * D : nullptr, tiling};
 
     // At the embeddings there is no result but dresidual, so any path that can read dout will do.
-    const bool writes = g->narrowed.data || to.fp8.data || to.strips;
+    const bool writes = g->rounded_copy.data || to.fp8.data || to.strips;
     const PathChoice path =
         writes ? path_of(to) : PathChoice{tiling.spans == 1 ? g->dout.cast.format : ANY_FORMAT, false};
     const int64_t floats = ((g->accumulate ? 3 : 2) * R + 2 * tiling.strips) * D;

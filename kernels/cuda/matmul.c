@@ -16,7 +16,7 @@ static bool is_aligned(const void *pointer) { return (uintptr_t)pointer % 16 == 
 
 static BlasOperand operand_of(const Operand *o) {
     const Tensor *t = &o->tensor;
-    const float *scale = t->scale ? &t->scale->dequantize : NULL;
+    const float *scale = t->scale ? &t->scale->inverse_scale : NULL;
     if (t->transposed && o->axis == SUM_OVER_ROWS)
         return (BlasOperand){t->transposed, padded_depth(t->rows), t->cast.format, SUM_OVER_COLS, scale,
                              SCALES_ONE};

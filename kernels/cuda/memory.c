@@ -29,7 +29,7 @@ int64_t gpu_scratch_bytes(const Backend *backend, const Extents *e) {
     (void)backend;
     if ((double)e->rows * (double)e->widest_layer > 0x1p56) return INT64_MAX;
     return ARENA_ALIGNMENT + strip_floats(e) * (int64_t)sizeof(float) +
-           (e->matmuls_aside ? 2 : 1) * stream_scratch_bytes(e);
+           (e->side_stream_matmuls ? 2 : 1) * stream_scratch_bytes(e);
 }
 
 static Scratch scratch_at(char *start, const Extents *e) {
@@ -62,8 +62,9 @@ bool gpu_reserve(Backend *backend, void **arena, int64_t bytes, const Extents *e
     gpu->pending_sums = (PendingSums){0};
     char *scratch = (char *)(gpu->strips + gpu->strip_floats);
     gpu->scratch = scratch_at(scratch, extents);
-    gpu->other_scratch =
-        extents->matmuls_aside ? scratch_at(scratch + stream_scratch_bytes(extents), extents) : (Scratch){0};
+    gpu->other_scratch = extents->side_stream_matmuls
+                             ? scratch_at(scratch + stream_scratch_bytes(extents), extents)
+                             : (Scratch){0};
     gpu_zero(backend, gpu->arena, bytes + ARENA_ALIGNMENT);
     return gpu_report(gpu, error);
 }

@@ -78,9 +78,9 @@ void gpu_finish_step(Backend *backend, const StepBlock *block, const StepRules *
 }
 
 // `copy` moves forward with the thread, to the first copy that does not end before the pack.
-DEVICE void write_copies(const NarrowCopy *&copy, const NarrowCopy *end, int64_t at, const Pack &weights) {
+DEVICE void write_copies(const WeightCopy *&copy, const WeightCopy *end, int64_t at, const Pack &weights) {
     while (copy < end && copy->first + copy->count <= at) copy++;
-    for (const NarrowCopy *c = copy; c < end && c->first < at + PACK; c++) {
+    for (const WeightCopy *c = copy; c < end && c->first < at + PACK; c++) {
         const int64_t place = at - c->first;
         if (place >= 0)
             store_pack(c->data, c->format, place, pack_length(place, c->count), weights);
@@ -97,7 +97,7 @@ KERNEL(BLOCK) adamw(AdamW op, int64_t stretch) {
     if (op.step->record.skipped) return;
     const AdamStep step = op.step->adam;
     const int64_t begin = blockIdx.x * stretch, end = min_i64(begin + stretch, op.count);
-    const NarrowCopy *copy = op.copies;
+    const WeightCopy *copy = op.copies;
     for (int64_t left = op.copy_count; left > 1; left -= left / 2) // a binary search for where to start
         if (copy[left / 2].first <= begin) copy += left / 2;
     for (int64_t at = begin + threadIdx.x * PACK; at < end; at += BLOCK * PACK) {
@@ -105,7 +105,7 @@ KERNEL(BLOCK) adamw(AdamW op, int64_t stretch) {
         const Pack g = load_pack(op.gradients, at, n);
         Pack w = load_pack(op.weights, at, n), m = load_pack(op.m, at, n), v = load_pack(op.v, at, n);
         EACH_IN_PACK(i)
-        adam_update(&w.v[i], &m.v[i], &v.v[i], g.v[i], adam_step_of(step, op.undecayed, at + i));
+        adam_update(&w.v[i], &m.v[i], &v.v[i], g.v[i], adam_step_of(step, op.no_decay_mask, at + i));
         store_pack(op.weights, at, n, w);
         store_pack(op.m, at, n, m);
         store_pack(op.v, at, n, v);

@@ -26,7 +26,7 @@ DEVICE float choose_scale(DelayedScale *state, Amaxes amaxes) {
         amax = reduce<BLOCK>(amax, Max());
     }
     const float scale = delayed_scale_choose(state, amax);
-    if (blockIdx.x == 0 && threadIdx.x == 0) state->dequantize = 1 / scale;
+    if (blockIdx.x == 0 && threadIdx.x == 0) state->inverse_scale = 1 / scale;
     return scale;
 }
 

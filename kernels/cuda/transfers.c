@@ -74,6 +74,12 @@ bool gpu_download(Backend *backend, void *host, const void *from, int64_t bytes,
     return gpu_report(gpu, error);
 }
 
+bool gpu_synchronize(Backend *backend, Error *error) {
+    Gpu *gpu = as_gpu(backend);
+    if (GPU_TRY(gpu, cudaEventRecord(gpu->handover, gpu->stream))) wait_for(gpu, gpu->handover);
+    return gpu_report(gpu, error);
+}
+
 void gpu_post(Backend *backend, int mailbox, const StepRecord *from) {
     Gpu *gpu = as_gpu(backend);
     GPU_DO(gpu, cudaMemcpyAsync(&gpu->pinned->mailboxes[mailbox], from, sizeof *from, cudaMemcpyDeviceToHost,

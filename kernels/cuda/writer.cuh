@@ -111,7 +111,7 @@ template <typename Path> class Writer {
           fp8_counter(has_fp8() ? output.fp8.cast : Cast{FORMAT_FP32, nullptr}, NO_HISTOGRAM) {
         if (!has_fp8()) return;
         scale = own_scale != 0 ? own_scale : to.fp8.scale->scale;
-        if (blockIdx.x + blockIdx.y + threadIdx.x == 0) to.fp8.scale->dequantize = 1 / scale;
+        if (blockIdx.x + blockIdx.y + threadIdx.x == 0) to.fp8.scale->inverse_scale = 1 / scale;
     }
 
     // Writes the block's share of the result. All threads call compute(packs, results) together, for ROWS

@@ -26,8 +26,8 @@ NUMERIC AdamStep adam_step(int64_t update, double lr, double weight_decay, doubl
 }
 
 // The step of element `i`, given a mask with a bit for each element that does not decay, or NULL.
-NUMERIC AdamStep adam_step_of(AdamStep step, const uint8_t *undecayed, int64_t i) {
-    if (undecayed && undecayed[i >> 3] >> (i & 7) & 1) step.decay = 1;
+NUMERIC AdamStep adam_step_of(AdamStep step, const uint8_t *no_decay_mask, int64_t i) {
+    if (no_decay_mask && no_decay_mask[i >> 3] >> (i & 7) & 1) step.decay = 1;
     return step;
 }
 

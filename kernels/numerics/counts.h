@@ -6,13 +6,13 @@
 #include "kernels/numerics/histogram.h"
 
 typedef struct {
-    uint64_t nonzero;    // inputs that were not zero
-    uint64_t flushed;    // of those, the ones that rounded to zero
-    uint64_t subnormal;  // ... that rounded to a subnormal
-    uint64_t overflowed; // ... that were finite and rounded past the range: clipped, or made infinite
-    uint64_t nonfinite;  // ... that were infinite or NaN already
-    uint32_t amax_bits;  // the largest finite input magnitude, before any scale
-    Binade *histogram;   // of an unscaled cast's inputs. It is NULL except while a trace is taken
+    uint64_t nonzero;        // inputs that were not zero
+    uint64_t flushed;        // of those, the ones that rounded to zero
+    uint64_t subnormal;      // ... that rounded to a subnormal
+    uint64_t overflowed;     // ... that were finite and rounded past the range: clipped, or made infinite
+    uint64_t nonfinite;      // ... that were infinite or NaN already
+    uint32_t amax_bits;      // the largest finite input magnitude, before any scale
+    HistogramBin *histogram; // of an unscaled cast's inputs. It is NULL except while a trace is taken
 } CastCounts;
 
 NUMERIC void cast_counts_add(CastCounts *sum, const CastCounts *part) {

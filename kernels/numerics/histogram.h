@@ -4,27 +4,30 @@
 
 #include "kernels/numerics/scalar.h"
 
-enum { BINADES = 255, SQUARED_BITS = 13 }; // an fp32 exponent field each; of a significand, enough for an RMS
+enum {
+    HISTOGRAM_BINS = 255,
+    SQUARED_BITS = 13
+}; // an fp32 exponent field each; of a significand, enough for an RMS
 
 typedef struct {
     uint64_t count, squares;
-} Binade;
+} HistogramBin;
 
-// Binade 0 is all of fp32's subnormals.
-NUMERIC int binade_of(uint32_t magnitude) { return (int)(magnitude >> F32_MANTISSA_BITS); }
+// HistogramBin 0 is all of fp32's subnormals.
+NUMERIC int histogram_bin_of(uint32_t magnitude) { return (int)(magnitude >> F32_MANTISSA_BITS); }
 
-NUMERIC bool binade_takes(uint32_t magnitude) { return magnitude != 0 && magnitude < F32_INFINITY; }
+NUMERIC bool histogram_takes(uint32_t magnitude) { return magnitude != 0 && magnitude < F32_INFINITY; }
 
-NUMERIC uint32_t binade_square(uint32_t magnitude) {
+NUMERIC uint32_t histogram_square(uint32_t magnitude) {
     const uint32_t one = 1u << F32_MANTISSA_BITS, dropped = F32_MANTISSA_BITS + 1 - SQUARED_BITS;
     const uint32_t significand = (magnitude & (one - 1)) | (magnitude >= one ? one : 0);
     const uint32_t kept = (significand + (1u << dropped >> 1)) >> dropped;
     return kept * kept;
 }
 
-NUMERIC double histogram_sum_of_squares(const Binade *histogram) {
+NUMERIC double histogram_sum_of_squares(const HistogramBin *histogram) {
     double sum = 0;
-    for (int b = 0; b < BINADES; b++)
+    for (int b = 0; b < HISTOGRAM_BINS; b++)
         sum += ldexp((double)histogram[b].squares, 2 * ((b > 0 ? b : 1) - F32_BIAS - (SQUARED_BITS - 1)));
     return sum;
 }

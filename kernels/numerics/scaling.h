@@ -6,9 +6,9 @@
 enum { AMAX_HISTORY = 1024 };
 
 typedef struct {
-    alignas(16) float dequantize; // 1 / the scale of the latest cast; cuBLASLt wants it 16-byte aligned
-    float scale;                  // from the history; 0 until that has held a positive amax
-    float ceiling;                // what the scale maps the amax onto
+    alignas(16) float inverse_scale; // 1 / the scale of the latest cast; cuBLASLt wants it 16-byte aligned
+    float scale;                     // from the history; 0 until that has held a positive amax
+    float ceiling;                   // what the scale maps the amax onto
     int32_t length;     // of the history, at most AMAX_HISTORY. With 0, each cast measures its own tensor
     int32_t next;       // the slot of `history` that the next step takes
     uint32_t largest;   // of `history`

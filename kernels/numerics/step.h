@@ -95,7 +95,7 @@ NUMERIC void step_merge_site(SiteState *site, int64_t index, Peers peers) {
 }
 
 NUMERIC float step_site_scale(const SiteState *site, const DelayedScale *scales) {
-    return site->scale_index >= 0 ? 1 / scales[site->scale_index].dequantize : 1;
+    return site->scale_index >= 0 ? 1 / scales[site->scale_index].inverse_scale : 1;
 }
 
 NUMERIC bool step_site_measures(const SiteState *site, const DelayedScale *scales) {

@@ -8,7 +8,7 @@ bool auditor_open_trainer(Trainer *t, const Auditor *a, const Recipe *recipe, Er
 
 // Leaves the gradients, still scaled, in `to`.
 static bool run_batch(Probe *probe, float *to, Trainer *t, int64_t batch, float loss_scale, Error *error) {
-    return probe_run(probe, t, (ProbeOrder){.step = batch + 1, .loss_scale = loss_scale}, error) &&
+    return probe_run(probe, t, (ProbeOptions){.step = batch + 1, .loss_scale = loss_scale}, error) &&
            t->backend->download(t->backend, to, t->model.gradients,
                                 t->model.parameter_count * (int64_t)sizeof *to, error);
 }
@@ -24,7 +24,7 @@ bool auditor_open(Auditor *a, const Experiment *e, const Settings *s, Error *err
     a->reference = allocate((size_t)(s->batches * a->count), sizeof *a->reference);
     a->gradients = allocate((size_t)a->count, sizeof *a->gradients);
     Trainer t;
-    bool done = auditor_open_trainer(&t, a, recipe_called("fp32"), error);
+    bool done = auditor_open_trainer(&t, a, recipe_from_name("fp32"), error);
     for (int64_t batch = 0; done && batch < s->batches; batch++) {
         Probe probe;
         done = run_batch(&probe, a->reference + batch * a->count, &t, batch, 1, error);

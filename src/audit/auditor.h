@@ -2,7 +2,7 @@
 // gradients.
 #pragma once
 
-#include "src/probe.h"
+#include "src/diagnose/probe.h"
 
 typedef struct {
     const Experiment *experiment;

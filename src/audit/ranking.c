@@ -2,9 +2,9 @@
 #include <stdlib.h>
 
 #include "src/audit/auditor.h"
-#include "src/formats.h"
-#include "src/packed_file.h"
-#include "src/progress.h"
+#include "src/base/format_names.h"
+#include "src/base/progress_bar.h"
+#include "src/storage/quantized_file.h"
 
 typedef struct {
     char prefix[64], name[80];
@@ -43,7 +43,7 @@ static bool measure(Candidate *c, Auditor *a, const Recipe *recipe, float loss_s
          .quantizes = MATMUL_GRAD_WEIGHT,
          .how = {.format = (Format)FORMAT_OF(8, 22, SPECIALS_IEEE), .hadamard = true}},
     };
-    Recipe alone = *recipe_called("fp32");
+    Recipe alone = *recipe_from_name("fp32");
     alone.rules = rules;
     alone.rule_count = 1 + c->formats.operand.hadamard;
     return auditor_error_of(&c->error, a, &alone, loss_scale, 1, error);
@@ -58,13 +58,13 @@ bool audit_ranking(cJSON *json, Auditor *a, const Recipe *recipe, const Site *si
                    float loss_scale, Error *error) {
     Candidate *all = allocate(2 * (size_t)count, sizeof *all);
     const int64_t listed = list_candidates(all, a, recipe, sites, count);
-    Progress progress = progress_begin(recipe->name, listed, 0);
+    ProgressBar progress = progress_bar_begin(recipe->name, listed, 0);
     bool measured = true;
     for (int64_t i = 0; measured && i < listed; i++) {
-        progress_count(&progress, "site", i + 1);
+        progress_bar_count(&progress, "site", i + 1);
         measured = measure(&all[i], a, recipe, loss_scale, error);
     }
-    progress_end(&progress);
+    progress_bar_end(&progress);
     qsort(all, (size_t)listed, sizeof *all, worst_first);
     cJSON *rows = cJSON_AddArrayToObject(json, "sites");
     for (const Candidate *c = all; c < all + listed; c++) {

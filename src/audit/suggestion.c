@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 #include "src/audit/auditor.h"
-#include "src/progress.h"
+#include "src/base/progress_bar.h"
 
 enum { MATMULS = 3, BLOCK = 32 };
 
@@ -77,17 +77,17 @@ static int cheapest_first(const void *left, const void *right) {
 }
 
 static bool price_choices(Search *s, double base_error, Error *error) {
-    Progress progress = progress_begin("suggest", s->choice_count, 0);
+    ProgressBar progress = progress_bar_begin("suggest", s->choice_count, 0);
     bool measured = true;
     for (Choice *c = s->choices; measured && c < s->choices + s->choice_count; c++) {
-        progress_count(&progress, "matmul", c - s->choices + 1);
+        progress_bar_count(&progress, "matmul", c - s->choices + 1);
         double alone = 0;
         c->layer->narrow = c->matmul;
         measured = measure(&alone, s, error);
         c->layer->narrow = 0;
         c->cost = fmax(0, alone * alone - base_error * base_error);
     }
-    progress_end(&progress);
+    progress_bar_end(&progress);
     qsort(s->choices, (size_t)s->choice_count, sizeof *s->choices, cheapest_first);
     return measured;
 }

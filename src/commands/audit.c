@@ -2,10 +2,10 @@
 #include <stdlib.h>
 
 #include "src/audit/auditor.h"
-#include "src/checkpoint_folder.h"
 #include "src/commands/commands.h"
-#include "src/recipe_list.h"
-#include "src/settings_table.h"
+#include "src/run/checkpoint_folder.h"
+#include "src/settings/recipe_list.h"
+#include "src/settings/table.h"
 
 // The folder itself, or that of its weights or of one of its checkpoints. Empty if there is no such run.
 static Path run_folder_of(const char *model) {
@@ -48,7 +48,7 @@ static bool choose_recipes(RecipeList *list, Settings *s, Error *error) {
     *list = (RecipeList){0};
     const Source one = settings_source(s, s->recipe), several = settings_source(s, s->recipes);
     if (*s->suggest && one <= FROM_SAVED && several == FROM_DEFAULT) return true;
-    const bool is_baseline = recipe_called(s->recipe) == recipe_called(BASELINE);
+    const bool is_baseline = recipe_from_name(s->recipe) == recipe_from_name(BASELINE);
     if (one > several && !(one == FROM_SAVED && is_baseline)) {
         if (!recipe_find(&list->items[0], s->recipe, error)) return false;
         list->count = 1, list->features = list->items[0]->features;
@@ -164,7 +164,7 @@ static bool audit_recipe(cJSON *json, Auditor *a, const Recipe *recipe, Error *e
 
 static bool audit_all(cJSON *report, const Experiment *e, const Settings *s, const RecipeList *recipes,
                       Error *error) {
-    if (!trainer_check_memory(e, s, recipe_called(BASELINE), error)) return false;
+    if (!trainer_check_memory(e, s, recipe_from_name(BASELINE), error)) return false;
     for (int i = 0; i < recipes->count; i++)
         if (!trainer_check_memory(e, s, recipes->items[i], error)) return false;
     experiment_announce(e, s, NULL);
@@ -188,7 +188,7 @@ bool command_audit(Settings *s, Error *error) {
     s->eval_every = 0;
     RecipeList recipes;
     if (!adopt_run(s, error) || !choose_recipes(&recipes, s, error) ||
-        !settings_resolve(s, recipes.features | (*s->suggest ? RECIPE_BLOCK_UNITS : 0), error) ||
+        !settings_resolve(s, recipes.features | (*s->suggest ? RECIPE_BLOCK_SCALES : 0), error) ||
         !check_suggestion_file(s, error))
         return false;
     Experiment experiment;

@@ -1,10 +1,10 @@
 // Matmul throughput per format, and a model's speed and memory per recipe. It needs no data.
 #include <inttypes.h>
 
+#include "src/base/format_names.h"
 #include "src/commands/commands.h"
-#include "src/formats.h"
-#include "src/recipe_list.h"
-#include "src/throughput.h"
+#include "src/settings/recipe_list.h"
+#include "src/train/throughput.h"
 
 static const Format FORMATS[] = {FORMAT_FP32, FORMAT_TF32, FORMAT_FP16, FORMAT_BF16, FORMAT_E4M3};
 enum { FORMAT_COUNT = sizeof FORMATS / sizeof *FORMATS };

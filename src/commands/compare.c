@@ -3,11 +3,11 @@
 #include <stdlib.h>
 
 #include "src/commands/commands.h"
-#include "src/interrupts.h"
-#include "src/ranks.h"
-#include "src/recipe_list.h"
-#include "src/results_table.h"
-#include "src/run_folder.h"
+#include "src/ranks/interrupts.h"
+#include "src/ranks/ranks.h"
+#include "src/report/results_table.h"
+#include "src/run/run_folder.h"
+#include "src/settings/recipe_list.h"
 
 typedef struct {
     RecipeList recipes;
@@ -101,7 +101,7 @@ static void run_next(Comparison *c, const Experiment *e, const Settings *shared,
 
     RunSummary *run = &c->runs[index];
     *run = summary_begin(recipe->name, s.loss_shrink, s.seed);
-    const RunOrder order = {
+    const RunArguments order = {
         loop, e, &s, recipe, NULL, label, saturating_multiply(c->total - c->finished, s.steps)};
     FolderLock lock = FOLDER_UNLOCKED;
     Error error;

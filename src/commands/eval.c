@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "src/commands/commands.h"
-#include "src/predictor.h"
+#include "src/infer/predictor.h"
 
 enum { PASS_ROWS = 1024 }; // at least
 
@@ -20,15 +20,15 @@ static bool mean_loss(double *loss, const Experiment *e, const Settings *s, cons
     Predictor predictor;
     bool done =
         predictor_open(&predictor, e, s, recipe, (PredictorShape){rows, 0, cached ? context : 0}, error);
-    Progress progress = progress_begin("eval", windows, 0);
+    ProgressBar progress = progress_bar_begin("eval", windows, 0);
     *loss = 0;
     for (int64_t first = 0; done && first < windows; first += at_once) {
         const Batch batch = {tokens, tokens + rows, min_i64(at_once, windows - first)};
-        progress_count(&progress, "window", first + 1);
+        progress_bar_count(&progress, "window", first + 1);
         dataset_whole_batch(batch, &e->data, first);
         done = predictor_add_loss(loss, &predictor, batch, error);
     }
-    progress_end(&progress);
+    progress_bar_end(&progress);
     predictor_close(&predictor);
     free(tokens);
     *loss /= (double)(windows * context);

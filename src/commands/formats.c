@@ -2,9 +2,9 @@
 #include <ctype.h>
 #include <stdlib.h>
 
+#include "src/base/format_names.h"
+#include "src/base/table.h"
 #include "src/commands/commands.h"
-#include "src/formats.h"
-#include "src/plain_table.h"
 
 #define USAGE                                                                                                \
     "Usage: train_gpt formats table [FORMAT...]                 range and precision\n"                       \

@@ -2,9 +2,9 @@
 #include <inttypes.h>
 
 #include "src/commands/commands.h"
-#include "src/packed_file.h"
 #include "src/quantize/quantizer.h"
-#include "src/saved_model.h"
+#include "src/storage/quantized_file.h"
+#include "src/storage/saved_model.h"
 
 static bool check_flags(const Settings *s, Scheme scheme, Error *error) {
     const bool any_format = s->compare && !settings_given(s, s->weights),

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "src/commands/commands.h"
-#include "src/sampler.h"
+#include "src/infer/sampler.h"
 
 static bool read_prompt(Tokens *prompt, Vocabulary *vocabulary, Settings *s, Error *error) {
     if (*s->prompt && *s->prompt_file) return BAD_INPUT(error, "give --prompt or --prompt-file, not both");

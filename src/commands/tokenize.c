@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "src/commands/commands.h"
-#include "src/saved_model.h"
+#include "src/storage/saved_model.h"
 
 static bool check_out(const Settings *s, Error *error) {
     if (!*s->out)
@@ -30,7 +30,7 @@ bool command_tokenize(Settings *s, Error *error) {
                 dataset_read_text(&tokens, &vocabulary, s, s->data, NULL, error);
     if (done && *s->out) {
         done = make_folders(path_parent(s->out).text, error) &&
-               shard_write(s->out, tokens, strcmp(s->shard_format, "llmc") == 0, error);
+               token_file_write(s->out, tokens, strcmp(s->shard_format, "llmc") == 0, error);
         if (done)
             fprintf(stderr, "%s: %" PRId64 " tokens, for --data-format %s\n", s->out, tokens.count,
                     s->shard_format);

@@ -1,7 +1,7 @@
 #include "src/commands/commands.h"
-#include "src/interrupts.h"
-#include "src/ranks.h"
-#include "src/results_table.h"
+#include "src/ranks/interrupts.h"
+#include "src/ranks/ranks.h"
+#include "src/report/results_table.h"
 
 static void print_summary(const RunSummary *summary, const Settings *s) {
     if (!ranks_leads()) return;
@@ -19,7 +19,7 @@ static bool report_finished(RunSummary *summary, const Settings *s) {
     return true;
 }
 
-static bool train(RunSummary *summary, const RunOrder *order, Error *error) {
+static bool train(RunSummary *summary, const RunArguments *order, Error *error) {
     const Experiment *e = order->experiment;
     const Settings *s = order->settings;
     FolderLock lock = FOLDER_UNLOCKED;
@@ -47,7 +47,7 @@ static bool open_and_train(Settings *s, TrainingLoop loop, const Resume *resume,
         return report_finished(&summary, s);
 
     Experiment experiment;
-    const RunOrder order = {loop, &experiment, s, recipe, resume, recipe->name, 0};
+    const RunArguments order = {loop, &experiment, s, recipe, resume, recipe->name, 0};
     const Past past = {resume && resume->checkpoint.header ? &resume->checkpoint : NULL,
                        resume ? resume->data_sha256 : ""};
     const bool done =
@@ -58,7 +58,7 @@ static bool open_and_train(Settings *s, TrainingLoop loop, const Resume *resume,
 }
 
 bool command_train(Settings *s, TrainingLoop loop, Error *error) {
-    const Recipe *named = recipe_called(s->recipe);
+    const Recipe *named = recipe_from_name(s->recipe);
     if (named) snprintf(s->recipe, sizeof s->recipe, "%s", named->name); // in its own spelling
     if (!*s->resume) return open_and_train(s, loop, NULL, error);
     Resume resume;

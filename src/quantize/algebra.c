@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "src/files.h"
+#include "src/base/files.h"
 
 enum { BLOCK_ROWS = 96 };
 

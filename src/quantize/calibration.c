@@ -39,7 +39,7 @@ bool calibration_open(Calibration *c, const Experiment *e, const Settings *s, Ba
                                                 : ceil_div(RANDOM_TOKENS, context);
     *c = (Calibration){.cpu = cpu, .residual = matrix_new(windows * context, e->config.width)};
     const PredictorShape shape = {min_i64(windows, ceil_div(PASS_ROWS, context)) * context, 1, 0};
-    return predictor_open(&c->predictor, e, s, recipe_called("fp32"), shape, error) &&
+    return predictor_open(&c->predictor, e, s, recipe_from_name("fp32"), shape, error) &&
            embed_all(c, &e->data, error);
 }
 

@@ -2,7 +2,7 @@
 // quantized layers before it really give. Only the residual stream is kept, on the host.
 #pragma once
 
-#include "src/predictor.h"
+#include "src/infer/predictor.h"
 #include "src/quantize/rounding.h"
 
 enum { LINEARS = 4 }; // of a layer, in the order of their parameters

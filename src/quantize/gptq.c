@@ -7,7 +7,7 @@
 // are fixed beforehand, so the order leaves no trace in the file.
 #include <stdlib.h>
 
-#include "src/files.h"
+#include "src/base/files.h"
 #include "src/quantize/rounding.h"
 
 enum { BLOCK_ROWS = 64 };

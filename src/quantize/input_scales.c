@@ -2,7 +2,7 @@
 // changes.
 #include <stdlib.h>
 
-#include "src/files.h"
+#include "src/base/files.h"
 #include "src/quantize/rounding.h"
 
 enum { EXPONENTS = 20, SAMPLED_OUTPUTS = 256 };

@@ -2,10 +2,10 @@
 
 #include <stdlib.h>
 
-#include "kernels/cpu/machine.h"
-#include "src/packed_file.h"
-#include "src/progress.h"
+#include "kernels/host/machine.h"
+#include "src/base/progress_bar.h"
 #include "src/quantize/calibration.h"
+#include "src/storage/quantized_file.h"
 
 const char *const METHOD_NAMES[METHODS] = {"rtn", "gptq", "awq"};
 
@@ -36,7 +36,7 @@ typedef struct {
     Calibration calibration;
     PackedMatrix *packed; // by row of the parameter table; its words start its memory
     Matrix *changed;      // likewise, the fp32 parameters that are not the source's any more
-    Progress progress;
+    ProgressBar progress;
 } Job;
 
 // A packed one as [inputs, outputs]. The file has been checked.
@@ -89,7 +89,7 @@ static void round_linear(Job *job, const Parameter *p, InputStatistics seen, int
         char note[160];
         snprintf(note, sizeof note, "the Hessian of %s is singular, and needed a damping of %g", p->name,
                  damping);
-        progress_note(&job->progress, note);
+        progress_bar_note(&job->progress, note);
     }
     for (int64_t k = 0; k < r.weights.rows; k++)
         for (int64_t n = 0; n < r.weights.cols; n++) matrix_row(r.weights, k)[n] *= r.packed->input_scales[k];
@@ -135,7 +135,7 @@ static bool round_all(Job *job, Error *error) {
     Parameter p = {0};
     bool done = true;
     for (int64_t layer = 0; done && layer < job->config.layers; layer++) {
-        progress_count(&job->progress, "layer", layer + 1);
+        progress_bar_count(&job->progress, "layer", layer + 1);
         done = !observes || calibration_observe(seen, &job->calibration, layer, error);
         for (int i = 0; i < LINEARS; statistics_free(&seen[i++])) {
             while (parameter_next(&p, &job->config) && !(p.packing.kind && parameter_in_block(&p))) continue;
@@ -145,7 +145,7 @@ static bool round_all(Job *job, Error *error) {
     }
     if (done) round_embeddings(job, at_head);
     statistics_free(&at_head);
-    progress_end(&job->progress);
+    progress_bar_end(&job->progress);
     return done;
 }
 
@@ -178,7 +178,7 @@ bool quantize_model(int64_t *bytes, const char *folder, Scheme scheme, const Exp
                .method = scheme.method,
                .packed = allocate((size_t)rows, sizeof(PackedMatrix)),
                .changed = allocate((size_t)rows, sizeof(Matrix)),
-               .progress = progress_begin(label, e->config.layers, 0)};
+               .progress = progress_bar_begin(label, e->config.layers, 0)};
     const bool on_cpu = e->backend->threads > 0;
     const Path path = path_join(folder, WEIGHTS_FILE);
     const bool done = algebra_open(&job.cpu, on_cpu ? s->isa : "auto",

@@ -1,7 +1,7 @@
 // Quantizes a whole model into a folder.
 #pragma once
 
-#include "src/experiment.h"
+#include "src/setup/experiment.h"
 
 typedef enum { METHOD_RTN, METHOD_GPTQ, METHOD_AWQ, METHODS } Method;
 extern const char *const METHOD_NAMES[METHODS];

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "src/files.h"
+#include "src/base/files.h"
 
 enum { CLIP_STEPS = 10 };
 #define CLIP_STEP 0.04f // of the range

@@ -1,14 +1,14 @@
 // mx_cast FORMAT up|floor: the trainer's MX cast of the fp32 blocks of 32 on stdin, as fp32 on stdout.
 #include "kernels/backend.h"
-#include "src/formats.h"
+#include "src/base/format_names.h"
 
 enum { BLOCK = 32, MAX_BLOCKS = 1000 };
 
 int main(int argc, char **argv) {
     static float in[MAX_BLOCKS * BLOCK], out[MAX_BLOCKS * BLOCK];
     const size_t blocks = fread(in, sizeof(float[BLOCK]), MAX_BLOCKS, stdin);
-    Quantization op = {.out = fp32_tensor(out, (int64_t)blocks, BLOCK),
-                       .in = fp32_tensor(in, (int64_t)blocks, BLOCK)};
+    OperandCast op = {.out = fp32_tensor(out, (int64_t)blocks, BLOCK),
+                      .in = fp32_tensor(in, (int64_t)blocks, BLOCK)};
     const Extents extents = {1, 1, 1, 1, 1, 1};
     Backend *cpu;
     void *arena;
@@ -18,8 +18,8 @@ int main(int argc, char **argv) {
         return 1;
     op.how.scaling = SCALING_BLOCK;
     op.how.block = BLOCK;
-    op.how.floor_unit = strcmp(argv[2], "floor") == 0;
-    cpu->quantize_operand(cpu, &op);
+    op.how.floor_block_scale = strcmp(argv[2], "floor") == 0;
+    cpu->cast_operand(cpu, &op);
     cpu->close(cpu);
     return fwrite(out, sizeof(float[BLOCK]), blocks, stdout) != blocks;
 }

@@ -29,10 +29,10 @@ HOT_KERNELS = {
     "embedding": ["embed_forward(", "embed_backward("],
     "layernorm": on_each_path("norm_forward", "norm_backward"),
     "matmul_epilogue": on_each_path("gelu_forward", "gelu_backward"),
-    "narrow_adamw": ["update<"],
+    "low_precision_adamw": ["update<"],
     "optimizer": ["adamw("],
-    "quantize": [*on_each_path("pass_over"), f"pass_over<Path<{FP32}, true>"],
-    "quantize_operand": ["cast_tiles<"],
+    "cast_tensor": [*on_each_path("pass_over"), f"pass_over<Path<{FP32}, true>"],
+    "cast_operand": ["cast_tiles<"],
 }
 
 

@@ -25,10 +25,10 @@ static void run_collectives(void *chain) {
 }
 
 // As a step exchanges its gradients.
-static void run_aside(void *chain) {
+static void on_side_stream(void *chain) {
     const Chain *c = chain;
-    backend->aside(backend, run_collectives, chain);
-    backend->rejoin(backend);
+    backend->on_side_stream(backend, run_collectives, chain);
+    backend->join_side_stream(backend);
     backend->copy(backend, c->output, c->received, BYTES);
 }
 
@@ -50,7 +50,7 @@ TEST(new_values_pass_through_every_collective_in_and_out_of_a_graph) {
     for (int replay = 0; replay < 4; replay++) {
         const double *values = host_random(COUNT, 1, FORMAT_FP32);
         backend->copy(backend, chain.input, device_floats(values, COUNT), BYTES);
-        backend->replay(backend, 0, run_aside, &chain);
+        backend->replay(backend, 0, on_side_stream, &chain);
         assert_floats_near("output", chain.output, COUNT, values, 0);
         assert_floats_near("largest", chain.largest, 1, values, 0);
     }

@@ -1,7 +1,7 @@
 // The choice of a token, and the text that tokens make.
 #include <stdlib.h>
 
-#include "src/sampler.h"
+#include "src/infer/sampler.h"
 #include "test/unit.h"
 
 enum { COUNT = 6, DRAWS = 10000 };

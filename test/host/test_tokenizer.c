@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "kernels/numerics/random.h"
-#include "src/tokenizer.h"
+#include "src/data/tokenizer.h"
 #include "test/unit.h"
 
 typedef struct {

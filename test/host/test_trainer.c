@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "kernels/numerics/random.h"
-#include "src/trainer.h"
+#include "src/train/trainer.h"
 #include "test/unit.h"
 
 // Any text will do, and the tests run in the repository's root.

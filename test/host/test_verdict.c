@@ -1,5 +1,5 @@
 // The verdict on gaps that are given, over several seeds.
-#include "src/verdict.h"
+#include "src/report/verdict.h"
 #include "test/unit.h"
 
 enum { MOST_SEEDS = 12 };

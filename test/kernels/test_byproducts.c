@@ -112,9 +112,9 @@ static void check_codes(const Tensor *fp8, const double *values, float scale) {
     if (copy.data) assert_tensor_near("transposed codes", &copy, transposed, 0);
     const CastCounts got = counts_of(fp8->cast);
     assert_memory_equal(&got, &counts, offsetof(CastCounts, amax_bits) + sizeof counts.amax_bits);
-    float dequantize;
-    device_read(&dequantize, &fp8->scale->dequantize, sizeof dequantize);
-    assert_exactly(dequantize, 1 / scale);
+    float inverse_scale;
+    device_read(&inverse_scale, &fp8->scale->inverse_scale, sizeof inverse_scale);
+    assert_exactly(inverse_scale, 1 / scale);
 }
 
 static void check_producer(Producer produce, Case c) {

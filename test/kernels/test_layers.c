@@ -91,7 +91,8 @@ static void check_layernorm(int64_t R, int64_t D, Format f, bool accumulate, dou
     assert_floats_near("dresidual", g.dresidual, R * D, dresidual, slack);
     assert_floats_near("dweight", g.dweight, D, dweight, slack * sqrt((double)R));
     assert_floats_near("dbias", g.dbias, D, dbias, 1e-6 * sqrt((double)R));
-    if (g.narrowed.data) assert_tensor_near("narrowed", &g.narrowed, float_values(g.dresidual, R * D), 0);
+    if (g.rounded_copy.data)
+        assert_tensor_near("rounded_copy", &g.rounded_copy, float_values(g.dresidual, R * D), 0);
     rig_reset();
 }
 

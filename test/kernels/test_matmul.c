@@ -25,7 +25,7 @@ static double *grid_values(int64_t count, Format format) {
 }
 
 static Operand make_operand(double **values, int64_t outer, int64_t depth, SummedAxis axis, Format format,
-                            float dequantize) {
+                            float inverse_scale) {
     *values = grid_values(outer * depth, format); // as [outer, depth]
     double *stored = host_zeros(outer * depth);
     for (int64_t i = 0; i < outer; i++)
@@ -35,9 +35,9 @@ static Operand make_operand(double **values, int64_t outer, int64_t depth, Summe
                                              : device_tensor(stored, depth, outer, format),
                        axis};
     if (format_bytes(format) == 1) {
-        const DelayedScale scale = {.dequantize = dequantize};
+        const DelayedScale scale = {.inverse_scale = inverse_scale};
         operand.tensor.scale = device_copy(&scale, sizeof scale);
-        for (int64_t i = 0; i < outer * depth; i++) (*values)[i] *= dequantize;
+        for (int64_t i = 0; i < outer * depth; i++) (*values)[i] *= inverse_scale;
     }
     return operand;
 }
@@ -215,14 +215,14 @@ TEST(fp32_is_not_tf32) {
     assert_tensor_near("out", &m.out, values, 0);
 }
 
-// A tensor that `quantize` made, with its transposed copy where the back end wants one.
+// A tensor that `cast_tensor` made, with its transposed copy where the back end wants one.
 static Tensor quantized(const double *values, int64_t rows, int64_t cols, Format format, float scale) {
     const DelayedScale state = {.ceiling = format_largest(format), .length = AMAX_HISTORY, .scale = scale};
     const Tensor source = device_tensor(values, rows, cols, FORMAT_BF16);
     Tensor t = device_tensor(NULL, rows, cols, format);
     t.scale = device_copy(&state, sizeof state);
     if (backend->transposes_fp8) t.transposed = device_tensor(NULL, cols, padded_depth(rows), format).data;
-    backend->quantize(backend, &t, &source);
+    backend->cast_tensor(backend, &t, &source);
     return t;
 }
 

@@ -3,14 +3,15 @@
 
 #define E5M4 ((Format)FORMAT_OF(5, 4, SPECIALS_IEEE))
 
-static const Quantizer MXFP8 = {FORMAT_E4M3, SCALING_BLOCK, .block = 32},
-                       MXFP4 = {FORMAT_E2M1, SCALING_BLOCK, .block = 32},
-                       TILES = {FORMAT_E4M3, SCALING_BLOCK, .block = 128},
-                       SQUARES = {FORMAT_E4M3, SCALING_BLOCK, .block = 128, .square = true},
-                       NVFP4 = {FORMAT_E2M1, SCALING_TWO_LEVEL, .block = 16};
+static const OperandFormat MXFP8 = {FORMAT_E4M3, SCALING_BLOCK, .block = 32},
+                           MXFP4 = {FORMAT_E2M1, SCALING_BLOCK, .block = 32},
+                           TILES = {FORMAT_E4M3, SCALING_BLOCK, .block = 128},
+                           SQUARES = {FORMAT_E4M3, SCALING_BLOCK, .block = 128, .square = true},
+                           NVFP4 = {FORMAT_E2M1, SCALING_TWO_LEVEL, .block = 16};
 
 // In codes, where the back end multiplies them.
-static Tensor operand_tensor(int64_t rows, int64_t cols, Quantizer how, SummedAxis axis, Format container) {
+static Tensor operand_tensor(int64_t rows, int64_t cols, OperandFormat how, SummedAxis axis,
+                             Format container) {
     const int64_t depth = axis == SUM_OVER_COLS ? cols : rows;
     const int64_t bytes =
         how.block ? backend->block_code_bytes(backend, &how, rows * cols / depth, depth) : 0;
@@ -19,26 +20,26 @@ static Tensor operand_tensor(int64_t rows, int64_t cols, Quantizer how, SummedAx
         t.data = device_tensor(NULL, 1, bytes, FORMAT_E4M3).data;
         t.blocks = (Blocks){how.format, how.block, how.square};
     }
-    const DelayedScale scale = {.ceiling = quantizer_ceiling(&how)};
-    if (quantizer_has_tensor_scale(&how)) t.scale = device_copy(&scale, sizeof scale);
+    const DelayedScale scale = {.ceiling = operand_ceiling(&how)};
+    if (operand_has_tensor_scale(&how)) t.scale = device_copy(&scale, sizeof scale);
     return t;
 }
 
-static Quantization quantization(const double *values, int64_t rows, int64_t cols, Quantizer how,
-                                 SummedAxis axis, Format container) {
+static OperandCast quantization(const double *values, int64_t rows, int64_t cols, OperandFormat how,
+                                SummedAxis axis, Format container) {
     const int64_t step = 3;
-    return (Quantization){.out = operand_tensor(rows, cols, how, axis, container),
-                          .in = device_tensor(values, rows, cols, FORMAT_FP32),
-                          .how = how,
-                          .axis = axis,
-                          .key = 7,
-                          .counter = device_copy(&step, sizeof step)};
+    return (OperandCast){.out = operand_tensor(rows, cols, how, axis, container),
+                         .in = device_tensor(values, rows, cols, FORMAT_FP32),
+                         .how = how,
+                         .axis = axis,
+                         .key = 7,
+                         .counter = device_copy(&step, sizeof step)};
 }
 
-static Quantization quantize(const double *values, int64_t rows, int64_t cols, Quantizer how, SummedAxis axis,
-                             Format container) {
-    const Quantization op = quantization(values, rows, cols, how, axis, container);
-    backend->quantize_operand(backend, &op);
+static OperandCast cast_values(const double *values, int64_t rows, int64_t cols, OperandFormat how,
+                               SummedAxis axis, Format container) {
+    const OperandCast op = quantization(values, rows, cols, how, axis, container);
+    backend->cast_operand(backend, &op);
     return op;
 }
 
@@ -48,7 +49,7 @@ static double *operand_values(Tensor t, SummedAxis axis) {
     const int64_t depth = axis == SUM_OVER_COLS ? t.cols : t.rows;
     double *ones = host_zeros(depth * depth);
     for (int64_t i = 0; i < depth; i++) ones[i * depth + i] = 1;
-    if (t.scale) t.scale = device_copy(&(DelayedScale){.dequantize = 1}, sizeof *t.scale);
+    if (t.scale) t.scale = device_copy(&(DelayedScale){.inverse_scale = 1}, sizeof *t.scale);
     const Operand codes = {t, axis},
                   identity = {device_tensor(ones, depth, depth, FORMAT_FP32), SUM_OVER_COLS};
     const Matmul m = {
@@ -61,10 +62,10 @@ static double *operand_values(Tensor t, SummedAxis axis) {
     return tensor_values(&m.out);
 }
 
-static double dequantize_of(const Tensor *t) {
-    DelayedScale scale = {.dequantize = 1};
+static double inverse_scale_of(const Tensor *t) {
+    DelayedScale scale = {.inverse_scale = 1};
     if (t->scale) device_read(&scale, t->scale, sizeof scale);
-    return scale.dequantize;
+    return scale.inverse_scale;
 }
 
 // By the matrix's definition: entry (i, j) is -1 to the number of bits that i and j share. The inputs' sums
@@ -90,17 +91,17 @@ static double amax_of(const double *x, int64_t rows, int64_t cols, int64_t top, 
     return amax;
 }
 
-static double unit_of(Quantizer how, double amax, float tensor_scale) {
+static double unit_of(OperandFormat how, double amax, float tensor_scale) {
     const float largest = format_largest(how.format);
     if (how.scaling == SCALING_TWO_LEVEL)
         return format_round(FORMAT_E4M3, (float)amax * tensor_scale / largest, true);
     if (how.scaling != SCALING_BLOCK || amax == 0) return 1;
     const double unit = ldexp(1, ilogb(amax) - ilogbf(largest));
-    return amax > largest * unit && !how.floor_unit ? 2 * unit : unit;
+    return amax > largest * unit && !how.floor_block_scale ? 2 * unit : unit;
 }
 
 // Exact in bf16. Without the transform, which needs exact sums, some are small enough to be lost.
-static double *spread_values(int64_t rows, int64_t cols, Quantizer how) {
+static double *spread_values(int64_t rows, int64_t cols, OperandFormat how) {
     double *x = host_random(rows * cols, 1, FORMAT_BF16);
     for (int64_t i = 0; i < rows * cols; i++) {
         const int binades_down = !how.hadamard && i % 11 == 0 ? (int)(i % 19) : 0;
@@ -110,13 +111,13 @@ static double *spread_values(int64_t rows, int64_t cols, Quantizer how) {
     return x;
 }
 
-static void check_cast(const Tensor *out, const double *x, Quantizer how, SummedAxis axis) {
+static void check_cast(const Tensor *out, const double *x, OperandFormat how, SummedAxis axis) {
     const int64_t rows = out->rows, cols = out->cols;
     if (how.hadamard && axis == SUM_OVER_ROWS) x = transformed(x, rows, cols);
     const float whole = (float)amax_of(x, rows, cols, 0, 0, rows, cols);
     const float tensor_scale =
-        quantizer_has_tensor_scale(&how) && whole > 0 ? quantizer_ceiling(&how) / whole : 1;
-    assert_exactly(dequantize_of(out), 1 / tensor_scale);
+        operand_has_tensor_scale(&how) && whole > 0 ? operand_ceiling(&how) / whole : 1;
+    assert_exactly(inverse_scale_of(out), 1 / tensor_scale);
 
     const int64_t size = max_i64(1, how.block), height = how.square || axis == SUM_OVER_ROWS ? size : 1,
                   width = how.square || axis == SUM_OVER_COLS ? size : 1;
@@ -144,22 +145,23 @@ static void check_cast(const Tensor *out, const double *x, Quantizer how, Summed
     assert_memory_equal(&counts, &want, offsetof(CastCounts, amax_bits) + sizeof want.amax_bits);
 }
 
-static void check_quantizer(int64_t rows, int64_t cols, Quantizer how, SummedAxis axis, Format container) {
+static void check_operand_format(int64_t rows, int64_t cols, OperandFormat how, SummedAxis axis,
+                                 Format container) {
     const double *x = spread_values(rows, cols, how);
-    const Quantization op = quantize(x, rows, cols, how, axis, container);
+    const OperandCast op = cast_values(x, rows, cols, how, axis, container);
     check_cast(&op.out, x, how, axis);
     rig_reset();
 }
 
 TEST(every_scheme_along_both_axes_at_sizes_that_fit_no_block) {
-    const Quantizer schemes[] = {
+    const OperandFormat schemes[] = {
         MXFP8,
         MXFP4,
         TILES,
         SQUARES,
         NVFP4,
-        {FORMAT_E2M1, SCALING_BLOCK, .block = 32, .floor_unit = true},
-        {FORMAT_E5M2, SCALING_BLOCK, .block = 64, .floor_unit = true},
+        {FORMAT_E2M1, SCALING_BLOCK, .block = 32, .floor_block_scale = true},
+        {FORMAT_E5M2, SCALING_BLOCK, .block = 64, .floor_block_scale = true},
         {FORMAT_E4M3, SCALING_BLOCK, .block = 128, .stochastic = true, .hadamard = true},
         {FORMAT_E3M2, SCALING_BLOCK, .block = 64, .square = true, .stochastic = true},
         {FORMAT_E2M1, SCALING_TWO_LEVEL, .block = 16, .square = true},
@@ -169,25 +171,26 @@ TEST(every_scheme_along_both_axes_at_sizes_that_fit_no_block) {
     };
     static const int64_t SHAPES[][2] = {{85, 36}, {1, 1}, {290, 135}};
     for (int i = 0; i < 2 * LENGTH(schemes) * LENGTH(SHAPES); i++)
-        check_quantizer(SHAPES[i / 2 % 3][0], SHAPES[i / 2 % 3][1], schemes[i / 6], (SummedAxis)(i % 2),
-                        FORMAT_BF16);
-    check_quantizer(40, 300, (Quantizer){FORMAT_TF32, SCALING_NONE, .block = 0}, SUM_OVER_COLS, FORMAT_TF32);
-    check_quantizer(300, 40, (Quantizer){FORMAT_BF16, SCALING_NONE, .stochastic = true}, SUM_OVER_ROWS,
-                    FORMAT_BF16);
+        check_operand_format(SHAPES[i / 2 % 3][0], SHAPES[i / 2 % 3][1], schemes[i / 6], (SummedAxis)(i % 2),
+                             FORMAT_BF16);
+    check_operand_format(40, 300, (OperandFormat){FORMAT_TF32, SCALING_NONE, .block = 0}, SUM_OVER_COLS,
+                         FORMAT_TF32);
+    check_operand_format(300, 40, (OperandFormat){FORMAT_BF16, SCALING_NONE, .stochastic = true},
+                         SUM_OVER_ROWS, FORMAT_BF16);
 }
 
 // Whole packs are loaded in another way. Codes for both axes come from one reading.
 TEST(rows_of_whole_packs_in_bf16_and_fp32) {
     enum { ROWS = 150, COLS = 136 };
-    const Quantizer schemes[] = {
-        TILES, SQUARES, MXFP8, {FORMAT_E5M2, SCALING_BLOCK, .block = 128, .floor_unit = true}};
+    const OperandFormat schemes[] = {
+        TILES, SQUARES, MXFP8, {FORMAT_E5M2, SCALING_BLOCK, .block = 128, .floor_block_scale = true}};
     for (int i = 0; i < LENGTH(schemes); i++, rig_reset()) {
         const double *x = spread_values(ROWS, COLS, schemes[i]);
-        Quantization op = quantization(x, ROWS, COLS, schemes[i], SUM_OVER_COLS, FORMAT_BF16);
+        OperandCast op = quantization(x, ROWS, COLS, schemes[i], SUM_OVER_COLS, FORMAT_BF16);
         op.in = device_tensor(x, ROWS, COLS, schemes[i].square ? FORMAT_FP32 : FORMAT_BF16);
         if (op.out.blocks.size)
             op.along_rows = operand_tensor(ROWS, COLS, schemes[i], SUM_OVER_ROWS, FORMAT_BF16);
-        backend->quantize_operand(backend, &op);
+        backend->cast_operand(backend, &op);
         check_cast(&op.out, x, schemes[i], SUM_OVER_COLS);
         if (op.along_rows.data) check_cast(&op.along_rows, x, schemes[i], SUM_OVER_ROWS);
     }
@@ -197,11 +200,11 @@ TEST(rows_of_whole_packs_in_bf16_and_fp32) {
 TEST(stochastic_rounding_is_unbiased_and_independent_between_keys_and_steps) {
     enum { COUNT = 40000 };
     static const double VALUES[] = {0.1, -0.75, 1.25, 2.9, 5};
-    const Quantizer how = {FORMAT_E2M1, SCALING_NONE, .stochastic = true};
+    const OperandFormat how = {FORMAT_E2M1, SCALING_NONE, .stochastic = true};
     double *x = host_zeros(COUNT);
     for (int v = 0; v < LENGTH(VALUES); v++) {
         for (int i = 0; i < COUNT; i++) x[i] = (float)VALUES[v];
-        const Quantization op = quantize(x, 200, COUNT / 200, how, SUM_OVER_COLS, FORMAT_BF16);
+        const OperandCast op = cast_values(x, 200, COUNT / 200, how, SUM_OVER_COLS, FORMAT_BF16);
         const double *got = tensor_values(&op.out), gap = fabs(VALUES[v]) < 2   ? 0.5
                                                           : fabs(VALUES[v]) < 4 ? 1
                                                                                 : 2;
@@ -209,13 +212,13 @@ TEST(stochastic_rounding_is_unbiased_and_independent_between_keys_and_steps) {
         for (int i = 0; i < COUNT; i++) mean += got[i] / COUNT;
         assert_near(mean, VALUES[v], 5 * gap / 2 / sqrt(COUNT));
     }
-    Quantization op =
-        quantize(x, 200, COUNT / 200, how, SUM_OVER_COLS, FORMAT_BF16); // all halfway between 4 and 6
+    OperandCast op =
+        cast_values(x, 200, COUNT / 200, how, SUM_OVER_COLS, FORMAT_BF16); // all halfway between 4 and 6
     const double *first = tensor_values(&op.out);
     for (int change = 0; change < 2; change++) {
         op.key = change ? 7 : 8;
         op.counter = device_copy(&(int64_t){3 + change}, sizeof(int64_t));
-        backend->quantize_operand(backend, &op);
+        backend->cast_operand(backend, &op);
         const double *other = tensor_values(&op.out);
         double agreement = 0;
         for (int i = 0; i < COUNT; i++) agreement += (double)(first[i] == other[i]) / COUNT;
@@ -243,7 +246,7 @@ static double dot(const double *a, int64_t a_step, const double *b, int64_t b_st
     return total;
 }
 
-static void check_product(int64_t M, int64_t N, const Quantizer how[2], bool a_rows, bool b_rows,
+static void check_product(int64_t M, int64_t N, const OperandFormat how[2], bool a_rows, bool b_rows,
                           Format product) {
     enum { K = 150 };
     double *a = host_random(M * K, 1, FORMAT_BF16), *b = host_random(N * K, 1, FORMAT_BF16);
@@ -260,7 +263,7 @@ static void check_product(int64_t M, int64_t N, const Quantizer how[2], bool a_r
     };
     backend->matmul(backend, &m);
     a = operand_values(m.a.tensor, a_axis), b = operand_values(m.b.tensor, b_axis);
-    const double scale = dequantize_of(&m.a.tensor) * dequantize_of(&m.b.tensor),
+    const double scale = inverse_scale_of(&m.a.tensor) * inverse_scale_of(&m.b.tensor),
                  *got = tensor_values(&m.out);
     for (int64_t i = 0; i < M * N; i++) {
         double bound;
@@ -274,11 +277,11 @@ static void check_product(int64_t M, int64_t N, const Quantizer how[2], bool a_r
 
 // On a GPU that has the scheme, these go through its codes and units.
 TEST(block_scaled_operands_multiply_as_their_values) {
-    const Quantizer pairs[][2] = {
+    const OperandFormat pairs[][2] = {
         {MXFP8, MXFP8}, {TILES, SQUARES}, {TILES, TILES}, {NVFP4, NVFP4}, {MXFP4, MXFP8}};
     for (int i = 0; i < LENGTH(pairs); i++)
         check_product(137, 133, pairs[i], i % 2 == 0, i != 1, FORMAT_FP32);
-    check_product(20, 19, (Quantizer[]){SQUARES, SQUARES}, false, true, FORMAT_FP32); // which no GPU has
+    check_product(20, 19, (OperandFormat[]){SQUARES, SQUARES}, false, true, FORMAT_FP32); // which no GPU has
     // In multiples of 16 the library writes the output itself.
     for (int i = 0; i < 3; i++) check_product(48, 144, pairs[i], i == 2, true, FORMAT_BF16);
 }
@@ -325,7 +328,7 @@ TEST(any_format_can_be_a_stored_one) {
         double *x = host_random(COUNT, trial % 2 ? 1e6 : 5, FORMAT_FP32);
         for (int i = 0; i < COUNT; i++) x[i] = ldexp(x[i], -(i % 30));
         const Tensor in = device_tensor(x, 1, COUNT, FORMAT_FP32), out = device_tensor(NULL, 1, COUNT, f);
-        backend->quantize(backend, &out, &in);
+        backend->cast_tensor(backend, &out, &in);
         const double *got = tensor_values(&out);
         CastCounts want = {0};
         for (int i = 0; i < COUNT; i++) {

@@ -64,7 +64,7 @@ TEST(adamw_unscales_clips_and_leaves_no_trace_of_a_skipped_step) {
     const Tensor narrow[] = {device_tensor(NULL, 1, 3, FORMAT_BF16),
                              device_tensor(NULL, 1, 4099, FORMAT_FP16),
                              device_tensor(NULL, 1, 12003, FORMAT_BF16)};
-    const NarrowCopy copies[] = {{2, 3, narrow[0].data, FORMAT_BF16},
+    const WeightCopy copies[] = {{2, 3, narrow[0].data, FORMAT_BF16},
                                  {5, 4099, narrow[1].data, FORMAT_FP16},
                                  {8000, 12003, narrow[2].data, FORMAT_BF16}};
     for (int step = 1, update = 0; step <= 4; step++) {
@@ -115,11 +115,11 @@ TEST(the_weights_in_the_mask_do_not_decay) {
     float *plain = device_floats(w, COUNT), *narrow = device_floats(w, COUNT),
           *m = device_floats(zeros, COUNT), *v = device_floats(zeros, COUNT),
           *g = device_floats(zeros, COUNT);
-    const uint8_t *undecayed = device_copy(mask, sizeof mask);
+    const uint8_t *no_decay_mask = device_copy(mask, sizeof mask);
     const OptimizerKind kind = {FORMAT_FP32, FORMAT_FP32, FORMAT_FP32, UPDATE_NEAREST, false};
-    backend->adamw(backend, &(AdamW){plain, m, v, g, COUNT, block.step, NULL, 0, undecayed});
-    backend->narrow_adamw(backend,
-                          &(NarrowAdamW){narrow, m, v, NULL, g, COUNT, block.step, kind, 0, undecayed});
+    backend->adamw(backend, &(AdamW){plain, m, v, g, COUNT, block.step, NULL, 0, no_decay_mask});
+    backend->low_precision_adamw(
+        backend, &(LowPrecisionAdamW){narrow, m, v, NULL, g, COUNT, block.step, kind, 0, no_decay_mask});
     assert_floats_near("plain", plain, COUNT, want, 6e-8);
     assert_floats_near("narrow", narrow, COUNT, want, 6e-8);
 }

@@ -43,5 +43,5 @@ static void sum_columns(const Cpu *cpu, const ColumnSums *sums, const Tensor *in
 
 void cpu_byproducts(Backend *backend, const Byproducts *also, const Tensor *in) {
     if (also->sums.data) sum_columns(as_cpu(backend), &also->sums, in);
-    if (also->fp8.data) cpu_quantize(backend, &also->fp8, in);
+    if (also->fp8.data) cpu_cast_tensor(backend, &also->fp8, in);
 }

@@ -75,17 +75,17 @@ static void cast_unpacked(Caster *caster, float *to, int64_t stride, Block value
     cast_block(caster->cast.format, TO_FLOATS_OF_ANY_FORMAT, caster, (char *)to, stride, values);
 }
 
-static __attribute__((noinline)) void add_to_histogram(Binade *histogram, Block values) {
-    Binade own[BINADES] = {0};
+static __attribute__((noinline)) void add_to_histogram(HistogramBin *histogram, Block values) {
+    HistogramBin own[HISTOGRAM_BINS] = {0};
     for (int64_t r = 0; r < values.rows; r++) {
         for (int64_t c = 0; c < values.cols; c++) {
             const uint32_t magnitude = magnitude_bits(block_row(values, r)[c]);
-            if (!binade_takes(magnitude)) continue;
-            own[binade_of(magnitude)].count++;
-            own[binade_of(magnitude)].squares += binade_square(magnitude);
+            if (!histogram_takes(magnitude)) continue;
+            own[histogram_bin_of(magnitude)].count++;
+            own[histogram_bin_of(magnitude)].squares += histogram_square(magnitude);
         }
     }
-    for (int b = 0; b < BINADES; b++) {
+    for (int b = 0; b < HISTOGRAM_BINS; b++) {
         if (own[b].count == 0) continue;
         __atomic_fetch_add(&histogram[b].count, own[b].count, __ATOMIC_RELAXED);
         __atomic_fetch_add(&histogram[b].squares, own[b].squares, __ATOMIC_RELAXED);

@@ -19,7 +19,7 @@ typedef struct {
     float scale;
     bool scaled; // a scaled cast saturates
     CastCounts tally;
-    Binade *histogram;
+    HistogramBin *histogram;
 } Caster;
 
 static inline Caster caster_begin(Cast cast) {

@@ -16,14 +16,14 @@ EpilogueTask epilogue_begin(const Matmul *matmul, int64_t col, Block scratch) {
     return task;
 }
 
-static float dequantize_factor(const Operand *operand) {
-    return operand->tensor.scale ? operand->tensor.scale->dequantize : 1;
+static float inverse_scale_factor(const Operand *operand) {
+    return operand->tensor.scale ? operand->tensor.scale->inverse_scale : 1;
 }
 
 // Returns the product before rounding: in `to`, unless the sums are that already.
-static Block dequantize_and_add_bias(const EpilogueTask *task, Block to, Block sums) {
+static Block unscale_and_add_bias(const EpilogueTask *task, Block to, Block sums) {
     // Two multiplications: the product of two tiny factors could underflow where the result does not.
-    const float a = dequantize_factor(&task->matmul->a), b = dequantize_factor(&task->matmul->b);
+    const float a = inverse_scale_factor(&task->matmul->a), b = inverse_scale_factor(&task->matmul->b);
     for (int64_t r = 0; r < sums.rows; r++) {
         float *row = block_row(sums, r);
         if (a != 1 || b != 1)
@@ -69,12 +69,12 @@ void epilogue_apply(EpilogueTask *task, int64_t row, Block sums) {
     if (m->epilogue == EPILOGUE_STORE || m->epilogue == EPILOGUE_GELU) {
         const Tensor *stored = m->epilogue == EPILOGUE_STORE ? &m->out : &m->aux;
         caster_store(&task->product, stored, row, col,
-                     dequantize_and_add_bias(task, block_to_write(stored, row, col, sums), sums));
+                     unscale_and_add_bias(task, block_to_write(stored, row, col, sums), sums));
         if (m->epilogue == EPILOGUE_STORE) return;
         gelu_block(out, block_to_read(stored, row, col, sums), NULL, m->tanh_gelu);
     } else {
         const Block product =
-            caster_round(&task->product, dequantize_and_add_bias(task, sums, sums), task->spare);
+            caster_round(&task->product, unscale_and_add_bias(task, sums, sums), task->spare);
         const Block unused = {product.data == sums.data ? task->spare : sums.data, sums.rows, sums.cols,
                               sums.stride};
         const Block aux = m->aux.data ? block_to_read(&m->aux, row, col, unused) : unused;

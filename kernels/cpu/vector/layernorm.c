@@ -103,13 +103,13 @@ static void backward_task(const void *argument, int64_t task, int thread) {
     const int64_t D = g->dout.cols, end = split_end(job->split, task);
     float *partial = partial_sums(job, task);
     memset(partial, 0, 2 * (size_t)D * sizeof *partial);
-    Caster caster = caster_begin(g->narrowed.cast);
+    Caster caster = caster_begin(g->rounded_copy.cast);
     for (int64_t row = split_begin(job->split, task); row < end; row += ROW_GROUP) {
         const Block scratch = {thread_scratch(job->cpu, thread), min_i64(ROW_GROUP, end - row), D, D};
         const Block dx = {g->dresidual + row * D, scratch.rows, D, D};
         backward_rows(dx, g->accumulate, partial, partial + D, block_to_read(&g->dout, row, 0, scratch),
                       job->norm, row);
-        if (g->narrowed.data) caster_store(&caster, &g->narrowed, row, 0, dx);
+        if (g->rounded_copy.data) caster_store(&caster, &g->rounded_copy, row, 0, dx);
     }
     caster_finish(&caster);
 }
@@ -127,5 +127,6 @@ void cpu_layernorm_backward(Backend *backend, const LayerNormGradients *gradient
         row_add(gradients->dbias, gradients->dbias, partial_sums(&job, task) + D, D);
     }
     const Tensor dresidual = fp32_tensor(gradients->dresidual, gradients->dout.rows, D);
-    cpu_byproducts(backend, &gradients->also, gradients->narrowed.data ? &gradients->narrowed : &dresidual);
+    cpu_byproducts(backend, &gradients->also,
+                   gradients->rounded_copy.data ? &gradients->rounded_copy : &dresidual);
 }

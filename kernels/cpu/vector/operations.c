@@ -1,9 +1,9 @@
 #include "kernels/cpu/vector/operations.h"
 
 void PER_ISA(cpu_operations)(Backend *backend) {
-    backend->quantize = cpu_quantize;
-    backend->quantize_operand = cpu_quantize_operand;
-    backend->narrow_adamw = cpu_narrow_adamw;
+    backend->cast_tensor = cpu_cast_tensor;
+    backend->cast_operand = cpu_cast_operand;
+    backend->low_precision_adamw = cpu_low_precision_adamw;
     backend->round_weights = cpu_round_weights;
     backend->matmul = cpu_matmul;
     backend->byproducts = cpu_byproducts;
@@ -18,8 +18,8 @@ void PER_ISA(cpu_operations)(Backend *backend) {
     backend->attention_cached = cpu_attention_cached;
     backend->cross_entropy = cpu_cross_entropy;
     backend->sum_rows = cpu_sum_rows;
-    backend->encode_wire = cpu_encode_wire;
-    backend->decode_wire = cpu_decode_wire;
+    backend->encode_comm_blocks = cpu_encode_comm_blocks;
+    backend->decode_comm_blocks = cpu_decode_comm_blocks;
     backend->inject_overflow = cpu_inject_overflow;
     backend->gradient_stats = cpu_gradient_stats;
     backend->finish_step = cpu_finish_step;

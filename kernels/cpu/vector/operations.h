@@ -4,9 +4,9 @@
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/vector/simd.h"
 
-#define cpu_quantize PER_ISA(cpu_quantize)
-#define cpu_quantize_operand PER_ISA(cpu_quantize_operand)
-#define cpu_narrow_adamw PER_ISA(cpu_narrow_adamw)
+#define cpu_cast_tensor PER_ISA(cpu_cast_tensor)
+#define cpu_cast_operand PER_ISA(cpu_cast_operand)
+#define cpu_low_precision_adamw PER_ISA(cpu_low_precision_adamw)
 #define cpu_matmul PER_ISA(cpu_matmul)
 #define cpu_round_weights PER_ISA(cpu_round_weights)
 #define cpu_packed_matmul PER_ISA(cpu_packed_matmul)
@@ -23,16 +23,16 @@
 #define cpu_attention_backward PER_ISA(cpu_attention_backward)
 #define cpu_cross_entropy PER_ISA(cpu_cross_entropy)
 #define cpu_sum_rows PER_ISA(cpu_sum_rows)
-#define cpu_encode_wire PER_ISA(cpu_encode_wire)
-#define cpu_decode_wire PER_ISA(cpu_decode_wire)
+#define cpu_encode_comm_blocks PER_ISA(cpu_encode_comm_blocks)
+#define cpu_decode_comm_blocks PER_ISA(cpu_decode_comm_blocks)
 #define cpu_inject_overflow PER_ISA(cpu_inject_overflow)
 #define cpu_gradient_stats PER_ISA(cpu_gradient_stats)
 #define cpu_finish_step PER_ISA(cpu_finish_step)
 #define cpu_adamw PER_ISA(cpu_adamw)
 
-void cpu_quantize(Backend *, const Tensor *out, const Tensor *in);
-void cpu_quantize_operand(Backend *, const Quantization *);
-void cpu_narrow_adamw(Backend *, const NarrowAdamW *);
+void cpu_cast_tensor(Backend *, const Tensor *out, const Tensor *in);
+void cpu_cast_operand(Backend *, const OperandCast *);
+void cpu_low_precision_adamw(Backend *, const LowPrecisionAdamW *);
 void cpu_matmul(Backend *, const Matmul *);
 void cpu_round_weights(Backend *, const WeightRounding *);
 // Two cases of a matmul, without its norm.
@@ -54,8 +54,8 @@ void cpu_attention_backward(Backend *, const Tensor *dqkv, Cast dscores, const T
 void cpu_attention_cached(Backend *, const Attention *, const KvCache *, int64_t first);
 void cpu_cross_entropy(Backend *, const CrossEntropy *);
 void cpu_sum_rows(Backend *, float *sums, const Tensor *in);
-void cpu_encode_wire(Backend *, WireBlock *, const float *values, int64_t count);
-void cpu_decode_wire(Backend *, uint16_t *bf16, const WireBlock *, int64_t count);
+void cpu_encode_comm_blocks(Backend *, CommBlock *, const float *values, int64_t count);
+void cpu_decode_comm_blocks(Backend *, uint16_t *bf16, const CommBlock *, int64_t count);
 void cpu_inject_overflow(Backend *, float *gradient, const int32_t *wanted);
 void cpu_gradient_stats(Backend *, GradientStats *, const float *gradients, int64_t count);
 void cpu_finish_step(Backend *, const StepBlock *, const StepRules *);

@@ -74,7 +74,7 @@ void cpu_finish_step(Backend *backend, const StepBlock *block, const StepRules *
 typedef struct {
     float *weights, *m, *v;
     const float *gradients;
-    const uint8_t *undecayed;
+    const uint8_t *no_decay_mask;
     AdamStep step;
     RowSplit split;
 } AdamJob;
@@ -86,12 +86,12 @@ static void update_range(float *restrict weights, float *restrict m, float *rest
 }
 
 // Where the stretch that decays as element `at` does ends, or an earlier place.
-static int64_t stretch_end(const uint8_t *undecayed, int64_t at, int64_t end) {
-    if (!undecayed) return end;
-    const uint8_t first = undecayed[at / 8];
+static int64_t stretch_end(const uint8_t *no_decay_mask, int64_t at, int64_t end) {
+    if (!no_decay_mask) return end;
+    const uint8_t first = no_decay_mask[at / 8];
     if (first != 0 && first != UINT8_MAX) return at + 1;
     int64_t byte = at / 8;
-    while (8 * byte < end && undecayed[byte] == first) byte++;
+    while (8 * byte < end && no_decay_mask[byte] == first) byte++;
     return min_i64(8 * byte, end);
 }
 
@@ -100,21 +100,26 @@ static void adam_task(const void *argument, int64_t task, int thread) {
     const AdamJob *job = argument;
     const int64_t end = split_end(job->split, task);
     for (int64_t at = split_begin(job->split, task), next; at < end; at = next) {
-        next = stretch_end(job->undecayed, at, end);
+        next = stretch_end(job->no_decay_mask, at, end);
         update_range(job->weights + at, job->m + at, job->v + at, job->gradients + at, next - at,
-                     adam_step_of(job->step, job->undecayed, at));
+                     adam_step_of(job->step, job->no_decay_mask, at));
     }
 }
 
 void cpu_adamw(Backend *backend, const AdamW *op) {
     if (op->step->record.skipped) return;
-    const AdamJob job = {
-        op->weights, op->m, op->v, op->gradients, op->undecayed, op->step->adam, split_rows(op->count, 1)};
+    const AdamJob job = {op->weights,
+                         op->m,
+                         op->v,
+                         op->gradients,
+                         op->no_decay_mask,
+                         op->step->adam,
+                         split_rows(op->count, 1)};
     pool_run(as_cpu(backend)->pool, adam_task, &job, job.split.tasks);
     for (int64_t i = 0; i < op->copy_count; i++) {
-        const NarrowCopy *copy = &op->copies[i];
+        const WeightCopy *copy = &op->copies[i];
         const Tensor master = fp32_tensor(op->weights + copy->first, 1, copy->count),
                      narrow = tensor_of(copy->data, 1, copy->count, (Cast){copy->format, NULL});
-        cpu_quantize(backend, &narrow, &master);
+        cpu_cast_tensor(backend, &narrow, &master);
     }
 }

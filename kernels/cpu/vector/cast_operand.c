@@ -1,0 +1,181 @@
+// The casts of numerics/quantizer.h, on panels of whole blocks that stay in the cache between their passes.
+#include "kernels/cpu/vector/cast.h"
+#include "kernels/cpu/vector/convert.h"
+#include "kernels/cpu/vector/operations.h"
+
+enum { WIDTH = LARGEST_BLOCK, SHORT_PANEL = 16 };
+
+typedef struct {
+    const Cpu *cpu;
+    const OperandCast *op;
+    int64_t height, across; // a panel's rows, and the panels in a row of them
+    RowSplit panels;
+    bool measuring; // only the amax is wanted
+    Cast cast;
+    float tensor_scale, largest;
+    CastLimits limits;
+    uint64_t key;
+} OperandJob;
+
+// The scales of one row's elements.
+typedef struct {
+    float units[WIDTH], factors[WIDTH];
+} RowScales;
+
+// Down the columns, on whole groups of rows.
+static void transform_panel(Block panel) {
+    for (int64_t top = 0; top + HADAMARD_SIZE <= panel.rows; top += HADAMARD_SIZE) {
+        for (int c = 0; c < WIDTH; c += LANES) {
+            vfloat x[HADAMARD_SIZE];
+            UNROLLED for (int i = 0; i < HADAMARD_SIZE; i++) x[i] =
+                vload(block_row(panel, top + i) + c) * hadamard_sign(i);
+            UNROLLED for (int half = 1; half < HADAMARD_SIZE; half *= 2) {
+                UNROLLED for (int i = 0; i < HADAMARD_SIZE; i++) {
+                    if (i & half) continue;
+                    const vfloat a = x[i], b = x[i + half];
+                    x[i] = a + b, x[i + half] = a - b;
+                }
+            }
+            UNROLLED for (int i = 0; i < HADAMARD_SIZE; i++) vstore(block_row(panel, top + i) + c, x[i]);
+        }
+    }
+}
+
+// Each lane's largest finite magnitude in `rows` x `cols` values.
+INLINE vint lane_amaxes(const float *corner, int64_t rows, int cols) {
+    vint amax = {0};
+    for (int64_t r = 0; r < rows; r++) {
+        for (int c = 0; c < cols; c += LANES) {
+            const vint magnitude = vmagnitude(vload(corner + r * WIDTH + c));
+            amax = vmax_int(amax, magnitude & (magnitude < (int32_t)F32_INFINITY));
+        }
+    }
+    return amax;
+}
+
+// For `rows` rows that share their scales.
+static void choose_scales(RowScales *s, const OperandJob *job, const float *first_row, int64_t rows) {
+    const OperandFormat how = job->op->how;
+    if (job->op->axis == SUM_OVER_ROWS && !how.square) {
+        float amaxes[WIDTH];
+        for (int c = 0; c < WIDTH; c += LANES)
+            vstore(amaxes + c, (vfloat)lane_amaxes(first_row + c, rows, LANES));
+        for (int c = 0; c < WIDTH; c++) {
+            const BlockScale scale =
+                operand_block_scale(&how, job->largest, float_bits(amaxes[c]), job->tensor_scale);
+            s->units[c] = scale.unit, s->factors[c] = scale.factor;
+        }
+        return;
+    }
+    for (int left = 0; left < WIDTH; left += how.block) {
+        const uint32_t amax = (uint32_t)vlargest_int(lane_amaxes(first_row + left, rows, how.block));
+        const BlockScale scale = operand_block_scale(&how, job->largest, amax, job->tensor_scale);
+        for (int c = left; c < left + how.block; c += LANES)
+            vstore(s->units + c, vsplat(scale.unit)), vstore(s->factors + c, vsplat(scale.factor));
+    }
+}
+
+typedef struct {
+    vint nonzero, kept, normal, beyond, nonfinite, amax;
+} Tally;
+
+// `first` is the index of the row's first element in the tensor.
+INLINE void round_row(float *row, const RowScales *s, const OperandJob *job, int64_t first, Tally *t,
+                      const bool stochastic) {
+    const Format f = job->op->how.format;
+    const CastLimits limits = job->limits;
+    const vint largest = vsplat_int((int32_t)float_bits(job->largest));
+    const uint64_t key = job->key;
+    for (int c = 0; c < WIDTH; c += LANES) {
+        const vfloat x = vload(row + c), scaled = x * vload(s->factors + c);
+        const vint input = vmagnitude(x), magnitude = vmagnitude(scaled),
+                   finite = input < (int32_t)F32_INFINITY;
+        t->nonzero -= input > 0;
+        t->nonfinite -= ~finite;
+        t->kept -= finite & (magnitude > (int32_t)limits.zero);
+        t->normal -= finite & (magnitude > (int32_t)limits.subnormal);
+        t->beyond -= finite & (magnitude > (int32_t)limits.finite);
+        t->amax = vmax_int(t->amax, input & finite);
+        const vfloat clipped = (vfloat)vmin_int(magnitude, largest);
+        const vfloat rounded =
+            stochastic ? vround_magnitude_at_random(f, clipped, vrandom_words(key, (uint32_t)(first + c)))
+                       : vround_magnitude(f, clipped);
+        const vfloat value = (vfloat)((vint)rounded | ((vint)scaled ^ magnitude)) * vload(s->units + c);
+        vstore(row + c, vselect(magnitude > (int32_t)F32_INFINITY, scaled, value));
+    }
+}
+
+static void round_panel(Block panel, const OperandJob *job, int64_t first, Caster *caster) {
+    const OperandFormat *how = &job->op->how;
+    const bool row_by_row = how->block && job->op->axis == SUM_OVER_COLS && !how->square;
+    RowScales scales;
+    for (int c = 0; c < WIDTH && !how->block; c++) scales.units[c] = 1, scales.factors[c] = job->tensor_scale;
+    if (how->block && !row_by_row) choose_scales(&scales, job, panel.data, panel.rows);
+    Tally t = {0};
+    for (int64_t r = 0; r < panel.rows; r++, first += job->op->in.cols) {
+        if (row_by_row) choose_scales(&scales, job, block_row(panel, r), 1);
+        if (how->stochastic)
+            round_row(block_row(panel, r), &scales, job, first, &t, true);
+        else
+            round_row(block_row(panel, r), &scales, job, first, &t, false);
+    }
+    const CastCounts counts = {(uint64_t)vsum_int(t.nonzero),
+                               (uint64_t)vsum_int(t.nonzero - t.nonfinite - t.kept),
+                               (uint64_t)vsum_int(t.kept - t.normal),
+                               (uint64_t)vsum_int(t.beyond),
+                               (uint64_t)vsum_int(t.nonfinite),
+                               (uint32_t)vlargest_int(t.amax),
+                               NULL};
+    cast_counts_add(&caster->tally, &counts);
+}
+
+static void operand_task(const void *argument, int64_t task, int thread) {
+    const OperandJob *job = argument;
+    const OperandCast *op = job->op;
+    Caster counter = caster_begin(job->cast), storer = caster_begin((Cast){op->out.cast.format, NULL});
+    for (int64_t index = split_begin(job->panels, task); index < split_end(job->panels, task); index++) {
+        const int64_t top = index / job->across * job->height, left = index % job->across * WIDTH;
+        const Block panel = {thread_scratch(job->cpu, thread), min_i64(job->height, op->in.rows - top),
+                             min_i64(WIDTH, op->in.cols - left), WIDTH};
+        if (panel.cols < WIDTH) memset(panel.data, 0, (size_t)panel.rows * WIDTH * sizeof *panel.data);
+        widen(panel, &op->in, top, left);
+        if (op->how.hadamard && op->axis == SUM_OVER_ROWS) transform_panel(panel);
+        if (job->measuring) {
+            const CastCounts seen = {.nonzero = 1,
+                                     .amax_bits =
+                                         (uint32_t)vlargest_int(lane_amaxes(panel.data, panel.rows, WIDTH))};
+            cast_counts_add(&counter.tally, &seen);
+            continue;
+        }
+        round_panel(panel, job, top * op->in.cols + left, &counter);
+        caster_store(&storer, &op->out, top, left, panel);
+    }
+    caster_finish(&counter);
+}
+
+void cpu_cast_operand(Backend *backend, const OperandCast *op) {
+    const OperandFormat *how = &op->how;
+    OperandJob job = {
+        .cpu = as_cpu(backend),
+        .op = op,
+        .height = how->block && (op->axis == SUM_OVER_ROWS || how->square) ? how->block : SHORT_PANEL,
+        .across = ceil_div(op->in.cols, WIDTH),
+        .cast = op->out.cast,
+        .tensor_scale = 1,
+        .largest = format_largest(how->format),
+        .limits = cast_limits(how->format),
+        .key = how->stochastic ? random_key(op->key, (uint64_t)*op->counter) : 0,
+    };
+    job.panels = split_rows(ceil_div(op->in.rows, job.height) * job.across, job.height * WIDTH);
+    if (op->out.scale) {
+        CastCounts own = {0};
+        OperandJob trial = job;
+        trial.measuring = true;
+        trial.cast.counts = &own;
+        if (!delayed_scale_ready(op->out.scale))
+            pool_run(job.cpu->pool, operand_task, &trial, job.panels.tasks);
+        job.tensor_scale = delayed_scale_choose(op->out.scale, own.amax_bits);
+        op->out.scale->inverse_scale = 1 / job.tensor_scale;
+    }
+    pool_run(job.cpu->pool, operand_task, &job, job.panels.tasks);
+}

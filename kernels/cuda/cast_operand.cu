@@ -1,0 +1,246 @@
+// The casts of numerics/quantizer.h, a tile at a time. They write the library's codes and units where the GPU
+// multiplies such blocks, and the values that those stand for otherwise.
+#include "kernels/cuda/block_codes.h"
+#include "kernels/cuda/operand_tile.cuh"
+#include "kernels/cuda/tensor_scale.cuh"
+
+static_assert(RUN == (int)HADAMARD_SIZE && RUN == (int)SMALLEST_BLOCK && TILE == (int)LARGEST_BLOCK,
+              "a block is whole runs of one tile");
+
+// Makes the columns the tile's lines, for a sum over rows.
+DEVICE void turn(Tile &tile, const OperandCast &op) {
+    tile.transpose();
+    if (!op.how.hadamard) return;
+    EACH_HALF(a) EACH_HALF(b) if (tile.k(b) + RUN <= op.in.rows) hadamard_transform(tile.runs[a][b].v);
+}
+
+// Of its finite values. If it has others, `all_finite` is cleared.
+DEVICE uint32_t run_amax(const Run &run, bool &all_finite) {
+    uint32_t amax = 0;
+    EACH_IN_RUN(i) amax = Max()(amax, magnitude_bits(run.v[i]));
+    if (amax < F32_INFINITY) return amax;
+    all_finite = false, amax = 0;
+    EACH_IN_RUN(i) amax = Max()(amax, finite_magnitude(run.v[i]));
+    return amax;
+}
+
+KERNEL(BLOCK, 2) measure_tiles(Amaxes amaxes, OperandCast op) {
+    if (delayed_scale_ready(op.out.scale)) return;
+    uint32_t amax = 0;
+    bool all_finite;
+    for (unsigned index = blockIdx.x; index < tile_count(op.in); index += gridDim.x) {
+        Tile tile(op.in, index);
+        if (op.how.hadamard && op.axis == SUM_OVER_ROWS) turn(tile, op);
+        EACH_HALF(a) EACH_HALF(b) amax = Max()(amax, run_amax(tile.runs[a][b], all_finite));
+    }
+    store_amax(amaxes, amax);
+}
+
+// The largest of the lanes whose numbers differ from this one's in the bits from `first` up to `end`.
+DEVICE uint32_t among_lanes(uint32_t amax, int first, int end) {
+    for (int distance = first; distance < end; distance *= 2)
+        amax = Max()(amax, __shfl_xor_sync(ALL_LANES, amax, distance));
+    return amax;
+}
+
+// From the blocks along each line to the squares.
+DEVICE void widen_to_squares(uint32_t (&amaxes)[2][2], int size) {
+    enum { WARP_LINES = WARP / RUNS_ACROSS };
+    __shared__ uint32_t of_warp[TILE / WARP_LINES][TILE / RUN];
+    __syncthreads(); // the previous tile's have been read
+    EACH_HALF(a) EACH_HALF(b) {
+        const uint32_t amax = among_lanes(amaxes[a][b], RUNS_ACROSS, WARP);
+        if (lane() < RUNS_ACROSS) of_warp[Tile::own_line(a) / WARP_LINES][Tile::own_k(b) / RUN] = amax;
+    }
+    __syncthreads();
+    EACH_HALF(a) {
+        const int first = (Tile::own_line(a) & -size) / WARP_LINES;
+        for (int w = first; w < first + size / WARP_LINES; w++)
+            EACH_HALF(b) amaxes[a][b] = Max()(amaxes[a][b], of_warp[w][Tile::own_k(b) / RUN]);
+    }
+}
+
+// Of the block that each of the thread's runs belongs to. Returns whether its own values are all finite.
+DEVICE bool find_amaxes(uint32_t (&amaxes)[2][2], const Tile &tile, const OperandFormat &how) {
+    bool all_finite = true;
+    EACH_HALF(a) {
+        EACH_HALF(b) amaxes[a][b] = run_amax(tile.runs[a][b], all_finite);
+        if (how.block == TILE)
+            amaxes[a][0] = amaxes[a][1] = among_lanes(Max()(amaxes[a][0], amaxes[a][1]), 1, RUNS_ACROSS);
+        else
+            EACH_HALF(b) amaxes[a][b] = among_lanes(amaxes[a][b], 1, how.block / RUN);
+    }
+    if (how.square) widen_to_squares(amaxes, how.block);
+    return all_finite;
+}
+
+// What a cast's tiles have in common.
+struct Rounding {
+    const OperandCast &op;
+    float largest, tensor_scale;
+    uint64_t key;
+};
+
+// How many of a run's fp8 codes have at least that magnitude. An addition carries those into their top bits.
+DEVICE uint32_t codes_from(const uint32_t (&words)[RUN / 4], uint32_t least) {
+    uint32_t carries = 0;
+    UNROLLED for (const uint32_t word : words) carries =
+        carries >> 1 | (((word & 0x7F7F7F7Fu) + (0x80 - least) * 0x01010101u) & 0x80808080u);
+    return (uint32_t)__popc(carries);
+}
+
+// Every step counts these casts. While a block is within the format's range, its codes tell nearly all.
+DEVICE void count_codes(Counter &counter, const Run &run, const uint32_t (&words)[RUN / 4], float factor,
+                        uint32_t amax, bool all_finite) {
+    if (!all_finite || float_bits(float_from_bits(amax) * factor) > counter.limits.finite) {
+        EACH_IN_RUN(i) counter.add(run.v[i], factor);
+        return;
+    }
+    const uint32_t kept = codes_from(words, 1);
+    uint32_t nonzero = RUN;
+    if (kept < RUN) EACH_IN_RUN(i) nonzero -= run.v[i] == 0;
+    counter.nonzero += nonzero;
+    counter.flushed += nonzero - kept;
+    counter.subnormal += kept - codes_from(words, counter.smallest_normal_code);
+    counter.amax = Max()(counter.amax, amax);
+}
+
+DEVICE void decode_run(Run &run, Format format, const uint32_t (&words)[RUN / 4], float unit) {
+    UNROLLED for (int i = 0; i < RUN; i += 2) {
+        const auto pair = (__nv_fp8x2_storage_t)(words[i / 4] >> i % 4 * 8);
+        const __half2_raw wide = format == FORMAT_E4M3 ? __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3)
+                                                       : __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E5M2);
+        run.v[i] = unit * decode_half(FORMAT_FP16, wide.x, 0);
+        run.v[i + 1] = unit * decode_half(FORMAT_FP16, wide.y, 0);
+    }
+}
+
+// The run becomes its values, or with CODED is stored at `codes`. `amax` is its block's.
+template <bool CODED>
+DEVICE void round_in_hardware(Run &run, uint8_t *codes, const Rounding &r, uint32_t amax, bool all_finite,
+                              BlockScale scale, Counter &counter) {
+    const Format format = r.op.how.format;
+    const uint2 low = encode_fp8(format, run.pack(0), scale.factor),
+                high = encode_fp8(format, run.pack(1), scale.factor);
+    const uint32_t words[] = {low.x, low.y, high.x, high.y};
+    if (counter.counts) count_codes(counter, run, words, scale.factor, amax, all_finite);
+    if constexpr (CODED)
+        store_128(codes, {low.x, low.y, high.x, high.y});
+    else
+        decode_run(run, format, words, scale.unit);
+}
+
+// The code's value, or with CODED its bits. A kernel could not hold a copy of this for each of a tile's
+// values.
+template <bool CODED>
+OUTLINED uint32_t round_scaled(Format format, bool stochastic, float scaled, uint32_t random) {
+    OperandFormat how = {};
+    how.format = format, how.stochastic = stochastic;
+    const float code = operand_round(&how, scaled, {1, 1}, random);
+    return CODED ? format_encode(format, code, true) : float_bits(code);
+}
+
+// The same for any format and rounding. The run's values are elements `at`, `at + step` and so on.
+template <bool CODED>
+DEVICE void round_by_rule(Run &run, uint8_t *codes, const Rounding &r, BlockScale scale, Counter &counter,
+                          uint32_t at, uint32_t step) {
+    const OperandFormat &how = r.op.how;
+    EACH_HALF(h) counter.add(run.pack(h), PACK, scale.factor);
+    uint32_t bytes[RUN / 4] = {}, nibbles[RUN / 8] = {};
+    EACH_IN_RUN(i) {
+        const uint32_t code = round_scaled<CODED>(how.format, how.stochastic, run.v[i] * scale.factor,
+                                                  random_word(r.key, at + i * step));
+        if constexpr (CODED)
+            bytes[i / 4] |= code << i % 4 * 8, nibbles[i / 8] |= code << i % 8 * 4;
+        else
+            run.v[i] = scale.unit * float_from_bits(code);
+    }
+    if constexpr (CODED) {
+        if (how.format == FORMAT_E2M1)
+            *(uint2 *)codes = {nibbles[0], nibbles[1]};
+        else
+            store_128(codes, {bytes[0], bytes[1], bytes[2], bytes[3]});
+    }
+}
+
+// The tile's lines lie along `axis`. Without CODED, `to` has only their sizes.
+template <bool HARDWARE, bool CODED>
+DEVICE void round_tile(Tile &tile, const Rounding &r, SummedAxis axis, const BlockCodes &to,
+                       Counter &counter) {
+    OperandFormat how = r.op.how;
+    if (HARDWARE) how.scaling = SCALING_BLOCK; // as a constant
+    uint32_t amaxes[2][2] = {};
+    const bool all_finite = how.block && find_amaxes(amaxes, tile, how);
+    EACH_HALF(a) EACH_HALF(b) {
+        const int64_t line = tile.line(a), k = tile.k(b);
+        if (line >= to.lines || k >= to.depth) continue;
+        const BlockScale scale = operand_block_scale(&how, r.largest, amaxes[a][b], r.tensor_scale);
+        uint8_t *codes = CODED ? to.data + code_offset(&to, line, k) : nullptr;
+        if (CODED && (Tile::own_k(b) & (how.block - 1)) == 0) store_unit(&to, line, k, scale.unit);
+        if constexpr (HARDWARE) {
+            round_in_hardware<CODED>(tile.runs[a][b], codes, r, amaxes[a][b], all_finite, scale, counter);
+        } else {
+            const int64_t cols = r.op.in.cols, at = axis == SUM_OVER_COLS ? line * cols + k : k * cols + line;
+            round_by_rule<CODED>(tile.runs[a][b], codes, r, scale, counter, (uint32_t)at,
+                                 axis == SUM_OVER_COLS ? 1 : (uint32_t)cols);
+        }
+    }
+}
+
+// HARDWARE is for fp8, rounded to nearest, under units that are powers of two.
+template <bool HARDWARE, bool CODED>
+KERNEL(BLOCK, HARDWARE ? 2 : 1)
+cast_tiles(OperandCast op, float largest, BlockCodes to, BlockCodes along_rows, Amaxes amaxes) {
+    const Rounding rounding = {op, largest,
+                               !HARDWARE && op.out.scale ? choose_scale(op.out.scale, amaxes) : 1,
+                               op.how.stochastic ? random_key(op.key, (uint64_t)*op.counter) : 0};
+    constexpr bool MAY_DO_BOTH = HARDWARE && CODED;
+    // A trace has the histogram of the first cast, whose values these casts see.
+    Counter counter({op.how.format, op.out.cast.counts}, NO_HISTOGRAM),
+        rows_counter({op.how.format, MAY_DO_BOTH ? op.along_rows.cast.counts : nullptr}, NO_HISTOGRAM);
+    for (unsigned index = blockIdx.x; index < tile_count(op.in); index += gridDim.x) {
+        Tile tile(op.in, index);
+        if (op.axis == SUM_OVER_ROWS) turn(tile, op);
+        round_tile<HARDWARE, CODED>(tile, rounding, op.axis, to, counter);
+        if (MAY_DO_BOTH && along_rows.data) {
+            turn(tile, op);
+            round_tile<HARDWARE, CODED>(tile, rounding, SUM_OVER_ROWS, along_rows, rows_counter);
+        }
+        if constexpr (!CODED) {
+            if (op.axis == SUM_OVER_ROWS) tile.transpose();
+            tile.store(op.out);
+        }
+    }
+    counter.flush();
+    rows_counter.flush();
+}
+
+void gpu_cast_operand(Backend *backend, const OperandCast *op) {
+    Gpu *gpu = as_gpu(backend);
+    const int64_t tiles = tile_count(op->in), read = tensor_bytes(&op->in);
+    const Amaxes amaxes = amaxes_for(gpu, tiles);
+    if (op->out.scale) launch(gpu, {"block amax", read}, measure_tiles, {dim3(amaxes.count)}, amaxes, *op);
+
+    const BlockCodes to = block_codes_of(gpu, &op->out, op->axis),
+                     along_rows = block_codes_of(gpu, &op->along_rows, SUM_OVER_ROWS);
+    const bool coded = to.mode != SCALES_ONE, hardware = format_bytes(op->how.format) == 1 &&
+                                                         !op->how.stochastic &&
+                                                         op->how.scaling == SCALING_BLOCK;
+    const int64_t written = (coded ? block_codes_bytes(&to) : tensor_bytes(&op->out)) +
+                            (along_rows.data ? block_codes_bytes(&along_rows) : 0);
+    // Each block ends with a reduction of its counts, so there are no more than can run at once.
+    const Grid grid = {dim3((unsigned)min_i64(tiles, 2 * gpu->multiprocessors))};
+    launch(gpu, {coded ? "block cast" : "block cast to values", read + written},
+           hardware ? (coded ? cast_tiles<true, true> : cast_tiles<true, false>)
+                    : (coded ? cast_tiles<false, true> : cast_tiles<false, false>),
+           grid, *op, format_largest(op->how.format), to, along_rows, amaxes);
+}
+
+int64_t gpu_block_code_bytes(const Backend *backend, const OperandFormat *how, int64_t lines, int64_t depth) {
+    const ScaleMode mode = blas_scale_mode((const Gpu *)backend, how->format, how->block, how->square,
+                                           how->scaling == SCALING_TWO_LEVEL);
+    if (mode == SCALES_ONE) return 0;
+    if ((double)lines * (double)depth > 0x1p56) return INT64_MAX;
+    const BlockCodes codes = block_codes(nullptr, how->format, mode, lines, depth);
+    return block_codes_bytes(&codes);
+}

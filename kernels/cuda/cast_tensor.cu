@@ -1,0 +1,91 @@
+// Casts of whole tensors. A scaled one is cast, amax, counters and transposed copy in one pass.
+#include "kernels/cuda/tensor_scale.cuh"
+#include "kernels/cuda/writer.cuh"
+
+// Any cast without a scale.
+KERNEL(BLOCK) plain_cast(Tensor out, Tensor in) {
+    const int64_t count = in.rows * in.cols;
+    const Format to = out.cast.format, from = in.cast.format;
+    Counter counter(out.cast);
+    for (int64_t at = grid_index() * PACK; at < count; at += grid_size() * PACK) {
+        const int n = pack_length(at, count);
+        Pack pack;
+        if (format_bytes(from) == 1)
+            EACH_IN_PACK(i) pack.v[i] = i < n ? format_load(from, in.data, at + i) : 0;
+        else
+            pack = load_pack(in, at, n);
+        counter.add(pack, n);
+        if (format_bytes(to) == 1) { // the hardware's fp8 cast always saturates, and this one must not
+            EACH_IN_PACK(i)
+            if (i < n) format_store_code(to, out.data, at + i, format_encode(to, pack.v[i], false));
+        } else {
+            store_pack(out.data, to, at, n, pack);
+        }
+    }
+    counter.flush();
+}
+
+// It is idle if the scale has a history after all.
+KERNEL(BLOCK) measure_amax(Amaxes amaxes, Tensor in, const DelayedScale *scale) {
+    if (delayed_scale_ready(scale)) return;
+    const int64_t count = in.rows * in.cols;
+    uint32_t amax = 0;
+    for (int64_t at = grid_index() * PACK; at < count; at += grid_size() * PACK) {
+        const Pack pack = load_pack(in, at, pack_length(at, count));
+        EACH_IN_PACK(i) amax = Max()(amax, finite_magnitude(pack.v[i]));
+    }
+    store_amax(amaxes, amax);
+}
+
+// The tensor is its own result, so that all that is left to write is the byproducts.
+template <typename Path>
+KERNEL(BLOCK, Path::FAST ? ELEMENTWISE_BLOCKS : 2)
+pass_over(Output to, Tensor in, Amaxes amaxes) {
+    constexpr int ROWS = Path::FAST ? 4 : 1;
+    Writer<Path> writer(to, amaxes.count ? choose_scale(to.fp8.scale, amaxes) : 0);
+    writer.template write<ROWS>([&](const RowPack<Path>(&packs)[ROWS], Pack(&x)[ROWS]) {
+        EACH(k, ROWS) x[k] = Path::load(in, packs[k].at, packs[k].n);
+    });
+}
+
+static void make_byproducts(Gpu *gpu, const Byproducts &also, const Tensor &in, Amaxes amaxes) {
+    // A tensor in another format holds its values as fp32, and they need no further rounding.
+    const Format format = format_is_packed(in.cast.format) ? in.cast.format : FORMAT_FP32;
+    const Output to = output_of(gpu, tensor_of(nullptr, in.rows, in.cols, {format, nullptr}), also,
+                                elementwise_tiling(gpu, in));
+    const PathChoice path = to.path().with(in);
+    const bool of_master = path.format == FORMAT_FP32 && path.fp8;
+    launch(gpu, {path.fp8 ? "fp8 cast" : "column sums", to.bytes() + tensor_bytes(&in)},
+           of_master ? pass_over<Path<FORMAT_FP32, true>> : KERNEL_FOR(path, pass_over), to.grid(), to, in,
+           amaxes);
+}
+
+void gpu_byproducts(Backend *backend, const Byproducts *also, const Tensor *in) {
+    if (also->fp8.data || also->sums.data) make_byproducts(as_gpu(backend), *also, *in, {});
+}
+
+// A scaled cast to a format that the hardware cannot saturate to.
+KERNEL(BLOCK) scaled_cast_in_software(Tensor out, Tensor in, Amaxes amaxes) {
+    const float scale = choose_scale(out.scale, amaxes);
+    Counter counter(out.cast);
+    for (int64_t at = grid_index(); at < in.rows * in.cols; at += grid_size()) {
+        const float value = load_value(in.data, in.cast.format, at);
+        if (counter.counts) counter.add(value, scale);
+        format_store_code(out.cast.format, out.data, at, format_encode(out.cast.format, value * scale, true));
+    }
+    counter.flush();
+}
+
+void gpu_cast_tensor(Backend *backend, const Tensor *out, const Tensor *in) {
+    Gpu *gpu = as_gpu(backend);
+    const int64_t count = in->rows * in->cols;
+    const Work cast = {"cast", tensor_bytes(out) + tensor_bytes(in)};
+    if (!out->scale) return launch(gpu, cast, plain_cast, grid_for(gpu, count, BLOCK * PACK), *out, *in);
+
+    const Amaxes amaxes = amaxes_for(gpu, ceil_div(count, BLOCK * PACK));
+    launch(gpu, {"amax", tensor_bytes(in)}, measure_amax, {dim3(amaxes.count)}, amaxes, *in, out->scale);
+    if (format_bytes(out->cast.format) == 1)
+        make_byproducts(gpu, {*out, {}}, *in, amaxes);
+    else
+        launch(gpu, cast, scaled_cast_in_software, grid_for(gpu, count, BLOCK * PACK), *out, *in, amaxes);
+}

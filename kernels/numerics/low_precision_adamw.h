@@ -1,0 +1,112 @@
+// AdamW with weights, moments or arithmetic narrower than fp32.
+#pragma once
+
+#include "kernels/numerics/adamw.h"
+#include "kernels/numerics/format.h"
+
+typedef enum {
+    UPDATE_NEAREST,    // an update below half a gap of the weight is lost
+    UPDATE_STOCHASTIC, // it arrives on average
+    UPDATE_KAHAN,      // what was lost is kept in a second array, and added to the next
+} UpdateRounding;
+
+// The formats are fp32, fp16 or bf16.
+typedef struct {
+    Format weights, moments, arithmetic;
+    UpdateRounding rounding;
+    bool coded_moments; // in MomentBlocks, whatever `moments` says
+} OptimizerKind;
+
+NUMERIC bool optimizer_is_plain(const OptimizerKind *k) {
+    return k->weights == FORMAT_FP32 && k->moments == FORMAT_FP32 && k->arithmetic == FORMAT_FP32 &&
+           !k->coded_moments;
+}
+
+// With a constant format in each branch, a rounding is a few instructions.
+NUMERIC float round_to_storage(Format f, float value) {
+    if (f == FORMAT_FP32) return value;
+#ifdef AMPC_HARDWARE // a GPU's conversions give the same values
+    return f == FORMAT_BF16 ? __bfloat162float(__float2bfloat16_rn(value))
+                            : __half2float(__float2half_rn(value));
+#else
+    return f == FORMAT_BF16 ? format_round(FORMAT_BF16, value, false)
+                            : format_round(FORMAT_FP16, value, false);
+#endif
+}
+
+typedef struct {
+    float weight, m, v, compensation;
+} AdamElement;
+
+// Narrow arithmetic rounds where PyTorch's AdamW does on such tensors: after each of its operations. The
+// weight comes out exact in its format; the caller rounds the moments as it stores them.
+NUMERIC void low_precision_adam_update(AdamElement *e, float gradient, AdamStep step, const OptimizerKind *k,
+                                       uint32_t random) {
+    const Format f = k->arithmetic;
+    const float g = round_to_storage(f, gradient * step.unscale * step.clip);
+    e->m = round_to_storage(f, e->m + (g - e->m) * (float)(1 - ADAM_BETA1));
+    e->v =
+        round_to_storage(f, round_to_storage(f, e->v * (float)ADAM_BETA2) + g * (float)(1 - ADAM_BETA2) * g);
+    const float root = round_to_storage(f, round_to_storage(f, sqrtf(e->v)) * step.v_correction);
+    const float change = step.step_size * e->m / round_to_storage(f, root + step.epsilon);
+    const float decayed = round_to_storage(f, e->weight * step.decay);
+    if (k->rounding == UPDATE_KAHAN) {
+        const float wanted = (decayed - e->weight) - change + e->compensation, before = e->weight;
+        e->weight = round_to_storage(k->weights, before + wanted);
+        e->compensation = wanted - (e->weight - before);
+    } else if (k->rounding == UPDATE_STOCHASTIC) {
+        e->weight = format_round_stochastic(k->weights, decayed - change, random, false);
+    } else {
+        e->weight = round_to_storage(k->weights, decayed - change);
+    }
+}
+
+// 8-bit moments (Dettmers et al., arXiv 2110.02861): a share of the block's amax, in a dynamic tree code.
+// A code's leading one picks one of seven decades, and the bits below it a step within that decade.
+// The first moment spends a bit on its sign; the second has twice the steps.
+enum { MOMENT_BLOCK = 128, MOMENT_DECADES = 7 };
+
+typedef struct {
+    uint8_t codes[MOMENT_BLOCK];
+    float amax;
+} MomentBlock;
+
+// A GPU would keep a table in each thread's memory.
+NUMERIC float moment_decade_top(int decade) {
+    if (decade < 3) return decade == 0 ? 1e-6f : decade == 1 ? 1e-5f : 1e-4f;
+    return decade == 3 ? 1e-3f : decade == 4 ? 1e-2f : decade == 5 ? 1e-1f : 1;
+}
+
+NUMERIC float moment_decode(uint8_t code, float amax, bool is_signed) {
+    const int level = is_signed ? code & 0x7F : code - 1; // the second moment's code 1 is level 0, 1e-7
+    if (level <= 0) return level == 0 && !is_signed ? 1e-7f * amax : 0;
+    const int finer = !is_signed;
+    int decade = 0;
+    while (decade < MOMENT_DECADES - 1 && level > ((2 << decade) - 1) << finer) decade++;
+    const int steps = 1 << (decade + finer), below_top = (((2 << decade) - 1) << finer) - level;
+    const float share = moment_decade_top(decade) * (1 - 0.9f * (float)below_top / (float)steps);
+    return (is_signed && code >> 7 ? -share : share) * amax;
+}
+
+// A second moment that is not zero never becomes zero, which would leave only epsilon under its first moment.
+NUMERIC uint8_t moment_encode(float value, float amax, bool is_signed) {
+    const float share = fabsf(value) / amax;
+    if (value == 0 || !(share <= 1)) return 0;
+    const int finer = !is_signed;
+    int decade = MOMENT_DECADES - 1;
+    while (decade > 0 && share <= moment_decade_top(decade - 1)) decade--;
+    const int steps = 1 << (decade + finer);
+    // NOLINTNEXTLINE(bugprone-incorrect-roundings): it is never negative, and lround would be a call
+    const int below_top = (int)((1 - share / moment_decade_top(decade)) * (float)steps / 0.9f + 0.5f);
+    const int level = (int)max_i64(0, (((2 << decade) - 1) << finer) - below_top);
+    return (uint8_t)(is_signed ? level | (level && value < 0) << 7 : level + 1);
+}
+
+// `count` values, at most a block.
+NUMERIC void moment_block_encode(MomentBlock *block, const float *values, int count, bool is_signed) {
+    uint32_t amax = 0;
+    for (int i = 0; i < count; i++)
+        amax = magnitude_bits(values[i]) > amax ? magnitude_bits(values[i]) : amax;
+    block->amax = float_from_bits(amax);
+    for (int i = 0; i < count; i++) block->codes[i] = moment_encode(values[i], block->amax, is_signed);
+}

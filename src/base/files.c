@@ -1,0 +1,132 @@
+#include "src/base/files.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static Path path_of(const char *first, const char *separator, const char *second) {
+    Path path;
+    if (snprintf(path.text, PATH_SIZE, "%s%s%s", first, separator, second) >= PATH_SIZE) path.text[0] = '\0';
+    return path;
+}
+
+Path path_join(const char *folder, const char *name) { return path_of(folder, "/", name); }
+
+Path path_absolute(const char *path) {
+    Path resolved;
+    return realpath(path, resolved.text) ? resolved : path_of(path, "", "");
+}
+
+Path path_parent(const char *path) {
+    Path copy = path_of(path, "", "");
+    return path_of(dirname(copy.text), "", "");
+}
+
+bool path_exists(const char *path) { return access(path, F_OK) == 0; }
+
+bool path_is_folder(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+int64_t file_size(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0 ? info.st_size : 0;
+}
+
+bool cannot_create(const char *path, Error *error) {
+    const bool bad_path = errno == ENOTDIR || errno == ENAMETOOLONG || errno == EEXIST;
+    return FAIL(error, bad_path ? STATUS_BAD_INPUT : STATUS_SYSTEM, "cannot create the folder %s: %s", path,
+                strerror(errno));
+}
+
+bool make_folders(const char *path, Error *error) {
+    for (size_t end = 1; end <= strlen(path); end++) {
+        if (path[end] != '/' && path[end] != '\0') continue;
+        Path part;
+        snprintf(part.text, PATH_SIZE, "%.*s", (int)end, path);
+        if (mkdir(part.text, 0777) == 0) continue;
+        const int cause = errno;
+        if (path_is_folder(part.text)) continue;
+        errno = cause;
+        return cannot_create(part.text, error);
+    }
+    return true;
+}
+
+// Stops once it holds more than `limit`.
+static bool read_stream(Bytes *bytes, FILE *stream, size_t expected, size_t limit) {
+    for (size_t room = expected + 1;; room = 2 * room + 4096) {
+        if (room > limit) room = limit + 1;
+        char *grown = realloc(bytes->data, room + 1);
+        if (!grown) return false;
+        bytes->data = grown;
+        bytes->size += fread(grown + bytes->size, 1, room - bytes->size, stream);
+        grown[bytes->size] = '\0';
+        if (bytes->size < room || bytes->size > limit) return !ferror(stream);
+    }
+}
+
+bool file_read(Bytes *bytes, const char *path, size_t limit, const char *limit_text, Error *error) {
+    *bytes = (Bytes){0};
+    FILE *stream = fopen(path, "rb");
+    if (!stream) return BAD_INPUT(error, "cannot read %s: %s", path, strerror(errno));
+    struct stat info;
+    const size_t expected =
+        fstat(fileno(stream), &info) == 0 && S_ISREG(info.st_mode) ? (size_t)info.st_size : 0;
+    const bool read = expected > limit || read_stream(bytes, stream, expected, limit);
+    const int cause = errno;
+    fclose(stream);
+    if (read && expected <= limit && bytes->size <= limit) return true;
+    free(bytes->data);
+    *bytes = (Bytes){0};
+    if (read) return BAD_INPUT(error, "%s is larger than the limit of %s", path, limit_text);
+    return FAIL(error, cause == ENOMEM ? STATUS_SYSTEM : STATUS_BAD_INPUT, "cannot read %s: %s", path,
+                strerror(cause));
+}
+
+bool write_failed(const char *path, Error *error) {
+    return FAIL(error, STATUS_SYSTEM, "cannot write %s: %s", path, strerror(errno));
+}
+
+bool atomic_file_open(AtomicFile *file, const char *path, Error *error) {
+    file->path = path_of(path, "", "");
+    file->temporary = path_of(path, "", TEMPORARY_SUFFIX);
+    file->stream = fopen(file->temporary.text, "wb");
+    return file->stream || write_failed(path, error);
+}
+
+// Makes a rename last through a power cut, on the file systems that can.
+static void sync_folder_of(const char *file) {
+    const int folder = open(path_parent(file).text, O_RDONLY);
+    if (folder < 0) return;
+    fsync(folder);
+    close(folder);
+}
+
+bool atomic_file_commit(AtomicFile *file, Error *error) {
+    if (fflush(file->stream) != 0 || ferror(file->stream) || fsync(fileno(file->stream)) != 0 ||
+        rename(file->temporary.text, file->path.text) != 0) {
+        write_failed(file->path.text, error);
+        atomic_file_discard(file);
+        return false;
+    }
+    sync_folder_of(file->path.text);
+    return fclose(file->stream) == 0 || write_failed(file->path.text, error);
+}
+
+void atomic_file_discard(AtomicFile *file) {
+    fclose(file->stream);
+    unlink(file->temporary.text);
+}
+
+void *allocate(size_t count, size_t size) {
+    void *memory = calloc(count ? count : 1, size);
+    if (memory) return memory;
+    fprintf(stderr, "train_gpt: out of memory for %zu items of %zu bytes\n", count, size);
+    exit(STATUS_SYSTEM);
+}

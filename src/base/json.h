@@ -1,0 +1,37 @@
+// JSON files, through cJSON. It prints a non-finite number as null, so all output is strict JSON.
+#pragma once
+
+#include <cjson/cJSON.h>
+
+#include "src/base/files.h"
+
+// The file must hold one object, of at most 1 MB. The caller deletes it.
+bool json_read_object(cJSON **, const char *path, Error *);
+bool json_read_large_object(cJSON **, const char *path, size_t limit, const char *limit_text, Error *);
+
+// These take the value over, and delete it.
+bool json_write_file(const char *path, cJSON *, Error *);
+bool json_write_line(FILE *, cJSON *);
+void json_print(cJSON *);
+
+static inline cJSON *json_member(const cJSON *object, const char *key) {
+    return cJSON_GetObjectItemCaseSensitive(object, key);
+}
+
+// "" for a member that is there but is no string.
+static inline const char *json_text_or(const cJSON *object, const char *key, const char *fallback) {
+    const cJSON *member = json_member(object, key);
+    return !member ? fallback : cJSON_IsString(member) ? member->valuestring : "";
+}
+
+static inline cJSON *json_append_object(cJSON *array) {
+    cJSON *object = cJSON_CreateObject();
+    cJSON_AddItemToArray(array, object);
+    return object;
+}
+
+// cJSON settles for 15 digits when they are nearly right. This reads back as the same bits, or is null.
+cJSON *json_exact_number(double);
+
+// The value of a whole number from 0 to 2^53, or -1 for anything else.
+int64_t json_count(const cJSON *);

@@ -1,0 +1,75 @@
+#include "src/base/text.h"
+
+#include <errno.h>
+#include <iconv.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define WAY_OUT                                                                                              \
+    "save it as UTF-8; to train on its bytes, give --tokenizer bytes, and on token ids, --data-format "      \
+    "uint16"
+#define REPLACEMENT "\xEF\xBF\xBD"
+
+// The length of the UTF-8 that the bytes start with. errno is then EINVAL if the rest may yet become a
+// character.
+static size_t valid_length(const char *bytes, size_t count) {
+    static iconv_t decoder;
+    if (!decoder) decoder = iconv_open("UTF-32LE", "UTF-8");
+    char *next = (char *)bytes;
+    for (errno = E2BIG; count > 0 && errno == E2BIG;) {
+        char characters[16384], *to = characters;
+        size_t room = sizeof characters;
+        iconv(decoder, &next, &count, &to, &room);
+    }
+    return (size_t)(next - bytes);
+}
+
+bool text_clean(Bytes *text, const char *name, Error *error) {
+    // A NUL is valid UTF-8, but in a text file it means UTF-16 or binary data.
+    const size_t length = strlen(text->data), valid = valid_length(text->data, length);
+    if (valid < length)
+        return BAD_INPUT(error, "%s is not valid UTF-8 at byte offset %zu (0x%02X); " WAY_OUT, name, valid,
+                         (unsigned char)text->data[valid]);
+    if (length < text->size)
+        return BAD_INPUT(error, "%s is not UTF-8 text: it has a NUL at byte offset %zu; " WAY_OUT, name,
+                         length);
+    char *to = text->data;
+    for (const char *from = to + (strncmp(to, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0); *from; from++)
+        if (from[0] != '\r' || from[1] != '\n') *to++ = *from;
+    *to = '\0';
+    text->size = (size_t)(to - text->data);
+    return true;
+}
+
+uint32_t text_next_character(const char **cursor) {
+    uint32_t character = (unsigned char)*(*cursor)++;
+    const int more = (character >= 0xC0) + (character >= 0xE0) + (character >= 0xF0);
+    if (more) character &= 0x3Fu >> more;
+    for (int i = 0; i < more && **cursor; i++) character = character << 6 | (*(*cursor)++ & 0x3F);
+    return character;
+}
+
+size_t text_put_character(char *to, uint32_t character) {
+    const int more = (character >= 0x80) + (character >= 0x800) + (character >= 0x10000);
+    to[0] = (char)((more ? 0xFF80u >> more : 0) | character >> 6 * more);
+    for (int i = 1; i <= more; i++) to[i] = (char)(0x80 | (character >> 6 * (more - i) & 0x3F));
+    return (size_t)more + 1;
+}
+
+void text_stream_write(TextStream *s, const char *bytes, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (s->held_count == sizeof s->held || (bytes[i] & 0xC0) != 0x80) text_stream_end(s);
+        s->held[s->held_count++] = bytes[i];
+        if (bytes[i] && valid_length(s->held, s->held_count) == s->held_count) {
+            fwrite(s->held, 1, s->held_count, s->stream);
+            s->held_count = 0;
+        } else if (!bytes[i] || errno != EINVAL) {
+            text_stream_end(s);
+        }
+    }
+}
+
+void text_stream_end(TextStream *s) {
+    if (s->held_count > 0) fputs(REPLACEMENT, s->stream);
+    s->held_count = 0;
+}

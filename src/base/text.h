@@ -1,0 +1,24 @@
+// Text as people save it, and as a model writes it.
+#pragma once
+
+#include "src/base/files.h"
+
+enum { CODE_POINTS = 0x110000 };
+
+// Refuses what is not UTF-8. Drops a byte-order mark and the CR of each CRLF, in place. `name` is for errors.
+bool text_clean(Bytes *, const char *name, Error *);
+
+// Of valid UTF-8: the character at `*cursor`, which moves past it.
+uint32_t text_next_character(const char **cursor);
+// Appends at most 4 bytes, and returns how many.
+size_t text_put_character(char *to, uint32_t character);
+
+// Writes bytes that may split characters. It holds back an unfinished one, and puts U+FFFD for what is none.
+typedef struct {
+    FILE *stream;
+    char held[4];
+    size_t held_count;
+} TextStream;
+
+void text_stream_write(TextStream *, const char *bytes, size_t count);
+void text_stream_end(TextStream *);

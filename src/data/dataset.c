@@ -1,0 +1,156 @@
+#include "src/data/dataset.h"
+
+#include <inttypes.h>
+#include <openssl/sha.h>
+#include <stdlib.h>
+
+#include "kernels/numerics/random.h"
+
+bool dataset_read_text(Tokens *tokens, Vocabulary *vocabulary, const Settings *settings, const char *path,
+                       EVP_MD_CTX *digest, Error *error) {
+    if (!settings_given(settings, settings->data) && !path_exists(settings->data))
+        return BAD_INPUT(error,
+                         "%s is missing: pass --data FILE, or download it with `make data` (once installed, "
+                         "with share/amp.c/data/get_tinyshakespeare.sh)",
+                         settings->data);
+    if (token_file_has_header(path))
+        return BAD_INPUT(error, "%s is a token shard of llm.c, not text; give --data-format llmc", path);
+    if (!path_exists(path) && strpbrk(path, "*,"))
+        return BAD_INPUT(
+            error, "cannot read %s: text is one file; for token shards, give --data-format llmc or uint16",
+            path);
+    Bytes text;
+    if (!file_read(&text, path, (size_t)2 << 30,
+                   "2 GiB of text; token ids have none, with --data-format uint16", error))
+        return false;
+    if (digest) EVP_DigestUpdate(digest, text.data, text.size);
+    const bool tokenized = tokenize(tokens, vocabulary, text, path, error);
+    free(text.data);
+    return tokenized;
+}
+
+static bool read_stream(TokenStream *stream, Vocabulary *vocabulary, const Settings *s, const char *path,
+                        EVP_MD_CTX *digest, Error *error) {
+    const int64_t vocab = s->vocab_size ? s->vocab_size : vocabulary->size ? vocabulary->size : MAX_TOKENS;
+    if (strcmp(s->data_format, "text") != 0)
+        return token_files_open(stream, path, strcmp(s->data_format, "llmc") == 0, vocab, digest, error);
+    Tokens tokens = {0};
+    const bool read = dataset_read_text(&tokens, vocabulary, s, path, digest, error);
+    stream_add_tokens(stream, tokens);
+    return read;
+}
+
+static bool read_and_hash(Dataset *data, Vocabulary *vocabulary, const Settings *s, Error *error) {
+    EVP_MD_CTX *digest = EVP_MD_CTX_new();
+    unsigned char hash[SHA256_DIGEST_LENGTH];
+    EVP_DigestInit_ex(digest, EVP_sha256(), NULL);
+    const bool read = read_stream(&data->tokens, vocabulary, s, s->data, digest, error);
+    EVP_DigestFinal_ex(digest, hash, NULL);
+    EVP_MD_CTX_free(digest);
+    const bool whole = read || (strcmp(s->data_format, "text") == 0 && data->tokens.segments[0].ids);
+    for (size_t i = 0; whole && i < sizeof hash; i++) snprintf(data->sha256 + 2 * i, 3, "%02x", hash[i]);
+    return read;
+}
+
+static bool check_length(const char *path, int64_t count, int64_t context, const char *way_out,
+                         Error *error) {
+    return count > context || BAD_INPUT(error,
+                                        "%s is too short: it has %" PRId64
+                                        " tokens to use, and --context %" PRId64 " needs %" PRId64 "%s",
+                                        path, count, context, context + 1, way_out);
+}
+
+bool dataset_open(Dataset *data, Vocabulary *vocabulary, const Settings *s, Error *error) {
+    *data = (Dataset){.context = s->context, .most_windows = s->eval_windows};
+    if (!read_and_hash(data, vocabulary, s, error)) return false;
+    const int64_t count = data->tokens.count;
+    if (count == 0) return BAD_INPUT(error, "%s is empty", s->data);
+    data->train_count = count - (*s->val_data ? 0 : (int64_t)((double)count * s->val_fraction));
+    return check_length(s->data, data->train_count, s->context,
+                        count > s->context ? "; --val-fraction 0 would free the held-out ones" : "", error) &&
+           (!*s->val_data || (read_stream(&data->validation, vocabulary, s, s->val_data, NULL, error) &&
+                              check_length(s->val_data, data->validation.count, s->context, "", error)));
+}
+
+void dataset_make_random(Dataset *data, int64_t vocab, int64_t context) {
+    const int64_t count = context + (1 << 20);
+    const Tokens tokens = {allocate((size_t)count, sizeof(uint16_t)), count};
+    for (int64_t i = 0; i < count; i++)
+        tokens.ids[i] = (uint16_t)(random_bits(0, (uint64_t)i) % (uint64_t)min_i64(vocab, MAX_CHARACTERS));
+    *data = (Dataset){.train_count = count, .context = context};
+    stream_add_tokens(&data->tokens, tokens);
+}
+
+void dataset_close(Dataset *data) {
+    stream_close(&data->tokens);
+    stream_close(&data->validation);
+}
+
+// The row wraps round to token 0 at `end`.
+static void fill_row(Batch batch, int64_t row, int64_t context, const TokenStream *stream, int64_t start,
+                     int64_t end) {
+    const Segment *segment = stream_segment_at(stream, start);
+    for (int64_t t = 0; t < context; t++) {
+        batch.inputs[row * context + t] = segment->ids[start - segment->first];
+        start = start + 1 < end ? start + 1 : 0;
+        if (start == 0 || start == segment->first + segment->count)
+            segment = stream_segment_at(stream, start);
+        batch.targets[row * context + t] = segment->ids[start - segment->first];
+    }
+}
+
+void dataset_train_batch(Batch batch, const Dataset *data, const Settings *settings, uint64_t first_row,
+                         int64_t reordering) {
+    const bool sequential = strcmp(settings->data_order, "sequential") == 0;
+    const uint64_t count = (uint64_t)data->train_count, context = (uint64_t)data->context;
+    uint64_t key = random_key((uint64_t)settings->seed, STREAM_DATA_ORDER);
+    if (reordering > 0) key = random_key(key, (uint64_t)reordering);
+    const uint64_t shift = reordering > 0 ? 1 + key % (count - 1) : 0;
+    for (int64_t row = 0; row < batch.rows; row++) {
+        const uint64_t number = first_row + (uint64_t)row;
+        const uint64_t start = sequential ? (number % count * context + shift) % count
+                                          : random_bits(key, number) % (count - context);
+        fill_row(batch, row, data->context, &data->tokens, (int64_t)start, data->train_count);
+    }
+}
+
+void sort_by_token(int32_t *order, const int32_t *tokens, int64_t count, int64_t vocab) {
+    int32_t *starts = allocate((size_t)vocab + 1, sizeof *starts);
+    for (int64_t i = 0; i < count; i++) starts[tokens[i] + 1]++;
+    for (int64_t token = 1; token < vocab; token++) starts[token] += starts[token - 1];
+    for (int64_t i = 0; i < count; i++) order[starts[tokens[i]]++] = (int32_t)i;
+    free(starts);
+}
+
+int64_t dataset_held_out(const Dataset *data) {
+    return data->validation.count + data->tokens.count - data->train_count;
+}
+
+int64_t dataset_validation_windows(const Dataset *data) {
+    return min_i64(data->most_windows, max_i64(0, dataset_held_out(data) - 1) / data->context);
+}
+
+static void fill_evenly(Batch batch, int64_t context, const TokenStream *stream, int64_t begin, int64_t end,
+                        int64_t first_window, int64_t windows) {
+    for (int64_t row = 0; row < batch.rows; row++)
+        fill_row(batch, row, context, stream,
+                 begin + (first_window + row) * (end - begin - 1 - context) / max_i64(1, windows - 1), end);
+}
+
+void dataset_validation_batch(Batch batch, const Dataset *data, int64_t first_window) {
+    const TokenStream *stream = data->validation.count ? &data->validation : &data->tokens;
+    fill_evenly(batch, data->context, stream, stream->count - dataset_held_out(data), stream->count,
+                first_window, dataset_validation_windows(data));
+}
+
+void dataset_spread_batch(Batch batch, const Dataset *data, int64_t first_window, int64_t windows) {
+    fill_evenly(batch, data->context, &data->tokens, 0, data->train_count, first_window, windows);
+}
+
+int64_t dataset_whole_windows(const Dataset *data) { return (data->train_count - 1) / data->context; }
+
+void dataset_whole_batch(Batch batch, const Dataset *data, int64_t first_window) {
+    for (int64_t row = 0; row < batch.rows; row++)
+        fill_row(batch, row, data->context, &data->tokens, (first_window + row) * data->context,
+                 data->train_count);
+}

@@ -1,0 +1,90 @@
+#include "src/data/tokenizer.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+const char *const TOKENIZER_NAMES[TOKENIZER_KINDS] = {"char", "bytes", "bpe", "none"};
+
+TokenizerKind tokenizer_called(const char *name) {
+    TokenizerKind kind = name ? TOKENIZER_CHAR : TOKENIZER_KINDS;
+    while (kind < TOKENIZER_KINDS && strcmp(TOKENIZER_NAMES[kind], name) != 0) kind++;
+    return kind;
+}
+
+void vocabulary_free(Vocabulary *vocabulary) {
+    free(vocabulary->code_points);
+    bpe_free(vocabulary->bpe);
+    *vocabulary = vocabulary_of(TOKENIZER_NONE);
+}
+
+int32_t vocabulary_end_of_text(const Vocabulary *v) {
+    for (int i = 0; v->bpe && i < v->bpe->special_count; i++)
+        if (strcmp(v->bpe->pieces[v->bpe->special[i]].data, END_OF_TEXT) == 0) return v->bpe->special[i];
+    return -1;
+}
+
+// `number` is by code point: 1 + its id, or 0 outside the vocabulary.
+static bool collect_characters(Vocabulary *vocabulary, uint32_t *number, Bytes text, const char *name,
+                               Error *error) {
+    int64_t distinct = 0;
+    for (const char *c = text.data; *c;) {
+        uint32_t *seen = &number[text_next_character(&c)];
+        distinct += !*seen;
+        *seen = 1;
+    }
+    if (distinct > MAX_CHARACTERS)
+        return BAD_INPUT(
+            error, "%s has more than the limit of 65,535 distinct characters; use --tokenizer bytes", name);
+    vocabulary->code_points = allocate((size_t)distinct, sizeof *vocabulary->code_points);
+    for (uint32_t character = 0; character < CODE_POINTS; character++)
+        if (number[character]) vocabulary->code_points[vocabulary->size++] = character;
+    return true;
+}
+
+static bool tokenize_characters(Tokens *tokens, Vocabulary *vocabulary, Bytes text, const char *name,
+                                Error *error) {
+    uint32_t *number = allocate(CODE_POINTS, sizeof *number);
+    bool known = vocabulary->size > 0 || collect_characters(vocabulary, number, text, name, error);
+    for (int64_t i = 0; i < vocabulary->size; i++) number[vocabulary->code_points[i]] = (uint32_t)i + 1;
+    int64_t line = 1;
+    for (const char *c = text.data; known && *c;) {
+        const uint32_t character = text_next_character(&c);
+        known = number[character] ||
+                BAD_INPUT(error,
+                          "%s, line %" PRId64 ": character U+%04" PRIX32 " is not in the model's vocabulary",
+                          name, line, character);
+        tokens->ids[tokens->count++] = (uint16_t)(number[character] - 1);
+        line += character == '\n';
+    }
+    free(number);
+    return known;
+}
+
+bool tokenize(Tokens *tokens, Vocabulary *vocabulary, Bytes text, const char *name, Error *error) {
+    *tokens = (Tokens){allocate(text.size, sizeof *tokens->ids), 0};
+    switch (vocabulary->kind) {
+    case TOKENIZER_BYTES:
+        for (size_t i = 0; i < text.size; i++) tokens->ids[tokens->count++] = (unsigned char)text.data[i];
+        return true;
+    case TOKENIZER_CHAR:
+        return text_clean(&text, name, error) && tokenize_characters(tokens, vocabulary, text, name, error);
+    case TOKENIZER_BPE:
+        return text_clean(&text, name, error) &&
+               bpe_encode(tokens->ids, &tokens->count, vocabulary->bpe, text, error);
+    default:
+        return BAD_INPUT(error,
+                         "there is no tokenizer to read %s with; name a model that has one with "
+                         "--tokenizer-from, or give token ids with --data-format",
+                         name);
+    }
+}
+
+void token_write(TextStream *stream, const Vocabulary *vocabulary, int32_t id) {
+    char own[4] = {(char)id};
+    const Bytes piece = vocabulary->kind == TOKENIZER_BPE ? vocabulary->bpe->pieces[id]
+                        : vocabulary->kind == TOKENIZER_CHAR
+                            ? (Bytes){own, text_put_character(own, vocabulary->code_points[id])}
+                            : (Bytes){own, 1};
+    text_stream_write(stream, piece.data, piece.size);
+}

@@ -1,0 +1,140 @@
+#include "src/ranks/exchange.h"
+
+#include "src/ranks/ranks.h"
+
+static Format format_called(const char *name) {
+    return strcmp(name, "bf16") == 0 ? FORMAT_BF16 : strcmp(name, "e4m3") == 0 ? FORMAT_E4M3 : FORMAT_FP32;
+}
+
+Exchange exchange_of(Backend *backend, const Settings *s, int64_t parameter_count, Format master) {
+    Exchange x = {
+        .backend = backend,
+        .sharded = s->zero_stage == 1,
+        .master = master,
+        .reduce_format = format_called(s->reduce_format),
+        .gather_format = s->zero_stage == 1 ? format_called(s->gather_format) : FORMAT_FP32,
+        .sharding = {parameter_count, parameter_count, parameter_count},
+    };
+    if (x.gather_format == FORMAT_FP32) x.gather_format = master; // which is as exact, and may be shorter
+    x.active = backend->collectives || x.sharded || x.reduce_format != FORMAT_FP32;
+    if (x.active) x.sharding = sharding_of(parameter_count);
+    x.unsent = x.sharding.padded;
+    return x;
+}
+
+Format exchange_weights_format(const Exchange *x) {
+    return x->gather_format == FORMAT_E4M3 ? FORMAT_BF16 : x->gather_format;
+}
+
+void exchange_plan(Exchange *x, Arena *arena, float *gradients, int64_t state_bytes) {
+    const bool narrow = x->reduce_format != FORMAT_FP32 || x->gather_format != x->master;
+    const int64_t bucket = narrow ? min_i64(x->sharding.bucket, x->sharding.padded) : 0;
+    x->gradients = gradients;
+    x->reduced = ARENA_ARRAY(arena, float, shard_size(&x->sharding));
+    x->outgoing = ARENA_ARRAY(arena, uint16_t, bucket);
+    x->incoming = ARENA_ARRAY(arena, uint16_t, bucket);
+    x->trial = ARENA_ARRAY(arena, CastCounts, 1);
+    x->peers = arena_take(arena, ranks.count, state_bytes);
+}
+
+static int64_t message_bytes(Format format, int64_t count) {
+    return format == FORMAT_E4M3 ? count / COMM_BLOCK * (int64_t)sizeof(CommBlock)
+                                 : count * format_bytes(format);
+}
+
+int64_t exchange_bytes_sent(const Exchange *x, int64_t state_bytes) {
+    const int64_t shard = shard_size(&x->sharding);
+    const Format back = x->sharded ? x->gather_format : x->reduce_format;
+    return (ranks.count - 1) *
+           (message_bytes(x->reduce_format, shard) + message_bytes(back, shard) + state_bytes);
+}
+
+// Alone, each collective is a copy.
+#define COLLECTIVE(x, name, to, from, count, bytes)                                                          \
+    ((x)->backend->collectives ? (x)->backend->collectives->name((x)->backend->collectives, to, from, count) \
+                               : (x)->backend->copy((x)->backend, to, from, bytes))
+
+static void all_gather(const Exchange *x, void *all, const void *mine, int64_t bytes) {
+    COLLECTIVE(x, all_gather, all, mine, bytes, bytes);
+}
+
+static void convert(const Exchange *x, void *to, Format to_format, const void *from, Format from_format,
+                    int64_t count) {
+    const Tensor out = tensor_of(to, 1, count, (Cast){to_format, NULL}),
+                 in = tensor_of((void *)from, 1, count, (Cast){from_format, NULL});
+    x->backend->cast_tensor(x->backend, &out, &in);
+}
+
+// The last unsent bucket.
+static void reduce_bucket(void *exchange) {
+    Exchange *x = exchange;
+    const int64_t first = (x->unsent - 1) / x->sharding.bucket * x->sharding.bucket;
+    const int64_t count = x->unsent - first, chunk = count / ranks.count;
+    float *whole = x->gradients + first, *mine = x->reduced + first / ranks.count;
+    x->unsent = first;
+    if (x->reduce_format == FORMAT_FP32) {
+        COLLECTIVE(x, reduce_scatter, mine, whole, chunk, 4 * chunk);
+        if (!x->sharded) all_gather(x, whole, mine, 4 * chunk);
+        return;
+    }
+    // A library's reduction would round each partial sum to the wire's format. So it only moves the parts.
+    const Format wire = x->reduce_format;
+    const Tensor parts = tensor_of(x->incoming, ranks.count, chunk, (Cast){wire, NULL});
+    convert(x, x->outgoing, wire, whole, FORMAT_FP32, count);
+    COLLECTIVE(x, all_to_all, x->incoming, x->outgoing, message_bytes(wire, chunk),
+               message_bytes(wire, chunk));
+    x->backend->sum_rows(x->backend, mine, &parts);
+    if (x->sharded) return;
+    convert(x, x->outgoing, wire, mine, FORMAT_FP32, chunk);
+    convert(x, mine, FORMAT_FP32, x->outgoing, wire, chunk); // the statistics are of what the update sees
+    all_gather(x, x->incoming, x->outgoing, message_bytes(wire, chunk));
+    convert(x, whole, FORMAT_FP32, x->incoming, wire, count);
+}
+
+void exchange_gradients(Exchange *x, int64_t first_final) {
+    while (x->unsent > round_up(first_final, x->sharding.bucket))
+        x->backend->on_side_stream(x->backend, reduce_bucket, x);
+}
+
+void exchange_finish_gradients(Exchange *x) {
+    exchange_gradients(x, 0);
+    x->backend->join_side_stream(x->backend);
+    x->unsent = x->sharding.padded;
+}
+
+StepBlock exchange_state(const Exchange *x, StepBlock block, int64_t state_bytes) {
+    all_gather(x, x->peers, block.step, state_bytes);
+    block.peers = (Peers){x->peers, state_bytes, (char *)block.sites - (char *)block.step, ranks.count};
+    return block;
+}
+
+void exchange_weights(const Exchange *x, void *whole, const void *master_shard) {
+    const Format wire = x->gather_format;
+    for (int64_t first = 0; first < x->sharding.padded; first += x->sharding.bucket) {
+        const int64_t count = min_i64(x->sharding.bucket, x->sharding.padded - first),
+                      chunk = count / ranks.count;
+        const void *mine = (const char *)master_shard + first / ranks.count * format_bytes(x->master);
+        void *to = (char *)whole + first * format_bytes(exchange_weights_format(x));
+        if (wire == x->master) {
+            all_gather(x, to, mine, message_bytes(wire, chunk));
+        } else if (wire == FORMAT_BF16) {
+            convert(x, x->outgoing, wire, mine, x->master, chunk);
+            all_gather(x, to, x->outgoing, message_bytes(wire, chunk));
+        } else {
+            float *wide = x->reduced + first / ranks.count; // the update is done with the gradients
+            convert(x, wide, FORMAT_FP32, mine, x->master, chunk);
+            x->backend->encode_comm_blocks(x->backend, x->outgoing, wide, chunk / COMM_BLOCK);
+            all_gather(x, x->incoming, x->outgoing, message_bytes(wire, chunk));
+            x->backend->decode_comm_blocks(x->backend, to, x->incoming, count / COMM_BLOCK);
+        }
+    }
+}
+
+CastCounts *exchange_begin_amax(const Exchange *x) {
+    x->backend->zero(x->backend, x->trial, sizeof *x->trial);
+    return x->trial;
+}
+
+void exchange_finish_amax(const Exchange *x, DelayedScale *scale) {
+    x->backend->collectives->all_max(x->backend->collectives, &scale->peer_amax, &x->trial->amax_bits);
+}

@@ -1,0 +1,59 @@
+#include "src/ranks/ranks.h"
+
+#include <stdlib.h>
+
+#include "src/base/files.h"
+#include "src/ranks/mpi.h"
+
+Ranks ranks = {.count = 1, .local_count = 1, .core_sharers = 1};
+
+// Without a launcher MPI is never started, which would cost a run alone a third of a second.
+bool ranks_start(Error *error) {
+    const char *size = getenv("OMPI_COMM_WORLD_SIZE");
+    if (!size) size = getenv("PMI_SIZE");
+    const bool launched = size != NULL;
+    if (!size) size = getenv("SLURM_STEP_NUM_TASKS");
+    const int expected = size ? (int)strtol(size, NULL, 10) : 0;
+    return !(launched || expected > 1 || (!size && getenv("PMIX_RANK"))) || mpi_start(expected, error);
+}
+
+void ranks_finish(void) {
+    if (ranks.host) mpi_finish();
+}
+
+bool ranks_abort(const Error *error) {
+    if (ranks.count == 1) return false;
+    fprintf(stderr, "train_gpt: rank %d: %s\n", ranks.rank, error->message);
+    mpi_abort((int)error->status);
+    return false;
+}
+
+void ranks_share(void *bytes, int64_t count, int from) {
+    if (ranks.count > 1) mpi_broadcast(bytes, count, from);
+}
+
+static uint32_t largest_of(uint32_t mine) {
+    uint32_t largest = mine;
+    if (ranks.count > 1) ranks.host->all_max(ranks.host, &largest, &mine);
+    return largest;
+}
+
+bool ranks_any(bool mine) { return largest_of(mine) != 0; }
+
+bool ranks_agree(bool ok, Error *error) {
+    const int failed = ranks.count - (int)largest_of(ok ? 0 : (uint32_t)(ranks.count - ranks.rank));
+    if (failed == ranks.count) return true;
+    ranks_share(error, sizeof *error, failed);
+    if (failed == 0) return false;
+    const Error theirs = *error;
+    return FAIL(error, theirs.status, "rank %d: %.1000s", failed, theirs.message);
+}
+
+double ranks_sum(double mine) {
+    if (ranks.count == 1) return mine;
+    double *all = allocate((size_t)ranks.count, sizeof mine), sum = 0;
+    ranks.host->all_gather(ranks.host, all, &mine, sizeof mine);
+    for (int r = 0; r < ranks.count; r++) sum += all[r];
+    free(all);
+    return sum;
+}

@@ -1,0 +1,128 @@
+#include "src/report/summary.h"
+
+#include <time.h>
+
+double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+StepReport step_report(int64_t step, const StepRecord *record, int64_t tokens, int64_t parameters,
+                       double seconds) {
+    return (StepReport){
+        .step = step,
+        .record = *record,
+        .loss = record->loss_sum / (double)tokens,
+        .zero_grad_fraction = (double)record->gradients.zeros / (double)parameters,
+        .tokens = tokens,
+        .seconds = seconds,
+    };
+}
+
+cJSON *step_report_to_json(const StepReport *report) {
+    const StepRecord *r = &report->record;
+    cJSON *line = cJSON_CreateObject();
+    cJSON_AddNumberToObject(line, "step", (double)report->step);
+    cJSON_AddNumberToObject(line, "loss", report->loss);
+    cJSON_AddNumberToObject(line, "zero_grad_fraction", report->zero_grad_fraction);
+    cJSON_AddNumberToObject(line, "nan_count", (double)r->gradients.nans);
+    cJSON_AddNumberToObject(line, "inf_count", (double)r->gradients.infinities);
+    cJSON_AddNumberToObject(line, "loss_scale", r->loss_scale);
+    cJSON_AddBoolToObject(line, "skipped", r->skipped);
+    cJSON_AddNumberToObject(line, "grad_norm", r->grad_norm);
+    const double flushed = r->gradient_casts ? (double)r->gradient_flushes / (double)r->gradient_casts : 0;
+    cJSON_AddNumberToObject(line, "flushed_fraction", report->counted ? flushed : NAN);
+    cJSON_AddNumberToObject(line, "saturated_count", (double)r->saturations);
+    cJSON_AddNumberToObject(line, "lr", r->lr);
+    cJSON_AddNumberToObject(line, "bytes_sent", (double)report->bytes_sent);
+    cJSON_AddNumberToObject(line, "step_ms", round(report->seconds * 1e7) / 1e4);
+    cJSON_AddNumberToObject(line, "tokens_per_s",
+                            round((double)report->tokens / report->seconds * 100) / 100);
+    if (report->evaluated) cJSON_AddNumberToObject(line, "val_loss", report->val_loss);
+    return line;
+}
+
+StepReport step_report_from_json(const cJSON *line) {
+    const double seconds = cJSON_GetNumberValue(json_member(line, "step_ms")) / 1e3;
+    const double tokens = cJSON_GetNumberValue(json_member(line, "tokens_per_s")) * seconds;
+    return (StepReport){
+        .step = json_count(json_member(line, "step")),
+        .record = {.gradients.nans = (uint64_t)max_i64(0, json_count(json_member(line, "nan_count"))),
+                   .loss_scale = (float)cJSON_GetNumberValue(json_member(line, "loss_scale")),
+                   .skipped = cJSON_IsTrue(json_member(line, "skipped"))},
+        .loss = cJSON_GetNumberValue(json_member(line, "loss")),
+        .zero_grad_fraction = cJSON_GetNumberValue(json_member(line, "zero_grad_fraction")),
+        .tokens = tokens >= 0 && tokens < 0x1p53 ? llround(tokens) : 0,
+        .seconds = seconds,
+        .evaluated = json_member(line, "val_loss") != NULL,
+        .val_loss = cJSON_GetNumberValue(json_member(line, "val_loss")),
+    };
+}
+
+RunSummary summary_begin(const char *recipe, double loss_shrink, int64_t seed) {
+    return (RunSummary){.recipe = recipe,
+                        .loss_shrink = loss_shrink,
+                        .seed = seed,
+                        .first_loss = NAN,
+                        .val_loss = NAN,
+                        .loss_scale = NAN};
+}
+
+void summary_clear(RunSummary *s) {
+    const Path dir = s->dir;
+    *s = summary_begin(s->recipe, s->loss_shrink, s->seed);
+    s->dir = dir;
+}
+
+void summary_add(RunSummary *s, const StepReport *report) {
+    if (s->steps == 0) s->first_loss = report->loss;
+    s->recent_losses[s->steps % SUMMARY_WINDOW] = report->loss;
+    s->recent_zero_fractions[s->steps % SUMMARY_WINDOW] = report->zero_grad_fraction;
+    s->steps++;
+    s->skipped_steps += report->record.skipped;
+    s->nan_count += report->record.gradients.nans;
+    s->loss_scale = report->record.loss_scale;
+    s->tokens += (double)report->tokens;
+    s->seconds += report->seconds;
+    if (report->evaluated) s->val_loss = report->val_loss;
+}
+
+static double recent_mean(const RunSummary *s, const double *values) {
+    const int64_t count = min_i64(s->steps, SUMMARY_WINDOW);
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++) sum += values[i];
+    return count ? sum / (double)count : NAN;
+}
+
+double summary_final_loss(const RunSummary *s) { return recent_mean(s, s->recent_losses); }
+double summary_zero_fraction(const RunSummary *s) { return recent_mean(s, s->recent_zero_fractions); }
+double summary_tokens_per_s(const RunSummary *s) { return s->steps ? s->tokens / s->seconds : NAN; }
+
+const char *ending_name(Status status) {
+    switch (status) {
+    case STATUS_DONE: return "done";
+    case STATUS_SAFEGUARD: return "stopped";
+    case STATUS_INTERRUPTED: return "interrupted";
+    default: return "failed";
+    }
+}
+
+cJSON *summary_to_json(const RunSummary *s) {
+    cJSON *json = cJSON_CreateObject();
+    cJSON_AddStringToObject(json, "recipe", s->recipe);
+    cJSON_AddNumberToObject(json, "loss_shrink", s->loss_shrink);
+    cJSON_AddNumberToObject(json, "seed", (double)s->seed);
+    cJSON_AddStringToObject(json, "dir", s->dir.text);
+    cJSON_AddStringToObject(json, "ended", ending_name(s->status));
+    cJSON_AddNumberToObject(json, "steps", (double)s->steps);
+    cJSON_AddNumberToObject(json, "final_loss", summary_final_loss(s));
+    cJSON_AddNumberToObject(json, "val_loss", s->val_loss);
+    cJSON_AddNumberToObject(json, "zero_grad_fraction", summary_zero_fraction(s));
+    cJSON_AddNumberToObject(json, "nan_count", (double)s->nan_count);
+    cJSON_AddNumberToObject(json, "skipped_steps", (double)s->skipped_steps);
+    cJSON_AddNumberToObject(json, "loss_scale", s->loss_scale);
+    cJSON_AddNumberToObject(json, "tokens_per_s", summary_tokens_per_s(s));
+    cJSON_AddItemToObject(json, "alarms", alarms_to_json(&s->alarms));
+    return json;
+}

@@ -1,0 +1,27 @@
+// How the runs of a comparison fared against fp32. docs/recipes.md states the rule.
+#pragma once
+
+#include "src/report/summary.h"
+
+typedef enum { VERDICT_OK, VERDICT_WORSE, VERDICT_DIVERGED, VERDICT_UNCLEAR } Verdict;
+
+// Of one recipe and shrink over its seeds. A figure that they are too few for is NaN.
+typedef struct {
+    int seeds; // that have a gap
+    double mean_gap;
+    double low, high; // its 95% interval
+    double spread;    // the standard deviation of fp32's final loss
+    Verdict verdict;
+} SeedStatistics;
+
+typedef struct {
+    double gap; // NaN without a finished fp32 run
+    Verdict verdict;
+    SeedStatistics all;
+} Judgement;
+
+// Judges the runs of one recipe and shrink, which lie `stride` apart, as do their judgements and the fp32
+// runs of the same seeds. `baselines` has `baseline_count` of those, which may be fewer, or none.
+void judge_seeds(Judgement *, const RunSummary *runs, int count, const RunSummary *baselines,
+                 int baseline_count, int64_t stride);
+const char *verdict_name(Verdict);

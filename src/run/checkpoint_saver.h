@@ -1,0 +1,37 @@
+// Puts checkpoints into a run's folder. A GPU waits only while its state is copied to the host; a thread of
+// the first rank then writes that snapshot, one at a time. Without a snapshot the same code streams the state
+// from the back end, on every rank's main thread.
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "src/train/checkpoint.h"
+
+// It starts as zeros.
+typedef struct {
+    char *snapshot; // kept for the next save, since fresh pages would take longer than the copy
+
+    // The save in hand. The thread owns these until it is joined.
+    Checkpoint checkpoint;
+    Path folder;
+    int64_t step, kept;
+    bool from_snapshot;
+    Error failure;
+
+    pthread_t thread;
+    bool pending; // the thread has yet to be joined
+    atomic_bool ended;
+} Saver;
+
+typedef enum { SAVE_NOW, SAVE_BEHIND_TRAINING } SaveMode;
+
+// Collective. Waits for the pending save, saves the trainer's last step, and removes all but the latest
+// `kept`. With SAVE_BEHIND_TRAINING it may return early, and leave a failure to the two functions below.
+bool saver_save(Saver *, const Trainer *, const char *folder, int64_t kept, SaveMode, Error *);
+// False if the pending save has failed by now. It does not wait.
+bool saver_check(Saver *, Error *);
+// Collective.
+bool saver_wait(Saver *, Error *);
+// Collective. Waits, and frees the snapshot.
+bool saver_close(Saver *, Error *);

@@ -1,0 +1,162 @@
+#include "src/storage/safetensors.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <openssl/sha.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000 };
+
+#define DAMAGED(file, error, format, ...)                                                                    \
+    BAD_INPUT(error, "%s is damaged or not a safetensors file: " format, (file)->path.text, __VA_ARGS__)
+
+static bool map_file(Safetensors *file, const char *path, Error *error) {
+    const int descriptor = open(path, O_RDONLY);
+    if (descriptor < 0) return BAD_INPUT(error, "cannot read %s: %s", path, strerror(errno));
+    struct stat info;
+    file->size = fstat(descriptor, &info) == 0 ? (size_t)info.st_size : 0;
+    void *mapping = mmap(NULL, file->size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+    const int cause = errno;
+    close(descriptor);
+    if (mapping != MAP_FAILED) file->mapping = mapping;
+    if (file->size < LENGTH_BYTES) return DAMAGED(file, error, "it has only %zu bytes", file->size);
+    return file->mapping || FAIL(error, STATUS_SYSTEM, "cannot map %s: %s", path, strerror(cause));
+}
+
+// The tensors must cover the data exactly, which is what shows a truncated or overlapping file.
+static bool check_extents(const Safetensors *file, Error *error) {
+    uint64_t covered = 0;
+    const cJSON *entry;
+    cJSON_ArrayForEach (entry, file->header) {
+        if (strcmp(entry->string, METADATA_KEY) == 0) continue;
+        const cJSON *offsets = json_member(entry, "data_offsets");
+        const int64_t begin = json_count(cJSON_GetArrayItem(offsets, 0)),
+                      end = json_count(cJSON_GetArrayItem(offsets, 1));
+        if (begin < 0 || end < begin)
+            return DAMAGED(file, error, "tensor %.100s has no valid offsets", entry->string);
+        if ((uint64_t)end > file->data_size)
+            return DAMAGED(file, error, "it is truncated: tensor %.100s runs past its end", entry->string);
+        covered += (uint64_t)(end - begin);
+    }
+    return covered == file->data_size ||
+           DAMAGED(file, error, "its tensors do not add up to its %zu bytes of data", file->data_size);
+}
+
+bool safetensors_open(Safetensors *file, const char *path, Error *error) {
+    *file = (Safetensors){0};
+    snprintf(file->path.text, PATH_SIZE, "%s", path);
+    if (!map_file(file, path, error)) return false;
+    uint64_t length;
+    memcpy(&length, file->mapping, LENGTH_BYTES);
+    if (length > file->size - LENGTH_BYTES || length > MAX_HEADER_BYTES)
+        return DAMAGED(file, error, "its header does not fit in its %zu bytes", file->size);
+    const char *text = (const char *)file->mapping + LENGTH_BYTES;
+    file->header = cJSON_ParseWithLength(text, length);
+    if (!cJSON_IsObject(file->header)) return DAMAGED(file, error, "its header is not %s", "a JSON object");
+    file->data = text + length;
+    file->data_size = file->size - LENGTH_BYTES - length;
+    return check_extents(file, error);
+}
+
+void safetensors_close(Safetensors *file) {
+    cJSON_Delete(file->header);
+    if (file->mapping) munmap(file->mapping, file->size);
+    *file = (Safetensors){0};
+}
+
+void safetensors_release(const Safetensors *file) { madvise(file->mapping, file->size, MADV_DONTNEED); }
+
+bool safetensors_verify(const Safetensors *file, Error *error) {
+    unsigned char digest[CHECKSUM_BYTES];
+    const unsigned char *bytes = file->mapping;
+    const size_t covered = file->size - CHECKSUM_BYTES;
+    return (file->data_size >= CHECKSUM_BYTES &&
+            memcmp(SHA256(bytes, covered, digest), bytes + covered, sizeof digest) == 0) ||
+           BAD_INPUT(error, "%s is damaged: its checksum does not match", file->path.text);
+}
+
+static bool find_format(Format *format, const char *dtype) {
+    static const struct {
+        const char *dtype;
+        Format format;
+    } DTYPES[] = {{"F32", FORMAT_FP32}, {"F16", FORMAT_FP16}, {"BF16", FORMAT_BF16}};
+    for (size_t i = 0; dtype && i < sizeof DTYPES / sizeof *DTYPES; i++) {
+        *format = DTYPES[i].format;
+        if (strcmp(dtype, DTYPES[i].dtype) == 0) return true;
+    }
+    return false;
+}
+
+bool safetensors_find(StoredTensor *tensor, const Safetensors *file, const char *name, Error *error) {
+    const cJSON *entry = json_member(file->header, name);
+    if (!entry) return BAD_INPUT(error, "%s has no tensor %s", file->path.text, name);
+    if (!find_format(&tensor->format, cJSON_GetStringValue(json_member(entry, "dtype"))))
+        return BAD_INPUT(error, "%s: tensor %s is not F32, F16 or BF16", file->path.text, name);
+
+    const cJSON *shape = json_member(entry, "shape");
+    tensor->rank = cJSON_GetArraySize(shape);
+    tensor->rows = tensor->rank == 2 ? json_count(cJSON_GetArrayItem(shape, 0)) : 1;
+    tensor->cols = json_count(cJSON_GetArrayItem(shape, tensor->rank - 1));
+    if (tensor->rank > 2 || tensor->rows < 0 || tensor->cols < 0)
+        return BAD_INPUT(error, "%s: tensor %s is neither a vector nor a matrix", file->path.text, name);
+
+    const cJSON *offsets = json_member(entry, "data_offsets");
+    const int64_t begin = json_count(cJSON_GetArrayItem(offsets, 0)),
+                  end = json_count(cJSON_GetArrayItem(offsets, 1));
+    int64_t bytes;
+    if (__builtin_mul_overflow(tensor->rows, tensor->cols * format_bytes(tensor->format), &bytes) ||
+        bytes != end - begin)
+        return DAMAGED(file, error, "the shape of tensor %s does not match its size", name);
+    tensor->data = file->data + begin;
+    return true;
+}
+
+bool safetensors_find_bytes(const char **data, const Safetensors *file, const char *name, const char *dtype,
+                            int64_t bytes, Error *error) {
+    const cJSON *entry = json_member(file->header, name), *offsets = json_member(entry, "data_offsets");
+    if (!entry) return BAD_INPUT(error, "%s has no tensor %s", file->path.text, name);
+    const int64_t begin = json_count(cJSON_GetArrayItem(offsets, 0)),
+                  end = json_count(cJSON_GetArrayItem(offsets, 1));
+    *data = file->data + begin;
+    return (strcmp(json_text_or(entry, "dtype", ""), dtype) == 0 && end - begin == bytes) ||
+           BAD_INPUT(error, "%s is damaged: tensor %s is not %lld bytes of %s", file->path.text, name,
+                     (long long)bytes, dtype);
+}
+
+const char *safetensors_metadata(const Safetensors *file, const char *key) {
+    const cJSON *metadata = json_member(file->header, METADATA_KEY);
+    return cJSON_GetStringValue(json_member(metadata, key));
+}
+
+void stored_tensor_read(float *values, const StoredTensor *tensor, int64_t first, int64_t count) {
+    if (tensor->format == FORMAT_FP32) {
+        memcpy(values, tensor->data + first * 4, (size_t)count * 4);
+        return;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        uint16_t code;
+        memcpy(&code, tensor->data + (first + i) * 2, sizeof code);
+        values[i] = format_decode(tensor->format, code);
+    }
+}
+
+void safetensors_describe(cJSON *header, int64_t *offset, const char *name, const char *dtype, int rank,
+                          int64_t rows, int64_t cols) {
+    const int64_t end = *offset + rows * cols * (strtol(dtype + strcspn(dtype, "123456789"), NULL, 10) / 8);
+    const double shape[] = {(double)rows, (double)cols}, offsets[] = {(double)*offset, (double)end};
+    cJSON *entry = cJSON_AddObjectToObject(header, name);
+    cJSON_AddStringToObject(entry, "dtype", dtype);
+    cJSON_AddItemToObject(entry, "shape", cJSON_CreateDoubleArray(shape + 2 - rank, rank));
+    cJSON_AddItemToObject(entry, "data_offsets", cJSON_CreateDoubleArray(offsets, 2));
+    *offset = end;
+}
+
+void safetensors_add_json(cJSON *header, const char *key, cJSON *value) {
+    char *text = cJSON_PrintUnformatted(value);
+    cJSON_AddStringToObject(json_member(header, METADATA_KEY), key, text);
+    cJSON_free(text);
+    cJSON_Delete(value);
+}

@@ -1,0 +1,54 @@
+// The safetensors container: a little-endian 64-bit length, that many bytes of JSON, then the tensors' data.
+#pragma once
+
+#include "kernels/numerics/format.h"
+#include "src/base/json.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+               "files are read and written in the machine's byte order");
+
+#define METADATA_KEY "__metadata__"
+
+// In a file with a checksum, the last tensor holds the SHA-256 of all bytes before its own.
+#define CHECKSUM_TENSOR "state.sha256"
+enum { CHECKSUM_BYTES = 32 };
+
+typedef struct {
+    Path path;
+    void *mapping;
+    size_t size;
+    cJSON *header;
+    const char *data;
+    size_t data_size;
+} Safetensors;
+
+// A tensor of one or two dimensions. Its data lies inside the file, at any alignment.
+typedef struct {
+    Format format;
+    int rank;
+    int64_t rows, cols; // a vector has one row
+    const char *data;
+} StoredTensor;
+
+// Close the file even if this fails.
+bool safetensors_open(Safetensors *, const char *path, Error *);
+void safetensors_close(Safetensors *);
+// Lets go of the pages that have been read, so that loading does not hold a model twice.
+void safetensors_release(const Safetensors *);
+// The file must have a checksum, and match it.
+bool safetensors_verify(const Safetensors *, Error *);
+
+bool safetensors_find(StoredTensor *, const Safetensors *, const char *name, Error *);
+// A tensor of any type, which must have that size.
+bool safetensors_find_bytes(const char **data, const Safetensors *, const char *name, const char *dtype,
+                            int64_t bytes, Error *);
+// NULL if there is no such text.
+const char *safetensors_metadata(const Safetensors *, const char *key);
+// Elements `first` to `first + count - 1`, as fp32.
+void stored_tensor_read(float *values, const StoredTensor *, int64_t first, int64_t count);
+
+// Adds a tensor to a header, at `*offset` bytes into the data, and moves the offset past it.
+void safetensors_describe(cJSON *header, int64_t *offset, const char *name, const char *dtype, int rank,
+                          int64_t rows, int64_t cols);
+// Adds a value to the header's metadata, as a string since they all must be, and deletes it.
+void safetensors_add_json(cJSON *header, const char *key, cJSON *value);

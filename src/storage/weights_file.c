@@ -1,0 +1,293 @@
+#include "src/storage/weights_file.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "kernels/host/pool.h"
+#include "src/setup/device.h"
+#include "src/storage/quantized_file.h"
+
+#define FORMAT_VERSION "1"
+#define VERSION_KEY "ampc_version"
+#define MODEL_KEY "ampc_model"
+
+enum { DRAWS_PER_TASK = 1 << 12, DRAWS_PER_THREAD = 1 << 16 }; // the second at least
+
+static cJSON *describe_model(const ModelConfig *config, const Vocabulary *vocabulary) {
+    cJSON *model = cJSON_CreateObject();
+    cJSON_AddNumberToObject(model, "layers", (double)config->layers);
+    cJSON_AddNumberToObject(model, "heads", (double)config->heads);
+    cJSON_AddNumberToObject(model, "width", (double)config->width);
+    cJSON_AddNumberToObject(model, "context", (double)config->positions);
+    cJSON_AddNumberToObject(model, "vocab_size", (double)config->vocab);
+    cJSON_AddBoolToObject(model, "qk_norm", config->qk_norm);
+    cJSON_AddBoolToObject(model, "attn_scale", config->attn_scale);
+    cJSON_AddItemToObject(model, "embed_gain", json_exact_number(config->embed_gain));
+    cJSON_AddStringToObject(model, "gelu", config->tanh_gelu ? "tanh" : "erf");
+    cJSON_AddStringToObject(model, "head", HEAD_NAMES[config->head]);
+    cJSON_AddStringToObject(model, "tokenizer", TOKENIZER_NAMES[vocabulary->kind]);
+    if (vocabulary->bpe) cJSON_AddItemReferenceToObject(model, "bpe", vocabulary->bpe->json);
+    if (vocabulary->kind == TOKENIZER_CHAR)
+        cJSON_AddItemToObject(
+            model, "code_points",
+            cJSON_CreateIntArray((const int *)vocabulary->code_points, (int)vocabulary->size));
+    return model;
+}
+
+typedef struct {
+    char text[96];
+} Name;
+
+static Name name_of(const char *prefix, const Parameter *p) {
+    Name name;
+    snprintf(name.text, sizeof name.text, "%s%s", prefix, p->name);
+    return name;
+}
+
+void weights_describe(cJSON *header, int64_t *bytes, const ModelConfig *config, const char *prefix) {
+    for (Parameter p = {0}; parameter_next(&p, config);) {
+        if (p.packing.kind)
+            packed_describe(header, bytes, config, &p);
+        else
+            safetensors_describe(header, bytes, name_of(prefix, &p).text, "F32", p.rank, p.rows, p.cols);
+    }
+}
+
+void weights_add_description(cJSON *header, const ModelConfig *config, const Vocabulary *vocabulary) {
+    cJSON_AddStringToObject(json_member(header, METADATA_KEY), VERSION_KEY, FORMAT_VERSION);
+    safetensors_add_json(header, MODEL_KEY, describe_model(config, vocabulary));
+    if (config->blocks.kind) packed_describe_model(header, config);
+}
+
+cJSON *weights_header(int64_t *bytes, const ModelConfig *config, const Vocabulary *vocabulary) {
+    cJSON *header = cJSON_CreateObject();
+    cJSON_AddStringToObject(cJSON_AddObjectToObject(header, METADATA_KEY), "format", "pt");
+    weights_add_description(header, config, vocabulary);
+    *bytes = 0;
+    weights_describe(header, bytes, config, "");
+    return header;
+}
+
+bool weights_save(const char *path, const ParameterArray *weights, const ModelConfig *config,
+                  const Vocabulary *vocabulary, Error *error) {
+    int64_t bytes;
+    cJSON *header = weights_header(&bytes, config, vocabulary);
+    TensorWriter writer;
+    tensor_writer_open(&writer, path, header, bytes, false);
+    tensor_writer_add_array(&writer, weights, parameter_total(config));
+    return tensor_writer_close(&writer, error);
+}
+
+bool weights_have_description(const Safetensors *file) {
+    return safetensors_metadata(file, VERSION_KEY) != NULL;
+}
+
+static bool parse_vocabulary(Vocabulary *vocabulary, cJSON *model) {
+    const TokenizerKind kind = tokenizer_called(cJSON_GetStringValue(json_member(model, "tokenizer")));
+    if (kind == TOKENIZER_KINDS) return false;
+    *vocabulary = vocabulary_of(kind);
+    if (kind == TOKENIZER_BPE) {
+        Error unused;
+        if (!bpe_from_json(&vocabulary->bpe, cJSON_DetachItemFromObjectCaseSensitive(model, "bpe"), "",
+                           &unused))
+            return false;
+        vocabulary->size = vocabulary->bpe->size;
+    }
+    if (kind != TOKENIZER_CHAR) return true;
+    const cJSON *list = json_member(model, "code_points"), *item;
+    const int size = cJSON_GetArraySize(list);
+    if (size == 0 || size > MAX_CHARACTERS) return false;
+    vocabulary->code_points = allocate((size_t)size, sizeof *vocabulary->code_points);
+    int64_t previous = -1;
+    cJSON_ArrayForEach (item, list) {
+        const int64_t character = json_count(item);
+        if (character <= previous || character >= CODE_POINTS) return false;
+        vocabulary->code_points[vocabulary->size++] = (uint32_t)character;
+        previous = character;
+    }
+    return true;
+}
+
+static bool parse_config(ModelConfig *c, const cJSON *model) {
+    const char *gelu = json_text_or(model, "gelu", "erf");
+    *c = (ModelConfig){
+        .layers = json_count(json_member(model, "layers")),
+        .heads = json_count(json_member(model, "heads")),
+        .width = json_count(json_member(model, "width")),
+        .context = json_count(json_member(model, "context")),
+        .positions = json_count(json_member(model, "context")),
+        .tanh_gelu = strcmp(gelu, "tanh") == 0,
+        .head = head_called(json_text_or(model, "head", "own")),
+        .vocab = json_count(json_member(model, "vocab_size")),
+        .qk_norm = cJSON_IsTrue(json_member(model, "qk_norm")),
+        .attn_scale = cJSON_IsTrue(json_member(model, "attn_scale")),
+        .embed_gain = cJSON_GetNumberValue(json_member(model, "embed_gain")),
+    };
+    return c->layers > 0 && c->heads > 0 && c->width > 0 && c->context > 0 && c->vocab > 0 &&
+           c->head < HEAD_KINDS && (c->tanh_gelu || strcmp(gelu, "erf") == 0) && c->embed_gain > 0 &&
+           c->embed_gain <= FLT_MAX && cJSON_IsBool(json_member(model, "qk_norm")) &&
+           cJSON_IsBool(json_member(model, "attn_scale"));
+}
+
+bool weights_read_description(ModelConfig *config, Vocabulary *vocabulary, const Safetensors *file,
+                              Error *error) {
+    const char *version = safetensors_metadata(file, VERSION_KEY);
+    if (strcmp(version, FORMAT_VERSION) != 0)
+        return BAD_INPUT(error, "%s has format version %.20s, and this program reads version " FORMAT_VERSION,
+                         file->path.text, version);
+    cJSON *model = cJSON_Parse(safetensors_metadata(file, MODEL_KEY));
+    const bool parsed = parse_config(config, model) && parse_vocabulary(vocabulary, model);
+    cJSON_Delete(model);
+    return parsed ? packed_read_description(config, file, error)
+                  : BAD_INPUT(error, "%s is damaged: its description of the model is not valid",
+                              file->path.text);
+}
+
+typedef struct {
+    char text[48];
+} ShapeText;
+
+static ShapeText shape_text(int rank, int64_t rows, int64_t cols) {
+    ShapeText shape;
+    if (rank == 1)
+        snprintf(shape.text, sizeof shape.text, "[%" PRId64 "]", cols);
+    else
+        snprintf(shape.text, sizeof shape.text, "[%" PRId64 ", %" PRId64 "]", rows, cols);
+    return shape;
+}
+
+static bool find_tensor(StoredTensor *t, const Safetensors *file, const char *prefix, const Parameter *p,
+                        Error *error) {
+    const Name name = name_of(prefix, p);
+    if (!safetensors_find(t, file, name.text, error)) return false;
+    return (t->rank == p->rank && t->rows == p->rows && t->cols == p->cols) ||
+           BAD_INPUT(error,
+                     "%s: tensor %s is %s, and this model's is %s; check the size flags and the vocabulary",
+                     file->path.text, name.text, shape_text(t->rank, t->rows, t->cols).text,
+                     shape_text(p->rank, p->rows, p->cols).text);
+}
+
+static bool check_tensor(const Safetensors *file, const Parameter *p, Error *error) {
+    enum { PIECE = 1 << 14 };
+    StoredTensor t;
+    if (!find_tensor(&t, file, "", p, error)) return false;
+    for (int64_t at = 0; at < parameter_size(p); at += PIECE) {
+        float piece[PIECE];
+        const int64_t count = min_i64(PIECE, parameter_size(p) - at);
+        stored_tensor_read(piece, &t, at, count);
+        for (int64_t i = 0; i < count; i++)
+            if (!isfinite(piece[i]))
+                return BAD_INPUT(
+                    error,
+                    "%s: element %" PRId64
+                    " of tensor %s is not finite; if its run diverged, take an earlier checkpoint",
+                    file->path.text, at + i, p->name);
+    }
+    safetensors_release(file);
+    return true;
+}
+
+static bool is_parameter(const char *name, const ModelConfig *config) {
+    for (Parameter p = {0}; parameter_next(&p, config);)
+        if (p.packing.kind ? packed_owns(&p, name) : strcmp(p.name, name) == 0) return true;
+    return false;
+}
+
+bool weights_check(const Safetensors *file, const ModelConfig *config, Error *error) {
+    for (Parameter p = {0}; parameter_next(&p, config);)
+        if (p.packing.kind ? !packed_load(NULL, NULL, config, &p, file, error)
+                           : !check_tensor(file, &p, error))
+            return false;
+    const cJSON *entry;
+    cJSON_ArrayForEach (entry, file->header) {
+        if (strcmp(entry->string, METADATA_KEY) != 0 &&
+            strncmp(entry->string, STATE_PREFIX, strlen(STATE_PREFIX)) != 0 &&
+            !is_parameter(entry->string, config))
+            return BAD_INPUT(error, "%s: tensor %.100s is not part of this model; check --layers",
+                             file->path.text, entry->string);
+    }
+    return true;
+}
+
+// Fills `values` with `count` elements of a parameter, from `first` on.
+typedef bool (*Reader)(void *source, float *values, const Parameter *, int64_t first, int64_t count, Error *);
+
+// The pieces ignore the parameters' ends, and so keep blocks whole.
+static bool fill_array(const ParameterArray *array, const ModelConfig *config, Reader read, void *source,
+                       Error *error) {
+    float *piece = allocate((size_t)min_i64(HOST_PIECE, parameter_total(config)), sizeof *piece);
+    int64_t first = 0, filled = 0;
+    bool done = true;
+    for (Parameter p = {0}; done && parameter_next(&p, config);) {
+        for (int64_t at = 0, count; done && !p.packing.kind && at < parameter_size(&p); at += count) {
+            count = min_i64(HOST_PIECE - filled, parameter_size(&p) - at);
+            done = read(source, piece + filled, &p, at, count, error);
+            if ((filled += count) < HOST_PIECE) continue;
+            parameter_array_write(array, first, piece, HOST_PIECE);
+            first += HOST_PIECE, filled = 0;
+        }
+    }
+    if (done) parameter_array_write(array, first, piece, filled);
+    free(piece);
+    return done;
+}
+
+typedef struct {
+    const Safetensors *file;
+    const char *prefix;
+    StoredTensor tensor; // that is being read
+} FileSource;
+
+static bool read_from_file(void *source, float *values, const Parameter *p, int64_t first, int64_t count,
+                           Error *error) {
+    FileSource *s = source;
+    if (first == 0 && !find_tensor(&s->tensor, s->file, s->prefix, p, error)) return false;
+    stored_tensor_read(values, &s->tensor, first, count);
+    if (first + count == parameter_size(p)) safetensors_release(s->file);
+    return true;
+}
+
+bool weights_load(const ParameterArray *array, const ModelConfig *config, const Safetensors *file,
+                  const char *prefix, Error *error) {
+    return fill_array(array, config, read_from_file, &(FileSource){.file = file, .prefix = prefix}, error);
+}
+
+typedef struct {
+    Pool *pool; // NULL if the system has refused the threads
+    const ModelConfig *config;
+    InitStyle style;
+} RandomSource;
+
+typedef struct {
+    const RandomSource *source;
+    const Parameter *parameter;
+    float *values;
+    int64_t first, count;
+} Draw;
+
+static void draw_task(const void *job, int64_t index, int thread) {
+    (void)thread;
+    const Draw *d = job;
+    const int64_t at = index * DRAWS_PER_TASK;
+    parameter_initialize(d->values + at, d->parameter, d->source->config, d->first + at,
+                         min_i64(DRAWS_PER_TASK, d->count - at), d->source->style);
+}
+
+// A value depends only on the seed and its place, so any number of threads draws the same bits.
+static bool draw(void *source, float *values, const Parameter *p, int64_t first, int64_t count,
+                 Error *error) {
+    (void)error;
+    const RandomSource *s = source;
+    if (s->pool)
+        pool_run(s->pool, draw_task, &(Draw){s, p, values, first, count}, ceil_div(count, DRAWS_PER_TASK));
+    else
+        parameter_initialize(values, p, s->config, first, count, s->style);
+    return true;
+}
+
+void weights_randomize(const ParameterArray *array, const ModelConfig *config, InitStyle style) {
+    const int64_t worthwhile = ceil_div(parameter_total(config), DRAWS_PER_THREAD);
+    RandomSource source = {pool_create((int)min_i64(host_threads(), worthwhile)), config, style};
+    fill_array(array, config, draw, &source, NULL);
+    if (source.pool) pool_destroy(source.pool);
+}

@@ -1,0 +1,230 @@
+#include "src/train/checkpoint.h"
+
+#include <stdlib.h>
+
+#include "src/ranks/ranks.h"
+#include "src/storage/tensor_writer.h"
+
+#define FORMAT_VERSION "1"
+#define VERSION_KEY "ampc_checkpoint_version"
+#define SETTINGS_KEY "ampc_settings"
+#define RECIPE_KEY "ampc_recipe"
+#define STATE_KEY "ampc_state"
+#define UNDERFLOWING_KEY "underflowing_steps"
+#define FIRST_MOMENT STATE_PREFIX "adam_m."
+#define SECOND_MOMENT STATE_PREFIX "adam_v."
+#define LOST STATE_PREFIX "kahan."
+#define AMAXES STATE_PREFIX "amax_history."
+#define SCALE STATE_PREFIX "scale."
+
+typedef struct {
+    char text[128];
+} Name;
+
+static Name name_of(const char *prefix, const char *site) {
+    Name name;
+    snprintf(name.text, sizeof name.text, "%s%s", prefix, site);
+    return name;
+}
+
+// The whole numbers of the state, for writing and for reading.
+typedef struct {
+    const char *key;
+    int64_t *value;
+} Counter;
+enum { COUNTERS = 7 };
+
+static void list_counters(Counter *list, TrainingProgress *c, StepState *state) {
+    const Counter all[COUNTERS] = {
+        {"step", &c->step},
+        {"updates", &state->updates},
+        {"clean_steps", &state->scaler.clean_steps},
+        {"skips_in_a_row", &c->skips_in_a_row},
+        {"rewinds", &c->rewinds},
+        {"rewound_from", &c->rewound_from},
+        {"bad_losses", &c->bad_losses},
+    };
+    memcpy(list, all, sizeof all);
+}
+
+static cJSON *describe_state(const Trainer *t, StepState state) {
+    TrainingProgress progress = t->progress;
+    Counter counters[COUNTERS];
+    list_counters(counters, &progress, &state);
+    cJSON *json = cJSON_CreateObject();
+    for (int i = 0; i < COUNTERS; i++)
+        cJSON_AddItemToObject(json, counters[i].key, json_exact_number((double)*counters[i].value));
+    cJSON_AddItemToObject(json, "loss_scale", json_exact_number(state.scaler.scale));
+    cJSON_AddItemToObject(json, "lr_factor", json_exact_number(state.lr_factor));
+    cJSON_AddItemToObject(json, "usual_loss", json_exact_number(progress.usual_loss));
+    if (t->underflowing_steps > 0 && t->settings->count_every > 1) // it decides which steps are counted
+        cJSON_AddNumberToObject(json, UNDERFLOWING_KEY, (double)t->underflowing_steps);
+    return json;
+}
+
+static bool parse_state(TrainingProgress *progress, StepState *state, const cJSON *json) {
+    Counter counters[COUNTERS];
+    list_counters(counters, progress, state);
+    for (int i = 0; i < COUNTERS; i++)
+        if ((*counters[i].value = json_count(json_member(json, counters[i].key))) < 0) return false;
+    const double scale = cJSON_GetNumberValue(json_member(json, "loss_scale"));
+    if (!(scale >= LOSS_SCALE_MIN && scale <= LOSS_SCALE_MAX)) return false;
+    state->scaler.scale = (float)scale;
+    state->lr_factor = cJSON_GetNumberValue(json_member(json, "lr_factor"));
+    progress->usual_loss = cJSON_GetNumberValue(json_member(json, "usual_loss"));
+    progress->updates = state->updates;
+    return state->lr_factor >= 0 && state->lr_factor <= 1 && progress->updates <= progress->step;
+}
+
+static cJSON *make_header(int64_t *bytes, const Trainer *t, const StepState *state) {
+    const Model *m = &t->model;
+    cJSON *header = weights_header(bytes, &m->config, &t->experiment->vocabulary);
+    cJSON *settings = settings_to_json(t->settings, COMMAND_TRAIN, m->recipe->features);
+    experiment_describe(cJSON_AddObjectToObject(settings, "about"), t->experiment);
+    cJSON_AddStringToObject(json_member(header, METADATA_KEY), VERSION_KEY, FORMAT_VERSION);
+    safetensors_add_json(header, SETTINGS_KEY, settings);
+    safetensors_add_json(header, STATE_KEY, describe_state(t, *state));
+    weights_describe(header, bytes, &m->config, FIRST_MOMENT);
+    weights_describe(header, bytes, &m->config, SECOND_MOMENT);
+    if (t->lost.data) weights_describe(header, bytes, &m->config, LOST);
+    if (m->recipe->from_file)
+        safetensors_add_json(header, RECIPE_KEY, cJSON_Duplicate(m->recipe->json, true));
+    for (int64_t i = 0; i < m->scale_count; i++) {
+        if (!*m->scaled_sites[i]) continue;
+        safetensors_describe(header, bytes, name_of(AMAXES, m->scaled_sites[i]).text, "F32", 1, 1,
+                             AMAX_HISTORY);
+        safetensors_describe(header, bytes, name_of(SCALE, m->scaled_sites[i]).text, "F32", 1, 1, 1);
+    }
+    return header;
+}
+
+static bool gather_scales(Checkpoint *c, const Trainer *t, Error *error) {
+    const Model *m = &t->model;
+    DelayedScale *all = allocate((size_t)m->scale_count, sizeof *all);
+    c->scales = allocate((size_t)m->scale_count, sizeof *c->scales);
+    const bool read =
+        t->backend->download(t->backend, all, m->state.scales, m->scale_count * (int64_t)sizeof *all, error);
+    for (int64_t i = 0; read && i < m->scale_count; i++) {
+        if (!*m->scaled_sites[i]) continue;
+        const DelayedScale *s = &all[i];
+        SavedScale *saved = &c->scales[c->scale_count++];
+        for (int k = 0; k < s->length; k++)
+            saved->amaxes[AMAX_HISTORY - s->length + k] = s->history[(s->next + k) % s->length];
+        saved->scale = s->scale;
+    }
+    free(all);
+    return read;
+}
+
+bool checkpoint_gather(Checkpoint *c, const Trainer *t, Error *error) {
+    *c = (Checkpoint){
+        .parameter_count = t->model.parameter_count,
+        .arrays = {t->master, t->adam_m, t->adam_v, t->lost},
+        .array_count = CHECKPOINT_ARRAYS - !t->lost.data,
+    };
+    StepState state;
+    if (!t->backend->download(t->backend, &state, t->model.state.step, sizeof state, error) ||
+        (t->model.scale_count > 0 && !gather_scales(c, t, error)))
+        return ranks_abort(error);
+    c->header = make_header(&c->data_bytes, t, &state);
+    return true;
+}
+
+void checkpoint_free(Checkpoint *c) {
+    cJSON_Delete(c->header);
+    free(c->scales);
+    *c = (Checkpoint){0};
+}
+
+int64_t checkpoint_snapshot_bytes(const Checkpoint *c) {
+    int64_t bytes = 0;
+    for (int i = 0; i < c->array_count; i++)
+        bytes += parameter_array_bytes(&c->arrays[i], c->parameter_count);
+    return bytes;
+}
+
+bool checkpoint_take_snapshot(Checkpoint *c, char *memory, Error *error) {
+    for (int i = 0; i < c->array_count; i++) {
+        if (!parameter_array_snapshot(&c->arrays[i], memory, c->parameter_count, error)) return false;
+        if (memory) memory += parameter_array_bytes(&c->arrays[i], c->parameter_count);
+    }
+    return true;
+}
+
+bool checkpoint_write(Checkpoint *c, const char *path, Error *error) {
+    TensorWriter writer;
+    tensor_writer_open(&writer, path, c->header, c->data_bytes, true);
+    c->header = NULL;
+    for (int i = 0; i < c->array_count; i++)
+        tensor_writer_add_array(&writer, &c->arrays[i], c->parameter_count);
+    for (int64_t i = 0; i < c->scale_count; i++) tensor_writer_add(&writer, &c->scales[i], sizeof *c->scales);
+    return tensor_writer_finish(&writer, error);
+}
+
+bool checkpoint_verify(const char *path, Error *error) {
+    Safetensors file;
+    const bool whole = safetensors_open(&file, path, error) && safetensors_verify(&file, error);
+    safetensors_close(&file);
+    return whole;
+}
+
+bool checkpoint_open(Safetensors *file, const char *path, Error *error) {
+    if (!safetensors_open(file, path, error)) return false;
+    const char *version = safetensors_metadata(file, VERSION_KEY);
+    if (!version || !weights_have_description(file)) return BAD_INPUT(error, "%s is not a checkpoint", path);
+    return strcmp(version, FORMAT_VERSION) == 0 ||
+           BAD_INPUT(error, "%s has checkpoint format %.20s, and this program reads format " FORMAT_VERSION,
+                     path, version);
+}
+
+cJSON *checkpoint_settings(const Safetensors *file) {
+    cJSON *settings = cJSON_Parse(safetensors_metadata(file, SETTINGS_KEY));
+    if (cJSON_IsObject(settings)) return settings;
+    cJSON_Delete(settings);
+    return NULL;
+}
+
+const char *checkpoint_recipe(const Safetensors *file) { return safetensors_metadata(file, RECIPE_KEY); }
+
+// Values that are finite and not negative.
+static bool read_magnitudes(float *values, int64_t count, const Safetensors *file, Name name, Error *error) {
+    StoredTensor stored;
+    if (!safetensors_find(&stored, file, name.text, error)) return false;
+    bool valid = stored.rank == 1 && stored.cols == count;
+    if (valid) stored_tensor_read(values, &stored, 0, count);
+    for (int64_t i = 0; valid && i < count; i++) valid = float_bits(values[i]) < F32_INFINITY;
+    return valid || BAD_INPUT(error, "%s is damaged: tensor %s is not valid", file->path.text, name.text);
+}
+
+static bool load_scale(const Trainer *t, int64_t index, const Safetensors *file, Error *error) {
+    const char *site = t->model.scaled_sites[index];
+    DelayedScale s;
+    if (!t->backend->download(t->backend, &s, &t->model.state.scales[index], sizeof s, error)) return false;
+    float amaxes[AMAX_HISTORY];
+    if (!read_magnitudes(amaxes, AMAX_HISTORY, file, name_of(AMAXES, site), error)) return false;
+    for (int i = 0; i < AMAX_HISTORY; i++) delayed_scale_record(&s, float_bits(amaxes[i]));
+    if (!read_magnitudes(&s.scale, 1, file, name_of(SCALE, site), error)) return false;
+    t->backend->upload(t->backend, &t->model.state.scales[index], &s, sizeof s);
+    return true;
+}
+
+static bool load_here(Trainer *t, const Safetensors *file, Error *error) {
+    const Model *m = &t->model;
+    StepState state = {0};
+    cJSON *json = cJSON_Parse(safetensors_metadata(file, STATE_KEY));
+    const bool parsed = parse_state(&t->progress, &state, json);
+    t->underflowing_steps = max_i64(0, json_count(json_member(json, UNDERFLOWING_KEY)));
+    cJSON_Delete(json);
+    if (!parsed) return BAD_INPUT(error, "%s is damaged: its step state is not valid", file->path.text);
+    t->backend->upload(t->backend, m->state.step, &state, sizeof state);
+    for (int64_t i = 0; i < m->scale_count; i++)
+        if (*m->scaled_sites[i] && !load_scale(t, i, file, error)) return false;
+    return weights_load(&t->master, &m->config, file, "", error) &&
+           weights_load(&t->adam_m, &m->config, file, FIRST_MOMENT, error) &&
+           weights_load(&t->adam_v, &m->config, file, SECOND_MOMENT, error) &&
+           (!t->lost.data || weights_load(&t->lost, &m->config, file, LOST, error));
+}
+
+bool checkpoint_load(Trainer *t, const Safetensors *file, Error *error) {
+    return ranks_agree(load_here(t, file, error), error) && trainer_refresh_weights(t, error);
+}

@@ -1,0 +1,187 @@
+// AdamW on narrow state: what each kind keeps of updates that are far below a gap of the weights.
+#include "test/kernels/rig.h"
+
+enum { COUNT = 1000, STEPS = 100, BLOCKS = (COUNT + MOMENT_BLOCK - 1) / MOMENT_BLOCK };
+
+// Weights of 1 and steady gradients, so that each step is exactly lr: they should end at 1 - STEPS * lr.
+static double *train(OptimizerKind kind, double lr, double epsilon, const double *gradients) {
+    double *ones = host_zeros(COUNT);
+    const double *zeros = host_zeros(COUNT);
+    for (int i = 0; i < COUNT; i++) ones[i] = 1;
+    const Tensor weights = device_tensor(ones, 1, COUNT, kind.weights);
+    const int64_t moment_bytes =
+        kind.coded_moments ? BLOCKS * (int64_t)sizeof(MomentBlock) : COUNT * format_bytes(kind.moments);
+    StepState state = {0}, *on_device = device_copy(&state, sizeof state);
+    const LowPrecisionAdamW op = {
+        weights.data,
+        device_copy(zeros, moment_bytes),
+        device_copy(zeros, moment_bytes),
+        kind.rounding == UPDATE_KAHAN ? device_tensor(zeros, 1, COUNT, kind.weights).data : NULL,
+        device_floats(gradients, COUNT),
+        COUNT,
+        on_device,
+        kind,
+        5,
+        NULL};
+    for (int step = 0; step <= STEPS; step++) {
+        state.record.skipped = step == 0;
+        state.adam = adam_step(state.updates = max_i64(step, 1), lr, 0, epsilon);
+        backend->upload(backend, on_device, &state, sizeof state);
+        backend->low_precision_adamw(backend, &op);
+    }
+    return tensor_values(&weights);
+}
+
+static double *steady(double size) {
+    double *g = host_zeros(COUNT);
+    for (int i = 0; i < COUNT; i++) g[i] = size;
+    return g;
+}
+
+TEST(small_updates_are_lost_to_nearest_and_kept_by_both_cures) {
+    OptimizerKind kind = {FORMAT_BF16, FORMAT_FP32, FORMAT_FP32, UPDATE_NEAREST, false};
+    const double *nearest = train(kind, 1e-3, 1e-8, steady(0.01));
+    kind.rounding = UPDATE_KAHAN;
+    const double *kahan = train(kind, 1e-3, 1e-8, steady(0.01));
+    kind.rounding = UPDATE_STOCHASTIC;
+    const double *stochastic = train(kind, 1e-3, 1e-8, steady(0.01));
+    double mean = 0, variance = 0;
+    for (int i = 0; i < COUNT; i++) {
+        assert_exactly(nearest[i], 1);
+        assert_near(kahan[i], 0.9, 0x1p-8);
+        mean += stochastic[i] / COUNT, variance += pow(stochastic[i] - 0.9, 2) / COUNT;
+    }
+    // Each step moves a gap with probability p, independently: a binomial's mean and spread.
+    const double p = 1e-3 / 0x1p-8, deviation = 0x1p-8 * sqrt(STEPS * p * (1 - p));
+    assert_near(mean, 0.9, 5 * deviation / sqrt(COUNT));
+    assert_near(sqrt(variance), deviation, 0.15 * deviation);
+}
+
+TEST(in_fp16_epsilon_and_a_small_second_moment_are_zero) {
+    const OptimizerKind pure = {FORMAT_FP16, FORMAT_FP16, FORMAT_FP16, UPDATE_NEAREST, false};
+    double *g = steady(1);
+    g[1] = 0, g[2] = 1e-3;
+    const double *w = train(pure, 0x1p-8, 1e-8, g);
+    assert_near(w[0], 1 - STEPS * 0x1p-8, 0.01);
+    assert_true(isnan(w[1]) && !isfinite(w[2]));
+    assert_exactly(train(pure, 0x1p-8, 1e-4, g)[1], 1);
+}
+
+TEST(eight_bit_moments_follow_the_exact_ones) {
+    double *g = host_random(COUNT, 1, FORMAT_FP32);
+    for (int i = 0; i < COUNT; i++) g[i] = ldexp(copysign(0.5, g[i]) + g[i] / 2, -(i / MOMENT_BLOCK));
+    const double *w =
+        train((OptimizerKind){FORMAT_FP32, FORMAT_FP32, FORMAT_FP32, UPDATE_NEAREST, true}, 1e-3, 1e-8, g);
+    // A steady moment stalls within a few of its codes' steps, which are 1.4% of the block's amax.
+    for (int i = 0; i < COUNT; i++) assert_near(w[i], 1 - copysign(0.1, g[i]), 0.02);
+}
+
+enum { ODD_COUNT = 2 * MOMENT_BLOCK + 11, ODD_BLOCKS = 3 };
+
+// One of the optimizer's arrays: on the device, and as the scalar definition has it.
+typedef struct {
+    Tensor tensor;
+    double *want;
+} Array;
+
+static Array random_array(double bound, Format f, bool is_signed) {
+    double *values = host_random(ODD_COUNT, bound, f);
+    for (int i = 0; i < ODD_COUNT && !is_signed; i++) values[i] = fabs(values[i]);
+    return (Array){device_tensor(values, 1, ODD_COUNT, f), values};
+}
+
+// Rounds the values to their codes.
+static void encode_moments(MomentBlock *blocks, double *values, bool is_signed) {
+    for (int b = 0; b < ODD_BLOCKS; b++, values += MOMENT_BLOCK) {
+        float floats[MOMENT_BLOCK];
+        const int count = (int)min_i64(MOMENT_BLOCK, ODD_COUNT - b * MOMENT_BLOCK);
+        for (int i = 0; i < count; i++) floats[i] = (float)values[i];
+        moment_block_encode(blocks + b, floats, count, is_signed);
+        for (int i = 0; i < count; i++)
+            values[i] = moment_decode(blocks[b].codes[i], blocks[b].amax, is_signed);
+    }
+}
+
+static void assert_stored(const Array *array) {
+    const double *got = tensor_values(&array->tensor);
+    for (int i = 0; i < ODD_COUNT; i++)
+        assert_exactly(got[i], rounded(array->tensor.cast.format, array->want[i]));
+}
+
+static void check_one_update(OptimizerKind kind) {
+    const Array weights = random_array(1, kind.weights, true),
+                compensation = random_array(0x1p-10, kind.weights, true),
+                gradients = random_array(2, FORMAT_FP32, true),
+                moments[] = {random_array(1, kind.moments, true), random_array(1, kind.moments, false)};
+    MomentBlock blocks[2][ODD_BLOCKS] = {0}, got[ODD_BLOCKS];
+    void *stored[] = {moments[0].tensor.data, moments[1].tensor.data};
+    for (int k = 0; k < 2 && kind.coded_moments; k++) {
+        encode_moments(blocks[k], moments[k].want, k == 0);
+        stored[k] = device_copy(blocks[k], sizeof blocks[k]);
+    }
+    uint8_t no_decay_mask[(ODD_COUNT + 7) / 8];
+    for (size_t i = 0; i < sizeof no_decay_mask; i++) no_decay_mask[i] = (uint8_t)rig_random_below(256);
+    const StepState state = {.updates = 3, .adam = adam_step(3, 0.05, 0.5, 1e-3)};
+    const bool kahan = kind.rounding == UPDATE_KAHAN;
+    backend->low_precision_adamw(
+        backend, &(LowPrecisionAdamW){weights.tensor.data, stored[0], stored[1],
+                                      kahan ? compensation.tensor.data : NULL, gradients.tensor.data,
+                                      ODD_COUNT, device_copy(&state, sizeof state), kind, 5,
+                                      device_copy(no_decay_mask, sizeof no_decay_mask)});
+
+    for (int i = 0; i < ODD_COUNT; i++) {
+        AdamElement e = {(float)weights.want[i], (float)moments[0].want[i], (float)moments[1].want[i],
+                         (float)compensation.want[i]};
+        low_precision_adam_update(&e, (float)gradients.want[i], adam_step_of(state.adam, no_decay_mask, i),
+                                  &kind, random_word(random_key(5, 3), (uint32_t)i));
+        weights.want[i] = e.weight, moments[0].want[i] = e.m, moments[1].want[i] = e.v,
+        compensation.want[i] = e.compensation;
+    }
+    assert_stored(&weights);
+    assert_stored(&compensation);
+    for (int k = 0; k < 2; k++) {
+        if (kind.coded_moments) {
+            encode_moments(blocks[k], moments[k].want, k == 0);
+            device_read(got, stored[k], sizeof got);
+            assert_memory_equal(got, blocks[k], sizeof got);
+        } else {
+            assert_stored(&moments[k]);
+        }
+    }
+}
+
+TEST(every_kind_gives_the_bits_of_the_scalar_definition) {
+    for (int i = 0; i < 3 * 3 * 3; i++, rig_reset()) {
+        const int moments = i % 4; // the three formats, and then codes
+        check_one_update((OptimizerKind){STORAGE_FORMATS[i % 3], STORAGE_FORMATS[moments % 3],
+                                         STORAGE_FORMATS[i / 3 % 3], (UpdateRounding)(i / 9), moments == 3});
+    }
+}
+
+// A checkpoint holds the values, so they have to give their own codes back.
+TEST(moment_codes_ascend_and_encode_to_themselves) {
+    for (int is_signed = 0; is_signed < 2; is_signed++) {
+        const int top = is_signed ? 127 : 255;
+        assert_exactly(moment_decode((uint8_t)top, 3.7f, is_signed), 3.7f);
+        for (int code = 1; code <= top; code++) {
+            const float value = moment_decode((uint8_t)code, 3.7f, is_signed);
+            assert_true(value > moment_decode((uint8_t)(code - 1), 3.7f, is_signed));
+            assert_int_equal(moment_encode(value, 3.7f, is_signed), code);
+            if (is_signed)
+                assert_exactly(moment_decode(moment_encode(-value, 3.7f, true), 3.7f, true), -value);
+        }
+    }
+    assert_int_equal(moment_encode(1e-20f, 1, false), 1);
+    assert_int_equal(moment_encode(1e-20f, 1, true), 0);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        RIG_TEST(small_updates_are_lost_to_nearest_and_kept_by_both_cures),
+        RIG_TEST(in_fp16_epsilon_and_a_small_second_moment_are_zero),
+        RIG_TEST(eight_bit_moments_follow_the_exact_ones),
+        RIG_TEST(every_kind_gives_the_bits_of_the_scalar_definition),
+        RIG_TEST(moment_codes_ascend_and_encode_to_themselves),
+    };
+    return rig_run("narrow adamw", tests, LENGTH(tests));
+}
