@@ -140,6 +140,7 @@ static bool repad(int64_t *size, int64_t vocab, int64_t unit) {
 
 static void try_padding(cJSON *forms, const char *name, const Trainer *t, Gemm g, int64_t size_unit,
                         int64_t stride_unit) {
+    if (format_bits(g.a.format) <= 8) return; // these products need their padding
     const int64_t vocab = t->model.config.vocab;
     int64_t *sizes[] = {&g.M, &g.N, &g.K}, *strides[] = {&g.a.stride, &g.b.stride, &g.out_stride};
     int found = 0;

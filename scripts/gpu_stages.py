@@ -180,6 +180,8 @@ def announce(o: Outcome) -> None:
 def check(all_stages: list[Stage], path: Path, seconds: float, title: str = "GPU check") -> bool:
     """The report is rewritten after each stage, so that it survives an interruption."""
     deadline = time.monotonic() + seconds
+    # A background job ignores interrupts, and the stages would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     path.parent.mkdir(parents=True, exist_ok=True)
     outcomes: dict[int, Outcome] = {}
     progress, interrupted = threading.Condition(), threading.Event()

@@ -76,11 +76,11 @@ void gpu_free_arena(Gpu *gpu) {
 void gpu_zero(Backend *backend, void *memory, int64_t bytes) {
     Gpu *gpu = as_gpu(backend);
     GPU_DO(gpu, cudaMemsetAsync(memory, 0, (size_t)bytes, gpu->stream));
-    gpu_observe(gpu, (Launch){.work = {"memset", bytes}});
+    gpu_observe(gpu, (Launch){.work = {.name = "memset", .bytes = bytes}});
 }
 
 void gpu_copy(Backend *backend, void *to, const void *from, int64_t bytes) {
     Gpu *gpu = as_gpu(backend);
     GPU_DO(gpu, cudaMemcpyAsync(to, from, (size_t)bytes, cudaMemcpyDeviceToDevice, gpu->stream));
-    gpu_observe(gpu, (Launch){.work = {"copy", 2 * bytes}});
+    gpu_observe(gpu, (Launch){.work = {.name = "copy", .bytes = 2 * bytes}});
 }

@@ -22,7 +22,7 @@ TESTS = {
     "blas.c": "matmul",
     "cached_attention.cu": "cached_attention",
     "column_sums.cu": "byproducts layers",
-    "counter.cuh": "quantize byproducts",
+    "counter.cuh": "quantize byproducts operands matmul",
     "cross_entropy.cu": "layers",
     "flash_tiles.cuh": "attention",
     "grid.cuh": "optimizer",

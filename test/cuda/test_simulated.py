@@ -49,9 +49,13 @@ def test_a_later_step_is_one_graph_and_two_copies(train):
         "cudaEventRecord": 2,
         "cudaEventSynchronize": 2,
     }
-    # Three products of four layers: directly and as a probe in two counted steps, and directly in two others.
-    # The probe leaves out the weight gradients, which are not rounded.
-    assert longer["cublasLtMatmul_on_fp8"] == 2 * (12 + 8) + 2 * 12
+
+
+def test_all_three_products_of_an_fp8_layer_are_multiplied_as_fp8(train):
+    flags = "--recipe fp8 --eval-every 0 --steps"
+    one, two = (calls(train, f"{flags} {steps}")["cublasLtMatmul_on_fp8"] for steps in (1, 2))
+    # The second step is neither probed nor yet a graph, so each of its products is a call.
+    assert two - one == 3 * 4
 
 
 def test_without_a_gpu_auto_takes_the_cpu_and_both_say_why(train):
@@ -75,7 +79,7 @@ def test_any_call_that_fails_ends_the_run_with_its_name(train):
     total = sum(calls(train, flags).values()) - 2  # the last two are clean-up, after the run is saved
     for number in [*range(1, 16), *random.Random(0).sample(range(16, total), 8), total]:
         failed = train(f"--device cuda {QUICK} {flags}", model=ROUND, status=1, env=machine(failure=number))
-        assert re.search(r"train_gpt: (the GPU failed at \w+|no usable GPU): ", failed.stderr), number
+        assert re.search(r"train_gpt: (the GPU failed at [^:]+|no usable GPU): ", failed.stderr), number
 
 
 def test_ranks_need_a_gpu_each(train):
@@ -89,7 +93,11 @@ def test_ranks_need_a_gpu_each(train):
 @pytest.mark.parametrize("share", [0.02, 0.3, 0.6])
 def test_a_failure_on_one_gpu_ends_all_ranks(train, text, tmp_path, share):
     flags = f"--device cuda --steps 4 {QUICK} {ROUND}"
-    total = sum(calls(train, flags).values())
+    both = train(flags, ranks=2, env=machine(gpus=2, report=1)).stderr
+    counts = {}
+    for name, count in re.findall(r"simulator: (\w+) (\d+)", both):
+        counts.setdefault(name, []).append(int(count))
+    total = sum(min(each) for each in counts.values() if len(each) == 2)  # rank 1 makes at least so many
     command = [PROGRAM, "--data", text, "--out", tmp_path / "run", *flags.split()]
     failing = ["env", f"SIMULATED_FAILURE={int(share * total)}", *command]
     job = subprocess.run(
