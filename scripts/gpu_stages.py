@@ -23,7 +23,7 @@ from pathlib import Path
 
 BUILD = "build/gpu-check"
 PROGRAM = f"{BUILD}/train_gpt"
-TINY_MODEL = ["--layers=1", "--width=32", "--heads=1", "--context=8", "--batch=1", "--vocab-size=67"]
+TINY_MODEL = ["--layers=1", "--width=32", "--heads=1", "--context=24", "--batch=1", "--vocab-size=67"]
 PRINTED_LINES, TAIL_LINES = 20, 60
 GRACE_SECONDS = 5
 REHEARSAL_SECONDS = 1800

@@ -38,3 +38,12 @@ def test_large_models_take_the_fast_ways(name):
     assert not [
         name for name in names if name.startswith(("operand staging", "block decoding", "round", "general"))
     ]
+
+
+@pytest.mark.parametrize("name", ["1558m_fp8", "1558m_fp8_block"])
+def test_all_three_products_of_every_linear_layer_take_fp8_codes(name):
+    launches = record(LAUNCHES, flags_of(name))["plain"]["launches"]
+    operands = [
+        {launch["product"]["a"], launch["product"]["b"]} for launch in launches if "product" in launch
+    ]
+    assert sum(formats <= {"e4m3", "e5m2"} for formats in operands) == 48 * 4 * 3

@@ -51,13 +51,6 @@ def test_a_later_step_is_one_graph_and_two_copies(train):
     }
 
 
-def test_all_three_products_of_an_fp8_layer_are_multiplied_as_fp8(train):
-    flags = "--recipe fp8 --eval-every 0 --steps"
-    one, two = (calls(train, f"{flags} {steps}")["cublasLtMatmul_on_fp8"] for steps in (1, 2))
-    # The second step is neither probed nor yet a graph, so each of its products is a call.
-    assert two - one == 3 * 4
-
-
 def test_without_a_gpu_auto_takes_the_cpu_and_both_say_why(train):
     old = train(env=machine(sm=70) | {"CUDA_VISIBLE_DEVICES": "0"})
     assert old.json("run.json")["about"]["device"] == "cpu"

@@ -129,7 +129,7 @@ struct Problem {
             if (l->ld < l->rows) return false;
         return (a_transposed ? a.cols : a.rows) == m && (b_transposed ? b.rows : b.cols) == n &&
                (b_transposed ? b.cols : b.rows) == k && c.rows == m && c.cols == n &&
-               (epilogue == CUBLASLT_EPILOGUE_BIAS) == (bias != nullptr);
+               ((epilogue & CUBLASLT_EPILOGUE_BIAS) != 0) == (bias != nullptr);
     }
 
     bool scales_supported() const {
@@ -171,6 +171,7 @@ struct Problem {
 
     bool has_algorithm() const {
         const int64_t refusal = simulator::setting("SIMULATED_REFUSAL", 0);
+        if (epilogue != CUBLASLT_EPILOGUE_DEFAULT && epilogue != CUBLASLT_EPILOGUE_BIAS) return false;
         if (refusal == REFUSES_ODD_SHAPES) return !bias && (m | n | k) % 16 == 0;
         return refusal != REFUSES_ALL && !(bias && (m == 1 || n == 1));
     }
