@@ -23,7 +23,7 @@ from pathlib import Path
 
 BUILD = "build/gpu-check"
 PROGRAM = f"{BUILD}/train_gpt"
-TINY_MODEL = ["--layers=1", "--width=32", "--heads=1", "--context=8", "--batch=1", "--vocab-size=67"]
+TINY_MODEL = ["--layers=1", "--width=32", "--heads=1", "--context=24", "--batch=1", "--vocab-size=67"]
 PRINTED_LINES, TAIL_LINES = 20, 60
 GRACE_SECONDS = 5
 REHEARSAL_SECONDS = 1800
@@ -180,6 +180,8 @@ def announce(o: Outcome) -> None:
 def check(all_stages: list[Stage], path: Path, seconds: float, title: str = "GPU check") -> bool:
     """The report is rewritten after each stage, so that it survives an interruption."""
     deadline = time.monotonic() + seconds
+    # A background job ignores interrupts, and the stages would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     path.parent.mkdir(parents=True, exist_ok=True)
     outcomes: dict[int, Outcome] = {}
     progress, interrupted = threading.Condition(), threading.Event()
