@@ -6,16 +6,16 @@ DIST_NAME := amp.c-$(VERSION)-$(MACHINE)
 ROOT = $(DESTDIR)$(PREFIX)
 SHARE = $(ROOT)/share/amp.c
 PLOT_SCRIPTS := plot plot_formats plot_tensors plot_window report
-PLOT_MODULES := audits figures histograms markup results runs traces underflow
+PLOT_PACKAGES := plots readers
 
 install: $(BUILD)/train_gpt ## install under PREFIX (/usr/local)
-	install -d "$(ROOT)/bin" "$(SHARE)/configs" "$(SHARE)/scripts" "$(SHARE)/data" "$(SHARE)/docs"
+	install -d "$(ROOT)/bin" "$(SHARE)/configs" $(PLOT_PACKAGES:%="$(SHARE)/scripts/%") "$(SHARE)/data" "$(SHARE)/docs"
 	install -m 755 $< "$(ROOT)/bin"
 	install -m 755 $(PLOT_SCRIPTS:%=scripts/%.py) "$(SHARE)/scripts"
 	install -m 755 data/get_tinyshakespeare.sh data/get_gpt2.py "$(SHARE)/data"
-	install -m 644 $(PLOT_MODULES:%=scripts/%.py) "$(SHARE)/scripts"
+	for package in $(PLOT_PACKAGES); do install -m 644 scripts/$$package/*.py "$(SHARE)/scripts/$$package" || exit; done
 	cp -R configs/. "$(SHARE)/configs"
-	install -m 644 docs/* "$(SHARE)/docs"
+	cp -R docs/. "$(SHARE)/docs"
 	install -m 644 README.md LICENSE "$(SHARE)"
 
 # cJSON is the one library that a system is likely to lack, so on Linux it travels along, with its licence.

@@ -29,13 +29,13 @@ MODELS: dict[str, dict[str, object]] = {
     "gpt2-gpu": {**GPT2, "context": 1024, "batch": 16, "vocab-size": 50304},
 }
 CPU_STEPS_PER_TURN = {"default": 4}
-SLOW_MODELS = ("gpt2", "gpt2-gpu")  # by default they get one recipe and few rounds
-# On a GPU a turn is timed by its mean, so that it includes our counted steps.
+SLOW_MODELS = ("gpt2", "gpt2-gpu")  # By default these get one recipe and few rounds.
+# On a GPU a turn is timed by its mean, so that it includes the occasional steps that count underflow.
 GPU_STEPS_PER_TURN = 40
 PYTORCH_GPU_LOG_EVERY = 10
 WARM_UP_STEPS = 3
 PYTORCH = "PyTorch"
-# Keeps glibc from handing PyTorch's tensors back to the kernel after each step, which costs it page faults.
+# These keep glibc from returning PyTorch's memory to the system after each step, which causes page faults.
 PYTORCH_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 
 
@@ -52,7 +52,7 @@ class Contender:
     name: str
     process: subprocess.Popen[bytes]
     folder: Path
-    turns: list[float] = field(default_factory=list)  # the typical step of each, in ms
+    turns: list[float] = field(default_factory=list)  # This holds each turn's typical step time, in ms.
     peak_mb: float = 0
 
     def step_times(self) -> list[float]:
@@ -61,8 +61,8 @@ class Contender:
         return [json.loads(line)["step_ms"] for line in lines]
 
     def advance(self, steps: int, spoiled: int = 1) -> list[float]:
-        """Lets it run until it has logged that many whole steps, and returns their times."""
-        first = len(self.step_times()) + spoiled  # those have the pause in their time
+        """Lets the process run until it has logged that many whole steps, and returns their times."""
+        first = len(self.step_times()) + spoiled  # the skipped steps' times include the pause
         self.process.send_signal(signal.SIGCONT)
         while len(times := self.step_times()) < first + steps:
             if self.process.poll() is not None:
@@ -124,7 +124,7 @@ def race(args: argparse.Namespace, model: str) -> list[Contender]:
 
 
 def spread_of(numerators: list[float], denominators: list[float]) -> str:
-    """The median ratio over the rounds, with the quartiles."""
+    """Formats the median of the rounds' ratios, with the quartiles."""
     ratios = [a / b for a, b in zip(numerators, denominators)]
     low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
     return f"{middle:.2f} ({low:.2f}-{high:.2f})"

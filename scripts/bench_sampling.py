@@ -18,7 +18,7 @@ from pathlib import Path
 
 from bench import PYTORCH_ENVIRONMENT, core_count, peak_mb, spread_of
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).resolve().parent
 RATIOS = (
     ("fp32", "transformers fp32"),
     ("int4", "fp16"),
@@ -42,7 +42,7 @@ class Contender:
 
 
 def run(*command: object) -> tuple[bytes, float]:
-    """Its output and its peak memory."""
+    """Runs a command, and returns its output and its peak memory in MB."""
     words = [str(word) for word in command]
     environment = os.environ | (PYTORCH_ENVIRONMENT if words[0] == sys.executable else {})
     with tempfile.TemporaryFile("w+", errors="replace") as messages:
@@ -79,8 +79,8 @@ def ours(args: argparse.Namespace, scratch: Path) -> dict[str, Contender]:
 
 
 def llama_cpp(args: argparse.Namespace, scratch: Path) -> dict[str, Contender]:
-    """Its embeddings and head get 8 bits, as ours do."""
-    path = os.pathsep.join([".venv-llama/bin", os.environ["PATH"]])
+    """Prepares llama.cpp's models. Their embeddings and head get 8 bits, as train_gpt's do."""
+    path = os.pathsep.join([str(HERE.parent / ".venv-llama/bin"), os.environ["PATH"]])
     bench, quantize = (shutil.which(name, path=path) for name in ("llama-bench", "llama-quantize"))
     if not bench or not quantize:
         print("llama.cpp is not installed, and is left out", file=sys.stderr)
@@ -112,7 +112,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=core_count())
-    parser.add_argument("--isa", default="auto", help="train_gpt's")
+    parser.add_argument("--isa", default="auto", help="the instruction set that train_gpt uses")
     args = parser.parse_args()
     if min(args.rounds, args.tokens) < 2:
         parser.error("--rounds and --tokens must be at least 2")

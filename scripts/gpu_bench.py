@@ -1,11 +1,12 @@
 """Measures the CUDA back end's speed on a real GPU, and where the time goes. It needs no network.
 
-It writes gpu-bench.md to read, gpu-bench.json with every figure, and gpu-kernels.csv with ncu's counters.
-What is timed has the machine to itself. Only PyTorch's compiler runs beside the build, to fill its cache.
+It writes gpu-bench.md to read, gpu-bench.json with all numbers, and gpu-kernels.csv with ncu's counters.
+A timed stage has the machine to itself. Only torch.compile runs during the build, to fill its cache.
 """
 
 from __future__ import annotations
 
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -13,9 +14,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from gpu_figures import ALL_METRICS, Figures
-from gpu_plan import MODELS, Json
-from gpu_stages import Machine, Stage, argument_parser, lacking, python_with, visit
+from gpu.launches import MODELS, Json
+from gpu.measurements import ALL_METRICS, Measurements
+from gpu.stages import ROOT, Machine, Stage, argument_parser, lacking, python_with, visit
 
 COMPILING = "PyTorch compiles"
 OTHER_SETTINGS = ("--logit-rows=4096", "--logit-rows=16384", "--logit-rows=32768", "--batch=16", "--batch=64")
@@ -23,51 +24,58 @@ SENSORS = "clocks.sm,clocks.mem,power.draw,power.limit,temperature.gpu,utilizati
 
 
 def with_sensors(command: list[str]) -> list[str]:
-    """The clocks and the power go to standard error, every two seconds."""
+    """Wraps a command so that the GPU's clocks and power go to standard error every two seconds."""
     watch = f"while sleep 2; do nvidia-smi --query-gpu={SENSORS} --format=csv,noheader || break; done >&2"
     return command if lacking("nvidia-smi") else ["sh", "-c", f'{watch} & exec "$@"', "sh", *command]
 
 
-def stages(data: str, scratch: Path, machine: Machine, figures: Figures) -> list[Stage]:
-    """The most valuable first, since the deadline takes from the end."""
+def stages(data: Path, scratch: Path, machine: Machine, measured: Measurements) -> list[Stage]:
+    """Lists the stages with the most valuable first, because the deadline cuts off the last ones."""
     python, no_torch = python_with("torch")
     tiny = machine.shrunk("--seconds=0", "--count-every=2", "--matmul-size=16")
 
     def timed(
         name: str, command: list[str], seconds: float, show: Callable[[list[Json]], list[str]]
     ) -> Stage:
-        return Stage(name, command, seconds, after=(COMPILING,), digest=figures.digest(name, show))
+        return Stage(name, command, seconds, after=(COMPILING,), digest=measured.digest(name, show))
 
     def measure(program: str, model: str, recipes: str, *flags: str) -> list[str]:
         return [machine.program(program), *MODELS[model], f"--recipes={recipes}", *flags, *tiny]
 
     def speed(model: str, recipes: str, *flags: str) -> Stage:
         program, *rest = measure("train_gpt", model, recipes, "--device=cuda", "--json", *flags)
-        return timed(f"speed: {model}", [program, "bench", *rest], 60, figures.speeds)
+        return timed(f"speed: {model}", [program, "bench", *rest], 60, measured.speeds)
 
     def launches(model: str, recipes: str, seconds: float) -> Stage:
         command = measure("launches", model, recipes, "--seconds=1")
-        return timed(f"launches: {model}", command, seconds, partial(figures.launches, model))
+        return timed(f"launches: {model}", command, seconds, partial(measured.launches, model))
 
     def peer(*measurements: str) -> list[str]:
         rehearsed = ["--tiny", "--device=cpu", "--seconds=0"] if machine.simulated else []
-        return [python, "scripts/gpu_peer.py", *measurements, *rehearsed]
+        return [python, "scripts/torch_gpu_bench.py", *measurements, *rehearsed]
 
     def pytorch(name: str, seconds: float, *measurements: str) -> Stage:
-        return replace(timed(f"PyTorch: {name}", peer(*measurements), seconds, figures.peers), lacks=no_torch)
+        return replace(
+            timed(f"PyTorch: {name}", peer(*measurements), seconds, measured.peers), lacks=no_torch
+        )
 
     def products(model: str, recipes: str, *flags: str) -> Stage:
         command = measure("products", model, recipes, "--seconds=0.004", *flags)
-        return timed(f"products: {model}", command, 60, figures.products)
+        return timed(f"products: {model}", command, 60, measured.products)
 
     def counters(model: str, recipe: str) -> Stage:
-        """The first launch of each kernel, on two layers."""
+        """Profiles the first launch of each kernel, in a model of two layers."""
         ncu = ["ncu", "--clock-control", "none", "--kernel-name-base", "demangled", "--kernel-id", ":::1"]
         ncu += ["--csv", "--page", "raw", "--print-units", "base", "--metrics", ",".join(ALL_METRICS)]
         command = [*ncu, *measure("launches", model, recipe, "--layers=2", "--seconds=0")]
         name, lacks = f"counters: {model}_{recipe}", lacking("ncu")
         return Stage(
-            name, command, 60, lacks, after=(COMPILING,), digest=lambda text, _: figures.profile(recipe, text)
+            name,
+            command,
+            60,
+            lacks,
+            after=(COMPILING,),
+            digest=lambda text, _: measured.profile(recipe, text),
         )
 
     def real_run() -> Stage:
@@ -86,7 +94,7 @@ def stages(data: str, scratch: Path, machine: Machine, figures: Figures) -> list
             with_sensors(command),
             90,
             after=(COMPILING,),
-            digest=lambda _, seconds: figures.real_run(name, out, seconds),
+            digest=lambda _, seconds: measured.real_run(name, out, seconds),
         )
 
     attention = [f"{model}:{way}" for way in ("flash", "cuDNN") for model in ("124m", "1558m")]
@@ -105,7 +113,7 @@ def stages(data: str, scratch: Path, machine: Machine, figures: Figures) -> list
         launches("default", "bf16", 20),
         pytorch("steps", 120, "124m:eager", "default:eager", "124m:compiled", "default:compiled"),
         pytorch("attention", 40, *(attention[:2] if machine.simulated else attention), "--seconds=0.2"),
-        timed("a copy", measure("copy", "124m", "bf16", "--seconds=0.2"), 20, figures.copy),
+        timed("a copy", measure("copy", "124m", "bf16", "--seconds=0.2"), 20, measured.copy),
         products("124m", "bf16"),
         products("1558m", "bf16,fp8", "--layers=2"),
         *(
@@ -113,7 +121,7 @@ def stages(data: str, scratch: Path, machine: Machine, figures: Figures) -> list
                 f"124m with {flag}",
                 measure("launches", "124m", "bf16", "--seconds=0.5", flag),
                 30,
-                figures.setting,
+                measured.setting,
             )
             for flag in OTHER_SETTINGS[: 1 if machine.simulated else None]
         ),
@@ -125,8 +133,9 @@ def stages(data: str, scratch: Path, machine: Machine, figures: Figures) -> list
 
 def main() -> None:
     args = argument_parser(__doc__).parse_args()
+    os.chdir(ROOT)
     with tempfile.TemporaryDirectory() as scratch:
-        plan = stages(args.data, Path(scratch), Machine(args.rehearse), Figures(args.results))
+        plan = stages(args.data, Path(scratch), Machine(args.rehearse), Measurements(args.results))
         sys.exit(visit(args, plan, args.results / "gpu-bench.md", "GPU benchmark", []))
 
 

@@ -11,17 +11,27 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from gpu_stages import Machine, Stage, argument_parser, check, gpu_count, lacking, python_with, visit
+from gpu.stages import (
+    ROOT,
+    Machine,
+    Stage,
+    absolute,
+    argument_parser,
+    check,
+    gpu_count,
+    lacking,
+    python_with,
+    visit,
+)
 
 __all__ = ["Stage", "check", "stages"]
 
 OPERATIONS = sorted(
-    {path.stem.removeprefix("test_") for path in Path(__file__).parents[1].glob("test/kernels/test_*.c")}
-    - {"numerics"}
+    {path.stem.removeprefix("test_") for path in ROOT.glob("test/kernels/test_*.c")} - {"numerics"}
 )
-SHARE_MEMORY = ("attention", "layers", "casts")  # whose kernels racecheck can say something about
+SHARE_MEMORY = ("attention", "layers", "casts")  # These kernels use shared memory, so racecheck applies.
 WHOLE_RUNS = ("device", "diagnosis", "inference")
-LIBRARY_KERNELS = ("cublas", "cutlass", "nvjet", "xmma")  # memcheck reports false errors in them
+LIBRARY_KERNELS = ("cublas", "cutlass", "nvjet", "xmma")  # memcheck reports false errors in these.
 OPERATION_LANES = 4
 
 
@@ -33,13 +43,13 @@ def pytest_stage(name: str, files: list[str], workers: int, seconds: float, *fla
     command += [f"test/cuda/test_{file}.py" for file in files]
     environment = {
         "CUBLASLT_LOG_FILE": "/dev/stderr",  # the tests parse standard output
-        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # a machine for PyTorch has many, and each worker loads them
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # unrelated plugins would slow each worker's start
     }
     return Stage(name, command, seconds, lacks, lane=name, after=("build",), environment=environment)
 
 
-def stages(data: str, scratch: Path, machine: Machine | None = None) -> list[Stage]:
-    """The most telling first, since the deadline takes from the end."""
+def stages(data: Path | str, scratch: Path, machine: Machine | None = None) -> list[Stage]:
+    """Lists the stages with the most informative first, because the deadline cuts off the last ones."""
     machine = machine or Machine()
     comparison = str(scratch / "comparison")
     compare = [
@@ -50,7 +60,7 @@ def stages(data: str, scratch: Path, machine: Machine | None = None) -> list[Sta
         f"--out={comparison}",
     ]
     compare += machine.shrunk("--steps=1", "--eval-windows=1", "--recipes=fp32,fp16", "--shrinks=1")
-    # The simulator's own tests run these, so a rehearsal only finds them.
+    # The simulator's own tests run these, so a rehearsal only collects them.
     found_only = ["--collect-only"] if machine.simulated else []
     all_ranks = pytest_stage("NCCL on every GPU", ["nccl"], 1, 90, *found_only)
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no", "--print-limit=10"]
@@ -107,8 +117,9 @@ def stages(data: str, scratch: Path, machine: Machine | None = None) -> list[Sta
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--report", type=Path, help="[gpu-check.md in --results]")
+    parser.add_argument("--report", type=absolute, help="[gpu-check.md in --results]")
     args = parser.parse_args()
+    os.chdir(ROOT)
     with tempfile.TemporaryDirectory() as scratch:
         plan = stages(args.data, Path(scratch), Machine(args.rehearse))
         sys.exit(visit(args, plan, args.report or args.results / "gpu-check.md", "GPU check", ["cmocka.h"]))

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Plots runs of train_gpt against the step: a column per loss shrink, a line per run, a colour per recipe."""
+"""Plots training curves, with a column per --loss-shrink, a line per run and a colour per recipe."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from figures import add_out, in_order, plain, save, style_of, tidy, with_status
-from runs import Run, read_runs
+from plots.figures import add_out, in_order, plain, save, style_of, tidy, with_status
+from readers.runs import Run, read_runs
 
 # isort: split
 from matplotlib.axes import Axes
@@ -29,7 +29,7 @@ DASHES = ("solid", "dashed", "dotted", "dashdot")
 
 
 def labels_of(runs: list[Run]) -> list[str]:
-    """The recipe, with the seed or the folder where a column has it more than once."""
+    """Labels each run by its recipe. The seed or the folder is added where that would be ambiguous."""
     same_recipe = Counter((run.shrink, run.recipe) for run in runs)
     same_seed = Counter((run.shrink, run.recipe, run.seed) for run in runs)
     labels = []
@@ -44,7 +44,7 @@ def labels_of(runs: list[Run]) -> list[str]:
 
 
 def isolated(values: list[float]) -> list[int]:
-    """The finite values with no finite neighbour, which a line does not show."""
+    """Returns the indices of finite values with no finite neighbour, which a line would not show."""
     finite = [False, *map(math.isfinite, values), False]
     return [i for i in range(len(values)) if finite[i : i + 3] == [False, True, False]]
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Plots the gap between neighbouring values against the value, from `train_gpt formats enumerate`."""
+"""Plots the spacing (ULP) of each format against the value, from `train_gpt formats enumerate`."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import shutil
 import subprocess
 import sys
 
-from figures import add_out, save, with_status
+from plots.figures import add_out, save, with_status
 
 # isort: split
 from matplotlib.figure import Figure
 
 
 def gaps_of(program: str, name: str) -> tuple[list[float], list[float]]:
-    """The corners of a staircase. It starts at the smallest subnormal, since 0 has no place on the axis."""
+    """Returns the corners of the staircase. It starts at the smallest subnormal, as a log axis has no 0."""
     done = subprocess.run([program, "formats", "enumerate", name, "--json"], capture_output=True, text=True)
     if done.returncode != 0:
         sys.exit(done.stderr.strip())
@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> None:
         axes.plot(values, gaps, drawstyle="steps-post", marker="o", markevery=[0, -1], label=name)
     axes.set_xscale("log", base=2)
     axes.set_yscale("log", base=2)
-    # fp32's 277 binades would flatten any narrower format beside it.
+    # fp32 spans 277 powers of two, which would flatten the line of any format with less range.
     narrow = [line for line in lines.values() if line[0][-1] < 1e38] or list(lines.values())
     axes.set_xlim(min(values[0] for values, _ in narrow) / 4, max(values[-1] for values, _ in narrow) * 4)
     axes.set_ylim(min(gaps[0] for _, gaps in narrow) / 256, max(gaps[-1] for _, gaps in narrow) * 4)

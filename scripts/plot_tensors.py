@@ -7,11 +7,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from figures import add_out, in_order, run_titles, save, with_status
-from histograms import histogram_figure, snapshot_of
-from runs import Run, RunError, read_runs
-from traces import TRACE_FILE, Trace, is_traced, last_live_step, read_trace
-from underflow import underflow_figure
+from plots.figures import add_out, in_order, run_titles, save, with_status
+from plots.histograms import histogram_figure, snapshot_of
+from plots.underflow import underflow_figure
+from readers.runs import Run, RunError, read_runs
+from readers.traces import TRACE_FILE, Trace, is_traced, last_live_step, read_trace
 
 # isort: split
 from matplotlib.figure import Figure

@@ -10,9 +10,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from audits import read_audit, window_label
-from figures import add_out, plain, power_of_two, save, scale_label, tidy, with_status
-from runs import Record, RunError
+from plots.figures import add_out, plain, power_of_two, save, scale_label, tidy, with_status
+from readers.audits import read_audit
+from readers.runs import Record, RunError
 
 # isort: split
 from matplotlib.axes import Axes
@@ -25,8 +25,15 @@ STATE_COLOURS = {"underflow": "#C6DDF0", "safe": "#FFFFFF", "overflow": "#F5C9B0
 USED: dict[str, Any] = {"color": "#555555", "linestyle": "dashed", "linewidth": 1}
 
 
+def window_label(row: Record) -> str:
+    window = row.get("window")
+    if window and all(point["state"] == "safe" for point in row["scales"]):
+        return "all that were tried"  # the search ended before the safe range did
+    return f"{scale_label(window['min'])} to {scale_label(window['max'])}" if window else "none"
+
+
 def draw_states(axes: Axes, exponents: list[float], states: list[str]) -> None:
-    """A band per stretch of one state, which ends halfway to the next scale that was tried."""
+    """Draws one band for each range of scales in the same state. Bands meet halfway between two scales."""
     edges = [exponents[0] - 1, *((a + b) / 2 for a, b in zip(exponents, exponents[1:])), exponents[-1] + 1]
     start = 0
     for state, stretch in groupby(states):
@@ -36,7 +43,7 @@ def draw_states(axes: Axes, exponents: list[float], states: list[str]) -> None:
 
 
 def errors_of(row: Record) -> dict[float, float | None]:
-    """By ascending scale: those that were tried, and the one in use, which may lie between them."""
+    """Returns the error at each scale that was tried and at the scale in use, in ascending order."""
     errors = {point["loss_scale"]: point.get("relative_error") for point in [row, *row["scales"]]}
     return dict(sorted(errors.items()))
 
@@ -45,7 +52,7 @@ def draw_recipe(axes: Axes, row: Record) -> None:
     points = sorted(row["scales"], key=lambda point: point["loss_scale"])
     draw_states(axes, [math.log2(p["loss_scale"]) for p in points], [p["state"] for p in points])
     errors = errors_of(row)
-    heights = [error or math.nan for error in errors.values()]  # 0 has no place on the axis
+    heights = [error or math.nan for error in errors.values()]  # a log axis cannot show 0
     axes.plot(list(map(math.log2, errors)), heights, color="black", marker="o", markersize=3.5, linewidth=1.2)
     axes.axvline(math.log2(row["loss_scale"]), **USED)
     if 0 in errors.values():

@@ -12,20 +12,20 @@ from pathlib import Path
 
 import plot
 import plot_window
-from audits import read_audit, window_label
-from figures import add_out, in_order, percent, run_titles, scale_label, with_status, write
-from histograms import histogram_figure, snapshot_of
-from markup import Html, facts, join, note, page, picture, table, tag
-from results import LAST_STEPS, read_alarms, read_summary, run_rows
-from runs import Record, Run, read_runs, read_settings
-from traces import is_traced, last_live_step, read_trace
-from underflow import underflow_figure
+from plots.figures import add_out, in_order, percent, run_titles, scale_label, with_status, write
+from plots.histograms import histogram_figure, snapshot_of
+from plots.markup import Html, facts, join, note, page, picture, table, tag
+from plots.underflow import underflow_figure
+from readers.audits import read_audit
+from readers.results import LAST_STEPS, read_alarms, read_summary, run_rows
+from readers.runs import Record, Run, read_runs, read_settings
+from readers.traces import is_traced, last_live_step, read_trace
 
 MOST_CURVES = 20
 MOST_TRACES = 4
 WORST_SITES = 3
 MISSING = "\N{EN DASH}"
-Alarms = dict[Path, list[Record]]  # by the run's folder
+Alarms = dict[Path, list[Record]]  # The key is the run's folder.
 
 
 def number(value: float | None, spec: str) -> str:
@@ -50,12 +50,12 @@ def verdict(word: object) -> Html:
 
 def overview(runs: list[Run], rows: list[Record]) -> list[Html]:
     def across(template: str) -> str:
-        """Each different way in which the runs fill it in."""
+        """Fills in the template from each run's settings, and joins the distinct results."""
         texts = []
         for run in runs:
             try:
                 texts.append(template.format_map(run.settings | run.settings.get("about", {})))
-            except (KeyError, ValueError, TypeError):  # a log that was copied without its run.json
+            except (KeyError, ValueError, TypeError):  # the log was copied without its run.json
                 texts.append("unknown")
         return "; ".join(dict.fromkeys(texts))
 
@@ -76,7 +76,7 @@ def overview(runs: list[Run], rows: list[Record]) -> list[Html]:
 
 
 def alarm_section(runs: list[Run], alarms: Alarms) -> list[Html]:
-    """One box for the seeds that fail in the same way, with the words of the first."""
+    """Shows the alarms. Seeds that fail in the same way share one box, with the first seed's message."""
     groups: dict[tuple[object, ...], list[tuple[Run, str, Record]]] = {}
     for run, title in zip(runs, run_titles(runs)):
         for alarm in alarms[run.folder]:
@@ -161,7 +161,7 @@ def curve_section(runs: list[Run]) -> list[Html]:
 
 
 def most_telling(runs: list[Run], alarms: Alarms) -> list[Run]:
-    """A seed of each recipe and shrink: those with alarms, then the smallest shrinks, with fp32 last."""
+    """Picks one seed per recipe and loss shrink. Runs with alarms come first, then the smallest shrinks."""
     chosen: dict[tuple[str, float], Run] = {}
     for run in sorted(runs, key=lambda run: (not alarms[run.folder], run.shrink, run.recipe == "fp32")):
         chosen.setdefault((run.recipe, run.shrink), run)
@@ -215,7 +215,7 @@ def audit_section(audit: Record) -> list[Html]:
             scale_label(row["loss_scale"]),
             number(row.get("cosine"), ".6f"),
             "overflows" if row.get("overflows") else share(row.get("relative_error")),
-            window_label(row),
+            plot_window.window_label(row),
             worst_sites(row) or MISSING,
         )
         for row in audit["recipes"]

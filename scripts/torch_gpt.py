@@ -1,4 +1,4 @@
-"""The default model in plain PyTorch: the peer of `make bench` and the judge of `make crosscheck`.
+"""Defines train_gpt's model in plain PyTorch. `make bench` and `make crosscheck` compare against it.
 
 Run as a program, it trains on random tokens and logs each step's loss and time as train_gpt does.
 """
@@ -85,7 +85,7 @@ class Gpt(nn.Module):
             self.wte.weight = self.lm_head.weight
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """The mean cross-entropy of [batch, context] tokens."""
+        """Returns the mean cross-entropy. The inputs and targets are token ids of shape [batch, context]."""
         x = self.wte(inputs) + self.wpe.weight
         if self.shape.embed_gain != 1:
             x = x * self.shape.embed_gain
@@ -94,7 +94,7 @@ class Gpt(nn.Module):
 
 
 def swap_layout(name: str, tensor: Tensor) -> Tensor:
-    """Between nn.Linear's [out, in] and the [in, out] in which files hold the blocks' matrices."""
+    """Converts a block's matrix between nn.Linear's [out, in] and GPT-2's [in, out], in either direction."""
     return tensor.T.contiguous() if name.startswith("h.") and tensor.dim() == 2 else tensor
 
 
@@ -106,7 +106,7 @@ def training_step(
     bf16: bool,
     clip: float = 0,
 ) -> Tensor:
-    """Returns the loss, without waiting for it."""
+    """Runs one optimizer step. It returns the loss as a tensor, so the host does not wait for a GPU."""
     optimizer.zero_grad()
     with torch.autocast(inputs.device.type, torch.bfloat16, enabled=bf16):
         loss = model(inputs, targets)

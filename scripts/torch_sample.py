@@ -1,4 +1,4 @@
-"""Greedy sampling in transformers, timed as `train_gpt sample --json` is: from the first new token on."""
+"""Times greedy sampling in transformers. Like `train_gpt sample --json`, it starts at the first new token."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 
 class Stopwatch:
-    """`generate` hands a streamer the prompt, and then each token."""
+    """Acts as a streamer for `generate`, and records when the prompt and then each token arrive."""
 
     def __init__(self) -> None:
         self.times: list[float] = []

@@ -14,10 +14,10 @@ import pytest
 import plot_tensors
 import plot_window
 import report
-from figures import percent, with_status
+from plots.figures import percent, with_status
 from program import ODD_MODEL, execute, sample_text, strict_json
-from runs import read_runs
-from traces import range_of, read_trace
+from readers.runs import read_runs
+from readers.traces import range_of, read_trace
 
 pytestmark = pytest.mark.release_only
 
@@ -95,7 +95,7 @@ class Page(HTMLParser):
 @pytest.fixture
 def undrawn(monkeypatch):
     """Rendering takes most of a page's time."""
-    monkeypatch.setattr("markup.render", lambda figure, suffix: b"<svg/>")
+    monkeypatch.setattr("plots.markup.render", lambda figure, suffix: b"<svg/>")
 
 
 def test_the_ranges_are_the_programs():

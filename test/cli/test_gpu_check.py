@@ -55,6 +55,18 @@ def test_figures_that_cannot_be_read_fail_their_stage(tmp_path):
     assert "\n    8 ms\n" in report and "| x | FAILED: its output was not understood |" in report
 
 
+def test_every_kernel_test_is_a_stage_from_any_folder_and_without_site_packages(tmp_path):
+    def run(script, flag):
+        command = [sys.executable, "-S", ROOT / f"scripts/{script}.py", flag]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+
+    stages = run("gpu_check", "--list").splitlines()
+    tested = {f"test_{stage.removeprefix('operations: ')}.c" for stage in stages}
+    # The scalar rules in test_numerics.c use no back end.
+    assert {path.name for path in ROOT.glob("test/kernels/test_*.c")} - tested == {"test_numerics.c"}
+    assert "speed: 124m" in run("gpu_bench", "--list") and "--timed" in run("gpu_plan", "--help")
+
+
 @pytest.mark.parametrize("script", ["gpu_check", "gpu_bench"])
 def test_missing_inputs_are_named_before_anything_is_built(script, tmp_path):
     command = [sys.executable, f"scripts/{script}.py", "--data", tmp_path / "absent", "--results", tmp_path]

@@ -7,7 +7,7 @@ import pytest
 
 from plot import make_figure
 from program import ROOT
-from runs import RunError, read_runs
+from readers.runs import RunError, read_runs
 
 pytestmark = pytest.mark.release_only
 

@@ -1,4 +1,4 @@
-"""What the plot scripts share: colours, labels, saving and the exit status.
+"""Holds what the plot scripts share: colours, labels, saving and the exit status.
 
 Import it before matplotlib, so that a missing matplotlib is one line and not a traceback.
 """
@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-from runs import Run, RunError
+from readers.runs import Run, RunError
 
 try:
     from matplotlib import rc_context
@@ -24,7 +24,8 @@ except ImportError:
     sys.exit("plots need matplotlib: use .venv/bin/python after `make setup`, or `pip install matplotlib`")
 
 PICTURES = (".png", ".svg", ".pdf")
-# Okabe and Ito's colour-blind-safe colours. Healthy recipes coincide, so each line is thinner than the last.
+# These are Okabe and Ito's colour-blind-safe colours. The curves of healthy recipes lie on top of each
+# other, so each line is thinner than the one before.
 STYLES = {
     "fp32": ("#555555", 4.4),
     "fp16": ("#D55E00", 3.3),
@@ -37,7 +38,7 @@ SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 def style_of(recipe: str) -> tuple[str, float]:
-    """The same in every picture, whatever else is in it."""
+    """Returns a recipe's colour and line width, which are the same in every plot."""
     return STYLES.get(recipe) or (
         OTHER_COLOURS[zlib.crc32(printable(recipe).encode()) % len(OTHER_COLOURS)],
         1.2,
@@ -50,17 +51,17 @@ def in_order(runs: list[Run]) -> list[Run]:
 
 
 def printable(text: str) -> str:
-    """A path can hold control characters and bytes that are not UTF-8. An SVG or a page cannot."""
+    """Replaces control characters and invalid UTF-8, which a path can hold but SVG and HTML cannot."""
     return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)
 
 
 def plain(text: str) -> str:
-    """A user's text for matplotlib, which would read a formula between two dollar signs."""
+    """Escapes a user's text for matplotlib, which would read a formula between two dollar signs."""
     return printable(text).replace("$", r"\$")
 
 
 def percent(share: float) -> str:
-    """Only nothing is 0%, and only everything is 100%."""
+    """Formats a fraction. Only exactly 0 prints as 0%, and only exactly 1 as 100%."""
     if 0 < share < 1e-4:
         return "<0.01%"
     if 0.995 <= share < 1:
@@ -83,7 +84,7 @@ def tidy(axes: Axes) -> None:
 
 
 def run_titles(runs: list[Run]) -> list[str]:
-    """Recipe, shrink and seed, and the folder where those do not tell two runs apart."""
+    """Titles each run by recipe, loss shrink and seed, and by folder if two titles would be equal."""
     titles = [f"{run.recipe}, shrink {run.shrink:g}, seed {run.seed}" for run in runs]
     return [
         f"{title}, {run.folder.parent.name}/{run.folder.name}" if titles.count(title) > 1 else title
@@ -92,7 +93,7 @@ def run_titles(runs: list[Run]) -> list[str]:
 
 
 def tiles(count: int, width: float, height: float) -> tuple[Figure, list[SubFigure]]:
-    """A figure with that many parts of that size in inches, row by row."""
+    """Makes a figure with `count` subfigures of that size in inches, and lists them row by row."""
     columns = min(count, 2 if count <= 8 else 4)
     rows = math.ceil(count / columns)
     figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
@@ -103,7 +104,7 @@ def tiles(count: int, width: float, height: float) -> tuple[Figure, list[SubFigu
 def render(figure: Figure, suffix: str) -> bytes:
     picture = io.BytesIO()
     with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():  # in an SVG, text stays text
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script that the font lacks
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the font may lack a name's characters
         figure.savefig(picture, format=suffix.lower().lstrip("."), dpi=110)
     return picture.getvalue()
 
@@ -130,7 +131,7 @@ def add_out(parser: argparse.ArgumentParser, suffixes: tuple[str, ...] = PICTURE
 
 
 def with_status(main: Callable[[list[str]], None], arguments: list[str]) -> int:
-    """As train_gpt's: 2 for bad input and 1 if the system failed, with the cause on one line."""
+    """Runs `main`, and returns an exit status as train_gpt does: 2 for bad input, 1 if the system failed."""
     try:
         main(arguments)
     except (RunError, OSError) as error:

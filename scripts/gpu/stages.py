@@ -1,6 +1,7 @@
 """Runs the stages of `make gpu-check` and `make gpu-bench`, and keeps their report.
 
-Each stage has a time limit, and a failure never stops the later ones: one short visit shows every fault.
+Each stage has a time limit, and a failure never stops the later ones: one short session shows every fault.
+A rehearsal runs the same stages at tiny sizes on the CUDA simulator, and needs no GPU.
 """
 
 from __future__ import annotations
@@ -21,13 +22,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+ROOT = Path(__file__).resolve().parents[2]  # The stages run in this folder.
 BUILD = "build/gpu-check"
 PROGRAM = f"{BUILD}/train_gpt"
 TINY_MODEL = ["--layers=1", "--width=32", "--heads=1", "--context=8", "--batch=1", "--vocab-size=67"]
 PRINTED_LINES, TAIL_LINES = 20, 60
 GRACE_SECONDS = 5
 REHEARSAL_SECONDS = 1800
-STATUS_SKIPPED = 77  # as in Automake
+STATUS_SKIPPED = 77  # Automake uses this exit status for a skipped test.
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,11 @@ class Stage:
     name: str
     command: list[str]
     seconds: float
-    lacks: str = ""  # what this machine lacks for it; the stage is then skipped
-    lane: str = ""  # the stages of a lane take turns, and the lanes run side by side
-    after: tuple[str, ...] = ()  # it waits for the earlier stages whose names start so
+    lacks: str = ""  # If this names a missing tool, the stage is skipped.
+    lane: str = ""  # The stages of one lane run in order, and different lanes run at the same time.
+    after: tuple[str, ...] = ()  # The stage waits for earlier stages whose names have these prefixes.
     environment: Mapping[str, str] = field(default_factory=dict)
-    # Makes its standard output and its seconds into a text, whose first paragraph is also printed.
+    # This turns the stage's output and duration into text for the report. Its first paragraph is printed.
     digest: Callable[[str, float], str] | None = None
 
 
@@ -58,7 +60,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Machine:
-    """Where the programs are: built for this machine's GPU, or for a rehearsal on the simulator."""
+    """Locates the programs, which are built either for this machine's GPU or for the simulator."""
 
     simulated: Path | None = None
 
@@ -68,7 +70,7 @@ class Machine:
         return PROGRAM if name == "train_gpt" else f"{BUILD}/gpu/{name}"
 
     def shrunk(self, *flags: str) -> list[str]:
-        """The last flags of a command, which in a rehearsal make it tiny."""
+        """Returns the flags that make a command tiny in a rehearsal, and none on a real GPU."""
         return [*TINY_MODEL, *flags] if self.simulated else []
 
     def build(self, target: str) -> Stage:
@@ -77,7 +79,7 @@ class Machine:
 
 
 def python_with(package: str) -> tuple[str, str]:
-    """An interpreter that has the package, and what is lacking if none has."""
+    """Returns an interpreter that has the package, and the package's name if no interpreter has it."""
     for python in filter(shutil.which, (sys.executable, ".venv/bin/python")):
         probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec('{package}'))"
         if subprocess.run([python, "-c", probe]).returncode == 0:
@@ -97,7 +99,7 @@ def gpu_count() -> int:
 
 
 def end(process: subprocess.Popen[bytes]) -> None:
-    """With whatever it started. An interrupt comes first, after which pytest still prints its failures."""
+    """Ends a process and its children. SIGINT comes first, so that pytest can still print its failures."""
     with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
         os.killpg(process.pid, signal.SIGINT)
         process.wait(GRACE_SECONDS)
@@ -118,7 +120,7 @@ def wait(process: subprocess.Popen[bytes], deadline: float, interrupted: threadi
 
 
 def digested(outcome: Outcome, text: str) -> Outcome:
-    """What a failed stage printed before its end is kept too."""
+    """Applies the stage's digest to its output. Output that the digest cannot parse is kept as it is."""
     if not outcome.stage.digest:
         return outcome
     try:
@@ -178,7 +180,7 @@ def announce(o: Outcome) -> None:
 
 
 def check(all_stages: list[Stage], path: Path, seconds: float, title: str = "GPU check") -> bool:
-    """The report is rewritten after each stage, so that it survives an interruption."""
+    """Runs the stages, and returns whether none failed. It rewrites the report after each stage."""
     deadline = time.monotonic() + seconds
     path.parent.mkdir(parents=True, exist_ok=True)
     outcomes: dict[int, Outcome] = {}
@@ -214,9 +216,9 @@ def check(all_stages: list[Stage], path: Path, seconds: float, title: str = "GPU
     return not failures
 
 
-def missing_inputs(machine: Machine, chosen: list[Stage], data: str, headers: list[str]) -> list[str]:
+def missing_inputs(machine: Machine, chosen: list[Stage], data: Path, headers: list[str]) -> list[str]:
     missing = []
-    if any(f"--data={data}" in stage.command for stage in chosen) and not Path(data).is_file():
+    if any(f"--data={data}" in stage.command for stage in chosen) and not data.is_file():
         missing.append(f"{data}: bring tiny Shakespeare (`make data`), or name a copy with DATA=FILE")
     if machine.simulated:
         return missing
@@ -231,12 +233,16 @@ def missing_inputs(machine: Machine, chosen: list[Stage], data: str, headers: li
     return missing
 
 
+def absolute(path: str) -> Path:
+    return Path(path).absolute()
+
+
 def argument_parser(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--data", default="data/tinyshakespeare.txt", help="a copy of tiny Shakespeare")
     parser.add_argument(
-        "--results", type=Path, default=Path("out"), help="the folder for all that is written"
+        "--data", type=absolute, default=ROOT / "data/tinyshakespeare.txt", help="a copy of tiny Shakespeare"
     )
+    parser.add_argument("--results", type=absolute, default="out", help="the folder for all that is written")
     parser.add_argument("--seconds", type=float, default=520, help="for all stages together")
     parser.add_argument(
         "--only",
@@ -246,7 +252,7 @@ def argument_parser(description: str) -> argparse.ArgumentParser:
         help="the build, and the stages whose names hold one of these",
     )
     parser.add_argument("--list", action="store_true", help="print the stages, and run none")
-    parser.add_argument("--rehearse", type=Path, metavar="DIR", help="run the simulator's programs, tiny")
+    parser.add_argument("--rehearse", type=absolute, metavar="DIR", help="run the simulator's programs, tiny")
     return parser
 
 
@@ -266,7 +272,7 @@ def visit(
     if missing:
         print(*(f"{title}: missing {what}" for what in missing), sep="\n", file=sys.stderr)
         return 2
-    if args.rehearse:  # the limits are for a GPU, and say nothing about the simulator
+    if args.rehearse:  # the time limits are for a GPU, and the simulator is far slower
         chosen, args.seconds = (
             [replace(stage, seconds=REHEARSAL_SECONDS) for stage in chosen],
             REHEARSAL_SECONDS,

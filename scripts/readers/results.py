@@ -1,14 +1,14 @@
-"""Reads how runs turned out: their alarms, their closing figures and a comparison's verdicts."""
+"""Reads how runs turned out: their alarms, their final metrics and a comparison's verdicts."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from statistics import fmean
 
-from runs import FIGURE, NUMBER, Record, Run, has, read_json, read_lines
+from readers.runs import NUMBER, NUMBER_OR_NULL, Record, Run, has, read_json, read_lines
 
-LAST_STEPS = 50  # as in summary.json
-RUN_FIGURES = ("steps", "final_loss", "val_loss", "zero_grad_fraction", "nan_count", "skipped_steps", "gap")
+LAST_STEPS = 50  # summary.json also averages over this many steps.
+RUN_METRICS = ("steps", "final_loss", "val_loss", "zero_grad_fraction", "nan_count", "skipped_steps", "gap")
 
 
 def is_event(event: Record) -> bool:
@@ -22,14 +22,22 @@ def read_alarms(run: Run) -> list[Record]:
 
 
 def is_run_row(row: Record) -> bool:
-    return has(row, recipe=str, loss_shrink=NUMBER, seed=NUMBER, **dict.fromkeys(RUN_FIGURES, FIGURE))
+    return has(row, recipe=str, loss_shrink=NUMBER, seed=NUMBER, **dict.fromkeys(RUN_METRICS, NUMBER_OR_NULL))
 
 
 def is_recipe_row(row: Record) -> bool:
     return (
-        has(row, recipe=str, loss_shrink=NUMBER, seeds=int, verdict=str, mean_gap=FIGURE, seed_spread=FIGURE)
+        has(
+            row,
+            recipe=str,
+            loss_shrink=NUMBER,
+            seeds=int,
+            verdict=str,
+            mean_gap=NUMBER_OR_NULL,
+            seed_spread=NUMBER_OR_NULL,
+        )
         and has(row, interval=(list, type(None)))
-        and all(isinstance(end, FIGURE) for end in row.get("interval") or [])
+        and all(isinstance(end, NUMBER_OR_NULL) for end in row.get("interval") or [])
     )
 
 
@@ -42,7 +50,7 @@ def is_summary(summary: Record) -> bool:
 
 
 def read_summary(folder: Path) -> Record:
-    """A single run has none, nor has a comparison until its first run ends."""
+    """Reads summary.json. The result is empty for a single run, and until a comparison's first run ends."""
     path = folder / "summary.json"
     return (
         read_json(path, is_summary, "a comparison's summary")
@@ -52,7 +60,7 @@ def read_summary(folder: Path) -> Record:
 
 
 def row_from_log(run: Run) -> Record:
-    """What summary.json would say of it so far, but for the gap and the verdict."""
+    """Computes a run's row of summary.json from its log so far, without the gap to fp32 and the verdict."""
     evaluated = [line["val_loss"] for line in run.steps if "val_loss" in line]
     means = {"final_loss": "loss", "zero_grad_fraction": "zero_grad_fraction"}
     return {
@@ -69,6 +77,6 @@ def row_from_log(run: Run) -> Record:
 
 
 def run_rows(runs: list[Run], summary: Record) -> list[Record]:
-    """The summary's rows, and one for each run that it does not have."""
+    """Returns the summary's rows, and adds one for each run that the summary does not list yet."""
     known = {(row["recipe"], row["loss_shrink"], row["seed"]) for row in summary["runs"]}
     return [*summary["runs"], *(row_from_log(r) for r in runs if (r.recipe, r.shrink, r.seed) not in known)]

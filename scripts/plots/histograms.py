@@ -7,8 +7,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from figures import STYLES, percent, plain, power_of_two, scale_label, style_of, tidy, tiles
-from traces import Range, Site, flushed_share, range_of
+from plots.figures import STYLES, percent, plain, power_of_two, scale_label, style_of, tidy, tiles
+from readers.traces import Range, Site, flushed_share, range_of
 
 # isort: split
 from matplotlib.axes import Axes
@@ -22,8 +22,8 @@ FORMAT_COLOURS = {"e5m2": STYLES["fp8"][0], "e4m3": "#CC79A7", "e2m1": "#332288"
 FLUSHED: dict[str, Any] = {"facecolor": "white", "edgecolor": "#999999", "hatch": "////", "linewidth": 0}
 FLUSH_LINE: dict[str, Any] = {"color": "black", "linestyle": "dashed", "linewidth": 1}
 SUBNORMAL_ALPHA = 0.4
-TAIL = 1e-3  # the share of the smallest values that may fall off the axis
-Bins = dict[int, float]  # e: the count from 2^e to below 2^(e+1)
+TAIL = 1e-3  # This fraction of the smallest values may fall off the axis.
+Bins = dict[int, float]  # The key e maps to the number of values in [2^e, 2^(e+1)).
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,10 @@ def colour_of(format_name: str) -> str:
 
 
 def pooled(sites: list[Site], *, scaled: bool) -> Bins:
-    """The sites' values with no scale in them, or with both; a site with block scales has no such place.
+    """Adds up the sites' histograms, either unscaled or multiplied by the loss scale and the tensor's scale.
 
-    A scale that is not a power of two moves a bin across two, which share it by their overlap.
+    The scaled histogram leaves out sites with block scales, because they have no single factor. A scale that
+    is not a power of two moves a bin onto two bins, which share its count by their overlap.
     """
     bins: Bins = defaultdict(float)
     for site in sites:
@@ -62,7 +63,7 @@ def share_below(bins: Bins, exponent: int) -> float:
 
 
 def limits_of(snapshots: list[Snapshot]) -> tuple[int, int]:
-    """One axis for all, which holds fp16's range and nearly all values."""
+    """Returns the exponents at the ends of the shared axis. It spans fp16's range and nearly all values."""
     low, high = -26, 17
     for snapshot in snapshots:
         for scaled in (False, True):
@@ -73,7 +74,7 @@ def limits_of(snapshots: list[Snapshot]) -> tuple[int, int]:
 
 
 def describe(sites: list[Site], *, scaled: bool, as_run: bool) -> str:
-    """What becomes of the sites of one format. The run's own share is measured, not read off the bins."""
+    """Says what fraction of one format's values flush to zero. With `as_run` it is the measured fraction."""
     name = sites[0].format
     if not as_run:
         below = share_below(pooled(sites, scaled=scaled), sites[0].range.flush)
@@ -83,11 +84,11 @@ def describe(sites: list[Site], *, scaled: bool, as_run: bool) -> str:
 
 
 def draw_values(axes: Axes, sites: list[Site], *, scaled: bool, as_run: bool) -> None:
-    """Stacked by format, with a dashed line where each format starts to flush."""
+    """Draws the histograms stacked by format, with a dashed line where each format flushes to zero."""
     total = sum(site.nonzero for site in sites)
     stack: Bins = defaultdict(float)
     names = sorted({site.format for site in sites if site.nonzero})
-    height = 0.7 if len(names) <= 2 else 0.6  # of the axes; the legend has the rest to itself
+    height = 0.7 if len(names) <= 2 else 0.6  # the legend takes the rest of the axes' height
     legend = []
     for name in names:
         group = [site for site in sites if site.format == name]
@@ -123,7 +124,7 @@ def draw_values(axes: Axes, sites: list[Site], *, scaled: bool, as_run: bool) ->
 
 
 def draw_ranges(axes: Axes, sites: list[Site], left: int) -> None:
-    """A bar per format, labelled with the share of the unscaled values that it would flush."""
+    """Draws each format's range as a bar, labelled with the fraction of unscaled values it would flush."""
     names = dict.fromkeys([*USUAL_FORMATS, *(site.format for site in sites if site.format != "fp32")])
     ranges: dict[str, Range] = {name: limits for name in names if (limits := range_of(name))}
     bins = pooled(sites, scaled=False)
@@ -143,7 +144,7 @@ def draw_ranges(axes: Axes, sites: list[Site], left: int) -> None:
     for row, limits in enumerate(ranges.values()):
         share = percent(share_below(bins, limits.flush))
         axes.text(1.01, row, share, va="center", fontsize=9, transform=axes.get_yaxis_transform())
-    # Not a title, whose width the layout would leave no room for.
+    # This is an annotation because the layout would leave no room for a title this wide.
     axes.annotate(
         "would flush, unscaled",
         (1, 1),
@@ -156,7 +157,7 @@ def draw_ranges(axes: Axes, sites: list[Site], left: int) -> None:
 
 
 def scaling_of(sites: list[Site]) -> str:
-    """In words; empty if there is none."""
+    """Names the scales that apply to the sites. The text is empty if there are none."""
     parts = []
     if sites and sites[0].loss_scale != 1:
         parts.append(f"the loss scale, {scale_label(sites[0].loss_scale)}")
@@ -199,7 +200,7 @@ def histogram_figure(snapshots: list[Snapshot]) -> Figure:
 
 
 def snapshot_of(title: str, step: int, sites: list[Site], pattern: str | None = None) -> Snapshot:
-    """Of the activations' gradients, unless a pattern has chosen the sites."""
+    """Selects the gradients of the activations, unless a pattern has already chosen the sites."""
     if pattern:
         return Snapshot(f"{title}: gradients of {pattern} at step {step}", sites)
     activations = [site for site in sites if not site.of_parameter]

@@ -1,4 +1,4 @@
-"""Turns what the stages of `make gpu-bench` print into tables, and keeps all their figures in files."""
+"""Turns what the stages of `make gpu-bench` print into tables, and saves all their measurements in files."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpu_plan import Json, describe, headline, mean_step_ms, step_tables
+from gpu.launches import Json, describe, headline, mean_step_ms, step_tables
 
-# ncu's metrics, by the headings of their columns.
+# Each column of the kernel table shows one metric of Nsight Compute (ncu).
 METRICS = {
     "us": "gpu__time_duration.sum",
     "DRAM %": "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed",
@@ -38,7 +38,7 @@ ALL_METRICS = [*METRICS.values(), *STALL_METRICS.values(), *OTHER_METRICS]
 
 
 def objects_in(text: str) -> list[Json]:
-    """The JSON objects that start a line. The libraries may log between them, and the last may be cut off."""
+    """Returns the JSON objects that start a line. It skips library logs and a truncated last object."""
     found = []
     for piece in f"\n{text}".split("\n{")[1:]:
         try:
@@ -76,7 +76,7 @@ def survey_lines(survey: Json) -> tuple[str, list[str]]:
 
 
 def number_in(text: str) -> float:
-    """ncu groups digits, and writes n/a for what a kernel or a chip lacks."""
+    """Parses a number from ncu, which groups digits and writes n/a for a metric that does not apply."""
     try:
         return float(text.replace(",", ""))
     except ValueError:
@@ -92,8 +92,8 @@ def profile_line(row: dict[str, str]) -> str:
 
 
 @dataclass
-class Figures:
-    """Each method that takes a stage's output gives its text: a summary, a blank line, and the details."""
+class Measurements:
+    """Collects the results. A method turns a stage's output into a summary, a blank line and the details."""
 
     folder: Path
     by_stage: dict[str, list[Json]] = field(default_factory=dict)
@@ -110,7 +110,7 @@ class Figures:
 
     @staticmethod
     def speeds(reports: list[Json]) -> list[str]:
-        """Of `train_gpt bench`."""
+        """Summarizes the output of `train_gpt bench --json`."""
         (report,) = reports
         rates = ", ".join(f"{row['format']} {row['tflops']:.0f}" for row in report["matmuls"])
         return [
@@ -171,7 +171,7 @@ class Figures:
         )
 
     def profile(self, recipe: str, text: str) -> str:
-        """ncu's raw page has a row of units, and then a row for each launch."""
+        """Makes a table from ncu's raw CSV, which has a row of units and then a row for each launch."""
         table = csv.DictReader(line for line in text.splitlines() if line.startswith('"'))
         rows = [{"recipe": recipe, **row} for row in table if row["ID"]]
         if not rows:

@@ -12,7 +12,7 @@ from typing import Any
 LOG_FILE = "log.jsonl"
 Record = dict[str, Any]
 NUMBER = (int, float)
-FIGURE = (int, float, type(None))  # what is not finite is written as null
+NUMBER_OR_NULL = (int, float, type(None))  # train_gpt writes an infinity or a NaN as null.
 
 
 class RunError(Exception):
@@ -29,12 +29,12 @@ class Run:
     steps: list[Record]
 
     def series(self, key: str) -> list[float]:
-        """A value per step, NaN where the log has none."""
+        """Returns one value per step, with NaN where the log has none."""
         return [math.nan if line.get(key) is None else float(line[key]) for line in self.steps]
 
 
 def has(record: object, **types: type | tuple[type, ...]) -> bool:
-    """Whether it is an object whose keys have those types. A missing key counts as null."""
+    """Checks that the record is a JSON object whose keys have those types. A missing key counts as null."""
     return isinstance(record, dict) and all(isinstance(record.get(key), kind) for key, kind in types.items())
 
 
@@ -51,7 +51,7 @@ def read_json(path: Path, is_valid: Callable[[Any], bool], what: str) -> Record:
 
 
 def read_lines(path: Path, is_valid: Callable[[Any], bool], what: str) -> Iterator[Record]:
-    """JSON lines, one at a time. A last line with no end is still being written, and is left out."""
+    """Yields the records of a JSON Lines file. It skips a last line that is still being written."""
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             for number, text in enumerate(file, start=1):
@@ -69,8 +69,8 @@ def read_lines(path: Path, is_valid: Callable[[Any], bool], what: str) -> Iterat
 
 
 def is_step(line: object) -> bool:
-    figures = ("loss", "val_loss", "zero_grad_fraction", "nan_count", "loss_scale", "skipped")
-    return has(line, step=NUMBER, **dict.fromkeys(figures, FIGURE))
+    metrics = ("loss", "val_loss", "zero_grad_fraction", "nan_count", "loss_scale", "skipped")
+    return has(line, step=NUMBER, **dict.fromkeys(metrics, NUMBER_OR_NULL))
 
 
 def read_settings(path: Path) -> Record:
@@ -78,7 +78,7 @@ def read_settings(path: Path) -> Record:
 
 
 def read_run(log: Path) -> Run:
-    """A log that was copied without its run.json is named after its folder."""
+    """Reads a log and its settings. If there is no run.json, the folder's name stands in for the recipe."""
     folder, path = log.resolve().parent, log.with_name("run.json")
     settings = read_settings(path)
     try:

@@ -19,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_gpt import Gpt, Shape, training_step
 
 GPT2 = Shape(layers=12, heads=12, width=768, context=1024, vocab=50304, head="tied", gelu="tanh")
-# The shape, the batch, and the norm that gradients are clipped to.
+# Each model has a shape, a batch size, and the norm that its gradients are clipped to.
 MODELS = {
     "124m": (GPT2, 32, 1.0),
     "1558m": (replace(GPT2, layers=48, heads=25, width=1600), 8, 1.0),
@@ -53,7 +53,7 @@ def time_steps(shape: Shape, batch: int, clip: float, way: str, args: argparse.N
 
 
 def time_attention(shape: Shape, batch: int, way: str, args: argparse.Namespace) -> dict[str, float]:
-    """Of all layers, with q, k and v side by side as a model has them."""
+    """Times the attention of all layers. As in a model, q, k and v are views of one tensor."""
     size = (batch, shape.context, 3, shape.heads, shape.width // shape.heads)
     qkv = torch.randn(size, device=args.device, dtype=torch.bfloat16)
     q, k, v = (part.transpose(1, 2).requires_grad_() for part in qkv.unbind(2))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from figures import percent, plain, tiles
-from traces import Site, Trace, flushed_share
+from plots.figures import percent, plain, tiles
+from readers.traces import Site, Trace, flushed_share
 
 # isort: split
 from matplotlib import colormaps
@@ -18,18 +18,21 @@ TICKS = (0, 0.01, 0.1, 0.25, 0.5, 1)
 MOST_LABELS = 16
 
 
-def narrow(sites: list[Site]) -> list[Site]:
-    """Sites in fp32 have no cast, and would only water the share down."""
+def low_precision(sites: list[Site]) -> list[Site]:
+    """Drops the fp32 sites, unless all are fp32. They have no cast, and would dilute the fraction."""
     return [site for site in sites if site.format != "fp32"] or sites
 
 
 def shares_by_layer(trace: Trace) -> dict[int | None, list[float]]:
-    """A share per step, NaN where the layer has no non-zero finite value. The head, None, comes last."""
+    """Returns each layer's flushed fraction per step, or NaN if it has no finite non-zero value.
+
+    The output head has the key None, and comes last.
+    """
     shares: dict[int | None, list[float]] = {}
     layers = dict.fromkeys(site.layer for sites in trace.values() for site in sites)
     for layer in layers:
         shares[layer] = [
-            flushed_share(narrow([s for s in sites if s.layer == layer])) for sites in trace.values()
+            flushed_share(low_precision([s for s in sites if s.layer == layer])) for sites in trace.values()
         ]
     return shares
 
@@ -47,7 +50,7 @@ def draw_map(axes: Axes, trace: Trace) -> None:
         [row - 0.5 for row in range(len(shares) + 1)],
         list(shares.values()),
         cmap=colormaps["YlOrRd"].with_extremes(bad="#BBBBBB"),
-        norm=PowerNorm(0.5, 0, 1),  # the same in every picture, and 1% is already visible
+        norm=PowerNorm(0.5, 0, 1),  # every plot has this scale, on which 1% is visible
         rasterized=True,
     )
     labels = ["head" if layer is None else str(layer) for layer in shares]

@@ -1,4 +1,7 @@
-"""Reads the gradients in a run's tensors.jsonl, and knows the ranges of their formats."""
+"""Reads the gradients in a run's tensors.jsonl, and knows the ranges of their formats.
+
+A site is a place in the model where a tensor is cast, such as h.0.mlp.c_fc.grad_output.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +11,16 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
 
-from runs import FIGURE, NUMBER, Record, Run, RunError, has, read_lines
+from readers.runs import NUMBER, NUMBER_OR_NULL, Record, Run, RunError, has, read_lines
 
 TRACE_FILE = "tensors.jsonl"
 ALIASES = {"fp32": "e8m23", "tf32": "e8m10", "fp16": "e5m10", "bf16": "e8m7"}
-OCP_LARGEST = {"e4m3": 448, "e3m2": 28, "e2m3": 7.5, "e2m1": 6}  # their top exponent holds numbers too
+OCP_LARGEST = {"e4m3": 448, "e3m2": 28, "e2m3": 7.5, "e2m1": 6}  # These formats have no infinity.
 
 
 @dataclass(frozen=True)
 class Range:
-    """In powers of two. Rounding to nearest makes zero of all below `flush`, half the smallest subnormal."""
+    """Holds a format's limits as base-2 exponents. Values below `flush` round to zero."""
 
     flush: int
     normal: int
@@ -36,7 +39,7 @@ def range_of(format_name: str) -> Range | None:
 
 @dataclass(frozen=True)
 class Site:
-    """One site at one step. Its values have `loss_scale` in them, and not yet `scale`."""
+    """Describes one site at one step. Its values are multiplied by `loss_scale`, but not yet by `scale`."""
 
     name: str
     layer: int | None
@@ -44,7 +47,7 @@ class Site:
     range: Range
     amax: float
     loss_scale: float
-    scale: float | None  # None with a scale per block
+    scale: float | None  # This is None if each block has its own scale.
     flushed: float
     histogram: dict[int, float]
 
@@ -57,24 +60,24 @@ class Site:
         return self.name.endswith((".grad_weight", ".grad_bias"))
 
 
-Trace = dict[int, list[Site]]  # by step, ascending
+Trace = dict[int, list[Site]]  # The keys are steps, in ascending order.
 
 
 def flushed_share(sites: list[Site]) -> float:
-    """Of all their non-zero values; NaN if they have none."""
+    """Returns the fraction of the sites' non-zero values that flushed to zero, or NaN if there are none."""
     nonzero = sum(site.nonzero for site in sites)
     return sum(site.flushed * site.nonzero for site in sites) / nonzero if nonzero else math.nan
 
 
 def last_live_step(trace: Trace) -> int:
-    """The last with a finite non-zero gradient, since a run that has diverged has none to draw."""
+    """Returns the last step with a finite non-zero gradient. A diverged run has none to draw after it."""
     return max((step for step, sites in trace.items() if any(s.nonzero for s in sites)), default=max(trace))
 
 
 def is_site(line: Record) -> bool:
     return (
         has(line, step=int, tensor=str, layer=(int, type(None)), format=str, histogram=dict)
-        and has(line, amax=FIGURE, loss_scale=NUMBER, scale=FIGURE, flushed=NUMBER)
+        and has(line, amax=NUMBER_OR_NULL, loss_scale=NUMBER, scale=NUMBER_OR_NULL, flushed=NUMBER)
         and line["loss_scale"] > 0
         and (line.get("amax") or 0) >= 0
         and (line.get("scale") is None or line["scale"] > 0)
@@ -87,7 +90,7 @@ def is_traced(run: Run) -> bool:
 
 
 def read_trace(run: Run, pattern: str = "*") -> Trace:
-    """The gradient sites that match a shell pattern. It is empty until the first step has been written."""
+    """Reads the gradient sites that match a shell pattern. The trace is empty until a step is complete."""
     path = run.folder / TRACE_FILE
     steps: dict[int, dict[str, Site]] = {}
     for line in read_lines(path, is_site, "a site of a train_gpt trace"):

@@ -1,4 +1,4 @@
-"""Builds a page in which every string is text, unless one of these functions made it."""
+"""Builds an HTML page. Every string is escaped, unless one of these functions made it."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import base64
 import html
 from collections.abc import Iterable
 
-from figures import printable, render
+from plots.figures import printable, render
 
 # isort: split
 from matplotlib.figure import Figure
 
-POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"  # no script, and no network
+POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"  # It forbids scripts and requests.
 PIXELS_PER_INCH = 90
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff;
@@ -39,7 +39,7 @@ dd { margin: 0 }
 
 
 class Html(str):
-    """Markup, which is not escaped again."""
+    """Marks a string as HTML, so that it is not escaped again."""
 
 
 def join(children: Iterable[object]) -> Html:
@@ -66,7 +66,7 @@ def facts(values: dict[str, object]) -> Html:
 
 
 def picture(figure: Figure, description: str) -> Html:
-    """An SVG inside an <img>, where its ids and styles cannot meet those of another."""
+    """Embeds a figure as an SVG inside an <img>, so that its ids and styles cannot clash with another's."""
     data = base64.b64encode(render(figure, ".svg")).decode()
     width = round(figure.get_figwidth() * PIXELS_PER_INCH)
     return Html(f'<img alt="{join([description])}" width="{width}" src="data:image/svg+xml;base64,{data}">')
