@@ -24,7 +24,7 @@ include make/test_cuda.mk
 include make/gpu.mk
 include make/package.mk
 
-.PHONY: all help setup data models run compare bench crosscheck clean
+.PHONY: all help setup data models run compare bench crosscheck crosscheck-quick clean
 
 all: train_gpt ## build ./train_gpt
 
@@ -75,6 +75,12 @@ crosscheck: ## compare losses and gradients with PyTorch's, GPT-2 with transform
 	@$(MAKE) all $(BUILD)/test/crosscheck/mx_cast
 	@$(TORCH_PYTHON) data/get_gpt2.py
 	@$(CHOOSE_TEXT); CUDA_VISIBLE_DEVICES= DATA="$$text" $(TORCH_PYTHON) -m pytest -q -s test/crosscheck
+
+# Without DATA the tests make up a text. test_transformers.py is the part that needs GPT-2's weights.
+crosscheck-quick: ## the part of crosscheck that downloads no model and no text
+	@scripts/setup.sh build $(if $(filter file,$(origin TORCH_PYTHON)),torch)
+	@$(MAKE) all $(BUILD)/test/crosscheck/mx_cast
+	@CUDA_VISIBLE_DEVICES= $(TORCH_PYTHON) -m pytest -q test/crosscheck --ignore test/crosscheck/test_transformers.py
 
 clean: ## remove what was built; results and downloads stay
 	rm -rf build dist train_gpt

@@ -9,7 +9,7 @@ int main(int argc, char **argv) {
     const size_t blocks = fread(in, sizeof(float[BLOCK]), MAX_BLOCKS, stdin);
     OperandCast op = {.out = fp32_tensor(out, (int64_t)blocks, BLOCK),
                       .in = fp32_tensor(in, (int64_t)blocks, BLOCK)};
-    const Extents extents = {1, 1, 1, 1, 1, 1};
+    const Extents extents = {.rows = 1, .context = 1, .width = 1, .heads = 1, .vocab = 1, .widest_layer = 1};
     Backend *cpu;
     void *arena;
     Error error;

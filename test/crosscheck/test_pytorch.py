@@ -1,52 +1,21 @@
 """train_gpt against an independent PyTorch model, from the same weights and batches."""
 
-import dataclasses
 import math
-import os
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-from program import execute
-from torch_gpt import Gpt, Shape, swap_layout
+from same_start import IDS, batch, new_model, relative_error, train
+from torch_gpt import Shape, swap_layout
 
-DATA = Path(os.environ["DATA"]).resolve()
-TEXT = DATA.read_text(encoding="utf-8-sig")
-IDS = {character: number for number, character in enumerate(sorted(set(TEXT)))}
-TOKENS = torch.tensor([IDS[character] for character in TEXT])
 DEFAULT = Shape(vocab=len(IDS))
 ODD = Shape(2, 3, 36, 17, len(IDS), qk_norm=True, attn_scale=False, embed_gain=0.7)
-BATCH = 32
-
-
-def batch(shape, index):
-    window = TOKENS[index * BATCH * shape.context :][: BATCH * shape.context + 1]
-    return window[:-1].view(BATCH, -1), window[1:].view(BATCH, -1)
-
-
-def new_model(shape):
-    torch.manual_seed(0)
-    return Gpt(shape)
-
-
-def train(tmp_path, model, flags):
-    save_file({k: swap_layout(k, v) for k, v in model.state_dict().items()}, tmp_path / "start.safetensors")
-    arguments = ["--data", DATA, "--data-order", "sequential", "--init", tmp_path / "start.safetensors"]
-    for key, value in dataclasses.asdict(model.shape).items():
-        flag = "vocab-size" if key == "vocab" else key.replace("_", "-")
-        arguments.append(
-            f"--{flag}={value}" if not isinstance(value, bool) else f"--{'' if value else 'no-'}{flag}"
-        )
-    return execute([*arguments, "--out", tmp_path / "run", *flags.split()], tmp_path / "run")
 
 
 def our_gradients(tmp_path, model, flags):
     """With an epsilon far above any gradient, and a learning rate of 2^20 times it, Adam steps by 2^20 g."""
-    run = train(
-        tmp_path, model, f"{flags} --steps 1 --weight-decay 0 --adam-eps {2**30} --lr {2**50} --eval-every 0"
-    )
+    run = train(tmp_path, model, f"{flags} --steps 1 --weight-decay 0 --adam-eps {2**30} --lr {2**50}")
     after = load_file(run.out / "model.safetensors")
     return run.log[0], {
         k: (v.double() - swap_layout(k, after[k])) / 2**20 for k, v in model.state_dict().items()
@@ -58,10 +27,6 @@ def their_gradients(model, dtype=None, factor=1.0):
         loss = model(*batch(model.shape, 0))
     (loss * factor).backward()
     return loss.item(), {name: p.grad.double() / factor for name, p in model.named_parameters()}
-
-
-def relative_error(got, want):
-    return ((got - want).norm() / want.norm()).item()
 
 
 @pytest.mark.parametrize("shape", [DEFAULT, ODD], ids=["default", "odd"])

@@ -10,7 +10,14 @@ from program import ROOT
 
 def test_each_measurement_is_a_line_of_the_report(tmp_path):
     measurements = ["124m:eager", "default:compiled", "1558m:flash"]
-    command = [sys.executable, "scripts/torch_gpu_bench.py", *measurements, "--tiny", "--device=cpu", "--seconds=0"]
+    command = [
+        sys.executable,
+        "scripts/torch_gpu_bench.py",
+        *measurements,
+        "--tiny",
+        "--device=cpu",
+        "--seconds=0",
+    ]
     environment = os.environ | {"TORCHDYNAMO_DISABLE": "1"}  # compiling would take a minute
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
