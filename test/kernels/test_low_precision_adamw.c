@@ -108,6 +108,50 @@ static void assert_stored(const Array *array) {
         assert_exactly(got[i], rounded(array->tensor.cast.format, array->want[i]));
 }
 
+// One rounding to nearest changes `x` by at most this much, which is half of its ULP.
+static double rounding_bound(Format f, double x) {
+    const int lowest_exponent = 2 - (1 << (format_exponent_bits(f) - 1));
+    return ldexp(epsilon_of(f) / 2, (int)max_i64(ilogb(x), lowest_exponent));
+}
+
+// Like rounding_bound, for the result of one of AdamW's operations, which first computes in fp32.
+static double operation_bound(OptimizerKind kind, double x) {
+    return rounding_bound(kind.arithmetic, x) + 4 * rounding_bound(FORMAT_FP32, x);
+}
+
+static const double LR = 0.05, DECAY = 0.5, EPSILON = 1e-3, UNSCALE = 0.5, CLIP = 0.75;
+enum { UPDATE = 3 };
+
+// Checks one weight and its moments against AdamW as its paper writes it, in double and with no rounding.
+// Each tolerance adds up the bounds of the roundings that `kind` allows on the way to that value.
+static void assert_adamw(OptimizerKind kind, AdamElement before, AdamElement after, double gradient,
+                         bool decays) {
+    const double g = gradient * UNSCALE * CLIP, g_error = operation_bound(kind, g);
+    const double m = 0.9 * before.m + 0.1 * g, v = 0.999 * before.v + 0.001 * g * g;
+    const double m_hat = m / (1 - pow(0.9, UPDATE)), v_hat = v / (1 - pow(0.999, UPDATE));
+    const double decayed = before.weight * (decays ? 1 - LR * DECAY : 1);
+    const double change = LR * m_hat / (sqrt(v_hat) + EPSILON);
+
+    const double m_error =
+        0.1 * (g_error + 4 * rounding_bound(FORMAT_FP32, g - before.m)) + operation_bound(kind, m);
+    const double v_error = 0.002 * fabs(g) * g_error + 2 * operation_bound(kind, v);
+    if (!kind.coded_moments) {
+        assert_near(after.m, m, m_error + rounding_bound(kind.moments, after.m));
+        assert_near(after.v, v, v_error + rounding_bound(kind.moments, after.v));
+    }
+
+    // The root halves the relative error of v. Three more operations make the denominator.
+    const double relative_error = m_error / fabs(m) + v_error / v / 2 + 3 * operation_bound(kind, 1);
+    const double error = operation_bound(kind, decayed) + fabs(change) * relative_error;
+    const double weight_rounding = rounding_bound(kind.weights, after.weight);
+    if (kind.rounding == UPDATE_KAHAN) // the compensation keeps what the weight's rounding drops
+        assert_near((double)after.weight + after.compensation, decayed - change + before.compensation,
+                    error + rounding_bound(kind.weights, after.compensation));
+    else
+        assert_near(after.weight, decayed - change,
+                    error + (kind.rounding == UPDATE_STOCHASTIC ? 2 : 1) * weight_rounding);
+}
+
 static void check_one_update(OptimizerKind kind) {
     const Array weights = random_array(1, kind.weights, true),
                 compensation = random_array(0x1p-10, kind.weights, true),
@@ -121,7 +165,9 @@ static void check_one_update(OptimizerKind kind) {
     }
     uint8_t no_decay_mask[(ODD_COUNT + 7) / 8];
     for (size_t i = 0; i < sizeof no_decay_mask; i++) no_decay_mask[i] = (uint8_t)rig_random_below(256);
-    const StepState state = {.updates = 3, .adam = adam_step(3, 0.05, 0.5, 1e-3)};
+    StepState state = {.updates = UPDATE, .adam = adam_step(UPDATE, LR, DECAY, EPSILON)};
+    state.adam.unscale = (float)UNSCALE;
+    state.adam.clip = (float)CLIP;
     const bool kahan = kind.rounding == UPDATE_KAHAN;
     backend->low_precision_adamw(
         backend, &(LowPrecisionAdamW){weights.tensor.data, stored[0], stored[1],
@@ -129,11 +175,17 @@ static void check_one_update(OptimizerKind kind) {
                                       ODD_COUNT, device_copy(&state, sizeof state), kind, 5,
                                       device_copy(no_decay_mask, sizeof no_decay_mask)});
 
+    const double *new_weights = tensor_values(&weights.tensor), *new_m = tensor_values(&moments[0].tensor),
+                 *new_v = tensor_values(&moments[1].tensor),
+                 *new_compensation = tensor_values(&compensation.tensor);
     for (int i = 0; i < ODD_COUNT; i++) {
         AdamElement e = {(float)weights.want[i], (float)moments[0].want[i], (float)moments[1].want[i],
                          (float)compensation.want[i]};
+        const AdamElement after = {(float)new_weights[i], (float)new_m[i], (float)new_v[i],
+                                   (float)new_compensation[i]};
+        assert_adamw(kind, e, after, gradients.want[i], !(no_decay_mask[i / 8] >> i % 8 & 1));
         low_precision_adam_update(&e, (float)gradients.want[i], adam_step_of(state.adam, no_decay_mask, i),
-                                  &kind, random_word(random_key(5, 3), (uint32_t)i));
+                                  &kind, random_word(random_key(5, UPDATE), (uint32_t)i));
         weights.want[i] = e.weight, moments[0].want[i] = e.m, moments[1].want[i] = e.v,
         compensation.want[i] = e.compensation;
     }
@@ -150,7 +202,7 @@ static void check_one_update(OptimizerKind kind) {
     }
 }
 
-TEST(every_kind_gives_the_bits_of_the_scalar_definition) {
+TEST(every_kind_is_adamw_and_gives_the_bits_of_the_scalar_definition) {
     for (int i = 0; i < 3 * 3 * 3; i++, rig_reset()) {
         const int moments = i % 4; // the three formats, and then codes
         check_one_update((OptimizerKind){STORAGE_FORMATS[i % 3], STORAGE_FORMATS[moments % 3],
@@ -180,7 +232,7 @@ int main(void) {
         RIG_TEST(small_updates_are_lost_to_nearest_and_kept_by_both_cures),
         RIG_TEST(in_fp16_epsilon_and_a_small_second_moment_are_zero),
         RIG_TEST(eight_bit_moments_follow_the_exact_ones),
-        RIG_TEST(every_kind_gives_the_bits_of_the_scalar_definition),
+        RIG_TEST(every_kind_is_adamw_and_gives_the_bits_of_the_scalar_definition),
         RIG_TEST(moment_codes_ascend_and_encode_to_themselves),
     };
     return rig_run("narrow adamw", tests, LENGTH(tests));

@@ -91,10 +91,35 @@ static double amax_of(const double *x, int64_t rows, int64_t cols, int64_t top, 
     return amax;
 }
 
+static double smallest_normal(Format f) { return ldexp(1, 2 - (1 << (format_exponent_bits(f) - 1))); }
+
+// Returns the distance between the format's values around `x`.
+static double ulp_at(Format f, double x) {
+    return ldexp(epsilon_of(f), ilogb(fmax(fabs(x), smallest_normal(f))));
+}
+
+static double clamped(Format f, double x) { return copysign(fmin(fabs(x), format_largest(f)), x); }
+
+// Rounds a finite value to nearest, with ties to even, as if the format had no largest value.
+static double nearest(Format f, double x) { return nearbyint(x / ulp_at(f, x)) * ulp_at(f, x); }
+
+// Counts the cast of `value` by looking at its result. `scaled` is the value times its scales.
+static void count_cast(CastCounts *counts, Format f, float value, float scaled) {
+    if (value == 0) return;
+    counts->nonzero++;
+    counts->nonfinite += !isfinite(value);
+    if (!isfinite(value)) return;
+    const double result = fabs(nearest(f, scaled));
+    counts->flushed += result == 0;
+    counts->subnormal += result > 0 && result < smallest_normal(f);
+    counts->overflowed += result > format_largest(f);
+    counts->amax_bits = float_bits(fmaxf(float_from_bits(counts->amax_bits), fabsf(value)));
+}
+
 static double unit_of(OperandFormat how, double amax, float tensor_scale) {
     const float largest = format_largest(how.format);
     if (how.scaling == SCALING_TWO_LEVEL)
-        return format_round(FORMAT_E4M3, (float)amax * tensor_scale / largest, true);
+        return nearest(FORMAT_E4M3, clamped(FORMAT_E4M3, (float)amax * tensor_scale / largest));
     if (how.scaling != SCALING_BLOCK || amax == 0) return 1;
     const double unit = ldexp(1, ilogb(amax) - ilogbf(largest));
     return amax > largest * unit && !how.floor_block_scale ? 2 * unit : unit;
@@ -133,11 +158,17 @@ static void check_cast(const Tensor *out, const double *x, OperandFormat how, Su
                 if (r >= rows || c >= cols) continue;
                 const float scaled = (float)x[at] * factor;
                 const uint32_t random = random_word(random_key(7, 3), (uint32_t)at);
-                cast_count(&want, cast_limits(how.format), (float)x[at], factor);
+                count_cast(&want, how.format, (float)x[at], scaled);
                 if (isinf(x[at]) && amax == 0) continue;
-                assert_exactly(got[at], unit * (how.stochastic ? format_round_stochastic(how.format, scaled,
-                                                                                         random, true)
-                                                               : format_round(how.format, scaled, true)));
+                const double exact = clamped(how.format, scaled), ulp = ulp_at(how.format, exact);
+                if (!how.stochastic) {
+                    assert_exactly(got[at], unit * nearest(how.format, exact));
+                    continue;
+                }
+                // The result is one of the two neighbours, and every back end draws the same one.
+                assert_true(got[at] == unit * floor(exact / ulp) * ulp ||
+                            got[at] == unit * ceil(exact / ulp) * ulp);
+                assert_exactly(got[at], unit * format_round_stochastic(how.format, scaled, random, true));
             }
         }
     }
@@ -256,8 +287,8 @@ static void check_product(int64_t M, int64_t N, const OperandFormat how[2], bool
     const SummedAxis a_axis = (SummedAxis)a_rows, b_axis = (SummedAxis)b_rows;
     const Matmul m = {
         .out = device_tensor(NULL, M, N, product),
-        .a = {quantize(a, a_rows ? K : M, a_rows ? M : K, how[0], a_axis, FORMAT_BF16).out, a_axis},
-        .b = {quantize(b, b_rows ? K : N, b_rows ? N : K, how[1], b_axis, FORMAT_BF16).out, b_axis},
+        .a = {cast_values(a, a_rows ? K : M, a_rows ? M : K, how[0], a_axis, FORMAT_BF16).out, a_axis},
+        .b = {cast_values(b, b_rows ? K : N, b_rows ? N : K, how[1], b_axis, FORMAT_BF16).out, b_axis},
         .bias = device_tensor(bias, 1, N, product),
         .product = {product, NULL},
     };
