@@ -13,15 +13,19 @@ def pytest_addoption(parser):
     parser.addoption("--sanitized", action="store_true", help="leave out what only repeats the release's run")
 
 
+# Where a test goes through a list of recipes, the sanitizers skip these, because another recipe runs the same
+# code. Every recipe still runs under them in test_it_learns_prints_as_a_file_and_resumes_bit_for_bit.
+REPEATED_RECIPES = {"fp32", "fp16", "bf16"}
+
+
+def is_for_sanitizers(item):
+    recipe = item.callspec.params.get("recipe") if hasattr(item, "callspec") else None
+    return not item.get_closest_marker("release_only") and recipe not in REPEATED_RECIPES
+
+
 def pytest_collection_modifyitems(config, items):
-    """Of the cases that go through a list of recipes, the sanitizers take every other one."""
     if config.getoption("--sanitized"):
-        items[:] = [
-            item
-            for number, item in enumerate(items)
-            if not item.get_closest_marker("release_only")
-            and not (number % 2 and "recipe" in item.fixturenames)
-        ]
+        items[:] = filter(is_for_sanitizers, items)
 
 
 @pytest.fixture(autouse=True)

@@ -143,6 +143,14 @@ def resume(run, flags="", *more, **options):
     return execute(["--resume", run.out, *flags.split(), *more], run.out, **options)
 
 
+def first_gradients(run):
+    """Returns the gradients of a run of one step, after which Adam's first moment is a tenth of them."""
+    from safetensors.numpy import load_file  # the tests on a GPU machine import this module without it
+
+    prefix, saved = "state.adam_m.", load_file(run.checkpoints[-1])
+    return {k.removeprefix(prefix): 10 * m.astype(float) for k, m in saved.items() if k.startswith(prefix)}
+
+
 def logged_steps(out):
     log = out / "log.jsonl"
     return log.read_bytes().count(b"\n") if log.exists() else 0

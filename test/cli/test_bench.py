@@ -1,6 +1,7 @@
 """`train_gpt bench`: that its figures agree with each other. No test here depends on how fast they are."""
 
 import pytest
+from safetensors.numpy import load
 
 from program import ODD_MODEL, RECIPES, ROOT, execute, strict_json
 
@@ -16,12 +17,27 @@ def test_the_figures_follow_from_each_other():
     rates = {row["format"]: row["tflops"] for row in report["matmuls"]}
     assert list(rates) == ["fp32", "tf32", "fp16", "bf16", "fp8"]
     assert [row["recipe"] for row in report["recipes"]] == RECIPES
-    flops_per_token = 6 * (2 * 12 * 36 * 36 + 65 * 36) + 12 * 2 * 36 * 17
     for row in report["recipes"]:
         assert row["tokens_per_s"] * row["step_ms"] == pytest.approx(5 * 17 * 1000)
-        assert row["tflops"] == pytest.approx(row["tokens_per_s"] * flops_per_token / 1e12)
         assert row["mfu"] == pytest.approx(row["tflops"] / rates[row["recipe"].removesuffix("_scaler")])
         assert row["memory_bytes"] > 16 * report["parameters"]
+
+
+def test_the_flops_are_those_of_the_model_s_own_matrices(train):
+    """A multiply-add is two FLOPs, and the backward pass has two matmuls for each one of the forward pass."""
+    weights = load(train("--steps 1 --vocab-size 65").weights)
+    matrices = [w for name, w in weights.items() if w.ndim == 2 and name not in ("wte.weight", "wpe.weight")]
+
+    def multiply_adds_per_token(context):
+        flags = [*ODD_MODEL.split(), "--context", context, "--recipes", "fp32", "--json"]
+        (row,) = strict_json(bench(*flags).stdout)["recipes"]
+        return row["tflops"] * 1e12 / row["tokens_per_s"] / (2 * 3)
+
+    short, long = multiply_adds_per_token(10), multiply_adds_per_token(20)
+    assert 2 * short - long == pytest.approx(sum(w.size for w in matrices))  # extrapolated to no attention
+    # For each token in its context, a token's query meets a key and its probability meets a value.
+    keys_and_values = sum(w.size * 2 / 3 for name, w in weights.items() if name.endswith("c_attn.bias"))
+    assert (long - short) / 10 == pytest.approx(keys_and_values)
 
 
 def test_a_stated_peak_and_the_table():

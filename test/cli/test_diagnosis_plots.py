@@ -5,7 +5,6 @@ import json
 import math
 import re
 import shutil
-from collections import Counter
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -14,7 +13,7 @@ import pytest
 import plot_tensors
 import plot_window
 import report
-from plots.figures import percent, with_status
+from plots.figures import percent, render, with_status
 from program import ODD_MODEL, execute, sample_text, strict_json
 from readers.runs import read_runs
 from readers.traces import range_of, read_trace
@@ -68,6 +67,10 @@ def bars(axes, format_name):
     return {edge: top - bottom for edge, top, bottom in zip(edges, tops, bottoms) if top > bottom}
 
 
+def picture_text(figure):
+    return " ".join(ElementTree.fromstring(render(figure, ".svg")).itertext())
+
+
 def legend_of(axes):
     return [text.get_text() for text in axes.get_legend().get_texts()]
 
@@ -108,35 +111,54 @@ def test_the_ranges_are_the_programs():
         assert 2.0**limits.largest == pytest.approx(row["largest"], rel=1e-12), row
 
 
-def test_the_histograms_are_the_traces_with_and_without_the_loss_scale(train):
-    run = train(f"{TRACED} --recipe fp16_scaler --loss-scale 1024 --loss-shrink 1e-4")
-    figure = figure_of("histograms", run, step=3)
+def rewrite_trace(run, sites):
+    """Replaces a run's trace by sites whose values are simple enough to work out by hand."""
+    defaults = {"step": 1, "layer": 0, "format": "fp16", "amax": 1, "loss_scale": 1, "scale": 1, "flushed": 0}
+    (run.out / "tensors.jsonl").write_text("".join(json.dumps(defaults | site) + "\n" for site in sites))
+    return run
+
+
+def test_the_histograms_show_a_known_trace_with_and_without_the_loss_scale(train):
+    sites = [
+        {"tensor": "h.0.a.grad_output", "histogram": {"-30": 10, "-20": 30}, "flushed": 0.25},
+        {"tensor": "h.0.b.grad_input", "histogram": {"-20": 20, "-4": 40}},
+        {"tensor": "h.0.a.grad_weight", "histogram": {"-30": 900}, "flushed": 1},  # it belongs to a parameter
+        {"tensor": "h.0.a.input", "histogram": {"-1": 900}},  # not a gradient
+    ]
+    run = rewrite_trace(train("--steps 1"), [site | {"loss_scale": 1024} for site in sites])
+    figure = figure_of("histograms", run)
     before, after, ranges = figure.axes
-    sites = activation_gradients(run, 3)
-    narrow = [site for site in sites if site["format"] == "fp16"]
-    counts = sum((Counter(site["histogram"]) for site in narrow), Counter())
-    shares = {int(exponent): count / nonzero(sites) for exponent, count in counts.items()}
-    assert bars(after, "fp16") == pytest.approx(shares)
-    assert bars(before, "fp16") == pytest.approx({e - 10: share for e, share in shares.items()})
-    lost = sum(count for exponent, count in counts.items() if int(exponent) - 10 < -25) / nonzero(narrow)
-    assert lost > 0.5 > flushed(narrow) > 0
-    assert f"fp16 sites: {percent(lost)} would flush" in legend_of(before)
-    assert f"fp16 sites: {percent(flushed(narrow))} flushed" in legend_of(after)
+    assert bars(after, "fp16") == pytest.approx({-30: 0.1, -20: 0.5, -4: 0.4})
+    assert bars(before, "fp16") == pytest.approx({-40: 0.1, -30: 0.5, -14: 0.4})
+    assert legend_of(before) == ["fp16 sites: 60% would flush"]
+    assert legend_of(after) == ["fp16 sites: 10% flushed"]
     assert after.lines[0].get_xdata()[0] == -25
 
     figure.draw_without_rendering()
     assert all(text.get_window_extent().x1 <= figure.bbox.x1 for text in ranges.texts)
 
 
+def test_an_unscaled_run_flushes_what_the_plot_of_a_scaled_one_predicts(train):
+    def share(flags, words):
+        figure = figure_of("histograms", train(f"{TRACED} --steps 1 {flags}"), pattern="lm_head.grad_output")
+        return float(re.search(rf"fp16 sites: ([\d.]+)% {words}", picture_text(figure)).group(1))
+
+    flushed_unscaled = share("--loss-shrink 5e-5 --recipe fp16", "flushed")
+    assert 10 < flushed_unscaled < 90
+    assert share("--loss-shrink 5e-5 --recipe fp16_scaler", "would flush") == flushed_unscaled
+
+
 def test_a_tensors_own_scale_moves_it_to_the_top_of_its_format(train):
     run = train(f"{TRACED} --recipe fp8_current")
-    name = "h.0.mlp.c_fc.grad_output"
-    before, after, _ = figure_of("histograms", run, pattern=name).axes
-    site = run.trace[6][name]
-    shares = {int(exponent): count / nonzero([site]) for exponent, count in site["histogram"].items()}
-    assert bars(before, "e5m2") == pytest.approx(shares)
+    after = figure_of("histograms", run, pattern="h.0.mlp.c_fc.grad_output").axes[1]
     assert sum(bars(after, "e5m2").values()) == pytest.approx(1)
-    assert max(bars(after, "e5m2")) == math.floor(math.log2(site["amax"] * site["scale"])) == 15
+    assert max(bars(after, "e5m2")) == 15  # E5M2 ends at 1.75 * 2^15
+
+    # A scale of 2^10.25 moves three quarters of a bin up by 10, and the last quarter by 11.
+    site = {"tensor": "h.0.a.grad_output", "format": "e5m2", "scale": 2**10.25, "histogram": {"-8": 100}}
+    before, after, _ = figure_of("histograms", rewrite_trace(run, [site])).axes
+    assert bars(before, "e5m2") == pytest.approx({-8: 1})
+    assert bars(after, "e5m2") == pytest.approx({2: 0.75, 3: 0.25})
 
 
 def test_block_scales_are_named_and_not_drawn(train):
@@ -148,19 +170,25 @@ def test_block_scales_are_named_and_not_drawn(train):
 
 
 def test_the_map_has_the_flushed_share_of_each_layer_and_step(train):
-    run = train(f"{TRACED} --recipe fp16 --loss-shrink 1e-3")
-    axes = figure_of("underflow", run).axes[0]
-    shares = [
-        flushed([s for s in gradients(run, step) if s["layer"] == layer and s["format"] == "fp16"])
-        for layer in (0, 1, None)
-        for step in (1, 3, 6)
+    sites = [
+        {"tensor": "h.0.a.grad_output", "histogram": {"-9": 100}},
+        {"tensor": "h.0.b.grad_output", "histogram": {"-9": 300}},
+        {"tensor": "h.0.b.grad_weight", "histogram": {"-9": 900}, "format": "fp32"},  # it has no cast
+        {"tensor": "h.1.a.grad_output", "histogram": {"-9": 100}, "layer": 1},
+        {"tensor": "lm_head.grad_output", "histogram": {"-9": 100}, "layer": None},
     ]
-    assert len(set(shares)) == 9
-    assert list(axes.collections[0].get_array().flat) == pytest.approx(shares)
+    flushed_by_step = {1: [0.4, 0, 0, 0.2, 0.3], 3: [0.2, 0.6, 0, 0.9, 0]}
+    trace = [
+        site | {"step": step, "flushed": share}
+        for step, shares in flushed_by_step.items()
+        for site, share in zip(sites, shares)
+    ]
+    figure = figure_of("underflow", rewrite_trace(train("--steps 3"), trace))
+    axes = figure.axes[0]
+    assert list(axes.collections[0].get_array().flat) == pytest.approx([0.1, 0.5, 0.2, 0.9, 0.3, 0])
     rows = {label.get_position()[1]: label.get_text() for label in axes.get_yticklabels()}
     assert rows == {0: "0", 1: "1", 2: "head"}
-    worst = max((site for step in (1, 3, 6) for site in gradients(run, step)), key=lambda s: s["flushed"])
-    assert f"{worst['tensor']}, {percent(worst['flushed'])} at step {worst['step']}" in axes.get_title("left")
+    assert "worst: h.1.a.grad_output, 90% at step 3" in picture_text(figure)
 
 
 def test_a_diverged_run_shows_its_last_finite_gradients(train):

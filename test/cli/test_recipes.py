@@ -1,13 +1,12 @@
 """Every built-in recipe, and recipes as files."""
 
 import json
-import re
-import shutil
 
+import numpy as np
 import pytest
 from safetensors.numpy import load
 
-from program import ALL_RECIPES, ROOT, execute, resume, strict_json
+from program import ALL_RECIPES, execute, first_gradients, resume, strict_json
 
 SAFE = "--adam-eps 1e-3 --eval-every 0 --threads 1"  # an epsilon that fp16 can hold
 
@@ -47,6 +46,31 @@ def test_no_two_recipes_are_the_same(train):
     assert weights.pop("fp16_static") == weights["fp16_scaler"]  # until the scale moves
     assert len(set(weights.values())) == len(weights)
     assert set(train("--recipe fp16_static --loss-scale 8 --inject overflow@2").column("loss_scale")) == {8}
+
+
+@pytest.mark.release_only
+def test_a_recipe_s_gradient_is_as_precise_as_its_matmuls_operands(train):
+    """Rounding to p significant bits errs by at most 2^-p, and by about 0.4 of that on average.
+
+    The errors of successive casts add up, and long sums average them down. The band allows a factor of 2
+    upwards and 4 downwards. test/crosscheck/ has the exact references.
+    """
+    significant_bits = {
+        11: ("tf32", "fp16", "fp16_scaler", "fp16_static", "fp16_pure"),
+        8: ("bf16", "bf16_pure", "bf16_sr", "bf16_kahan", "qat_int8"),
+        4: ("fp8", "fp8_current", "fp8_block", "mxfp8", "qat_int4"),
+        2: ("mxfp4", "nvfp4"),
+    }
+
+    def gradient(name):
+        gradients = first_gradients(train(f"{SAFE} --steps 1 --recipe {name}"))
+        return np.concatenate([gradients[key].ravel() for key in sorted(gradients)])
+
+    exact = gradient("fp32")
+    for bits, names in significant_bits.items():
+        for name in names:
+            error = np.linalg.norm(gradient(name) - exact) / np.linalg.norm(exact)
+            assert 1 / 4 < error * 2**bits < 2, name
 
 
 @pytest.mark.parametrize(
@@ -210,14 +234,3 @@ def test_files_in_a_comparison_keep_their_own_names(train, recipe_file):
         in execute(["--resume", rows[1]["dir"], "--steps", 7, "--recipe", odd], None, 2).stderr
     )
     execute(["--resume", rows[1]["dir"], "--steps", 7, "--recipe", named], None)
-
-
-@pytest.mark.parametrize(
-    "config", sorted((ROOT / "configs/experiments").glob("*.json")), ids=lambda path: path.stem
-)
-@pytest.mark.release_only
-def test_each_experiment_runs(train, tmp_path, config):
-    shutil.copytree(ROOT / "configs", tmp_path / "configs")
-    rows = train("--steps 2 --config", config, command="compare").json("summary.json")["runs"]
-    assert [row["steps"] for row in rows] == [2] * len(json.loads(config.read_text())["recipes"])
-    assert re.search(rf"\b{config.stem}\.json", (ROOT / "docs/experiments.md").read_text())

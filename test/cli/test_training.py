@@ -1,10 +1,13 @@
 """What a run computes and logs."""
 
 import math
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from safetensors.numpy import load, save_file
 
-from program import RECIPES
+from program import RECIPES, first_gradients
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -87,33 +90,76 @@ def test_tiny_gradients_underflow_in_fp16_alone(train):
             assert line["grad_norm"] == pytest.approx(first["fp32"]["grad_norm"], rel=0.05)
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--lr 1e-2",
-        "--adam-eps 1e-3",
-        "--weight-decay 0.5",
-        "--warmup 3",
-        "--schedule cosine",
-        "--grad-clip 0.01",
-        "--loss-shrink 1e-6",
-        "--loss-scale 1",
-        "--growth-interval 2 --growth-factor 1.7",  # a power of two would change no bit
-        "--qk-norm",
-        "--no-attn-scale",
-        "--embed-gain 2",
-        "--qk-init-gain 2",
-        "--seed 1",
-        "--data-order sequential",
-        "--val-fraction 0.5",
-        "--tokenizer bytes",
-    ],
-)
 @pytest.mark.release_only
-def test_each_option_changes_the_result(train, flags):
-    assert train(f"--recipe fp16_scaler {flags}").column("loss") != train("--recipe fp16_scaler").column(
-        "loss"
-    )
+def test_the_optimizer_s_options_give_the_first_update_of_adamw(train):
+    """At its first step, AdamW decays a weight and moves it by lr * g / (|g| + epsilon)."""
+    start = load(train("--recipe fp32 --steps 1 --lr 0").weights)
+    gradients = first_gradients(train("--recipe fp32 --steps 1"))
+    norm = math.sqrt(sum((g**2).sum() for g in gradients.values()))
+    defaults = {"lr": 3e-3, "epsilon": 1e-4, "decay": 0.01, "vector_decay": 0.01, "factor": 1}
+    for flags, changes in {
+        "--lr 1e-2": {"lr": 1e-2},
+        "--adam-eps 1e-3": {"epsilon": 1e-3},
+        "--weight-decay 0.5": {"decay": 0.5, "vector_decay": 0.5},
+        "--weight-decay 0.5 --decay matrices": {"decay": 0.5, "vector_decay": 0},
+        "--warmup 3": {"lr": 1e-3},
+        "--grad-clip 0.01": {"factor": 0.01 / norm},
+        "--loss-shrink 0.125": {"factor": 0.125},
+    }.items():
+        want = SimpleNamespace(**defaults | changes)
+        got = load(train(f"--recipe fp32 --steps 1 --adam-eps 1e-4 {flags}").weights)
+        for name, weight in start.items():
+            g = gradients[name] * want.factor
+            decayed = weight * (1 - want.lr * (want.decay if weight.ndim == 2 else want.vector_decay))
+            updated = decayed - want.lr * g / (abs(g) + want.epsilon)
+            # The tolerances allow for a few roundings in fp32.
+            np.testing.assert_allclose(got[name], updated, rtol=5e-7, atol=2e-8, err_msg=f"{flags}: {name}")
+
+
+@pytest.mark.release_only
+def test_the_model_s_options_equal_a_change_of_its_weights(train, tmp_path):
+    def first_step(flags):
+        return train(f"--recipe fp32 --steps 1 --lr 0 {flags}")
+
+    def with_weights(queries=1, keys=1, embeddings=1):
+        """Returns the flag that starts from the default weights, times these factors."""
+        by_column = np.repeat(np.float32([queries, keys, 1]), 36)
+        factors = {"c_attn": by_column, "wte": embeddings, "wpe": embeddings}
+        scaled = {name: w * factors.get(name.split(".")[-2], 1) for name, w in load(plain.weights).items()}
+        save_file(scaled, tmp_path / "start.safetensors")
+        return "--heads 3 --init start.safetensors"
+
+    def assert_same_loss(run, other):
+        assert run.log[0]["loss"] == pytest.approx(other.log[0]["loss"], abs=1e-5)
+        assert run.log[0]["loss"] != pytest.approx(plain.log[0]["loss"], abs=1e-4)
+
+    plain = first_step("")
+    assert_same_loss(first_step("--embed-gain 2"), first_step(with_weights(embeddings=2)))
+    assert_same_loss(first_step("--no-attn-scale"), first_step(with_weights(queries=math.sqrt(36 / 3))))
+    assert_same_loss(first_step("--qk-norm"), first_step(f"--qk-norm {with_weights(queries=4, keys=2)}"))
+    name = "h.1.attn.c_attn.weight"
+    gains = load(first_step("--qk-init-gain 2").weights)[name] / load(plain.weights)[name]
+    assert (gains == np.repeat([2, 2, 1], 36)).all()
+
+
+@pytest.mark.release_only
+def test_two_seeds_draw_unrelated_weights(train):
+    a, b = (load(train(f"--steps 1 --lr 0 --seed {seed}").weights)["h.0.mlp.c_fc.weight"] for seed in (0, 1))
+    assert abs(np.corrcoef(a.flat, b.flat)[0, 1]) < 5 / math.sqrt(a.size)  # five standard deviations
+
+
+@pytest.mark.release_only
+def test_batches_follow_their_order_and_never_reach_the_held_out_text(train, tmp_path):
+    """Each character occurs once, so the embeddings that get a gradient show which ones were read."""
+    (tmp_path / "once.txt").write_text("".join(map(chr, range(0x100, 0x100 + 400))), encoding="utf-8")
+
+    def characters_read(flags):
+        run = train(f"--data once.txt --recipe fp32 --eval-every 0 {flags}")
+        return np.flatnonzero(load(run.checkpoints[-1].read_bytes())["state.adam_m.wte.weight"].any(axis=1))
+
+    assert list(characters_read("--data-order sequential --steps 2")) == list(range(2 * 5 * 17))
+    for order in ("sequential", "random"):
+        assert 160 < characters_read(f"--data-order {order} --steps 20 --val-fraction 0.5").max() < 200
 
 
 def test_the_schedule(train):

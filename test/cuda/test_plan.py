@@ -35,4 +35,6 @@ def test_large_models_take_the_fast_ways(name):
     assert len(products) > 12 * 12 and all(product["alignment"] >= 16 for product in products)
     names = {launch["name"] for launch in launches}
     assert "attention forward" in names
-    assert not [name for name in names if name.startswith(("operand staging", "block decoding", "round", "general"))]
+    assert not [
+        name for name in names if name.startswith(("operand staging", "block decoding", "round", "general"))
+    ]
