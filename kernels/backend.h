@@ -1,7 +1,8 @@
-// The operations that a back end provides. The model is written once, over this table.
+// This table lists the operations that a back end (CPU or CUDA) provides. The model is written once over it.
 //
-// Shapes: B sequences of T tokens make R = B * T rows; D is the width, H the heads, V the vocabulary.
-// Outputs come first. Sums are taken in fp32 or wider, in an order that does not depend on the thread count.
+// B sequences of T tokens make R = B * T rows. D is the width, H the head count and V the vocabulary size.
+// Outputs come first among the arguments. A sum is taken in at least fp32, unless a matmul has a
+// low-precision `accumulator` or runs on fp8 tensor cores. Its order does not depend on the thread count.
 // Operations take effect in the order of the calls, and `download` waits for all that came before it.
 #pragma once
 
@@ -20,54 +21,56 @@
 #define QK_NORM_EPSILON 1e-6f
 enum { ARENA_ALIGNMENT = 256, ACCUMULATOR_STEP = 16, REPLAY_KEYS = 4, MAILBOXES = 2 };
 
-// The sums down a tensor's first `count` columns, which are a bias's gradient.
+// A bias's gradient is the sum down each of a tensor's first `count` columns.
 typedef struct {
-    float *data; // [count], or NULL; complete after `finish_sums`
+    float *data; // [count], or NULL for no sums; complete after `finish_sums`
     int64_t count;
-    Cast cast;      // of each sum
-    bool overwrite; // otherwise the sums are added to `data`
+    Cast cast;      // the rounding of each finished sum
+    bool overwrite; // whether the sums replace `data`; otherwise they are added to it
 } ColumnSums;
 
-// What an operation also makes of its rounded result, so that no other pass has to read that. Each may be
-// none.
+// An operation can compute these extra outputs from its rounded result, so that no other pass has to read
+// that result. Both are optional.
 typedef struct {
-    // What `cast_tensor` would write, under a delayed scale that is ready. It may take the place of an
-    // operand of the same operation, which then need not store the result itself.
+    // This gets what `cast_tensor` would write, and its delayed scale must be ready (numerics/scaling.h).
+    // It may overwrite an operand of the same operation. With it, the main result need not be stored.
     Tensor fp8;
     ColumnSums sums;
 } Byproducts;
 
 typedef struct {
-    Tensor out;         // [R, D]
-    float *mean, *rstd; // [R]: written by forward, read by backward
-    const float *input; // [R, D]
-    const float *weight, *bias;
-    Byproducts also; // of `out`
+    Tensor out;                 // [R, D]
+    float *mean, *rstd;         // [R], written by the forward pass and read by the backward pass
+    const float *input;         // [R, D]
+    const float *weight, *bias; // [D]
+    Byproducts also;            // extra outputs computed from `out`
 } LayerNorm;
 
-// What becomes of p, the rounded product. `out` and `aux` are rounded by their own casts when written.
+// The epilogue is what a matmul does with p, its rounded product.
+// `out` and `aux` are rounded by their own casts when they are written.
 typedef enum {
     EPILOGUE_STORE,         // out = p; out is stored in the product's format
-    EPILOGUE_ADD,           // out = aux + p; both are fp32, and aux may be `out` or none
+    EPILOGUE_ADD,           // out = aux + p; both are fp32, and aux may be `out` or absent
     EPILOGUE_GELU,          // aux = p, stored in the product's format; out = gelu(p)
     EPILOGUE_GELU_BACKWARD, // out = p * gelu'(aux)
 } Epilogue;
 
-// p[M, N] = product(a[M, K] . b[K, N] + bias[N])
+// A matmul computes p[M, N] = a[M, K] . b[K, N] + bias[N], rounds p, and applies its epilogue.
 typedef struct {
     Tensor out, aux; // [M, N]
     Operand a, b;
-    Tensor bias; // [1, N], or none
-    Cast product;
+    Tensor bias;  // [1, N], or absent
+    Cast product; // the rounding of p
     Epilogue epilogue;
-    const LayerNorm *norm; // after EPILOGUE_ADD, the forward pass of a norm whose input is `out`; or NULL
-    Format accumulator;    // if not 0, the running sum is rounded to it after every ACCUMULATOR_STEP products
-    bool tanh_gelu;        // the epilogue's GELU is GPT-2's approximation
-    PackedMatrix packed;   // if it has words, it stands for b, and `a` is fp32 and summed over its columns
-    Byproducts also;       // of `out`, after either GELU epilogue
+    const LayerNorm *norm; // with EPILOGUE_ADD, a LayerNorm of `out` to run next; or NULL
+    Format accumulator;    // the format of the running sum, rounded every ACCUMULATOR_STEP products; or 0
+    bool tanh_gelu;        // whether the epilogue's GELU is GPT-2's tanh approximation
+    PackedMatrix packed;   // quantized weights that replace b, or absent; they need an fp32 [M, K] `a`
+    Byproducts also;       // extra outputs computed from `out`, for the two GELU epilogues only
 } Matmul;
 
-// Each fp32 weight becomes what packing it to nearest would make of it.
+// Fake quantization gives each fp32 weight the value that it would have after round-to-nearest packing.
+// Weight (k, n) is at `k * input_step + n * output_step` in both arrays.
 typedef struct {
     float *out;
     const float *in;
@@ -75,16 +78,17 @@ typedef struct {
     Packing packing;
 } WeightRounding;
 
-// out = `in` as rounded by `how`, for a matmul that sums along `axis`. out's format holds code * unit
-// exactly, its counts are the rounding's, and its scale is the tensor scale.
+// This cast rounds `in` as `how` says, for a matmul that sums along `axis`. The format of `out` holds every
+// `code * block scale` exactly. `out.cast.counts` counts the rounding, and `out.scale` is the tensor scale.
 typedef struct {
     Tensor out, in;
     OperandFormat how;
     SummedAxis axis;
-    uint64_t key; // element i draws random_word(random_key(key, *counter), i)
+    // Stochastic rounding of element i draws `random_word(random_key(key, *counter), i)`.
+    uint64_t key;
     const int64_t *counter;
-    // From the same reading of `in`, its cast for a sum over rows; or none. It needs both results to be
-    // codes, rounded to nearest with no tensor scale, and `axis` to be the columns.
+    // This optional second output is `in` cast for a sum over rows, from the same read of `in`. Both outputs
+    // must then hold codes, rounded to nearest with no tensor scale, and `axis` must be SUM_OVER_COLS.
     Tensor along_rows;
 } OperandCast;
 
@@ -93,72 +97,76 @@ typedef struct {
     const int32_t *tokens; // [R]
     int64_t rows, context, width, vocab;
     float gain;
-    PackedMatrix packed;  // if it has words, it stands for the token table, with an output per token
-    const int32_t *order; // [R], for the backward pass: the rows, stably sorted by their tokens
+    PackedMatrix packed;  // a quantized token table with one output per token, or absent
+    const int32_t *order; // [R] row indices, stably sorted by token, for the backward pass
 } Embedding;
 
 typedef struct {
     float *dresidual;       // [R, D]: the input's gradient
-    bool accumulate;        // add to dresidual, where the input also went round the branch
-    Tensor rounded_copy;    // a rounded copy of the new dresidual, or none
+    bool accumulate;        // whether to add to dresidual, which then holds the skip connection's gradient
+    Tensor rounded_copy;    // a low-precision copy of the new dresidual, or absent
     float *dweight, *dbias; // [D]; complete after `finish_sums`
     Tensor dout;            // [R, D]
-    bool overwrite;         // otherwise dweight and dbias are added to
-    Byproducts also;        // of `rounded_copy`, or without that of dresidual
+    bool overwrite;         // whether dweight and dbias are replaced; otherwise they are added to
+    Byproducts also;        // extra outputs computed from `rounded_copy`, or from dresidual if it is absent
 } LayerNormGradients;
 
-// Causal attention, fused: the scores and the probabilities are never stored.
+// Attention is causal and fused: the scores and the probabilities are never stored.
 typedef struct {
     Tensor out;       // [R, D]
-    float *logsumexp; // [B, H, T]: written by forward, read by backward
+    float *logsumexp; // [B, H, T], written by the forward pass and read by the backward pass
     Tensor qkv;       // [R, 3D]: q, k and v side by side, each split into heads
     int64_t context, heads;
-    float scale; // on q . k
-    Cast probabilities;
-    Cast scores; // of q . k, before the scale
+    float scale;        // the factor on q . k
+    Cast probabilities; // the rounding of the softmax's output
+    Cast scores;        // the rounding of q . k, before it is multiplied by `scale`
 } Attention;
 
 typedef struct {
-    double *loss_sum; // the rows' losses are added to it
-    Tensor dlogits; // [R, V] = (softmax - one-hot) * gradient_factor * *loss_scale; may be none, or `logits`
-    Tensor logits;  // [R, V]
-    const int32_t *targets;
+    double *loss_sum; // the running total, to which every row's loss is added
+    // dlogits[R, V] = (softmax - one-hot) * gradient_factor * *loss_scale
+    // It may be absent, or share its memory with `logits`.
+    Tensor dlogits;
+    Tensor logits;          // [R, V]
+    const int32_t *targets; // [R]
     float gradient_factor;
     const float *loss_scale;
-    int64_t padding; // the last columns are no classes, and get a gradient of zero; see `logits_multiple`
+    // This many last columns are not classes, and get a gradient of zero. See `Backend.logits_multiple`.
+    int64_t padding;
 } CrossEntropy;
 
-// Parameters `first` to `first + count - 1`, as the matmuls read them: in a 16-bit format with no scale.
+// The matmuls read this unscaled 16-bit copy of parameters `first` to `first + count - 1`.
 typedef struct {
     int64_t first, count;
     void *data;
     Format format;
 } WeightCopy;
 
-// Applies step->adam, unless the step was skipped, and rounds the new weights into their copies.
+// These are the arguments of AdamW on fp32 master weights and moments.
 typedef struct {
     float *weights, *m, *v; // [count]
     const float *gradients;
     int64_t count;
     const StepState *step;
-    const WeightCopy *copies; // in ascending order
+    const WeightCopy *copies; // the 16-bit copies to refresh, in ascending order of `first`
     int64_t copy_count;
-    const uint8_t *no_decay_mask; // a bit for each weight that does not decay, or NULL
+    const uint8_t *no_decay_mask; // a bit per weight, set where there is no weight decay; or NULL
 } AdamW;
 
-// The same on arrays that are stored as `kind` says, and with no copies.
+// These are the arguments of AdamW on arrays that are stored as `kind` says. It writes no weight copies.
 typedef struct {
     void *weights, *m, *v;
-    void *compensation; // for Kahan's summation, in the weights' format; else NULL
+    void *compensation; // the Kahan compensation, in the weights' format; or NULL
     const float *gradients;
     int64_t count;
     const StepState *step;
     OptimizerKind kind;
-    uint64_t key; // element i draws random_word(random_key(key, step->updates), i)
+    // Stochastic rounding of element i draws `random_word(random_key(key, step->updates), i)`.
+    uint64_t key;
     const uint8_t *no_decay_mask;
 } LowPrecisionAdamW;
 
-// The step state, as pointers into one block.
+// These pointers lead into the one block of memory that holds all the state of numerics/step.h.
 typedef struct {
     StepState *step;
     SiteState *sites;
@@ -167,108 +175,132 @@ typedef struct {
     Peers peers;
 } StepBlock;
 
-// The largest sizes that the operations will meet, from which a back end sizes its scratch memory.
+// A back end sizes its scratch memory from these, the largest sizes that its operations will meet.
 typedef struct {
     int64_t rows, context, width, heads, vocab;
-    int64_t widest_layer; // the most columns of any tensor but the logits
-    bool side_stream_matmuls;
+    int64_t widest_layer;     // the most columns of any tensor but the logits
+    bool side_stream_matmuls; // whether matmuls will also run on the side stream
 } Extents;
 
 typedef struct Backend Backend;
 struct Backend {
-    const char *device;        // as --device spells it
+    const char *device;        // the device's name, as --device spells it
     char isa[32];              // the instruction set in use
-    char description[160];     // for a person
-    int threads;               // of the CPU; 0 on another device
+    char description[160];     // the device's description, for a person to read
+    int threads;               // the number of CPU threads; 0 on another device
     int64_t memory_bytes;      // the most that `reserve` could get
-    bool asynchronous;         // operations return before they have run
-    bool transposes_fp8;       // its matmuls are faster if fp8 tensors have their transposed copies
-    int64_t count_every;       // how many steps apart it is worth counting the unscaled casts
-    int64_t logits_at_once;    // about how many the head should make at a time
-    int64_t logits_multiple;   // its matmuls are faster if both sizes of the logits are multiples of this
-    int64_t side_stream_below; // with fewer values in a [R, D] tensor, one operation does not fill the device
-    Collectives *collectives;  // on its own memory; NULL until `connect`
+    bool asynchronous;         // whether operations return before they have run
+    bool transposes_fp8;       // whether its matmuls are faster if fp8 tensors have transposed copies
+    int64_t count_every;       // the default number of steps between counts of the unscaled casts
+    int64_t logits_at_once;    // about how many logits the head should compute at a time
+    int64_t logits_multiple;   // the multiple to which both sizes of the logits are padded, for speed
+    int64_t side_stream_below; // the R * D below which one operation does not fill the device
+    Collectives *collectives;  // the collectives on this back end's memory; NULL until `connect`
 
+    // Frees the back end and all that it holds.
     void (*close)(Backend *);
-    // Joins the other ranks' back ends, by way of collectives on host memory.
+    // Connects to the other ranks' back ends, by way of `host`, the collectives on host memory.
     bool (*connect)(Backend *, Collectives *host, Error *);
-    // Whether matmuls of that format run in a wider one's arithmetic.
+    // Returns whether matmuls of this format run in the arithmetic of a higher precision.
     bool (*emulates)(const Backend *, Format);
-    // The size of an operand with `lines` lines of `depth` summed values, as its blocks' codes and units. It
-    // is 0 if the matmuls cannot multiply such codes.
+    // Returns the bytes of codes and block scales in an operand of `lines` x `depth` values, where `depth` is
+    // the summed axis. It returns 0 if the matmuls cannot multiply such codes.
     int64_t (*block_code_bytes)(const Backend *, const OperandFormat *, int64_t lines, int64_t depth);
 
-    // One arena at a time: `bytes` of zeros for the caller, and `scratch_bytes` behind them for the back end.
+    // Returns how much scratch memory the back end itself needs for these extents.
     int64_t (*scratch_bytes)(const Backend *, const Extents *);
+    // Allocates the arena: `bytes` of zeros for the caller, with the back end's scratch memory behind them.
+    // A back end has one arena at a time.
     bool (*reserve)(Backend *, void **arena, int64_t bytes, const Extents *, Error *);
+    // Frees the arena, and forgets what `replay` has recorded.
     void (*release)(Backend *);
 
+    // Copies from the host to the arena. The caller may reuse `host` at once.
     void (*upload)(Backend *, void *to, const void *host, int64_t bytes);
+    // Waits for all operations so far, and copies from the arena to the host.
     bool (*download)(Backend *, void *host, const void *from, int64_t bytes, Error *);
     // Waits for all operations so far, and reports any that has failed.
     bool (*synchronize)(Backend *, Error *);
+    // Fills part of the arena with zeros.
     void (*zero)(Backend *, void *memory, int64_t bytes);
+    // Copies from one part of the arena to another.
     void (*copy)(Backend *, void *to, const void *from, int64_t bytes);
-    // A download in two halves, so that more work can be queued in between. `collect` waits only for its
-    // post.
+    // Starts to download a step's record into a mailbox, so that more work can be queued while it travels.
     void (*post)(Backend *, int mailbox, const StepRecord *from);
+    // Waits only for the `post` to this mailbox, and copies its record to `host`.
     bool (*collect)(Backend *, int mailbox, StepRecord *host, Error *);
-    // Has the effect of work(argument), which may not upload or download. Until `release`, the work of one
-    // key must always be the same operations on the same operands: a back end may record it once and replay
-    // that.
+    // Has the effect of `work(argument)`, which may not upload or download. A back end may record the work
+    // once and replay it, as a CUDA graph does. So until `release`, one key must always stand for the same
+    // operations on the same operands.
     void (*replay)(Backend *, int key, void (*work)(void *), void *argument);
-    // Lets work(argument) run after all earlier operations, but beside the later ones, until
-    // `join_side_stream`. It may use the collectives, `copy`, `sum_rows`, unscaled casts, and matmuls if the
-    // extents say so.
+    // Runs `work(argument)` after all earlier operations, but concurrently with the later ones. The work may
+    // use the collectives, `copy`, `sum_rows` and unscaled casts, and matmuls if the extents say so.
     void (*on_side_stream)(Backend *, void (*work)(void *), void *argument);
+    // Makes all later operations wait for the work on the side stream.
     void (*join_side_stream)(Backend *);
 
-    // Rounds `in` to out's format. If out has a scale, it multiplies by that first and saturates.
+    // Rounds `in` to the format of `out`. If `out` has a scale, the cast multiplies by it and saturates.
     void (*cast_tensor)(Backend *, const Tensor *out, const Tensor *in);
+    // Rounds a matmul's operand, with any of the scaling schemes of numerics/operand_format.h.
     void (*cast_operand)(Backend *, const OperandCast *);
+    // Rounds fp32 weights to the values that they would have once quantized for inference.
     void (*round_weights)(Backend *, const WeightRounding *);
+    // Multiplies two operands, and applies the bias and the epilogue.
     void (*matmul)(Backend *, const Matmul *);
-    // For a tensor whose own operation makes none.
+    // Computes the fp8 copy and the column sums of a tensor whose own operation cannot.
     void (*byproducts)(Backend *, const Byproducts *, const Tensor *in);
-    // A back end may put off the last stage of column sums until this call, and then do many at once.
+    // Completes all column sums. A back end may put off their last stage until now, and do many at once.
     void (*finish_sums)(Backend *);
 
+    // Writes out[R, D], the sum of each row's token and position embeddings, times the gain.
     void (*embed_forward)(Backend *, float *out, const float *token_table, const float *position_table,
                           const Embedding *);
+    // Adds dout[R, D], times the gain, to the gradients of both embedding tables.
     void (*embed_backward)(Backend *, float *dtoken_table, float *dposition_table, const float *dout,
                            const Embedding *);
+    // Normalizes each row, and saves its mean and reciprocal standard deviation for the backward pass.
     void (*layernorm_forward)(Backend *, const LayerNorm *);
+    // Computes the gradients of a LayerNorm's input, weight and bias.
     void (*layernorm_backward)(Backend *, const LayerNormGradients *, const LayerNorm *);
     // RMS-normalizes each head's q and k, and copies v. All tensors are [R, 3D].
     void (*qk_norm_forward)(Backend *, const Tensor *out, const Tensor *qkv, int64_t heads);
+    // Computes dqkv from dout, the gradient of `qk_norm_forward`'s output. All tensors are [R, 3D].
     void (*qk_norm_backward)(Backend *, const Tensor *dqkv, const Tensor *dout, const Tensor *qkv,
                              int64_t heads);
+    // Computes softmax(scale * q . k) . v for each head, under the causal mask.
     void (*attention_forward)(Backend *, const Attention *);
+    // Computes dqkv[R, 3D] from dout[R, D]. `dscores` is the rounding of the scores' gradient.
     void (*attention_backward)(Backend *, const Tensor *dqkv, Cast dscores, const Tensor *dout,
                                const Attention *);
-    // The rows are one sequence's tokens from position `first`. Their keys and values join the cache, and
-    // they attend to that. It counts nothing, and writes no logsumexp.
+    // Appends the keys and values of one sequence's tokens, from position `first`, to the cache, and attends
+    // to the cache. It counts no casts, and writes no logsumexp.
     void (*attention_cached)(Backend *, const Attention *, const KvCache *, int64_t first);
+    // Adds the rows' losses to `loss_sum`, and writes the gradient of the logits if that is wanted.
     void (*cross_entropy)(Backend *, const CrossEntropy *);
 
-    // sums[N] = the sum of in's few rows, in order
+    // Adds up the few rows of `in`, in order, into sums[in->cols].
     void (*sum_rows)(Backend *, float *sums, const Tensor *in);
-    // `count` is of blocks.
+    // Encodes `count` blocks of fp32 weights in the communication format of numerics/comm_block.h.
     void (*encode_comm_blocks)(Backend *, CommBlock *, const float *values, int64_t count);
+    // Decodes `count` such blocks to bf16, which holds them exactly.
     void (*decode_comm_blocks)(Backend *, uint16_t *bf16, const CommBlock *, int64_t count);
 
-    // *gradient = infinity, if *wanted is not 0.
+    // Injects a fault: it sets *gradient to infinity if *wanted is not 0.
     void (*inject_overflow)(Backend *, float *gradient, const int32_t *wanted);
+    // Counts the zeros, NaNs and infinities among the gradients, and sums their squares.
     void (*gradient_stats)(Backend *, GradientStats *, const float *gradients, int64_t count);
-    // Applies the rules of numerics/step.h: writes the record, moves the scales, clears the counts.
+    // Decides whether the step is skipped, by the rules of numerics/step.h.
+    // It also writes the step's record, updates the loss scale and the delayed scales, and clears the counts.
     void (*finish_step)(Backend *, const StepBlock *, const StepRules *);
+    // Applies `step->adam` and rounds the new weights into their copies, unless the step was skipped.
     void (*adamw)(Backend *, const AdamW *);
+    // Applies `step->adam` to low-precision weights or moments, unless the step was skipped.
     void (*low_precision_adamw)(Backend *, const LowPrecisionAdamW *);
 };
 
-// `isa` is "auto" or an instruction set's name.
+// Opens the CPU back end. `isa` is "auto" or an instruction set's name.
 bool cpu_backend_open(Backend **, const char *isa, int threads, Error *);
-// Whether an NVIDIA driver is installed. It is false in a build without CUDA.
+// Returns whether an NVIDIA driver is installed. It is false in a build without CUDA.
 bool cuda_driver_present(void);
-// `index` counts the visible GPUs.
+// Opens the CUDA back end on visible GPU number `index`.
 bool cuda_backend_open(Backend **, int index, Error *);

@@ -1,5 +1,5 @@
-// What the ranks of a data-parallel run do together. Every rank makes the same calls in the same order.
-// MPI provides these on host memory, and NCCL on a GPU's, where they are queued like any other operation.
+// The ranks of a data-parallel run communicate through these calls, which all must make in the same order.
+// MPI provides them on host memory. NCCL provides them on GPU memory, queued like any other operation.
 #pragma once
 
 #include <stdint.h>
@@ -13,5 +13,6 @@ struct Collectives {
     void (*all_gather)(Collectives *, void *all, const void *mine, int64_t bytes);
     // received[r * bytes ...] = rank r's sent[rank * bytes ...]
     void (*all_to_all)(Collectives *, void *received, const void *sent, int64_t bytes);
+    // *largest = the maximum over the ranks of *mine
     void (*all_max)(Collectives *, uint32_t *largest, const uint32_t *mine);
 };

@@ -1,4 +1,4 @@
-// How every layer reports a failure: one line for a person, and the exit status that goes with it.
+// Every layer reports a failure as one line for a person, with the exit status that goes with it.
 #pragma once
 
 #include <stdarg.h>
@@ -7,7 +7,7 @@
 
 typedef enum {
     STATUS_DONE = 0,
-    STATUS_SYSTEM = 1, // disk, memory, GPU
+    STATUS_SYSTEM = 1, // a failure of the disk, the memory or the GPU
     STATUS_BAD_INPUT = 2,
     STATUS_SAFEGUARD = 3,
     STATUS_INTERRUPTED = 130,
@@ -27,13 +27,13 @@ __attribute__((format(printf, 3, 4))) static inline void error_set(Error *error,
     error->status = status;
 }
 
-// The message, made safe to print: a name taken from a file or a flag must not break the line.
+// Returns the message without control characters: a name from a file or a flag must not break the line.
 static inline const char *error_line(Error *error) {
     for (char *c = error->message; *c; c++)
         if ((unsigned char)*c < ' ') *c = '?';
     return error->message;
 }
 
-// For `return FAIL(error, STATUS_..., "...")` in a function that returns whether it succeeded.
+// A function that returns whether it succeeded fails with `return FAIL(error, STATUS_..., "...")`.
 #define FAIL(...) (error_set(__VA_ARGS__), false)
 #define BAD_INPUT(error, ...) FAIL(error, STATUS_BAD_INPUT, __VA_ARGS__)

@@ -1,38 +1,40 @@
-// What the operations of a back end work on. Every pointer here is into the back end's memory.
+// A back end's operations work on these types. Every pointer here points into the back end's memory.
 #pragma once
 
 #include "kernels/numerics/counts.h"
 #include "kernels/numerics/scaling.h"
 
-// A point where fp32 values are rounded to `format`. fp32 itself rounds and counts nothing.
+// A cast rounds fp32 values to `format`. A cast to FORMAT_FP32 rounds nothing and counts nothing.
 typedef struct {
     Format format;
-    CastCounts *counts; // added to, unless NULL
+    CastCounts *counts; // the statistics that the cast adds to, or NULL
 } Cast;
 
-// The blocks of an operand that is held as its codes and their units.
+// This describes the blocks of an operand that is stored as low-precision codes and their block scales.
 typedef struct {
     Format format;
-    int size; // 0 if the tensor holds values
-    bool square;
+    int size;    // values per block; 0 if the tensor holds plain values
+    bool square; // whether a block is `size` x `size`
 } Blocks;
 
-// A dense row-major matrix, stored in the format of the cast that writes it. Without data it is "none".
+// A tensor is a dense row-major matrix, stored in the format of the cast that writes it.
+// An optional tensor is absent when its `data` is NULL.
 typedef struct {
     void *data;
     int64_t rows, cols;
     Cast cast;
-    DelayedScale *scale; // if set, a value is element * scale->inverse_scale
-    void *transposed; // if set, `cast_tensor` also writes a [cols, padded_depth(rows)] copy here, padded with
-                      // zeros
-    Blocks blocks;    // if set, `data` is laid out as the back end's matmul wants it for one summed axis, and
-                      // only `cast_operand` and `matmul` touch it. The cast's format could hold the values
+    DelayedScale *scale; // the tensor scale, or NULL; a value is element * scale->inverse_scale
+    // If this is set, `cast_tensor` also writes a zero-padded [cols, padded_depth(rows)] transpose here.
+    void *transposed;
+    // If this is set, `data` has the layout that the back end's matmul wants for one summed axis, and only
+    // `cast_operand` and `matmul` touch it. `cast.format` is then a format that could hold the values.
+    Blocks blocks;
 } Tensor;
 
-// fp8 tensor cores sum along rows only, 16 bytes at a time.
+// fp8 tensor cores need the summed axis to be contiguous, and read it 16 bytes at a time.
 NUMERIC int64_t padded_depth(int64_t depth) { return round_up(depth, 16); }
 
-// One side of a matmul: a tensor, and which of its axes the product sums over.
+// A matmul's operand is a tensor, together with the axis that the product sums over.
 typedef enum { SUM_OVER_COLS, SUM_OVER_ROWS } SummedAxis;
 typedef struct {
     Tensor tensor;

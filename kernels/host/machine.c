@@ -8,7 +8,7 @@
 
 #include "kernels/numerics/scalar.h"
 
-// A cgroup limit, "AMOUNT" or "AMOUNT PERIOD", rounded up. INT64_MAX if there is none.
+// Reads a cgroup limit, "AMOUNT" or "AMOUNT PERIOD", and rounds it up. Returns INT64_MAX if there is none.
 static int64_t cgroup_limit(const char *path) {
     char line[64] = "";
     FILE *file = fopen(path, "r");

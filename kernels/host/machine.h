@@ -1,4 +1,4 @@
-// What this process may use of the machine: its affinity mask, its container's quotas and its own limits.
+// These report what the process may use, given its affinity mask, its container's quotas and its own limits.
 #pragma once
 
 #include <stdint.h>

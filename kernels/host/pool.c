@@ -14,10 +14,10 @@
 enum { SPINS_BEFORE_YIELD = 200, SPINS_BEFORE_SLEEP = 4000, CACHE_LINE = 128 };
 
 // Each thread is dealt a run of neighbouring tasks, the same rows in one operation after another, so data
-// tends to stay in one core's caches. It takes them from the front; a thread that has run out steals from the
-// back.
+// tends to stay in one core's caches. A thread takes its own tasks from the front of the run, and steals
+// other threads' tasks from the back.
 typedef struct {
-    alignas(CACHE_LINE) _Atomic uint64_t tasks; // the first in the low half, the end in the high one
+    alignas(CACHE_LINE) _Atomic uint64_t tasks; // the first task in the low 32 bits, the end in the high 32
     Pool *pool;
     pthread_t handle;
     int number;
@@ -29,7 +29,7 @@ struct Pool {
     alignas(CACHE_LINE) _Atomic uint64_t jobs_posted;
     Task task;
     const void *job;
-    Worker *workers; // the first is the caller
+    Worker *workers; // [size]; worker 0 is the calling thread
     int size, started;
     atomic_bool closing;
     alignas(CACHE_LINE) _Atomic int64_t unfinished;
@@ -48,7 +48,7 @@ static void wait_a_moment(int64_t spins) {
 #endif
 }
 
-// A task's index, or -1 if the worker has none left.
+// Takes one of the worker's tasks and returns its index, or -1 if none is left.
 static int64_t claim(Worker *worker, bool from_front) {
     uint64_t tasks = atomic_load(&worker->tasks);
     for (;;) {

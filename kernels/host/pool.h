@@ -1,5 +1,5 @@
-// Threads that stay alive between operations. An operation is a list of independent tasks, taken in any order
-// by any thread, so no result may depend on which thread ran a task.
+// The pool's threads stay alive between operations. An operation is a list of independent tasks, taken in any
+// order by any thread, so no result may depend on which thread ran a task.
 #pragma once
 
 #include <stdint.h>
@@ -9,7 +9,7 @@ typedef struct Pool Pool;
 // `thread` is below the pool's size, and 0 for the caller.
 typedef void (*Task)(const void *job, int64_t index, int thread);
 
-// NULL if the system refuses the threads.
+// Returns NULL if the system refuses the threads.
 Pool *pool_create(int threads);
 void pool_destroy(Pool *);
 
