@@ -1,4 +1,4 @@
-// PyTorch's AdamW (Loshchilov and Hutter, arXiv 1711.05101), one element at a time.
+// This is PyTorch's AdamW (Loshchilov and Hutter, arXiv 1711.05101), one element at a time.
 #pragma once
 
 #include "kernels/numerics/scalar.h"
@@ -6,9 +6,9 @@
 #define ADAM_BETA1 0.9
 #define ADAM_BETA2 0.999
 
-// What all elements of one update share.
+// All elements of one update share these constants.
 typedef struct {
-    float unscale, clip; // factors on the gradient
+    float unscale, clip; // factors on the gradient: 1 / loss scale, and the clipping factor
     float decay;         // 1 - lr * weight decay
     float step_size;     // lr / (1 - beta1^t)
     float v_correction;  // 1 / sqrt(1 - beta2^t)
@@ -25,7 +25,7 @@ NUMERIC AdamStep adam_step(int64_t update, double lr, double weight_decay, doubl
     return step;
 }
 
-// The step of element `i`, given a mask with a bit for each element that does not decay, or NULL.
+// Returns the constants for element `i`, which has no weight decay if its bit is set. The mask may be NULL.
 NUMERIC AdamStep adam_step_of(AdamStep step, const uint8_t *no_decay_mask, int64_t i) {
     if (no_decay_mask && no_decay_mask[i >> 3] >> (i & 7) & 1) step.decay = 1;
     return step;

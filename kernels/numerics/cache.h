@@ -1,15 +1,15 @@
-// The keys and values of the tokens that a layer has already seen.
+// The KV cache holds the keys and values of the tokens that a layer has already seen.
 #pragma once
 
 #include "kernels/numerics/format.h"
 
-// A line is one head's key or value of one token. In 8 bits, each line has a scale of its own.
+// A line is the key or the value of one head for one token. In 8 bits, each line has its own scale.
 typedef struct {
     void *codes;   // [2, H, capacity, head size]: the keys, and then the values
-    float *scales; // [2, H, capacity], or NULL above 8 bits
+    float *scales; // [2, H, capacity]; NULL unless the codes are 8-bit
     int64_t capacity;
     Format format; // fp32, fp16, bf16 or E4M3
-    bool integers; // with E4M3: the bytes are INT8 instead
+    bool integers; // whether the bytes are INT8, in which case `format` is E4M3
 } KvCache;
 
 enum { INT8_LARGEST = 127 };
@@ -19,7 +19,7 @@ NUMERIC int64_t cache_line(const KvCache *c, int64_t heads, int section, int64_t
     return (section * heads + head) * c->capacity + position;
 }
 
-// A line with an infinity or a NaN gets that as its scale, so that the fault still shows.
+// A line with an infinity or a NaN gets a non-finite scale, so that the fault still shows.
 NUMERIC float cache_scale(const KvCache *c, uint32_t amax_bits) {
     return float_from_bits(amax_bits) / (c->integers ? (float)INT8_LARGEST : format_largest(FORMAT_E4M3));
 }
@@ -34,7 +34,7 @@ NUMERIC void cache_store(const KvCache *c, int64_t index, float value, float sca
         format_store_code(c->format, c->codes, index, format_encode(c->format, code, c->scales != NULL));
 }
 
-// Without the line's scale.
+// Returns one element, not yet multiplied by its line's scale.
 NUMERIC float cache_load(const KvCache *c, int64_t index) {
     return c->integers ? (float)((const int8_t *)c->codes)[index] : format_load(c->format, c->codes, index);
 }

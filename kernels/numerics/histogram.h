@@ -1,19 +1,19 @@
-// The non-zero finite values that reach a cast, by power of two. It holds integers alone, so that threads can
-// add to it in any order and still give the same sums of squares.
+// A histogram sorts the non-zero finite inputs of a cast by their power of two.
+// It holds only integers, so that threads can add to it in any order and still give the same sums of squares.
 #pragma once
 
 #include "kernels/numerics/scalar.h"
 
 enum {
-    HISTOGRAM_BINS = 255,
-    SQUARED_BITS = 13
-}; // an fp32 exponent field each; of a significand, enough for an RMS
+    HISTOGRAM_BINS = 255, // one bin per finite value of the fp32 exponent field
+    SQUARED_BITS = 13     // the leading significand bits that are squared, enough for an RMS
+};
 
 typedef struct {
     uint64_t count, squares;
 } HistogramBin;
 
-// HistogramBin 0 is all of fp32's subnormals.
+// Bin 0 holds all of fp32's subnormals.
 NUMERIC int histogram_bin_of(uint32_t magnitude) { return (int)(magnitude >> F32_MANTISSA_BITS); }
 
 NUMERIC bool histogram_takes(uint32_t magnitude) { return magnitude != 0 && magnitude < F32_INFINITY; }

@@ -1,4 +1,4 @@
-// The control loop of PyTorch's GradScaler, with a floor and a ceiling on the scale.
+// This is the control loop of PyTorch's GradScaler, with a floor and a ceiling on the scale.
 #pragma once
 
 #include "kernels/numerics/scalar.h"
@@ -7,14 +7,14 @@
 #define LOSS_SCALE_MAX 0x1p40f
 
 typedef struct {
-    bool dynamic; // otherwise the scale never moves
+    bool dynamic; // whether the scale ever changes
     float growth_factor, backoff_factor;
     int64_t growth_interval;
 } ScalerRule;
 
 typedef struct {
     float scale;
-    int64_t clean_steps; // since the scale last moved
+    int64_t clean_steps; // steps without overflow since the scale last changed
 } LossScaler;
 
 NUMERIC void loss_scaler_update(LossScaler *scaler, const ScalerRule *rule, bool overflowed) {

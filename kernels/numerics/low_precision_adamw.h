@@ -1,20 +1,20 @@
-// AdamW with weights, moments or arithmetic narrower than fp32.
+// This is AdamW with its weights, moments or arithmetic in low precision.
 #pragma once
 
 #include "kernels/numerics/adamw.h"
 #include "kernels/numerics/format.h"
 
 typedef enum {
-    UPDATE_NEAREST,    // an update below half a gap of the weight is lost
-    UPDATE_STOCHASTIC, // it arrives on average
-    UPDATE_KAHAN,      // what was lost is kept in a second array, and added to the next
+    UPDATE_NEAREST,    // an update below half a ULP of the weight is lost
+    UPDATE_STOCHASTIC, // a small update is applied on average
+    UPDATE_KAHAN,      // Kahan compensation keeps the rounding error, and adds it to the next update
 } UpdateRounding;
 
-// The formats are fp32, fp16 or bf16.
+// Each of the three formats is fp32, fp16 or bf16.
 typedef struct {
     Format weights, moments, arithmetic;
     UpdateRounding rounding;
-    bool coded_moments; // in MomentBlocks, whatever `moments` says
+    bool coded_moments; // whether the moments are 8-bit MomentBlocks, whatever `moments` says
 } OptimizerKind;
 
 NUMERIC bool optimizer_is_plain(const OptimizerKind *k) {
@@ -38,8 +38,8 @@ typedef struct {
     float weight, m, v, compensation;
 } AdamElement;
 
-// Narrow arithmetic rounds where PyTorch's AdamW does on such tensors: after each of its operations. The
-// weight comes out exact in its format; the caller rounds the moments as it stores them.
+// Low-precision arithmetic rounds after each operation of PyTorch's AdamW, as it does on such tensors.
+// The new weight is exact in its format. The caller rounds the moments when it stores them.
 NUMERIC void low_precision_adam_update(AdamElement *e, float gradient, AdamStep step, const OptimizerKind *k,
                                        uint32_t random) {
     const Format f = k->arithmetic;
@@ -61,9 +61,9 @@ NUMERIC void low_precision_adam_update(AdamElement *e, float gradient, AdamStep 
     }
 }
 
-// 8-bit moments (Dettmers et al., arXiv 2110.02861): a share of the block's amax, in a dynamic tree code.
-// A code's leading one picks one of seven decades, and the bits below it a step within that decade.
-// The first moment spends a bit on its sign; the second has twice the steps.
+// An 8-bit moment (Dettmers et al., arXiv 2110.02861) is a share of its block's amax, in a dynamic tree code.
+// A code's leading one picks one of seven decades, and the bits below it pick a step within that decade.
+// The first moment spends a bit on its sign, so the second moment has twice as many steps.
 enum { MOMENT_BLOCK = 128, MOMENT_DECADES = 7 };
 
 typedef struct {
@@ -71,14 +71,15 @@ typedef struct {
     float amax;
 } MomentBlock;
 
-// A GPU would keep a table in each thread's memory.
+// Returns 10^(decade - 6). It avoids a table, which a GPU would keep in each thread's local memory.
 NUMERIC float moment_decade_top(int decade) {
     if (decade < 3) return decade == 0 ? 1e-6f : decade == 1 ? 1e-5f : 1e-4f;
     return decade == 3 ? 1e-3f : decade == 4 ? 1e-2f : decade == 5 ? 1e-1f : 1;
 }
 
 NUMERIC float moment_decode(uint8_t code, float amax, bool is_signed) {
-    const int level = is_signed ? code & 0x7F : code - 1; // the second moment's code 1 is level 0, 1e-7
+    // The second moment's code 1 is level 0, which stands for 1e-7 of the amax.
+    const int level = is_signed ? code & 0x7F : code - 1;
     if (level <= 0) return level == 0 && !is_signed ? 1e-7f * amax : 0;
     const int finer = !is_signed;
     int decade = 0;
@@ -88,7 +89,7 @@ NUMERIC float moment_decode(uint8_t code, float amax, bool is_signed) {
     return (is_signed && code >> 7 ? -share : share) * amax;
 }
 
-// A second moment that is not zero never becomes zero, which would leave only epsilon under its first moment.
+// A non-zero second moment never rounds to zero, or the update would divide by epsilon alone.
 NUMERIC uint8_t moment_encode(float value, float amax, bool is_signed) {
     const float share = fabsf(value) / amax;
     if (value == 0 || !(share <= 1)) return 0;
@@ -102,7 +103,7 @@ NUMERIC uint8_t moment_encode(float value, float amax, bool is_signed) {
     return (uint8_t)(is_signed ? level | (level && value < 0) << 7 : level + 1);
 }
 
-// `count` values, at most a block.
+// Encodes `count` values, at most MOMENT_BLOCK of them.
 NUMERIC void moment_block_encode(MomentBlock *block, const float *values, int count, bool is_signed) {
     uint32_t amax = 0;
     for (int i = 0; i < count; i++)

@@ -1,8 +1,10 @@
-// How a matmul's operand is rounded: its format, its scales, and the rounding itself.
+// An OperandFormat says how a matmul's operand is rounded: its format, its scales and its rounding mode.
 //
-// value x  ->  Hadamard  ->  code = round(x * tensor scale / unit)  ->  stands for code * unit / tensor scale
+//    x     = the input, after the optional Hadamard transform
+//    code  = round(x * tensor scale / block scale)
+//    value = code * block scale / tensor scale
 //
-// A block's values lie along the summed axis, and share the unit. These casts always saturate.
+// A block's values lie along the summed axis, and share one block scale. These casts always saturate.
 #pragma once
 
 #include <float.h>
@@ -12,10 +14,10 @@
 
 typedef enum {
     SCALING_NONE,
-    SCALING_DELAYED, // one scale, from the amaxes of earlier steps
-    SCALING_CURRENT, // one scale, from this tensor's amax
+    SCALING_DELAYED, // one tensor scale, from the amaxes of earlier steps
+    SCALING_CURRENT, // one tensor scale, from this tensor's own amax
     SCALING_BLOCK,   // a power of two per block (OCP Microscaling Formats 1.0; DeepSeek-V3, arXiv 2412.19437)
-    SCALING_TWO_LEVEL, // an E4M3 unit per block, under a current scale (NVFP4, arXiv 2509.25149)
+    SCALING_TWO_LEVEL, // an E4M3 scale per block, under a current tensor scale (NVFP4, arXiv 2509.25149)
 } Scaling;
 
 enum { HADAMARD_SIZE = 16, SMALLEST_BLOCK = 16, LARGEST_BLOCK = 128 };
@@ -23,24 +25,27 @@ enum { HADAMARD_SIZE = 16, SMALLEST_BLOCK = 16, LARGEST_BLOCK = 128 };
 typedef struct {
     Format format;
     Scaling scaling;
-    int block;              // a power of two; 0 without blocks
-    bool square;            // a block is `block` x `block`, so it is the same along both axes
-    bool floor_block_scale; // the standard's power of two, which may clip the largest values, and not the
-                            // next one up
+    int block;   // values per block, a power of two; 0 without blocks
+    bool square; // whether a block is `block` x `block`, and so the same along both axes
+    // If this is set, a block scale rounds down as the OCP standard says, which may clip the largest values.
+    // Otherwise it rounds up to the next power of two that clips nothing.
+    bool floor_block_scale;
     bool stochastic;
-    bool hadamard; // when summed over rows. It cancels if both operands have it
+    // The Hadamard transform applies only to a sum over rows. It cancels if both operands have it.
+    bool hadamard;
 } OperandFormat;
 
 NUMERIC bool operand_has_tensor_scale(const OperandFormat *q) {
     return q->scaling != SCALING_NONE && q->scaling != SCALING_BLOCK;
 }
 
-// What the tensor's scale maps its amax onto.
+// Returns the value onto which the tensor scale maps the tensor's amax.
 NUMERIC float operand_ceiling(const OperandFormat *q) {
     return format_largest(q->format) * (q->scaling == SCALING_TWO_LEVEL ? format_largest(FORMAT_E4M3) : 1);
 }
 
-// A normal number from 2^lowest, so that its inverse is one too.
+// Returns the power of two that divides the amax down to `largest`, the format's largest value.
+// The result lies from 2^lowest to 2^126, so that both it and its inverse are normal numbers.
 NUMERIC float power_of_two_scale(float largest, uint32_t amax_bits, bool floor_block_scale, int lowest) {
     const uint32_t mantissa = (1u << F32_MANTISSA_BITS) - 1, top = float_bits(largest);
     const int exponent = (int)(amax_bits >> F32_MANTISSA_BITS) - (int)(top >> F32_MANTISSA_BITS) +
@@ -49,12 +54,12 @@ NUMERIC float power_of_two_scale(float largest, uint32_t amax_bits, bool floor_b
                            << F32_MANTISSA_BITS);
 }
 
-// A block's unit, and the factor that takes its values to codes.
 typedef struct {
+    // `unit` is the block scale. An input times `factor`, which is tensor scale / block scale, is its code.
     float unit, factor;
 } BlockScale;
 
-// `largest` is the format's, and `amax_bits` the block's largest finite magnitude.
+// `largest` is the format's largest value, and `amax_bits` is the block's largest finite magnitude.
 NUMERIC BlockScale operand_block_scale(const OperandFormat *q, float largest, uint32_t amax_bits,
                                        float tensor_scale) {
     BlockScale s = {1, tensor_scale};
@@ -69,7 +74,7 @@ NUMERIC BlockScale operand_block_scale(const OperandFormat *q, float largest, ui
     return s;
 }
 
-// A NaN stays one, even in a format that has none.
+// Returns code * block scale. A NaN stays NaN, even in a format that has none.
 NUMERIC float operand_round(const OperandFormat *q, float value, BlockScale s, uint32_t random) {
     const float scaled = value * s.factor;
     if (scaled != scaled) return scaled;
@@ -77,10 +82,11 @@ NUMERIC float operand_round(const OperandFormat *q, float value, BlockScale s, u
                                    : format_round(q->format, scaled, true));
 }
 
-// The random signs before the transform. The paper finds that one fixed draw serves a whole training.
-NUMERIC float hadamard_sign(int i) { return 0xB51Cu >> i & 1 ? -0.25f : 0.25f; } // with the 1 / sqrt(16)
+// Returns element i's random sign, times the transform's 1 / sqrt(16).
+// The NVFP4 paper finds that one fixed draw of signs serves a whole training run.
+NUMERIC float hadamard_sign(int i) { return 0xB51Cu >> i & 1 ? -0.25f : 0.25f; }
 
-// Spreads an outlier over its group, and keeps all dot products between groups.
+// Spreads an outlier over its group of 16 values, and preserves all dot products between groups.
 NUMERIC void hadamard_transform(float *group) {
     for (int i = 0; i < HADAMARD_SIZE; i++) group[i] *= hadamard_sign(i);
     for (int half = 1; half < HADAMARD_SIZE; half *= 2) {

@@ -1,11 +1,11 @@
-// Weights in 4 or 8 bits, for inference: how they are rounded, and how they lie in memory and in files.
+// This file defines how weights are quantized to 4 or 8 bits for inference, and how they are laid out in
+// memory and in files. With g as the group of input k, the weight from input k to output n is
 //
-//   weight[input k, output n] = scale[group of k, n] * (value of its code - zero[group of k, n]) *
-//   input_scale[k]
+//    weight[k, n] = scale[g, n] * (value of its code - zero[g, n]) * input_scale[k]
 //
-// A 32-bit word holds the codes of neighbouring inputs of one output, the first in its lowest bits. The words
-// of PANEL neighbouring outputs lie side by side, so an output is a lane, and a panel is one stream of
-// memory.
+// A 32-bit word holds the codes of neighbouring inputs of one output, the first in its lowest bits. The
+// words of PANEL neighbouring outputs lie side by side. So an output maps to a SIMD lane, and a panel is
+// read as one contiguous stream.
 #pragma once
 
 #include "kernels/numerics/format.h"
@@ -14,15 +14,15 @@ typedef enum { CODES_NONE, CODES_INT8, CODES_INT4, CODES_E4M3, CODES_E2M1, CODE_
 
 typedef struct {
     CodeKind kind;
-    int64_t group;   // inputs that share a scale; 0 for all of them
-    bool zero_point; // for integers: the codes span the group's own range, which need not be symmetric
+    int64_t group;   // the number of inputs that share a scale; 0 for all of them
+    bool zero_point; // whether integer codes span the group's own range, which need not be symmetric
 } Packing;
 
 NUMERIC int code_bits(CodeKind kind) { return kind == CODES_INT4 || kind == CODES_E2M1 ? 4 : 8; }
 NUMERIC int codes_per_word(CodeKind kind) { return 32 / code_bits(kind); }
 NUMERIC bool codes_are_integers(CodeKind kind) { return kind == CODES_INT8 || kind == CODES_INT4; }
 NUMERIC int64_t usual_group(CodeKind kind) { return code_bits(kind) == 4 ? 128 : 0; }
-// Integer codes are unsigned. This one is 0 unless the group has a zero point.
+// Integer codes are unsigned. Returns the code that stands for 0 in a group without its own zero point.
 NUMERIC int32_t usual_zero(CodeKind kind) { return kind == CODES_INT8 ? 128 : kind == CODES_INT4 ? 8 : 0; }
 
 NUMERIC float code_value(CodeKind kind, uint32_t code) {
@@ -31,20 +31,20 @@ NUMERIC float code_value(CodeKind kind, uint32_t code) {
                                     : format_decode(FORMAT_E2M1, code);
 }
 
-// The values that one group's weights can take. The scale is exact in bf16, which has the range of any
-// weight.
+// A group's levels are the values that its weights can take.
+// The scale is exact in bf16, which has enough range for any weight.
 typedef struct {
     float scale;
     int32_t zero;
 } Levels;
 
-// To the nearest whole number within the bounds, ties to even. A NaN gives `low`.
+// Rounds to the nearest integer within the bounds, with ties to even. A NaN gives `low`.
 NUMERIC float round_within(float x, float low, float high) {
     return ((x > low ? x < high ? x : high : low) + 0x1.8p23f) - 0x1.8p23f;
 }
 
-// For weights from `low` <= 0 to `high` >= 0. INT4 has a level more on one side, so a negative scale turns
-// that side to the largest weight.
+// Chooses the levels for weights from `low` <= 0 to `high` >= 0. INT4 has one more level below zero than
+// above, so the scale's sign turns that side toward the weight of the largest magnitude.
 NUMERIC Levels levels_for(const Packing *p, float low, float high) {
     const float top = (float)((1 << code_bits(p->kind)) - 1), amax = high > -low ? high : -low;
     const float wanted = p->zero_point           ? high / top - low / top
@@ -69,8 +69,8 @@ NUMERIC float level_value(CodeKind kind, Levels levels, uint32_t code) {
     return levels.scale * (code_value(kind, code) - (float)levels.zero);
 }
 
-// Replaces one group of `count` weights, `stride` apart, by their levels. What is not finite stays, and
-// shows.
+// Replaces one group of `count` weights, `stride` apart, by their nearest levels.
+// A weight that is not finite stays as it is, so that the fault shows.
 NUMERIC void round_group(float *out, const float *in, int64_t count, int64_t stride, const Packing *p) {
     float low = 0, high = 0;
     for (int64_t i = 0; i < count * stride; i += stride) {
@@ -84,17 +84,19 @@ NUMERIC void round_group(float *out, const float *in, int64_t count, int64_t str
                      : in[i];
 }
 
-enum { PANEL = 32, SMALLEST_GROUP = 8, MOST_INTEGER_INPUTS = 1 << 16 }; // the last keeps a sum within 32 bits
+// MOST_INTEGER_INPUTS keeps the sum of an INT8 product within 32 bits.
+enum { PANEL = 32, SMALLEST_GROUP = 8, MOST_INTEGER_INPUTS = 1 << 16 };
 
-// Each group is padded to whole words, the last one as if it were whole, and the outputs to whole panels.
+// Every group, even a short last one, takes the same number of whole words.
+// The outputs are padded to a whole number of panels.
 typedef struct {
-    uint32_t *words;     // [panels, groups, words of a group, PANEL]; NULL where there is no such matrix
+    uint32_t *words;     // [panels, groups, words per group, PANEL]; NULL if the matrix is absent
     uint16_t *scales;    // [panels, groups, PANEL], bf16
-    uint8_t *zeros;      // likewise, or NULL without zero points
+    uint8_t *zeros;      // [panels, groups, PANEL], or NULL without zero points
     float *input_scales; // [inputs]
     int64_t inputs, outputs, group;
     CodeKind kind;
-    bool integer_inputs; // with INT8 codes: a product rounds each row of inputs to INT8, and sums integers
+    bool integer_inputs; // whether a product with INT8 codes rounds its inputs to INT8 and sums integers
 } PackedMatrix;
 
 NUMERIC int64_t packed_groups(const PackedMatrix *m) { return ceil_div(m->inputs, m->group); }
@@ -112,7 +114,7 @@ NUMERIC int64_t packed_level_index(const PackedMatrix *m, int64_t group, int64_t
     return (output / PANEL * packed_groups(m) + group) * PANEL + output % PANEL;
 }
 
-// Of the group's first word. Its next ones are PANEL apart.
+// Returns the index of the group's first word. Its other words follow, PANEL apart.
 NUMERIC int64_t packed_word_index(const PackedMatrix *m, int64_t group, int64_t output) {
     return (output / PANEL * packed_groups(m) + group) * packed_group_words(m) * PANEL + output % PANEL;
 }
@@ -137,8 +139,8 @@ NUMERIC float packed_weight(const PackedMatrix *m, int64_t input, int64_t output
            m->input_scales[input];
 }
 
-// A row of inputs, after their input scales, as INT8 codes under one scale. A non-finite amax spoils the
-// scale.
+// An integer product rounds each row of inputs, times their input scales, to INT8 under this one scale.
+// A non-finite amax gives a non-finite scale.
 NUMERIC float token_scale(uint32_t amax_bits) { return float_from_bits(amax_bits) / 127; }
 NUMERIC int32_t token_code(float value, float scale) {
     return (int32_t)round_within(scale > 0 ? value / scale : 0, -127, 127);

@@ -1,4 +1,4 @@
-// What lets the headers of this folder compile as C11 and as CUDA.
+// These definitions let the headers of this folder compile both as C11 and as CUDA.
 #pragma once
 
 #include <math.h>
@@ -34,7 +34,7 @@ NUMERIC float float_from_bits(uint32_t bits) {
     return value;
 }
 
-// Magnitudes order as their bits do, with infinity and then NaN on top.
+// Magnitudes compare as their bits do, with infinity above all finite values and NaN above infinity.
 NUMERIC uint32_t magnitude_bits(float value) { return float_bits(value) & F32_MAGNITUDE; }
 
 NUMERIC int64_t min_i64(int64_t a, int64_t b) { return a < b ? a : b; }

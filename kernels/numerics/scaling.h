@@ -1,4 +1,5 @@
-// Delayed per-tensor scaling (Micikevicius et al., "FP8 Formats for Deep Learning", arXiv 2209.05433).
+// Delayed scaling takes a tensor's scale from its amaxes (largest magnitudes) in earlier steps.
+// It follows Micikevicius et al., "FP8 Formats for Deep Learning" (arXiv 2209.05433).
 #pragma once
 
 #include "kernels/numerics/format.h"
@@ -7,23 +8,23 @@ enum { AMAX_HISTORY = 1024 };
 
 typedef struct {
     alignas(16) float inverse_scale; // 1 / the scale of the latest cast; cuBLASLt wants it 16-byte aligned
-    float scale;                     // from the history; 0 until that has held a positive amax
-    float ceiling;                   // what the scale maps the amax onto
-    int32_t length;     // of the history, at most AMAX_HISTORY. With 0, each cast measures its own tensor
-    int32_t next;       // the slot of `history` that the next step takes
-    uint32_t largest;   // of `history`
-    uint32_t peer_amax; // for a cast that measures, the largest amax of all ranks' tensors
-    uint32_t history[AMAX_HISTORY]; // amaxes, as bits
+    float scale;                     // the scale that the history gives; 0 until it has held a positive amax
+    float ceiling;                   // the value onto which the scale maps the amax
+    int32_t length;                  // the history's length, at most AMAX_HISTORY; 0 for current scaling
+    int32_t next;                    // the slot of `history` that the next step takes
+    uint32_t largest;                // the largest amax in `history`, as bits
+    uint32_t peer_amax; // the largest amax of all ranks' tensors, for a cast that measures its own
+    uint32_t history[AMAX_HISTORY]; // the amaxes of earlier steps, as bits
 } DelayedScale;
 
-// The scale that maps `amax` onto `ceiling`, or `fallback` for an amax of 0.
-// It is clamped so that it and its inverse are both normal numbers.
+// Returns the scale that maps `amax` onto `ceiling`, or `fallback` for an amax of 0.
+// The scale is clamped so that both it and its inverse are normal numbers.
 NUMERIC float scale_for_amax(float ceiling, float amax, float fallback) {
     if (amax == 0) return fallback;
     return fminf(fmaxf(ceiling / amax, 0x1p-126f), 0x1p126f);
 }
 
-// Until this holds, a cast measures its own tensor first.
+// Until its scale is ready, a cast first measures the amax of its own tensor.
 NUMERIC bool delayed_scale_ready(const DelayedScale *s) { return s->scale != 0; }
 
 NUMERIC float delayed_scale_choose(const DelayedScale *s, uint32_t own_amax_bits) {

@@ -1,4 +1,4 @@
-// The learning rate: linear warm-up, then constant or a cosine.
+// The learning rate warms up linearly, and then stays constant or follows a cosine.
 #pragma once
 
 #include "kernels/numerics/scalar.h"

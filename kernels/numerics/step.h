@@ -1,5 +1,6 @@
-// The state that steps share, and the decisions at the end of each: skip or update, and the next scales.
-// All of it lives in the back end's memory and holds no pointer, so a step needs no decision of the host's.
+// This file has the state that steps share, and the decisions that end a step: whether to skip the update,
+// and what the next scales are. The state lives in the back end's memory and holds no pointer, so a step
+// never waits for the host to decide.
 #pragma once
 
 #include <float.h>
@@ -11,7 +12,7 @@
 #include "kernels/numerics/schedule.h"
 #include "kernels/numerics/suspects.h"
 
-// Fixed for a whole run.
+// These rules are fixed for a whole run.
 typedef struct {
     Schedule schedule;
     ScalerRule scaler;
@@ -19,7 +20,7 @@ typedef struct {
     double clip_norm; // 0 for no clipping
 } StepRules;
 
-// Of the parameter gradients, still scaled.
+// These statistics describe the parameter gradients, while they are still multiplied by the loss scale.
 typedef struct {
     uint64_t zeros, nans, infinities;
     double sum_squares;
@@ -32,20 +33,20 @@ NUMERIC void gradient_stats_add(GradientStats *sum, const GradientStats *part) {
     sum->sum_squares += part->sum_squares;
 }
 
-// One counted cast of the model.
+// A site is one place in the model where a cast is made and counted.
 typedef struct {
-    CastCounts counts; // of the step in progress
-    bool of_gradient;
-    bool of_parameter; // every rank makes the same cast
-    bool saturates;
-    int32_t scale_index; // of its DelayedScale, or -1 for an unscaled cast
+    CastCounts counts;   // the counts of the step in progress
+    bool of_gradient;    // whether the site casts a gradient
+    bool of_parameter;   // whether it casts a parameter, in which case every rank makes the same cast
+    bool saturates;      // whether its overflows are clipped and reported as saturations
+    int32_t scale_index; // the index of its DelayedScale, or -1 for an unscaled cast
     Format format;
-    bool has_blocks; // each with a scale of its own, so that the site's range says nothing
+    bool has_blocks; // whether it has block scales, in which case its amax says nothing about harm
 } SiteState;
 
-// What a finished step reports.
+// A finished step reports this record to the host.
 typedef struct {
-    double loss_sum; // over its tokens
+    double loss_sum; // the sum of the losses of the step's tokens
     GradientStats gradients;
     uint64_t gradient_casts, gradient_flushes; // non-zero gradient values cast, and those that became zero
     uint64_t saturations;                      // values that scaled casts clipped
@@ -53,27 +54,27 @@ typedef struct {
     double grad_norm, lr;
     float loss_scale;
     bool skipped;
-    bool measured; // a delayed scale was not ready, so that its cast had to measure the tensor first
+    bool measured; // whether some cast had to measure its tensor, because its delayed scale was not ready
 } StepRecord;
 
 typedef struct {
     LossScaler scaler;
-    double lr_factor;        // on the schedule: 1, until a rewind lowers it
+    double lr_factor;        // a factor on the scheduled learning rate: 1, until a rewind lowers it
     int64_t updates;         // Adam's step count
-    double loss_sum;         // of the step in progress
-    GradientStats gradients; // likewise
+    double loss_sum;         // the sum of losses of the step in progress
+    GradientStats gradients; // the gradient statistics of the step in progress
     AdamStep adam;
     StepRecord record;
 } StepState;
 
-// Copies of every rank's StepState and sites, this one's included. None for a run alone.
+// These are copies of every rank's StepState and sites, this rank's included. A single rank has `count` 0.
 typedef struct {
     const char *states;
-    int64_t stride, sites_offset; // in bytes
+    int64_t stride, sites_offset; // bytes from one rank's copy to the next, and from its start to its sites
     int count;
 } Peers;
 
-// These two replace a rank's own figures with those of all, added in rank order.
+// This function and the next replace a rank's own statistics with the totals of all, added in rank order.
 NUMERIC void step_merge_state(StepState *state, Peers peers) {
     if (peers.count == 0) return;
     state->loss_sum = 0;
@@ -136,7 +137,8 @@ NUMERIC void step_decide(StepState *state, StepRecord record, const StepRules *r
     record.loss_scale = state->scaler.scale;
     record.grad_norm = sqrt(state->gradients.sum_squares) / record.loss_scale;
     record.lr = schedule_lr(&rules->schedule, state->updates + 1) * state->lr_factor;
-    record.skipped |= !(record.grad_norm <= FLT_MAX); // infinite, NaN, or infinite once unscaled
+    // A step is skipped if its gradient norm is infinite or NaN, or overflows fp32 once it is unscaled.
+    record.skipped |= !(record.grad_norm <= FLT_MAX);
     if (!record.skipped) {
         state->adam = adam_step(++state->updates, record.lr, rules->weight_decay, rules->adam_epsilon);
         state->adam.unscale = 1 / record.loss_scale;
@@ -149,8 +151,8 @@ NUMERIC void step_decide(StepState *state, StepRecord record, const StepRules *r
     memset(&state->gradients, 0, sizeof state->gradients);
 }
 
-// Readies a site for the next step. No amax of a skipped step is kept: downstream of a saturated infinity
-// they are finite and huge, and one of them would spoil a scale for a whole history.
+// Readies a site for the next step. A skipped step's amaxes are dropped: downstream of a saturated infinity
+// they are finite but huge, and one of them would spoil a scale for the length of its history.
 NUMERIC void step_reset_site(SiteState *site, DelayedScale *scales, bool skipped) {
     if (site->scale_index >= 0) scales[site->scale_index].peer_amax = 0;
     if (site->scale_index >= 0 && !skipped)
