@@ -1,4 +1,4 @@
-// The CPU back end's entry: instruction set, threads and memory. The arithmetic is in vector/.
+// This file sets up the CPU back end: its instruction set, threads and memory. The arithmetic is in vector/.
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -30,7 +30,7 @@ typedef struct {
     void (*fill)(Backend *);
 } Isa;
 
-// The best first.
+// The fastest instruction set comes first.
 static const Isa ISAS[] = {
 #if defined(__x86_64__)
     {"avx512", has_avx512, cpu_operations_avx512},
@@ -178,7 +178,7 @@ bool cpu_backend_open(Backend **backend, const char *isa_name, int threads, Erro
         .threads = threads,
         .memory_bytes = machine_memory_bytes(),
         .count_every = 1,
-        // At GPT-2's vocabulary that is 1,335 rows, over which reading the head's weights again costs little.
+        // For GPT-2's vocabulary that is 1,335 rows, so rereading the head's weights costs little.
         .logits_at_once = 1 << 26,
         .logits_multiple = 1,
         .close = close_cpu,

@@ -1,4 +1,4 @@
-// What the files of the CPU back end share.
+// The files of the CPU back end share these types and sizes.
 #pragma once
 
 #include "kernels/backend.h"
@@ -21,7 +21,7 @@ static inline float *thread_scratch(const Cpu *cpu, int thread) {
     return cpu->per_thread + thread * cpu->thread_floats;
 }
 
-// The largest blocks of a matmul, and the scratch that they need. See vector/matmul.c.
+// These are the largest blocks of a matmul, and the scratch memory that they need. See vector/matmul.c.
 enum {
     GEMM_MC = 192,
     GEMM_NC = 512,

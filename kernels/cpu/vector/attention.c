@@ -1,4 +1,4 @@
-// Causal attention, one head of one sequence and NR queries at a time.
+// Causal attention is computed for one head of one sequence, and NR queries, at a time.
 //
 // Scores are kept transposed, as [key][query]. A query is then a lane, so the softmax needs no reduction
 // across lanes, and only the keys up to the panel's last query are ever computed.
@@ -14,13 +14,13 @@ typedef struct {
     const Attention *attention;
     const Tensor *dqkv, *dout; // NULL in the forward pass
     Cast dscores;
-    int64_t head_count, heads_per_task; // over all sequences
+    int64_t head_count, heads_per_task; // heads, counted over all sequences
 } AttentionJob;
 
-// One head of one sequence, and the scratch memory that is still free.
+// A Head locates one head of one sequence, and tracks the scratch memory that is still free.
 typedef struct {
     int64_t T, D, size;
-    int64_t row, col; // of the head's corner in a [R, D] tensor
+    int64_t row, col; // the position of the head's first element in a [R, D] tensor
     float *logsumexp;
     float *free, *end;
 } Head;
@@ -32,17 +32,17 @@ typedef struct {
 static Head head_of(const AttentionJob *job, int64_t index, int thread) {
     const Attention *a = job->attention;
     const int64_t T = a->context, size = a->out.cols / a->heads;
-    return (Head){T,
-                  a->out.cols,
-                  size,
-                  index / a->heads * T,
-                  index % a->heads * size,
-                  a->logsumexp + index * T,
-                  thread_scratch(job->cpu, thread),
-                  thread_scratch(job->cpu, thread + 1)};
+    return (Head){.T = T,
+                  .D = a->out.cols,
+                  .size = size,
+                  .row = index / a->heads * T,
+                  .col = index % a->heads * size,
+                  .logsumexp = a->logsumexp + index * T,
+                  .free = thread_scratch(job->cpu, thread),
+                  .end = thread_scratch(job->cpu, thread + 1)};
 }
 
-// Scratch with its columns padded to whole panels.
+// Takes a block of scratch memory, with its columns padded to whole panels.
 static Block take(Head *head, int64_t rows, int64_t cols) {
     const Block block = {head->free, rows, cols, round_up(cols, NR)};
     head->free += rows * block.stride;
@@ -56,7 +56,7 @@ static Block take_zeros(Head *head, int64_t rows, int64_t cols) {
     return block;
 }
 
-// The head's [T, size] part of a tensor. `section` picks q, k or v.
+// Loads the head's [T, size] part of a tensor as fp32. `section` picks q, k or v.
 static Block load_head(Head *head, const Tensor *from, int section) {
     const Block block =
         head->size % NR ? take_zeros(head, head->T, head->size) : take(head, head->T, head->size);
@@ -85,7 +85,7 @@ static Block round_panel(Caster *caster, Block panel, float *spare) {
     return panel;
 }
 
-// Which of the vector's queries may see `key`. The panel's queries start at `first`.
+// Returns the mask of this vector's queries that may see `key`. The panel's queries start at `first`.
 INLINE vint sees(int64_t key, int64_t first, int vector) {
     return vlane_numbers() + vector * LANES >= (int32_t)(key - first);
 }
@@ -147,7 +147,8 @@ static void forward_head(const Attention *a, Head head, Casters *casters, Prefet
     caster_store(&casters->result, &a->out, head.row, head.col, out);
 }
 
-// In place: dot products become probabilities p, and their gradient dp becomes the scores', p * (dp - delta).
+// Turns dot products into probabilities p, in place.
+// It also turns their gradient dp into the scores' gradient, p * (dp - delta).
 static void softmax_backward(Block p, Block dp, const float *logsumexp, const float *delta, int64_t first,
                              float scale) {
     float padded[NR] = {0};
@@ -216,13 +217,14 @@ static void attention_task(const void *argument, int64_t task, int thread) {
     const Tensor *result = backward ? job->dqkv : &a->out;
     Casters casters = {caster_begin(a->scores), caster_begin(a->probabilities), caster_begin(job->dscores),
                        caster_begin(result->cast)};
-    if (backward) { // it only repeats these two, so they do not count again
+    // The backward pass only repeats these two casts of the forward pass, so they are not counted again.
+    if (backward) {
         casters.scores = caster_begin((Cast){a->scores.format, NULL});
         casters.probabilities = caster_begin((Cast){a->probabilities.format, NULL});
     }
     const int64_t end = min_i64(job->head_count, (task + 1) * job->heads_per_task);
     for (int64_t index = task * job->heads_per_task; index < end; index++) {
-        // While one head is computed, the place of its result and the inputs of the next are fetched.
+        // While one head is computed, its result's memory and the next head's inputs are prefetched.
         const Head head = head_of(job, index, thread), next = head_of(job, index + 1, thread);
         Prefetcher prefetcher = {0};
         prefetch_head(&prefetcher, &head, result);

@@ -1,4 +1,4 @@
-// The CPU makes them in passes of their own, after the operation.
+// The CPU computes an operation's fp8 copy and column sums in separate passes, after the operation.
 #include "kernels/cpu/vector/cast.h"
 #include "kernels/cpu/vector/operations.h"
 #include "kernels/cpu/vector/rows.h"
@@ -18,7 +18,7 @@ static void column_sums_task(const void *argument, int64_t task, int thread) {
     for (int64_t row = split_begin(job->split, task); row < end; row += ROW_GROUP) {
         const Block scratch = {thread_scratch(job->cpu, thread), min_i64(ROW_GROUP, end - row), cols, cols};
         const Block rows = block_to_read(job->in, row, 0, scratch);
-        EACH_VECTOR(cols, {
+        EACH_VECTOR(c, n, cols, {
             vfloat sum = vload_first(sums + c, n);
             for (int64_t r = 0; r < rows.rows; r++) sum += vload_first(block_row(rows, r) + c, n);
             vstore_first(sums + c, sum, n);

@@ -1,4 +1,4 @@
-// Attention over a key-value cache: one query of one head at a time, which reads each line once.
+// Attention over the KV cache takes one query of one head at a time, and reads each cached line once.
 #include "kernels/cpu/vector/cast.h"
 #include "kernels/cpu/vector/convert.h"
 #include "kernels/cpu/vector/operations.h"
@@ -31,16 +31,16 @@ INLINE vfloat load_codes(const Format f, const bool integers, const void *codes,
     return integers ? vload_int8(from, n) : vload_as(f, from, n);
 }
 
-// Returns the weights of the values: the probabilities, as they are rounded.
+// Returns the rounded probabilities, which are the weights of the values.
 static Block softmax(const Attention *a, Block scores, float *spare) {
     Caster of_scores = caster_begin((Cast){a->scores.format, NULL}),
            of_probabilities = caster_begin((Cast){a->probabilities.format, NULL});
     float *p = scores.data;
     row_scale(p, caster_round(&of_scores, scores, spare).data, a->scale, scores.cols);
     vfloat lanes = vsplat(-INFINITY), sums = {0};
-    EACH_VECTOR(scores.cols, lanes = vmax(lanes, vfirst_or(vload_first(p + c, n), n, -INFINITY)));
+    EACH_VECTOR(c, n, scores.cols, lanes = vmax(lanes, vfirst_or(vload_first(p + c, n), n, -INFINITY)));
     const float largest = vlargest(lanes);
-    EACH_VECTOR(scores.cols, {
+    EACH_VECTOR(c, n, scores.cols, {
         vfloat e = vfirst_or(vload_first(p + c, n) - largest, n, -INFINITY);
         vexp(&e, 1);
         sums += e;
@@ -50,7 +50,8 @@ static Block softmax(const Attention *a, Block scores, float *spare) {
     return caster_round(&of_probabilities, scores, spare);
 }
 
-// out[`ways` vectors, the last of n lanes] = the sum of the lines from element `at`, by their weights
+// Writes the weighted sum of the cached lines that start at element `at`.
+// `out` has `ways` vectors, and each of them has n lanes in use.
 INLINE void mix_lines(const Format f, const bool integers, float *out, const CacheJob *job, int64_t at,
                       Block weights, const int ways, int64_t n) {
     vfloat sums[WAYS] = {0};
@@ -73,8 +74,9 @@ INLINE void attend(const Format f, const bool integers, const CacheJob *job, int
     widen(line, &a->qkv, row, head * size);
     for (int64_t key = 0; key < seen; key++) {
         vfloat sum = {0};
-        EACH_VECTOR(size, sum = vfma(vload_first(line.data + c, n),
-                                     load_codes(f, integers, cache->codes, (keys + key) * size + c, n), sum));
+        EACH_VECTOR(c, n, size,
+                    sum = vfma(vload_first(line.data + c, n),
+                               load_codes(f, integers, cache->codes, (keys + key) * size + c, n), sum));
         scores.data[key] = vsum(sum) * (cache->scales ? cache->scales[keys + key] : 1);
     }
     const Block weights = softmax(a, scores, scratch + room);

@@ -3,9 +3,9 @@
 #include "kernels/cpu/vector/convert.h"
 #include "kernels/cpu/vector/rows.h"
 
-// A block is cast in one pass that assumes every value to be finite and in range, and counts the magnitudes
-// above each limit. The amax tells afterwards whether that held; if not, the scalar code does the block
-// again.
+// A block is cast in one pass that assumes every value to be finite and in range, and counts the
+// magnitudes above each limit. The amax tells afterwards whether the assumption held. If it did not, the
+// scalar code casts the block again.
 typedef enum { TO_CODES, TO_SCALED_CODES, TO_FLOATS, TO_FLOATS_OF_ANY_FORMAT } Target;
 
 typedef struct {
@@ -56,8 +56,9 @@ INLINE void cast_block(const Format f, const Target target, Caster *caster, char
     for (int64_t r = 0; r < values.rows; r++) {
         const float *row = block_row(values, r);
         char *out = to + r * stride * bytes;
-        EACH_VECTOR(values.cols, lanes = cast_vector(f, target, out + c * bytes, vload_first(row + c, n), n,
-                                                     scale, limits, lanes));
+        EACH_VECTOR(c, n, values.cols,
+                    lanes = cast_vector(f, target, out + c * bytes, vload_first(row + c, n), n, scale, limits,
+                                        lanes));
     }
     const uint32_t amax = (uint32_t)vlargest_int(lanes.amax);
     if (magnitude_bits(float_from_bits(amax) * scale) > limits.finite) {
@@ -119,7 +120,7 @@ void caster_store(Caster *caster, const Tensor *to, int64_t row, int64_t col, Bl
     }
 }
 
-// Integer sums and a maximum: the order in which tasks finish does not matter.
+// The counts are integer sums and a maximum, so the order in which tasks finish does not matter.
 void caster_finish(const Caster *caster) {
     CastCounts *counts = caster->cast.counts;
     const CastCounts *tally = &caster->tally;
@@ -140,7 +141,7 @@ INLINE void widen_from(const Format f, Block to, const char *from, int64_t strid
     const int64_t bytes = format_bytes(f);
     for (int64_t r = 0; r < to.rows; r++, from += stride * bytes) {
         float *row = block_row(to, r);
-        EACH_VECTOR(to.cols, vstore_first(row + c, vload_as(f, from + c * bytes, n), n));
+        EACH_VECTOR(c, n, to.cols, vstore_first(row + c, vload_as(f, from + c * bytes, n), n));
     }
 }
 

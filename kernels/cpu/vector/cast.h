@@ -1,11 +1,11 @@
-// Vector casts of blocks, equal to the scalar ones of numerics/format.h on every input.
+// These vector casts of blocks equal the scalar casts of numerics/format.h on every input.
 // Other kernels call them on blocks that are still in the first-level cache.
 #pragma once
 
 #include "kernels/cpu/vector/simd.h"
 #include "kernels/tensor.h"
 
-// Part of an fp32 matrix.
+// A block is a rectangular part of an fp32 matrix.
 typedef struct {
     float *data;
     int64_t rows, cols, stride;
@@ -13,11 +13,11 @@ typedef struct {
 
 static inline float *block_row(Block block, int64_t row) { return block.data + row * block.stride; }
 
-// One task's use of a cast. It counts privately, and `caster_finish` adds that to the cast's counts.
+// A Caster is one task's use of a cast. It counts privately, and `caster_finish` adds to the shared counts.
 typedef struct {
     Cast cast;
     float scale;
-    bool scaled; // a scaled cast saturates
+    bool scaled; // whether the cast has a tensor scale, and so saturates
     CastCounts tally;
     HistogramBin *histogram;
 } Caster;
@@ -33,22 +33,22 @@ static inline Caster caster_begin(Cast cast) {
 #define widen PER_ISA(widen)
 
 void caster_finish(const Caster *);
-// For an unscaled cast. Returns the rounded values: in `spare`, which has their shape, or for fp32 where they
-// are.
+// Applies an unscaled cast. Returns the rounded values in `spare`, which must have their shape.
+// A cast to fp32 returns `values` itself.
 Block caster_round(Caster *, Block values, float *spare);
-// Writes the block into `to` at (row, col). Does nothing if that is where the block already is.
+// Casts the block into `to` at (row, col). It does nothing if an fp32 block is already there.
 void caster_store(Caster *, const Tensor *to, int64_t row, int64_t col, Block values);
 
-// Fills `to` from `from` at (row, col), without the tensor's scale.
+// Fills `to` with the fp32 values of `from` at (row, col), without applying the tensor's scale.
 void widen(Block to, const Tensor *from, int64_t row, int64_t col);
 
-// Where to compute a block that will be stored in `t`: in place if `t` is fp32, else in `scratch`.
+// Returns where to compute a block that will be stored in `t`: in place if `t` is fp32, else in `scratch`.
 static inline Block block_to_write(const Tensor *t, int64_t row, int64_t col, Block scratch) {
     if (t->cast.format != FORMAT_FP32) return scratch;
     return (Block){tensor_at(t, row, col), scratch.rows, scratch.cols, t->cols};
 }
 
-// A block of `t` as fp32: in place if `t` is fp32, else widened into `scratch`.
+// Returns a block of `t` as fp32: in place if `t` is fp32, else converted into `scratch`.
 static inline Block block_to_read(const Tensor *t, int64_t row, int64_t col, Block scratch) {
     if (t->cast.format != FORMAT_FP32) widen(scratch, t, row, col);
     return block_to_write(t, row, col, scratch);

@@ -1,4 +1,5 @@
-// The casts of numerics/quantizer.h, on panels of whole blocks that stay in the cache between their passes.
+// This file makes the casts of numerics/operand_format.h.
+// It works on panels of whole blocks, which stay in the cache between passes.
 #include "kernels/cpu/vector/cast.h"
 #include "kernels/cpu/vector/convert.h"
 #include "kernels/cpu/vector/operations.h"
@@ -8,21 +9,21 @@ enum { WIDTH = LARGEST_BLOCK, SHORT_PANEL = 16 };
 typedef struct {
     const Cpu *cpu;
     const OperandCast *op;
-    int64_t height, across; // a panel's rows, and the panels in a row of them
+    int64_t height, across; // rows per panel, and panels across the tensor
     RowSplit panels;
-    bool measuring; // only the amax is wanted
+    bool measuring; // whether this pass only measures the amax
     Cast cast;
     float tensor_scale, largest;
     CastLimits limits;
     uint64_t key;
 } OperandJob;
 
-// The scales of one row's elements.
+// Each element of a row has its block scale here, and the factor that takes it to its code.
 typedef struct {
-    float units[WIDTH], factors[WIDTH];
+    float block_scales[WIDTH], factors[WIDTH];
 } RowScales;
 
-// Down the columns, on whole groups of rows.
+// Applies the Hadamard transform down the columns, to each whole group of rows.
 static void transform_panel(Block panel) {
     for (int64_t top = 0; top + HADAMARD_SIZE <= panel.rows; top += HADAMARD_SIZE) {
         for (int c = 0; c < WIDTH; c += LANES) {
@@ -33,7 +34,8 @@ static void transform_panel(Block panel) {
                 UNROLLED for (int i = 0; i < HADAMARD_SIZE; i++) {
                     if (i & half) continue;
                     const vfloat a = x[i], b = x[i + half];
-                    x[i] = a + b, x[i + half] = a - b;
+                    x[i] = a + b;
+                    x[i + half] = a - b;
                 }
             }
             UNROLLED for (int i = 0; i < HADAMARD_SIZE; i++) vstore(block_row(panel, top + i) + c, x[i]);
@@ -41,7 +43,7 @@ static void transform_panel(Block panel) {
     }
 }
 
-// Each lane's largest finite magnitude in `rows` x `cols` values.
+// Returns each lane's largest finite magnitude in `rows` x `cols` values.
 INLINE vint lane_amaxes(const float *corner, int64_t rows, int cols) {
     vint amax = {0};
     for (int64_t r = 0; r < rows; r++) {
@@ -53,7 +55,7 @@ INLINE vint lane_amaxes(const float *corner, int64_t rows, int cols) {
     return amax;
 }
 
-// For `rows` rows that share their scales.
+// Chooses the block scales that these `rows` rows share.
 static void choose_scales(RowScales *s, const OperandJob *job, const float *first_row, int64_t rows) {
     const OperandFormat how = job->op->how;
     if (job->op->axis == SUM_OVER_ROWS && !how.square) {
@@ -63,15 +65,18 @@ static void choose_scales(RowScales *s, const OperandJob *job, const float *firs
         for (int c = 0; c < WIDTH; c++) {
             const BlockScale scale =
                 operand_block_scale(&how, job->largest, float_bits(amaxes[c]), job->tensor_scale);
-            s->units[c] = scale.unit, s->factors[c] = scale.factor;
+            s->block_scales[c] = scale.unit;
+            s->factors[c] = scale.factor;
         }
         return;
     }
     for (int left = 0; left < WIDTH; left += how.block) {
         const uint32_t amax = (uint32_t)vlargest_int(lane_amaxes(first_row + left, rows, how.block));
         const BlockScale scale = operand_block_scale(&how, job->largest, amax, job->tensor_scale);
-        for (int c = left; c < left + how.block; c += LANES)
-            vstore(s->units + c, vsplat(scale.unit)), vstore(s->factors + c, vsplat(scale.factor));
+        for (int c = left; c < left + how.block; c += LANES) {
+            vstore(s->block_scales + c, vsplat(scale.unit));
+            vstore(s->factors + c, vsplat(scale.factor));
+        }
     }
 }
 
@@ -100,7 +105,8 @@ INLINE void round_row(float *row, const RowScales *s, const OperandJob *job, int
         const vfloat rounded =
             stochastic ? vround_magnitude_at_random(f, clipped, vrandom_words(key, (uint32_t)(first + c)))
                        : vround_magnitude(f, clipped);
-        const vfloat value = (vfloat)((vint)rounded | ((vint)scaled ^ magnitude)) * vload(s->units + c);
+        const vfloat value =
+            (vfloat)((vint)rounded | ((vint)scaled ^ magnitude)) * vload(s->block_scales + c);
         vstore(row + c, vselect(magnitude > (int32_t)F32_INFINITY, scaled, value));
     }
 }
@@ -109,7 +115,10 @@ static void round_panel(Block panel, const OperandJob *job, int64_t first, Caste
     const OperandFormat *how = &job->op->how;
     const bool row_by_row = how->block && job->op->axis == SUM_OVER_COLS && !how->square;
     RowScales scales;
-    for (int c = 0; c < WIDTH && !how->block; c++) scales.units[c] = 1, scales.factors[c] = job->tensor_scale;
+    for (int c = 0; c < WIDTH && !how->block; c++) {
+        scales.block_scales[c] = 1;
+        scales.factors[c] = job->tensor_scale;
+    }
     if (how->block && !row_by_row) choose_scales(&scales, job, panel.data, panel.rows);
     Tally t = {0};
     for (int64_t r = 0; r < panel.rows; r++, first += job->op->in.cols) {
@@ -119,13 +128,12 @@ static void round_panel(Block panel, const OperandJob *job, int64_t first, Caste
         else
             round_row(block_row(panel, r), &scales, job, first, &t, false);
     }
-    const CastCounts counts = {(uint64_t)vsum_int(t.nonzero),
-                               (uint64_t)vsum_int(t.nonzero - t.nonfinite - t.kept),
-                               (uint64_t)vsum_int(t.kept - t.normal),
-                               (uint64_t)vsum_int(t.beyond),
-                               (uint64_t)vsum_int(t.nonfinite),
-                               (uint32_t)vlargest_int(t.amax),
-                               NULL};
+    const CastCounts counts = {.nonzero = (uint64_t)vsum_int(t.nonzero),
+                               .flushed = (uint64_t)vsum_int(t.nonzero - t.nonfinite - t.kept),
+                               .subnormal = (uint64_t)vsum_int(t.kept - t.normal),
+                               .overflowed = (uint64_t)vsum_int(t.beyond),
+                               .nonfinite = (uint64_t)vsum_int(t.nonfinite),
+                               .amax_bits = (uint32_t)vlargest_int(t.amax)};
     cast_counts_add(&caster->tally, &counts);
 }
 

@@ -1,11 +1,11 @@
 #include "kernels/cpu/vector/cast.h"
 #include "kernels/cpu/vector/operations.h"
 
-enum { PIECE = 2048 }; // elements widened, counted and stored at a time
+enum { PIECE = 2048 }; // elements converted, counted and stored at a time
 
 typedef struct {
     const Cpu *cpu;
-    Tensor out, in; // as one long row
+    Tensor out, in; // the tensors, viewed as one long row each
     RowSplit pieces;
     Caster caster;
 } CastJob;
@@ -36,7 +36,7 @@ void cpu_cast_tensor(Backend *backend, const Tensor *out, const Tensor *in) {
     if (out->scale) {
         CastCounts own = {0};
         if (!delayed_scale_ready(out->scale)) {
-            CastJob trial = job; // a cast for the sake of its amax
+            CastJob trial = job; // this first cast only measures the amax
             trial.caster.cast.counts = &own;
             pool_run(job.cpu->pool, cast_task, &trial, job.pieces.tasks);
         }

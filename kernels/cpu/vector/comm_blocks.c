@@ -1,4 +1,4 @@
-// The arithmetic on either side of a collective.
+// These kernels do the arithmetic before and after a collective.
 #include "kernels/cpu/vector/cast.h"
 #include "kernels/cpu/vector/operations.h"
 #include "kernels/cpu/vector/rows.h"
@@ -32,8 +32,9 @@ void cpu_encode_comm_blocks(Backend *backend, CommBlock *blocks, const float *va
         uint32_t amax = 0;
         for (int i = 0; i < COMM_BLOCK; i++)
             amax = magnitude_bits(values[i]) > amax ? magnitude_bits(values[i]) : amax;
-        const float unit = block->unit = comm_block_scale(amax);
-        for (int i = 0; i < COMM_BLOCK; i++) block->codes[i] = comm_block_encode(values[i], unit);
+        const float scale = comm_block_scale(amax);
+        block->unit = scale;
+        for (int i = 0; i < COMM_BLOCK; i++) block->codes[i] = comm_block_encode(values[i], scale);
     }
 }
 

@@ -1,11 +1,12 @@
-// One vector between fp32 and a format. `f` must be a constant, so that all but a few instructions fold away.
+// These functions convert one vector between fp32 and a format.
+// `f` must be a compile-time constant, so that all but a few instructions fold away.
 #pragma once
 
 #include "kernels/cpu/vector/simd.h"
 #include "kernels/numerics/format.h"
 #include "kernels/numerics/random.h"
 
-// Calls `function(format, ...)` with the format as a constant; fp32 stands for all that are stored as it.
+// Calls `function(format, ...)` with the format as a constant. A format stored as fp32 becomes FORMAT_FP32.
 #define WITH_FORMAT(format, function, ...)                                                                   \
     switch (format) {                                                                                        \
     default: function(FORMAT_FP32, __VA_ARGS__); break;                                                      \
@@ -15,22 +16,22 @@
     case FORMAT_E5M2: function(FORMAT_E5M2, __VA_ARGS__); break;                                             \
     }
 
-// Each lane's code. For finite x that does not round past the format's range.
+// Returns each lane's code. x must be finite, and must not round past the format's range.
 INLINE vuint vencode(const Format f, vfloat x) {
     const int dropped = F32_MANTISSA_BITS - format_mantissa_bits(f);
     const vuint bits = (vuint)x;
     if (format_exponent_bits(f) == 8)
         return (bits + ((1u << (dropped - 1)) - 1) + (bits >> dropped & 1)) >> dropped;
-    // Adding a power of two whose last place is the format's gap at x has the processor do the rounding.
+    // Adding a power of two whose fp32 ULP is the format's ULP at x makes the processor do the rounding.
     // The low bits of the sum are then the significand.
     const uint32_t min_normal = format_min_normal_bits(f);
-    const vuint binade = (vuint)vmax_int((vint)(bits & F32_INFINITY), vsplat_int((int32_t)min_normal));
-    const vuint shifter = binade + ((uint32_t)dropped << F32_MANTISSA_BITS);
+    const vuint power_of_two = (vuint)vmax_int((vint)(bits & F32_INFINITY), vsplat_int((int32_t)min_normal));
+    const vuint shifter = power_of_two + ((uint32_t)dropped << F32_MANTISSA_BITS);
     const vuint significand = (vuint)((vfloat)vmagnitude(x) + (vfloat)shifter) - shifter;
-    return significand + ((binade - min_normal) >> dropped) + (bits >> 31 << (format_bits(f) - 1));
+    return significand + ((power_of_two - min_normal) >> dropped) + (bits >> 31 << (format_bits(f) - 1));
 }
 
-// For any code.
+// Returns each lane's value. It takes any code, infinities and NaNs included.
 INLINE vfloat vdecode(const Format f, vuint code) {
     const int shift = F32_MANTISSA_BITS - format_mantissa_bits(f);
     if (format_exponent_bits(f) == 8) return (vfloat)(code << shift);
@@ -69,7 +70,7 @@ INLINE vfloat vload_int8(const void *from, const int64_t n) {
     return __builtin_convertvector(vexpand8_signed(codes), vfloat);
 }
 
-// The two below have vencode's limits. This one stores the first n <= LANES lanes.
+// Stores the first n <= LANES lanes. Here and in `vround`, x must be finite and in range, as for `vencode`.
 INLINE void vstore_as(const Format f, void *to, vfloat x, const int64_t n) {
     if (format_bytes(f) == 1) {
         const vcode8 codes = vpack8(vencode(f, x));
@@ -96,8 +97,9 @@ INLINE vfloat vround(const Format f, vfloat x) {
     return vdecode(f, vencode(f, x));
 }
 
-// The three below take any format, and need not have it as a constant. x is from 0 to the format's largest.
-INLINE vuint vbinade(Format f, vfloat x) {
+// The next three functions take any format, constant or not. x must be from 0 to the format's largest value.
+// This one returns the bits of the largest power of two up to x, but at least those of the smallest normal.
+INLINE vuint vpower_of_two(Format f, vfloat x) {
     return (vuint)vmax_int((vint)x & (int32_t)F32_INFINITY, vsplat_int((int32_t)format_min_normal_bits(f)));
 }
 
@@ -106,7 +108,7 @@ INLINE vfloat vround_magnitude(Format f, vfloat x) {
                    rest = (1u << dropped) - 1;
     if (format_exponent_bits(f) == 8)
         return (vfloat)(((vuint)x + (rest >> 1) + ((vuint)x >> dropped & 1 & rest)) & ~rest);
-    const vfloat shifter = (vfloat)(vbinade(f, x) + (dropped << F32_MANTISSA_BITS));
+    const vfloat shifter = (vfloat)(vpower_of_two(f, x) + (dropped << F32_MANTISSA_BITS));
     const vfloat rounded = (x + shifter) - shifter;
     return dropped ? rounded : vselect(x < shifter, rounded, x); // with all 23 bits, only subnormals round
 }
@@ -115,15 +117,15 @@ INLINE vfloat vround_magnitude_at_random(Format f, vfloat x, vuint random) {
     const uint32_t mantissa = (uint32_t)format_mantissa_bits(f),
                    rest = (1u << (F32_MANTISSA_BITS - mantissa)) - 1;
     if (format_exponent_bits(f) == 8) return (vfloat)(((vuint)x + (random & rest)) & ~rest);
-    const vuint gap = vbinade(f, x) - (mantissa << F32_MANTISSA_BITS);
-    const vfloat gaps = x * (vfloat)((2u * F32_BIAS << F32_MANTISSA_BITS) - gap);
-    const vint whole = __builtin_convertvector(gaps, vint);
-    const vint up = gaps - __builtin_convertvector(whole, vfloat) >
+    const vuint ulp = vpower_of_two(f, x) - (mantissa << F32_MANTISSA_BITS);
+    const vfloat ulps = x * (vfloat)((2u * F32_BIAS << F32_MANTISSA_BITS) - ulp);
+    const vint whole = __builtin_convertvector(ulps, vint);
+    const vint up = ulps - __builtin_convertvector(whole, vfloat) >
                     __builtin_convertvector((vint)(random >> 8), vfloat) * 0x1p-24f;
-    return __builtin_convertvector(whole - up, vfloat) * (vfloat)gap;
+    return __builtin_convertvector(whole - up, vfloat) * (vfloat)ulp;
 }
 
-// `random_word` of `first` and the indices after it.
+// Returns the `random_word` of index `first` and of the indices after it.
 INLINE vuint vrandom_words(uint64_t key, uint32_t first) {
     vuint x = (vuint)vlane_numbers() + first;
     RANDOM_WORD_MIX(x, key);

@@ -13,9 +13,9 @@ typedef struct {
 // Returns logsumexp(row) - row[target], and turns the row into (softmax - one-hot) * factor.
 static double loss_and_gradient(float *row, int64_t V, int32_t target, float factor) {
     vfloat lanes = vsplat(-INFINITY), sums = {0};
-    EACH_VECTOR(V, lanes = vmax(lanes, vfirst_or(vload_first(row + c, n), n, -INFINITY)));
+    EACH_VECTOR(c, n, V, lanes = vmax(lanes, vfirst_or(vload_first(row + c, n), n, -INFINITY)));
     const float largest = vlargest(lanes), below_largest = largest - row[target];
-    EACH_VECTOR(V, {
+    EACH_VECTOR(c, n, V, {
         vfloat e = vfirst_or(vload_first(row + c, n) - largest, n, -INFINITY);
         vexp(&e, 1);
         sums += e;
@@ -31,7 +31,7 @@ static void cross_entropy_task(const void *argument, int64_t task, int thread) {
     const CrossEntropyJob *job = argument;
     const CrossEntropy *op = job->op;
     const int64_t V = op->logits.cols, end = split_end(job->split, task);
-    const int64_t group = V > 1024 ? 1 : ROW_GROUP; // keep a group in the first-level cache
+    const int64_t group = V > 1024 ? 1 : ROW_GROUP; // a group should stay in the first-level cache
     const float factor = op->dlogits.data ? op->gradient_factor * *op->loss_scale : 0;
     Caster caster = caster_begin(op->dlogits.cast);
     double loss = 0;

@@ -19,7 +19,7 @@ static void forward_task(const void *argument, int64_t task, int thread) {
             out[k] = packed_weight(&e.packed, k, e.tokens[row]);
         const float *token = e.packed.words ? out : job->token_table + e.tokens[row] * e.width;
         EACH_VECTOR(
-            e.width,
+            c, n, e.width,
             vstore_first(out + c, (vload_first(token + c, n) + vload_first(position + c, n)) * e.gain, n));
     }
 }
@@ -49,7 +49,7 @@ static void backward_task(const void *argument, int64_t task, int thread) {
         float *dtoken = job->dtoken_table + e.tokens[row] * e.width + col;
         float *dposition = job->dposition_table + row % e.context * e.width + col;
         const float *dout = job->dout + row * e.width + col;
-        EACH_VECTOR(min_i64(TASK_COLS, e.width - col), {
+        EACH_VECTOR(c, n, min_i64(TASK_COLS, e.width - col), {
             const vfloat gradient = vload_first(dout + c, n) * e.gain;
             vstore_first(dtoken + c, vload_first(dtoken + c, n) + gradient, n);
             vstore_first(dposition + c, vload_first(dposition + c, n) + gradient, n);

@@ -20,14 +20,14 @@ static float inverse_scale_factor(const Operand *operand) {
     return operand->tensor.scale ? operand->tensor.scale->inverse_scale : 1;
 }
 
-// Returns the product before rounding: in `to`, unless the sums are that already.
+// Returns the product before rounding. It is in `to` if there is a bias, and otherwise stays in `sums`.
 static Block unscale_and_add_bias(const EpilogueTask *task, Block to, Block sums) {
-    // Two multiplications: the product of two tiny factors could underflow where the result does not.
+    // The two factors are applied in turn, since their product could underflow where the result does not.
     const float a = inverse_scale_factor(&task->matmul->a), b = inverse_scale_factor(&task->matmul->b);
     for (int64_t r = 0; r < sums.rows; r++) {
         float *row = block_row(sums, r);
         if (a != 1 || b != 1)
-            EACH_VECTOR(round_up(sums.cols, LANES), vstore(row + c, vload(row + c) * a * b));
+            EACH_VECTOR(c, n, round_up(sums.cols, LANES), vstore(row + c, vload(row + c) * a * b));
         if (task->bias) row_add(block_row(to, r), row, task->bias, sums.cols);
     }
     return task->bias ? to : sums;

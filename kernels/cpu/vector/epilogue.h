@@ -1,14 +1,14 @@
-// What a matmul does to a finished strip of its product, while that is still in the first-level cache.
+// The epilogue works on a finished strip of a matmul's product, while that is still in the first-level cache.
 #pragma once
 
 #include "kernels/backend.h"
 #include "kernels/cpu/vector/cast.h"
 
-// One task's epilogue, over the columns from `col`.
+// This is the state of one task's epilogue, which covers the columns from `col` on.
 typedef struct {
     const Matmul *matmul;
     int64_t col;
-    const float *bias; // widened, or NULL
+    const float *bias; // the bias as fp32, or NULL
     float *spare;      // room for one strip
     Caster product, out;
 } EpilogueTask;
@@ -18,7 +18,7 @@ typedef struct {
 
 // `scratch` has MR + 1 rows, of the stride that the strips will have.
 EpilogueTask epilogue_begin(const Matmul *, int64_t col, Block scratch);
-// `sums` are the rows from `row`, padded to whole panels. They are overwritten.
+// `sums` holds the product's rows from `row` on, padded to whole panels. The call overwrites them.
 void epilogue_apply(EpilogueTask *, int64_t row, Block sums);
 
 static inline void epilogue_finish(const EpilogueTask *task) {

@@ -4,7 +4,10 @@ enum { LINE = 64 };
 
 void prefetcher_add(Prefetcher *p, const Tensor *t, int64_t row, int64_t col, int64_t rows, int64_t cols) {
     if (rows <= 0 || cols <= 0) return;
-    if (cols == t->cols) cols *= rows, rows = 1;
+    if (cols == t->cols) {
+        cols *= rows;
+        rows = 1;
+    }
     const int64_t bytes = format_bytes(t->cast.format);
     p->regions[p->count].row = tensor_at(t, row, col);
     p->regions[p->count].offset = 0;
@@ -30,7 +33,7 @@ INLINE void prefetch_some(Prefetcher *p) {
     }
 }
 
-// The micro-kernel: `rows` x NR of C, in registers.
+// This is the micro-kernel, which keeps `rows` x NR of C in registers.
 INLINE void tile(const int rows, float *c, int64_t c_stride, GemmA a, const float *b, int64_t b_step,
                  int64_t depth, bool accumulate) {
     vfloat sums[MR][NV];

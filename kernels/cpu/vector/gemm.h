@@ -1,4 +1,4 @@
-// The fp32 product that matmul and attention are made of.
+// Matmul and attention are both built on this fp32 product.
 //
 //        K                 NR   NR   NR             a tile of C stays in registers for the whole of K
 //     +------+           +----+----+----+         +----+----+----+
@@ -22,7 +22,7 @@ typedef struct {
     int64_t k_step, panel_step;
 } GemmB;
 
-// Memory that will be needed soon, fetched a few lines per tile while the multiply-adds run.
+// A prefetcher lists memory that will be needed soon. The product fetches a few cache lines of it per tile.
 typedef struct {
     struct {
         const char *row;
@@ -43,8 +43,8 @@ static inline void prefetcher_pace(Prefetcher *p, int64_t tiles) {
     p->lines_per_tile = ceil_div(p->lines, tiles);
 }
 
-// The rows of the next strip of C. A thin last strip would leave the multiply-add units waiting on too few
-// accumulators, so the last two share their rows evenly.
+// Returns the height of the next strip of C. A thin last strip would leave the multiply-add units waiting on
+// too few accumulators, so the last two strips share their rows evenly.
 static inline int64_t strip_rows(int64_t rows_left) {
     return rows_left <= MR ? rows_left : min_i64(MR, (rows_left + 1) / 2);
 }
@@ -55,5 +55,5 @@ void gemm(Block c, GemmA a, GemmB b, int64_t depth, bool accumulate, Prefetcher 
 // One spare row keeps the panels from all starting in the same cache set.
 static inline int64_t panel_floats(int64_t depth) { return (depth + 1) * NR; }
 
-// Widens `depth` x `cols` of an operand, from (k, col), into panels of [depth][NR], zero-padded.
+// Converts `depth` x `cols` of an operand, from (k, col), into zero-padded fp32 panels of [depth][NR].
 void pack_panels(float *panels, const Operand *, int64_t k, int64_t col, int64_t depth, int64_t cols);

@@ -1,5 +1,5 @@
-// LayerNorm, in fp32. Each pass goes over a group of rows before the next begins, so that the rows'
-// reductions overlap instead of waiting on each other.
+// LayerNorm is computed in fp32. Each pass goes over a group of rows before the next pass begins, so that the
+// rows' reductions overlap instead of waiting on each other.
 #include "kernels/cpu/vector/cast.h"
 #include "kernels/cpu/vector/operations.h"
 #include "kernels/cpu/vector/rows.h"
@@ -17,12 +17,13 @@ static void normalize_rows(Block out, const LayerNorm *norm, int64_t first) {
     float *mean = norm->mean + first, *rstd = norm->rstd + first;
     for (int64_t r = 0; r < out.rows; r++) {
         vfloat sum = {0};
-        EACH_VECTOR(D, sum += vload_first(input + r * D + c, n));
+        EACH_VECTOR(c, n, D, sum += vload_first(input + r * D + c, n));
         mean[r] = vsum(sum) / (float)D;
     }
-    for (int64_t r = 0; r < out.rows; r++) { // about the mean, so that the variance does not cancel
+    // The squares are taken about the mean, so that the variance does not cancel.
+    for (int64_t r = 0; r < out.rows; r++) {
         vfloat sum = {0};
-        EACH_VECTOR(D, {
+        EACH_VECTOR(c, n, D, {
             const vfloat centred = vfirst_or(vload_first(input + r * D + c, n) - mean[r], n, 0);
             sum = vfma(centred, centred, sum);
         });
@@ -30,7 +31,7 @@ static void normalize_rows(Block out, const LayerNorm *norm, int64_t first) {
     }
     for (int64_t r = 0; r < out.rows; r++) {
         const float centre = mean[r], factor = rstd[r];
-        EACH_VECTOR(D, {
+        EACH_VECTOR(c, n, D, {
             const vfloat normal = (vload_first(input + r * D + c, n) - centre) * factor;
             vstore_first(block_row(out, r) + c,
                          vfma(normal, vload_first(weight + c, n), vload_first(bias + c, n)), n);
@@ -68,7 +69,7 @@ static void backward_rows(Block dx, bool accumulate, float *dweight, float *dbia
     for (int64_t r = 0; r < dx.rows; r++) {
         const float centre = norm->mean[first + r], factor = norm->rstd[first + r];
         vfloat sum_g = {0}, sum_g_normal = {0};
-        EACH_VECTOR(D, {
+        EACH_VECTOR(c, n, D, {
             const vfloat normal = vfirst_or((vload_first(input + r * D + c, n) - centre) * factor, n, 0);
             const vfloat dy = vload_first(block_row(dout, r) + c, n), g = dy * vload_first(weight + c, n);
             sum_g += g;
@@ -82,7 +83,7 @@ static void backward_rows(Block dx, bool accumulate, float *dweight, float *dbia
     for (int64_t r = 0; r < dx.rows; r++) {
         const float centre = norm->mean[first + r], factor = norm->rstd[first + r];
         float *out = block_row(dx, r);
-        EACH_VECTOR(D, {
+        EACH_VECTOR(c, n, D, {
             const vfloat normal = (vload_first(input + r * D + c, n) - centre) * factor;
             const vfloat g = vload_first(block_row(dout, r) + c, n) * vload_first(weight + c, n);
             const vfloat centred = vfma(normal, vsplat(-mean_g_normal[r]), g - mean_g[r]);
@@ -92,7 +93,7 @@ static void backward_rows(Block dx, bool accumulate, float *dweight, float *dbia
     }
 }
 
-// A task's share of dweight, with that of dbias right behind it.
+// Returns a task's partial sums: [D] of dweight, and then [D] of dbias.
 static float *partial_sums(const LayerNormJob *job, int64_t task) {
     return job->cpu->shared + task * 2 * round_up(job->norm->out.cols, WIDEST_PANEL);
 }

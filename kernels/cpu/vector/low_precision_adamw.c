@@ -1,4 +1,4 @@
-// AdamW on narrow state, a block at a time: widen, update by the scalar rule, store.
+// Low-precision AdamW converts a block to fp32, updates it by the scalar rule, and casts it back.
 #include "kernels/cpu/vector/cast.h"
 #include "kernels/cpu/vector/operations.h"
 
@@ -59,7 +59,10 @@ static void low_precision_task(const void *argument, int64_t task, int thread) {
             low_precision_adam_update(&e, op->gradients[first + i],
                                       adam_step_of(step, op->no_decay_mask, first + i), &kind,
                                       random_word(key, (uint32_t)(first + i)));
-            w[i] = e.weight, m[i] = e.m, v[i] = e.v, compensation[i] = e.compensation;
+            w[i] = e.weight;
+            m[i] = e.m;
+            v[i] = e.v;
+            compensation[i] = e.compensation;
         }
         store(op->weights, kind.weights, first, (Block){w, 1, n, n});
         store_moments(op, op->m, first, (Block){m, 1, n, n});

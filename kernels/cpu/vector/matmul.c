@@ -1,4 +1,4 @@
-// Cuts a matmul into tasks, each a block of the output with all of K, and feeds them to gemm.
+// This file cuts a matmul into tasks for gemm. Each task is a block of the output, with all of K.
 //
 // A tall product (activations times a weight) packs B once, for all tasks, and streams A through one strip at
 // a time. A deep one (a weight gradient, which sums over all rows of the batch) has few, large tasks, and
@@ -11,7 +11,7 @@
 #include "kernels/cpu/vector/packed.h"
 #include "kernels/cpu/vector/rows.h"
 
-// Sized for a second-level cache of 512 KB, half of it for the block of B that every strip reads.
+// These sizes suit a second-level cache of 512 KB, half of it for the block of B that every strip reads.
 enum {
     TALL_B_FLOATS = 1 << 16,
     TALL_KC = 256,
@@ -32,7 +32,7 @@ typedef struct {
     bool shared_b;
 } MatmulJob;
 
-// The length that cuts `total` into equal pieces of at most about `limit`, in multiples of `unit`.
+// Returns a multiple of `unit` that cuts `total` into equal pieces of at most about `limit`.
 static int64_t even_piece(int64_t total, int64_t limit, int64_t unit) {
     return round_up(ceil_div(total, ceil_div(total, limit / unit * unit)), unit);
 }
@@ -69,8 +69,8 @@ static void prefetch_operand(Prefetcher *p, const Operand *o, int64_t k, int64_t
         prefetcher_add(p, &o->tensor, at, k, count, depth);
 }
 
-// `rows` x `depth` of A as fp32. Along rows that is a copy even of fp32, whose own stride would crowd a
-// strip into a few cache sets.
+// Returns `rows` x `depth` of A as fp32.
+// With SUM_OVER_ROWS even fp32 is copied, because its own stride would crowd a strip into a few cache sets.
 static GemmA read_a(const Operand *a, float *scratch, int64_t row, int64_t rows, int64_t k, int64_t depth) {
     if (a->axis == SUM_OVER_COLS) {
         const Block block =
@@ -82,9 +82,9 @@ static GemmA read_a(const Operand *a, float *scratch, int64_t row, int64_t rows,
     return (GemmA){block.data, 1, block.stride};
 }
 
-// As `gemm` on products `k` onwards of a sum of `total`, with the running sums rounded on the way.
-static void gemm_narrow(Block sums, GemmA a, GemmB b, int64_t k, int64_t depth, int64_t total,
-                        Format accumulator, float *spare) {
+// Does what `gemm` does for terms `k` onwards of a sum of `total`, but rounds the running sums on the way.
+static void gemm_low_precision(Block sums, GemmA a, GemmB b, int64_t k, int64_t depth, int64_t total,
+                               Format accumulator, float *spare) {
     Caster caster = caster_begin((Cast){accumulator, NULL});
     for (int64_t step; depth > 0;
          k += step, depth -= step, a.data += step * a.k_step, b.data += step * b.k_step) {
@@ -144,7 +144,7 @@ static void matmul_task(const void *argument, int64_t task, int thread) {
             const GemmA a = a_by_strips ? read_a(&m->a, a_scratch, row + r, height, k, depth)
                                         : (GemmA){slice.data + r, 1, slice.k_step};
             if (m->accumulator)
-                gemm_narrow(strip, a, b, k, depth, job->K, m->accumulator, epilogue.spare);
+                gemm_low_precision(strip, a, b, k, depth, job->K, m->accumulator, epilogue.spare);
             else
                 gemm(strip, a, b, depth, k > 0, next_strip.count ? &next_strip : &next_slice);
             if (next_depth == 0) epilogue_apply(&epilogue, row + r, strip);
@@ -162,7 +162,7 @@ static void run_blocks(MatmulJob *job) {
 static void run_tall(MatmulJob *job, int64_t N) {
     const int64_t threads = job->cpu->base.threads;
     job->shared_b = true;
-    const bool one_block = job->K * N <= TALL_B_FLOATS; // it stays cached, so tasks may as well be small
+    const bool one_block = job->K * N <= TALL_B_FLOATS; // B stays cached, so tasks may as well be small
     job->kc = even_piece(job->K, one_block ? GEMM_KC : TALL_KC, 4);
     job->nc = even_piece(N, min_i64(GEMM_NC, TALL_B_FLOATS / job->kc), NR);
     job->mc =
@@ -176,7 +176,8 @@ static void run_tall(MatmulJob *job, int64_t N) {
     }
 }
 
-// Packing costs a block its perimeter, so blocks are as large and as square as keeps every thread busy.
+// A block's packing costs its perimeter, so blocks are as large and square as
+// they can be with no idle thread.
 static void run_deep(MatmulJob *job, int64_t N) {
     const int64_t threads = job->cpu->base.threads;
     int64_t down = ceil_div(job->M, DEEP_MC), across = ceil_div(N, DEEP_NC);

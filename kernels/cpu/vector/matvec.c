@@ -1,11 +1,12 @@
-// A matmul of one row, as in sampling. Each weight is used once, so it is read where it lies and never
-// packed, and the speed is that of the memory.
+// This is the matmul of one row, as in sampling. Each weight is used once, so it is read in place and never
+// copied into panels. Memory bandwidth limits the speed.
 #include "kernels/cpu/vector/convert.h"
 #include "kernels/cpu/vector/epilogue.h"
 #include "kernels/cpu/vector/operations.h"
 #include "kernels/cpu/vector/rows.h"
 
-enum { STREAMS = 8, MOST_COLS = 4096, FEWEST_WEIGHTS = 1 << 15 }; // the last two are a task's
+// MOST_COLS and FEWEST_WEIGHTS bound the size of one task.
+enum { STREAMS = 8, MOST_COLS = 4096, FEWEST_WEIGHTS = 1 << 15 };
 
 typedef struct {
     const Cpu *cpu;
@@ -14,12 +15,12 @@ typedef struct {
     int64_t K, cols_per_task;
 } MatvecJob;
 
-// sums += a[`count`] . the rows from `b`, in the order of the rows
+// Adds a[i] times row i of `b` to `sums`, for `count` rows in order.
 INLINE void add_rows(const Format f, float *sums, const float *a, const char *b, int64_t stride, int64_t cols,
                      const int count) {
     vfloat factors[STREAMS];
     UNROLLED for (int i = 0; i < count; i++) factors[i] = vsplat(a[i]);
-    EACH_VECTOR(cols, {
+    EACH_VECTOR(c, n, cols, {
         vfloat sum = vload(sums + c);
         UNROLLED for (int i = 0; i < count; i++) sum =
             vfma(factors[i], vload_as(f, b + (i * stride + c) * format_bytes(f), n), sum);
@@ -27,10 +28,10 @@ INLINE void add_rows(const Format f, float *sums, const float *a, const char *b,
     });
 }
 
-// sums[`count`] = a . each of the rows from `b`
+// Sets sums[i] to the dot product of `a` and row i of `b`, for `count` rows.
 INLINE void dot_rows(const Format f, float *sums, const float *a, const char *b, int64_t K, const int count) {
     vfloat dots[STREAMS] = {0};
-    EACH_VECTOR(K, {
+    EACH_VECTOR(c, n, K, {
         const vfloat x = vload_first(a + c, n);
         UNROLLED for (int i = 0; i < count; i++) dots[i] =
             vfma(x, vload_as(f, b + (i * K + c) * format_bytes(f), n), dots[i]);

@@ -1,4 +1,4 @@
-// The operations of one build of this folder. kernels/backend.h says what each does.
+// These are the operations of one instruction set's build of this folder. kernels/backend.h describes each.
 #pragma once
 
 #include "kernels/cpu/cpu.h"
@@ -35,7 +35,7 @@ void cpu_cast_operand(Backend *, const OperandCast *);
 void cpu_low_precision_adamw(Backend *, const LowPrecisionAdamW *);
 void cpu_matmul(Backend *, const Matmul *);
 void cpu_round_weights(Backend *, const WeightRounding *);
-// Two cases of a matmul, without its norm.
+// `cpu_matmul` calls these for two special cases, and then runs the norm and the byproducts itself.
 void cpu_packed_matmul(const Cpu *, const Matmul *);
 void cpu_matvec(const Cpu *, const Matmul *);
 void cpu_byproducts(Backend *, const Byproducts *, const Tensor *in);

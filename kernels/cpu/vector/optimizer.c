@@ -1,4 +1,4 @@
-// The end of a step: the gradients' statistics, the decision, and AdamW.
+// These kernels end a step: they take the gradient statistics, decide whether to skip, and apply AdamW.
 #include "kernels/cpu/vector/operations.h"
 #include "kernels/cpu/vector/rows.h"
 
@@ -13,8 +13,7 @@ typedef struct {
     GradientStats *partials; // one per task
 } StatsJob;
 
-// Squares are summed in double: those of a shrunk gradient underflow fp32, and those of a scaled one
-// overflow.
+// Squares are summed in double. In fp32, a tiny gradient's would underflow and a scaled one's overflow.
 static double sum_of_squares(const float *values, int64_t count) {
     enum { CHAINS = 2 * LANES };
     double sums[CHAINS] = {0}, total = 0;
@@ -28,14 +27,14 @@ static double sum_of_squares(const float *values, int64_t count) {
 
 static void stats_task(const void *argument, int64_t task, int thread) {
     (void)thread;
-    enum { PIECE = 4096 }; // read twice, so it should stay in the first-level cache
+    enum { PIECE = 4096 }; // a piece is read twice, so it should stay in the first-level cache
     const StatsJob *job = argument;
     const int64_t end = split_end(job->split, task);
     GradientStats stats = {0};
     for (int64_t start = split_begin(job->split, task); start < end; start += PIECE) {
         const int64_t length = min_i64(PIECE, end - start);
         vint nonzeros = {0}, infinities = {0}, nans = {0};
-        EACH_VECTOR(length, {
+        EACH_VECTOR(c, n, length, {
             const vfloat g = vload_first(job->gradients + start + c, n);
             nonzeros -= vmagnitude(g) > 0;
             infinities -= vmagnitude(g) == (int32_t)F32_INFINITY;
@@ -85,7 +84,7 @@ static void update_range(float *restrict weights, float *restrict m, float *rest
     for (int64_t i = 0; i < count; i++) adam_update(&weights[i], &m[i], &v[i], gradients[i], step);
 }
 
-// Where the stretch that decays as element `at` does ends, or an earlier place.
+// Returns the end of a stretch from `at` whose no-decay bits are all equal. It need not be the longest one.
 static int64_t stretch_end(const uint8_t *no_decay_mask, int64_t at, int64_t end) {
     if (!no_decay_mask) return end;
     const uint8_t first = no_decay_mask[at / 8];
@@ -108,18 +107,18 @@ static void adam_task(const void *argument, int64_t task, int thread) {
 
 void cpu_adamw(Backend *backend, const AdamW *op) {
     if (op->step->record.skipped) return;
-    const AdamJob job = {op->weights,
-                         op->m,
-                         op->v,
-                         op->gradients,
-                         op->no_decay_mask,
-                         op->step->adam,
-                         split_rows(op->count, 1)};
+    const AdamJob job = {.weights = op->weights,
+                         .m = op->m,
+                         .v = op->v,
+                         .gradients = op->gradients,
+                         .no_decay_mask = op->no_decay_mask,
+                         .step = op->step->adam,
+                         .split = split_rows(op->count, 1)};
     pool_run(as_cpu(backend)->pool, adam_task, &job, job.split.tasks);
     for (int64_t i = 0; i < op->copy_count; i++) {
         const WeightCopy *copy = &op->copies[i];
         const Tensor master = fp32_tensor(op->weights + copy->first, 1, copy->count),
-                     narrow = tensor_of(copy->data, 1, copy->count, (Cast){copy->format, NULL});
-        cpu_cast_tensor(backend, &narrow, &master);
+                     rounded = tensor_of(copy->data, 1, copy->count, (Cast){copy->format, NULL});
+        cpu_cast_tensor(backend, &rounded, &master);
     }
 }

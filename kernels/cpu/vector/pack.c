@@ -1,4 +1,4 @@
-// Packing: a matmul's right operand, in any format and along either axis, into the panels that gemm reads.
+// This file copies a matmul's right operand, in any format and along either axis, into gemm's panels.
 #include "kernels/cpu/vector/convert.h"
 #include "kernels/cpu/vector/gemm.h"
 

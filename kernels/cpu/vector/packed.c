@@ -1,10 +1,10 @@
-// Packed weights to fp32, and fp32 weights to their levels.
+// These kernels dequantize packed weights to fp32, and round fp32 weights to their quantization levels.
 #include "kernels/cpu/vector/packed.h"
 
 #include "kernels/cpu/vector/gemm.h"
 #include "kernels/cpu/vector/operations.h"
 
-// LANES outputs from `col`, for the inputs from `k` to `end`.
+// Dequantizes LANES outputs from `col` on, for the inputs from `k` up to `end`.
 INLINE void unpack_lanes(const CodeKind kind, float *to, const PackedMatrix *m, int64_t k, int64_t end,
                          int64_t col) {
     for (int64_t group = k / m->group; k < end; group++) {
@@ -16,7 +16,7 @@ INLINE void unpack_lanes(const CodeKind kind, float *to, const PackedMatrix *m, 
             const int place = (int)(within % codes_per_word(kind));
             const vfloat value =
                 vcode_at(kind, vload_words(words + within / codes_per_word(kind) * PANEL), place);
-            vstore(to, scales * (value * place_unit(kind, place) - zeros) * m->input_scales[k]);
+            vstore(to, scales * (value * place_factor(kind, place) - zeros) * m->input_scales[k]);
         }
     }
 }

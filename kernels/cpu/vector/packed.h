@@ -1,4 +1,4 @@
-// Vectors of packed weights: a lane is an output.
+// These helpers load packed weights into vectors, with one output in each lane.
 #pragma once
 
 #include "kernels/cpu/vector/convert.h"
@@ -19,15 +19,15 @@ INLINE vuint vload_words(const uint32_t *from) {
     return words;
 }
 
-// An integer code is masked where it lies, which saves its shift and leaves it too large by this power of
-// two.
-INLINE float place_unit(const CodeKind kind, int place) {
+// An integer code is masked in place, which saves a shift but leaves it too large by a power of two.
+// This returns the factor that corrects it.
+INLINE float place_factor(const CodeKind kind, int place) {
     const int shift =
         codes_are_integers(kind) && place < codes_per_word(kind) - 1 ? place * code_bits(kind) : 0;
     return float_from_bits((uint32_t)(F32_BIAS - shift) << F32_MANTISSA_BITS);
 }
 
-// The value of the code at `place` of each word, over that place's unit.
+// Returns the value of the code at `place` of each word, divided by that place's `place_factor`.
 INLINE vfloat vcode_at(const CodeKind kind, vuint words, int place) {
     const int shift = place * code_bits(kind);
     const uint32_t mask = (1u << code_bits(kind)) - 1;
@@ -59,5 +59,5 @@ INLINE vint vload_zeros(const PackedMatrix *m, int64_t at) {
 
 #define unpack_panels PER_ISA(unpack_panels)
 
-// As `pack_panels`: many rows share the unpacking, and then take the fp32 product.
+// Does what `pack_panels` does, for packed weights. Many rows then share the unpacking, and use gemm.
 void unpack_panels(float *panels, const PackedMatrix *, int64_t k, int64_t col, int64_t depth, int64_t cols);

@@ -1,7 +1,8 @@
-// Products that read packed weights as they lie: one row of fp32 inputs, or any number of INT8 ones.
+// These products read packed weights in place. They take one row of fp32 inputs, or any number of INT8 rows.
 //
-// A group's codes are summed as they are, and its zero point and scale come after: the sum of x (code - zero)
-// is that of x code, less zero times that of x.
+// A group's codes are summed as they are, and its zero point and scale are applied afterwards:
+//
+//    sum(x * (code - zero)) = sum(x * code) - zero * sum(x)
 #include <assert.h>
 
 #include "kernels/cpu/vector/epilogue.h"
@@ -10,8 +11,8 @@
 
 enum {
     VECTORS = PANEL / LANES,
-    CHAINS = 8 / VECTORS, // sums per output, or rows, that keep the multiply-add units busy
-    MOST_COLS = 2048,     // of a task
+    CHAINS = 8 / VECTORS, // independent sums per output, or rows, that keep the multiply-add units busy
+    MOST_COLS = 2048,     // the most columns of one task
     FEWEST_WEIGHTS = 1 << 16,
     PREFETCH_WORDS = 1024,
 };
@@ -22,10 +23,10 @@ typedef struct {
     const Cpu *cpu;
     const Matmul *matmul;
     int64_t cols_per_task, strips;
-    int64_t padded; // the inputs, with each group in whole words
+    int64_t padded; // the number of inputs, with each group padded to whole words
 } PackedJob;
 
-// One row's inputs, in the places of their codes, with their input scales.
+// Writes one row's inputs, times their input scales, with each group padded as its codes are.
 static void spread_row(float *to, const PackedJob *job, int64_t row) {
     const PackedMatrix *m = &job->matmul->packed;
     const int64_t room = job->padded / packed_groups(m);
@@ -42,7 +43,7 @@ INLINE void prefetch_words(const uint32_t *words) {
     __builtin_prefetch((const void *)((uintptr_t)words + PREFETCH_WORDS * 4 + line * 64));
 }
 
-// `x` carries the units of its places, and `x_sums` has each group's sum without them.
+// Each x is already multiplied by its `place_factor`. `x_sums` has each group's sum of the plain inputs.
 INLINE void panel_of_floats(const CodeKind kind, float *out, const PackedMatrix *m, int64_t col,
                             const float *x, const float *x_sums) {
     const uint32_t *words = m->words + packed_word_index(m, 0, col);
@@ -75,8 +76,10 @@ INLINE void multiply_floats(const CodeKind kind, const PackedJob *job, Block sum
     for (int64_t group = 0; group < packed_groups(m); group++) {
         float parts[8] = {0};
         for (int64_t w = packed_group_words(m); w > 0; w--, word += codes_per_word(kind))
-            EACH_OF(place, codes_per_word(kind))
-        parts[place] += word[place], word[place] *= place_unit(kind, place);
+            EACH_OF(place, codes_per_word(kind)) {
+                parts[place] += word[place];
+                word[place] *= place_factor(kind, place);
+            }
         x_sums[group] = 0;
         EACH_OF(place, codes_per_word(kind)) x_sums[group] += parts[place];
     }
@@ -84,8 +87,8 @@ INLINE void multiply_floats(const CodeKind kind, const PackedJob *job, Block sum
         panel_of_floats(kind, sums.data + c, m, col + c, x, x_sums);
 }
 
-// A row of INT8 inputs. For each word of codes it has two pairs of 16 bits: its even inputs, and its odd
-// ones.
+// This is a row of INT8 inputs.
+// For each word of codes, it has two pairs of 16-bit integers: the word's even inputs, and its odd inputs.
 typedef struct {
     int32_t *pairs, *sums;
     float scale;
@@ -102,7 +105,10 @@ static IntegerRow round_row(int32_t *memory, const PackedJob *job, int64_t row, 
         int32_t sum = 0;
         for (const int64_t end = word + packed_group_words(m); word < end; word++) {
             int32_t q[4];
-            EACH_OF(i, 4) sum += q[i] = token_code(x[4 * word + i], r.scale);
+            EACH_OF(i, 4) {
+                q[i] = token_code(x[4 * word + i], r.scale);
+                sum += q[i];
+            }
             EACH_OF(i, 2) memory[2 * word + i] = (int32_t)((uint16_t)q[i] | (uint32_t)q[i + 2] << 16);
         }
         r.sums[group] = sum;
@@ -175,7 +181,10 @@ void cpu_packed_matmul(const Cpu *cpu, const Matmul *m) {
     const int64_t across = strips > 1 ? blocks : round_up(blocks, cpu->base.threads);
     const int64_t cols =
         min_i64(MOST_COLS, max_i64(ceil_div(b->outputs, across), FEWEST_WEIGHTS / b->inputs));
-    const PackedJob job = {cpu, m, round_up(cols, PANEL), strips,
-                           packed_groups(b) * packed_group_words(b) * codes_per_word(b->kind)};
+    const PackedJob job = {.cpu = cpu,
+                           .matmul = m,
+                           .cols_per_task = round_up(cols, PANEL),
+                           .strips = strips,
+                           .padded = packed_groups(b) * packed_group_words(b) * codes_per_word(b->kind)};
     pool_run(cpu->pool, packed_task, &job, strips * ceil_div(b->outputs, job.cols_per_task));
 }

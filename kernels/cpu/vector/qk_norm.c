@@ -10,13 +10,13 @@ typedef struct {
     RowSplit split;
 } QkNormJob;
 
-// With y = x * rrms: x becomes y, or given dy, dx = rrms * (dy - y * mean(dy * y)).
+// Turns x into y = x * rrms. Given dy, it turns x into dx = rrms * (dy - y * mean(dy * y)) instead.
 static void normalize_head(float *x, const float *dy, int64_t size) {
     const float rrms = 1 / sqrtf(row_dot(x, x, size) / (float)size + QK_NORM_EPSILON);
     row_scale(x, x, rrms, size);
     if (!dy) return;
     const float along = row_dot(dy, x, size) / (float)size;
-    EACH_VECTOR(size,
+    EACH_VECTOR(c, n, size,
                 vstore_first(x + c, (vload_first(dy + c, n) - vload_first(x + c, n) * along) * rrms, n));
 }
 
@@ -36,12 +36,21 @@ static void qk_norm_task(const void *argument, int64_t task, int thread) {
 }
 
 void cpu_qk_norm_forward(Backend *backend, const Tensor *out, const Tensor *qkv, int64_t heads) {
-    const QkNormJob job = {as_cpu(backend), out, qkv, NULL, heads, split_rows(qkv->rows, qkv->cols)};
+    const QkNormJob job = {.cpu = as_cpu(backend),
+                           .out = out,
+                           .qkv = qkv,
+                           .heads = heads,
+                           .split = split_rows(qkv->rows, qkv->cols)};
     pool_run(job.cpu->pool, qk_norm_task, &job, job.split.tasks);
 }
 
 void cpu_qk_norm_backward(Backend *backend, const Tensor *dqkv, const Tensor *dout, const Tensor *qkv,
                           int64_t heads) {
-    const QkNormJob job = {as_cpu(backend), dqkv, qkv, dout, heads, split_rows(qkv->rows, qkv->cols)};
+    const QkNormJob job = {.cpu = as_cpu(backend),
+                           .out = dqkv,
+                           .qkv = qkv,
+                           .dout = dout,
+                           .heads = heads,
+                           .split = split_rows(qkv->rows, qkv->cols)};
     pool_run(job.cpu->pool, qk_norm_task, &job, job.split.tasks);
 }

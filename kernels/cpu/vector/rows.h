@@ -1,11 +1,13 @@
-// Arithmetic on fp32 rows of any length.
+// These helpers do arithmetic on fp32 rows of any length.
 #pragma once
 
 #include "kernels/cpu/vector/simd.h"
 
-// Runs the statement once per vector of a row, with `c` at its start and `n` lanes in it. The statement is
-// compiled twice, so that whole vectors carry no trace of the tail.
-#define EACH_VECTOR(length, ...)                                                                             \
+// Runs the statement once per vector of a row. It declares the variables that `c` and `n` name: the
+// vector's first column, and its number of lanes in use. The statement is compiled twice, so that whole
+// vectors pay nothing for the tail.
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares its arguments
+#define EACH_VECTOR(c, n, length, ...)                                                                       \
     do {                                                                                                     \
         const int64_t row_end = (length);                                                                    \
         int64_t c = 0;                                                                                       \
@@ -15,26 +17,27 @@
             __VA_ARGS__;                                                                                     \
         }                                                                                                    \
     } while (0)
+// NOLINTEND(bugprone-macro-parentheses)
 
-// v with the lanes from n on set to `filler`.
+// Returns v with its lanes from n on set to `filler`.
 INLINE vfloat vfirst_or(vfloat v, int64_t n, float filler) {
     return n >= LANES ? v : vselect(vlane_numbers() < (int32_t)n, v, vsplat(filler));
 }
 
 INLINE void row_copy(float *out, const float *in, int64_t length) {
-    EACH_VECTOR(length, vstore_first(out + c, vload_first(in + c, n), n));
+    EACH_VECTOR(c, n, length, vstore_first(out + c, vload_first(in + c, n), n));
 }
 
 INLINE void row_add(float *out, const float *a, const float *b, int64_t length) {
-    EACH_VECTOR(length, vstore_first(out + c, vload_first(a + c, n) + vload_first(b + c, n), n));
+    EACH_VECTOR(c, n, length, vstore_first(out + c, vload_first(a + c, n) + vload_first(b + c, n), n));
 }
 
 INLINE void row_scale(float *out, const float *in, float factor, int64_t length) {
-    EACH_VECTOR(length, vstore_first(out + c, vload_first(in + c, n) * factor, n));
+    EACH_VECTOR(c, n, length, vstore_first(out + c, vload_first(in + c, n) * factor, n));
 }
 
 INLINE float row_dot(const float *a, const float *b, int64_t length) {
     vfloat sum = {0};
-    EACH_VECTOR(length, sum = vfma(vload_first(a + c, n), vload_first(b + c, n), sum));
+    EACH_VECTOR(c, n, length, sum = vfma(vload_first(a + c, n), vload_first(b + c, n), sum));
     return vsum(sum);
 }

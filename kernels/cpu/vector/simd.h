@@ -1,6 +1,6 @@
-// One vector type for any lane count. Every file of this folder is compiled once per instruction set, and
-// this header is the only one that knows which. Nothing is contracted behind our back (-ffp-contract=off):
-// a fused multiply-add happens where `vfma` says so, with gcc and with clang.
+// This header gives one vector type for any lane count. Every file of this folder is compiled once per
+// instruction set, and only this header knows which. The build has -ffp-contract=off, so with gcc and with
+// clang a fused multiply-add happens only where the code calls `vfma`.
 #pragma once
 
 #include "kernels/numerics/scalar.h"
@@ -56,8 +56,8 @@ INLINE vint vlane_numbers(void) {
     return v;
 }
 
-// The first n lanes, if n is below LANES; the others load as 0. These make no call, because a call in a loop,
-// however rare, has the compiler keep the loop's accumulators in memory.
+// Loads the first n lanes, and sets any others to 0. It makes no call, because a call in a loop, however
+// rare, makes the compiler keep the loop's accumulators in memory.
 INLINE vfloat vload_first(const float *from, int64_t n) {
     if (__builtin_expect(n >= LANES, 1)) return vload(from);
 #if defined(ISA_avx512)
@@ -71,7 +71,7 @@ INLINE vfloat vload_first(const float *from, int64_t n) {
 #endif
 }
 
-// Stores the first n < LANES elements of a vector, likewise.
+// Stores the first n < LANES elements of a vector. Like `vload_first`, it makes no call.
 #define STORE_LANES(to, v, n)                                                                                \
     UNROLLED for (int lane = 0; lane < LANES - 1; lane++) if (lane < (n))(to)[lane] = (v)[lane]
 
@@ -124,7 +124,7 @@ INLINE vint vmax_int(vint a, vint b) { return vselect_int(a > b, a, b); }
 INLINE vint vmin_int(vint a, vint b) { return vselect_int(a < b, a, b); }
 #endif
 
-// Codes between their storage width and one per 32-bit lane.
+// These convert codes between their storage width and one code per 32-bit lane.
 #if defined(ISA_avx512)
 INLINE vuint vexpand16(vcode16 c) { return (vuint)_mm512_cvtepu16_epi32((__m256i)c); }
 INLINE vuint vexpand8(vcode8 c) { return (vuint)_mm512_cvtepu8_epi32((__m128i)c); }
@@ -151,7 +151,7 @@ INLINE vcode16 vpack16(vuint c) { return __builtin_convertvector(c, vcode16); }
 INLINE vcode8 vpack8(vuint c) { return __builtin_convertvector(c, vcode8); }
 #endif
 
-// The processor's own fp16 conversions, where it has them.
+// These are the processor's own fp16 conversions, where it has them.
 #if defined(ISA_avx512)
 #define HARDWARE_FP16
 INLINE vfloat vfrom_fp16(vcode16 c) { return _mm512_cvtph_ps((__m256i)c); }
@@ -166,7 +166,7 @@ INLINE vfloat vfrom_fp16(vcode16 c) { return vcvt_f32_f16(vreinterpret_f16_u16(c
 INLINE vcode16 vto_fp16(vfloat v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
 #endif
 
-// table[the low 4 bits of each index], where the processor can do that at once.
+// vlookup16 returns table[the low 4 bits of each index]. It exists where the processor can permute lanes.
 #if defined(ISA_avx512)
 #define HARDWARE_LOOKUP
 INLINE vfloat vlookup16(const float *table, vuint index) {
@@ -195,7 +195,7 @@ INLINE vint vdot_pairs(vint a, vint b) {
 #endif
 }
 
-// Four lanes, whatever LANES is: the unit of reductions and of transposes.
+// A quad has four lanes, whatever LANES is. Reductions and transposes work on quads.
 typedef float vquad __attribute__((vector_size(16)));
 #ifdef __clang__
 #define QUAD_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
@@ -215,7 +215,7 @@ INLINE float vsum(vfloat v) {
     return sum[0] + sum[1];
 }
 
-// Reductions across lanes. They copy the lanes out: indexing the vector would pin its variable to memory.
+// These reductions copy the lanes out, because indexing the vector would pin its variable to memory.
 INLINE int64_t vsum_int(vint v) {
     int32_t lanes[LANES], sum = 0;
     memcpy(lanes, &v, sizeof v);

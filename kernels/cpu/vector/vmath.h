@@ -1,4 +1,6 @@
-// exp and GELU on vectors. The polynomials are minimax fits of the relative error.
+// These functions compute exp and GELU on vectors. The polynomials are minimax fits of the relative error.
+// Each function is a long chain of dependent operations, so it works on several vectors in lockstep: the
+// processor's out-of-order window is too short to overlap one chain with the next.
 #pragma once
 
 #include "kernels/cpu/vector/simd.h"
@@ -13,14 +15,15 @@ enum { WAYS = 4 };
 // Adding this rounds a number to an integer n, and leaves n + 127 in the low bits of the sum.
 #define EXPONENT_SHIFTER (0x1.8p23f + F32_BIAS)
 
-// x = 2^n exp(unit * x), for |unit * x| <= ln(2) / 2 and `shifted` = n + EXPONENT_SHIFTER. n = -127 gives 0.
-INLINE void vexp_reduced(vfloat *x, const vfloat *shifted, const double unit, const int ways) {
-    const double square = unit * unit;
-    const float series[] = {(float)(0.00829031764 * square * square * unit),
+// x = 2^n exp(factor * x), where |factor * x| <= ln(2) / 2 and `shifted` = n + EXPONENT_SHIFTER.
+// The result is 0 for n = -127.
+INLINE void vexp_reduced(vfloat *x, const vfloat *shifted, const double factor, const int ways) {
+    const double square = factor * factor;
+    const float series[] = {(float)(0.00829031764 * square * square * factor),
                             (float)(0.0418979875 * square * square),
-                            (float)(0.166676365 * square * unit),
+                            (float)(0.166676365 * square * factor),
                             (float)(0.499991491 * square),
-                            (float)(0.999999707 * unit),
+                            (float)(0.999999707 * factor),
                             1};
     vfloat sum[WAYS];
     EACH_WAY(w) sum[w] = vsplat(series[0]);
@@ -28,12 +31,12 @@ INLINE void vexp_reduced(vfloat *x, const vfloat *shifted, const double unit, co
     EACH_WAY(w) x[w] = sum[w] * (vfloat)((vuint)shifted[w] << F32_MANTISSA_BITS);
 }
 
-// x = exp(x), for x <= 0 or about so, within 3 ulp. Below 2^-126.5 it gives 0. NaN stays NaN.
+// x = exp(x) within 3 ULP, for x up to about 0. A result below 2^-126.5 becomes 0, and NaN stays NaN.
 INLINE void vexp(vfloat *x, const int ways) {
     vfloat shifted[WAYS];
     EACH_WAY(w) x[w] = vmax(vsplat(-88), x[w]);
     EACH_WAY(w) shifted[w] = vfma(x[w], vsplat((float)(1 / LN2)), vsplat(EXPONENT_SHIFTER));
-    // x - n ln 2, with ln 2 in two parts of which the first has an exact product.
+    // x becomes x - n ln 2. ln 2 is split in two parts, and the first has an exact product with n.
     EACH_WAY(w) x[w] = vfma(shifted[w] - EXPONENT_SHIFTER, vsplat(-0.693359375f), x[w]);
     EACH_WAY(w) x[w] = vfma(shifted[w] - EXPONENT_SHIFTER, vsplat(2.12194440e-4f), x[w]);
     vexp_reduced(x, shifted, 1, ways);
@@ -72,7 +75,7 @@ INLINE void vgelu_slope(vfloat *x, const int ways) {
     }
 }
 
-// x = tanh_gelu(x, slope)
+// x = GPT-2's tanh approximation of GELU at x, or with `slope`, its derivative.
 INLINE void vtanh_gelu(vfloat *x, const bool slope, const int ways) {
     vfloat a[WAYS], e[WAYS];
     EACH_WAY(w) a[w] = vmin(vsplat(TANH_GELU_LIMIT), (vfloat)vmagnitude(x[w]));
