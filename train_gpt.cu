@@ -1,4 +1,4 @@
-// The CUDA back end's entry: the device, its stream, the step as a graph, and the table of operations.
+// This file sets up the CUDA back end: the device, its streams, CUDA graphs and the table of operations.
 // The kernels are in kernels/cuda/.
 #include <stdlib.h>
 #include <utility>
@@ -8,7 +8,7 @@
 
 enum { OLDEST_CAPABILITY = 75, FIRST_WITH_BF16 = 80, FIRST_WITH_FP8 = 89 };
 
-// For the graphs, for NCCL, and for the kernels that the driver and cuBLASLt load on first use.
+// This much memory is left for the graphs, for NCCL, and for kernels that the driver and cuBLASLt load later.
 constexpr int64_t SPARE_BYTES = 1 << 30;
 
 static bool emulates(const Backend *backend, Format format) {
@@ -27,8 +27,8 @@ static void capture(Gpu *gpu, cudaGraphExec_t *executable, void (*work)(void *),
     if (graph) gpu_check(gpu, cudaGraphDestroy(graph), "cudaGraphDestroy");
 }
 
-// The first time, the work runs as it is: that chooses the algorithms and loads the kernels, outside a
-// capture.
+// The first call runs the work without a capture, so that algorithms are chosen
+// and kernels loaded outside it.
 static void replay(Backend *backend, int key, void (*work)(void *), void *argument) {
     Gpu *gpu = as_gpu(backend);
     if (!gpu->warmed_up[key]) {
@@ -173,7 +173,7 @@ bool cuda_driver_present(void) {
     return cudaDriverGetVersion(&version) == cudaSuccess && version > 0;
 }
 
-// A build for other GPUs shows here, before a run has begun.
+// Launching this empty kernel shows, before a run has begun, whether the build was for other GPUs.
 KERNEL(1) first_kernel(int) {}
 
 bool cuda_backend_open(Backend **backend, int index, Error *error) {
@@ -186,8 +186,8 @@ bool cuda_backend_open(Backend **backend, int index, Error *error) {
     size_t free_bytes = 0, total_bytes = 0;
     GPU_DO(gpu, cudaSetDevice(index));
     GPU_DO(gpu, cudaStreamCreateWithFlags(&gpu->stream, cudaStreamNonBlocking));
-    // Below 0 is more urgent, and is clamped to what the GPU has: a collective should not queue behind a
-    // matmul.
+    // The side stream gets a higher priority, so that a collective does not queue behind a matmul.
+    // A number below 0 is more urgent, and CUDA clamps it to the GPU's range.
     GPU_DO(gpu, cudaStreamCreateWithPriority(&gpu->other_stream, cudaStreamNonBlocking, -1));
     launch(gpu, {"start-up"}, first_kernel, {dim3(1), 1}, 0);
     if (gpu_open_transfers(gpu) && blas_open(gpu)) GPU_DO(gpu, cudaMemGetInfo(&free_bytes, &total_bytes));

@@ -1,4 +1,4 @@
-// Takes the place of the CUDA back end in a build without it.
+// This file takes the place of the CUDA back end in a build without CUDA.
 #include "kernels/backend.h"
 
 bool cuda_driver_present(void) { return false; }

@@ -1,4 +1,4 @@
-// The entry to attention, and the choice of kernels.
+// Attention uses the tensor-core kernels where they fit, and the general kernels otherwise.
 #include "kernels/cuda/attention.cuh"
 
 static void attend(Gpu *gpu, const AttentionJob &job) {

@@ -1,18 +1,18 @@
-// What the two families of attention kernels share.
+// The tensor-core and the general attention kernels share these definitions.
 //
-// Both follow FlashAttention-2 (Dao, arXiv 2307.08691): a block owns some rows of one head, and the rows that
-// they meet stream past in tiles. The backward pass is two kernels, one that owns queries and one that owns
-// keys. That computes the scores twice, and in return needs no float atomic.
+// Both follow FlashAttention-2 (Dao, arXiv 2307.08691): a thread block owns some rows of one head, and the
+// rows that they meet stream past in tiles. The backward pass is two kernels, one that owns queries and one
+// that owns keys. That computes the scores twice, and in return needs no float atomic.
 #pragma once
 
 #include "kernels/cuda/counter.cuh"
 
 struct AttentionJob {
     Attention a;
-    Tensor dqkv, dout; // none in the forward pass
+    Tensor dqkv, dout; // absent in the forward pass
     Cast dscores;
-    // [B, H, T]: dout . out, which is the sum of p * dp over the keys. The queries' kernel writes it for the
-    // keys'.
+    // delta[B, H, T] is dout . out, which is the sum of p * dp over the keys.
+    // The kernel that owns queries writes it, and the kernel that owns keys reads it.
     float *delta;
 };
 
@@ -24,10 +24,10 @@ static inline dim3 attention_blocks(const Attention &a, int own_rows) {
     return dim3((unsigned)(a.out.rows / a.context * a.heads * ceil_div(a.context, own_rows)));
 }
 
-// Only the causal half of a product counts.
+// Only the causal half of each product counts toward the flops.
 static inline Work attention_work(const char *name, const Attention &a, AttentionPass pass) {
-    // Forward reads q, k and v, and writes out. Then come dout and dq, or dout, dk and dv in the place of
-    // out.
+    // The forward pass moves q, k, v and out. The query pass also moves dout and dq.
+    // The key pass moves q, k, v, dout, dk and dv.
     const int64_t matrices = pass == FORWARD ? 4 : 6, statistics = pass == FORWARD ? 1 : 2;
     const int64_t products = pass == FORWARD ? 2 : pass == QUERY_GRADIENTS ? 3 : 4;
     return {name,
@@ -35,13 +35,13 @@ static inline Work attention_work(const char *name, const Attention &a, Attentio
             products * a.out.rows * a.out.cols * a.context};
 }
 
-// The keys and values of so many heads stay in the L2 cache: 16 MB at GPT-2's sizes.
+// The keys and values of this many heads stay in the L2 cache: they take 16 MB at GPT-2's sizes.
 constexpr unsigned HEADS_TOGETHER = 64;
 
-// A block's head and rows.
+// A Place says which head, and which rows of it, a thread block owns.
 struct Place {
-    int T, first;                 // the sequence's length, and the first own row in it
-    int64_t D, size;              // of the model and of a head
+    int T, first;                 // the sequence's length, and the first row of it that the block owns
+    int64_t D, size;              // the width of the model, and that of a head
     int64_t qkv, out, statistics; // the head's first element in [R, 3D], [R, D] and [B, H, T]
 
     // Within a group of heads, the blocks with the most work start first: late queries, or early keys.
@@ -61,6 +61,6 @@ struct Place {
     }
 };
 
-// On tensor cores. False if they cannot take this shape or format on this GPU.
+// Runs attention on tensor cores. Returns false if this GPU's cannot take the shape or the format.
 bool flash_attention(Gpu *, const AttentionJob &);
 void general_attention(Gpu *, const AttentionJob &);

@@ -1,4 +1,4 @@
-// Attention on mma.sync, for fp16 and bf16 with head sizes 32, 64 and 128.
+// These kernels run attention on tensor cores (mma.sync), for fp16 and bf16 with head sizes 32, 64 and 128.
 #include "kernels/cuda/flash_tiles.cuh"
 
 constexpr float LOG2_E = (float)(1 / LN2);
@@ -27,7 +27,8 @@ template <typename Block> KERNEL(Block::THREADS, Block::RESIDENT) forward(Attent
 
     Counter counter = Block::counter_for(a.probabilities);
     const float to_base_2 = a.scale * LOG2_E;
-    float largest[ROWS], sum[ROWS] = {}; // of the thread's rows, before the scale
+    // Each of the thread's rows has a running maximum, taken before the scale, and a running sum.
+    float largest[ROWS], sum[ROWS] = {};
     EACH(i, ROWS) largest[i] = -FLT_MAX;
     typename Block::Sums out = {};
     block.stream(fetch, [&](int stage, int top, int at, auto masked) {
@@ -44,8 +45,8 @@ template <typename Block> KERNEL(Block::THREADS, Block::RESIDENT) forward(Attent
             sum[i] *= shrink[i];
         }
         EACH_FRAGMENT(m, n, r, Block::SIZE) out[m][n][r] *= shrink[2 * m + r / 2];
-        // The difference comes first. One fma would need the largest score scaled and rounded, and for a huge
-        // score that rounding alone overflows the exponential.
+        // The subtraction comes first. A single fma would need the largest score scaled and rounded, and for
+        // a huge score that rounding error alone overflows the exponential.
         EACH_FRAGMENT(m, n, r, Block::STEP) {
             p[m][n][r] = exp2_flushing((p[m][n][r] - largest[2 * m + r / 2]) * to_base_2);
             sum[2 * m + r / 2] += p[m][n][r];
@@ -66,7 +67,7 @@ template <typename Block> KERNEL(Block::THREADS, Block::RESIDENT) forward(Attent
     block.store(a.out, block.out, out, shared.q);
 }
 
-// In place: a dot product becomes its probability, and that one's gradient becomes the score's.
+// Turns a dot product p into its probability, and the probability's gradient dp into the score's gradient.
 DEVICE void softmax_backward(float &p, float &dp, float scale, float logsumexp, float delta) {
     p = exp2_flushing(fmaf(p, scale, -logsumexp) * LOG2_E);
     dp = p * (dp - delta);
@@ -136,18 +137,18 @@ template <typename Block> KERNEL(Block::THREADS, Block::RESIDENT) query_gradient
 template <typename Block> struct KeyMemory {
     typename Block::Own k, v;
     typename Block::Streamed q[2], dout[2];
-    float4 statistics[2][Block::STREAMED / 2]; // of two queries: logsumexp and delta, and again
+    float4 statistics[2][Block::STREAMED / 2]; // (logsumexp, delta) of two queries in each element
 };
 
-// The scores are transposed here: a row is a key, and a column a query. A query past the sequence needs no
-// mask: all that belongs to it is zero, and it adds zero.
+// The scores are transposed here: a row is a key, and a column is a query. A query past the end of the
+// sequence needs no mask, because its q, dout and statistics are loaded as zeros and it adds nothing.
 template <typename Block> KERNEL(Block::THREADS, Block::RESIDENT) key_gradients(AttentionJob job) {
     auto &shared = *(KeyMemory<Block> *)dynamic_shared();
     const Attention &a = job.a;
     const Block block(a);
     using Reader = typename Block::Reader;
     Reader queries(block, a.qkv, block.qkv, block.first), gradients(block, job.dout, block.out, block.first);
-    int query = block.first + (int)(threadIdx.x / 2); // two threads fetch its statistics
+    int query = block.first + (int)(threadIdx.x / 2); // two threads fetch each query's statistics
     const float *statistics = (threadIdx.x % 2 ? job.delta : a.logsumexp) + block.statistics;
     const auto fetch = [&](int stage) {
         queries.fetch(shared.q[stage]);
@@ -189,8 +190,8 @@ template <typename Block> KERNEL(Block::THREADS, Block::RESIDENT) key_gradients(
     block.store(job.dqkv, block.qkv + 2 * block.D, dv, shared.v);
 }
 
-// Strips, warps, streamed rows, step, kept matrices, blocks. With one strip a warp, a short sequence is
-// spread over the most warps, and a T4 has the shared memory up to head size 64.
+// Tiling's arguments are strips, warps, streamed rows, step, kept matrices and blocks. With one strip per
+// warp, a short sequence is spread over the most warps, and a T4 has enough shared memory up to head size 64.
 template <int SIZE> struct Narrow {
     static constexpr int STREAMED = SIZE <= 64 ? 64 : 32;
     using Forward = Tiling<1, 4, STREAMED, STREAMED, 1, 2>;
@@ -198,7 +199,7 @@ template <int SIZE> struct Narrow {
     using Keys = Tiling<1, 4, STREAMED, SIZE <= 32 ? 64 : 32, SIZE <= 64 ? 2 : 0, 2>;
 };
 
-// For head size 64 and long sequences.
+// These tilings are for head size 64 and long sequences.
 struct Wide {
     using Forward = Tiling<2, 4, 64, 64, 1, 2>;
     using Queries = Tiling<2, 4, 32, 32, 1, 2>;

@@ -1,7 +1,7 @@
-// Attention in plain fp32 arithmetic, for any format and head size.
+// These kernels run attention in plain fp32 arithmetic, for any format and head size.
 //
-// The block is 8x16 threads, and a thread has 8x4 elements of each 64x64 tile. It writes 64 columns of its
-// head; in a wider head, each such block computes the scores for itself and the first one counts them.
+// A block is 8x16 threads, and a thread has 8x4 elements of each 64x64 tile. A block writes 64 columns of its
+// head. A larger head takes several blocks: each computes the scores itself, and only the first counts them.
 #include "kernels/cuda/attention.cuh"
 
 enum { TILE = 64, ROWS = 8, COLS = 4, DOWN = TILE / ROWS, ACROSS = TILE / COLS, THREADS = DOWN * ACROSS };
@@ -18,7 +18,7 @@ struct Tile {
 using Share = float[ROWS][COLS];
 
 DEVICE int row_of(int i) { return (int)threadIdx.x / ACROSS + i * DOWN; }
-// Of the scores. In the sums, a thread's columns are neighbours.
+// Returns the thread's j-th column of the scores. In the sums, a thread's columns are neighbours instead.
 DEVICE int col_of(int j) { return (int)threadIdx.x % ACROSS + j * ACROSS; }
 DEVICE int own_left() { return (int)blockIdx.y * TILE; }
 
@@ -32,24 +32,24 @@ DEVICE void put_pack(Four *to, const Pack &pack) {
     EACH(h, 2) to[h] = {{pack.v[4 * h], pack.v[4 * h + 1], pack.v[4 * h + 2], pack.v[4 * h + 3]}};
 }
 
-// The [T, size] matrix of one head that starts at element `corner` of a tensor.
+// This is the [T, size] matrix of one head, which starts at element `corner` of a tensor.
 struct HeadMatrix {
     const Tensor &tensor;
     int64_t corner;
 };
 
 struct GeneralBlock : Place {
-    // Shared memory: the right and the left operand of a product, and then any own tiles.
+    // Shared memory holds a product's right and left operands, and then any tiles of the block's own rows.
     Tile *const tiles = (Tile *)dynamic_shared();
     Tile &right = tiles[0], &left = tiles[1];
-    const bool keeps_own; // else they are loaded again for each product
+    const bool keeps_own; // whether the own rows stay in shared memory, or are reloaded for each product
 
     MEMBER GeneralBlock(const Attention &a, bool owns_keys, bool keeps)
         : Place(a, TILE, owns_keys), keeps_own(keeps) {}
 
     MEMBER bool sees(int query, int key) const { return key <= query && query < T; }
 
-    // What lies outside the matrix is zero. The tile is whole after `finish_loads`.
+    // Elements outside the matrix load as zero. The tile is complete after `finish_loads`.
     MEMBER void load(Tile &tile, HeadMatrix m, int top, int from_col) const {
         const Tensor &t = m.tensor;
         const auto at = [&](int i) {
@@ -62,7 +62,7 @@ struct GeneralBlock : Place {
             ROLLED for (int i = 0; i < THREAD_PACKS; i++)
                 put_pack(pack_in(tile, i), load_pack(t, at(i), length(i)));
         } else if (is_16_bit(t.cast.format)) {
-            uint4 codes[THREAD_PACKS] = {}; // all in flight at once
+            uint4 codes[THREAD_PACKS] = {}; // all the loads are in flight at once
             EACH(i, THREAD_PACKS)
             if (length(i)) codes[i] = *(const uint4 *)((const uint16_t *)t.data + at(i));
             EACH(i, THREAD_PACKS) put_pack(pack_in(tile, i), decode_pack(t.cast.format, codes[i]));
@@ -82,7 +82,7 @@ struct GeneralBlock : Place {
         if (keeps_own) load(tiles[2 + slot], own, first, 0);
     }
 
-    // dots = own rows . rows of b from `top`
+    // dots = (the block's own rows) . (the rows of b from `top`)^T
     MEMBER void dot_products(Share &dots, int slot, HeadMatrix own, HeadMatrix b, int top) const {
         const Tile &mine = tiles[keeps_own ? 2 + slot : 1];
         EACH_ELEMENT(i, j) dots[i][j] = 0;
@@ -103,8 +103,8 @@ struct GeneralBlock : Place {
         }
     }
 
-    // sums += weights, rounded to `format` . rows of b from `top`. If the last product also had those rows,
-    // they are still there, unless the head is wider than a tile.
+    // sums += (weights rounded to `format`) . (the rows of b from `top`)
+    // `as_last` says that the last product loaded the same rows. They are reused if the head fits one tile.
     MEMBER void accumulate(Share &sums, Share &weights, Format format, HeadMatrix b, int top,
                            bool as_last) const {
         __syncthreads(); // the previous tiles have been read
@@ -127,7 +127,7 @@ struct GeneralBlock : Place {
         if (format != FORMAT_FP32) EACH_ELEMENT(i, j) values[i][j] = round_to(format, values[i][j]);
     }
 
-    // Goes by way of shared memory, which makes whole packs.
+    // The sums pass through shared memory, so that each thread can store whole packs.
     MEMBER void store(HeadMatrix m, const Share &sums, float factor) const {
         __syncthreads(); // the previous tiles have been read
         EACH_ELEMENT(i, j) left.at[row_of(i)][col_of(0)].v[j] = sums[i][j] * factor;
@@ -205,7 +205,7 @@ DEVICE void compute_delta(float (&delta)[TILE], const AttentionJob &job, const P
     if (blockIdx.y == 0 && query < place.T) job.delta[place.statistics + query] = dot;
 }
 
-// Owning queries it writes dq. Owning keys, all is transposed, and it writes dk and dv.
+// A block that owns queries writes dq. One that owns keys has transposed scores, and writes dk and dv.
 template <bool OWNS_KEYS> KERNEL(THREADS, 2) backward(AttentionJob job, bool keeps_own) {
     __shared__ float own_delta[TILE];
     const Attention &a = job.a;

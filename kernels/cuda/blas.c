@@ -7,7 +7,8 @@
 
 enum { A, B, C, D, MATRICES };
 
-// All that the choice of an algorithm depends on. Its members have one type, so that it has no padding.
+// A Shape has all that the choice of an algorithm depends on.
+// Its members share one type, so that it has no padding and memcmp can compare it.
 typedef struct {
     int64_t M, N, K;
     int64_t strides[MATRICES], formats[MATRICES], alignments[MATRICES];
@@ -93,10 +94,10 @@ static cublasComputeType_t compute_type(Format operands) {
     return operands == FORMAT_TF32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
 }
 
-// The most alignment that the library asks of a matrix, and of a bias or a scale.
+// The library asks for no more alignment than this: of a matrix, and of a bias or a scale.
 enum { MATRIX_ALIGNMENT = 256, VECTOR_ALIGNMENT = 16 };
 
-// Parameters lie back to back, so theirs can be as little as 4 bytes.
+// Parameters lie back to back, so their alignment can be as little as 4 bytes.
 static int64_t alignment_of(const void *pointer, int64_t stride_bytes, uintptr_t most) {
     const uintptr_t bits = (uintptr_t)pointer | (uintptr_t)stride_bytes | most;
     return (int64_t)(bits & -bits);
@@ -162,8 +163,8 @@ static void set_pointers(Gpu *gpu, const Plan *plan, const Gemm *g, bool for_heu
     if (g->a.scale) SET_OPERATION(gpu, plan, B_SCALE_POINTER, uintptr_t, (uintptr_t)g->a.scale | misalign);
 }
 
-// NVIDIA's bug 6580689: algorithm 66 is wrong when its splits do not divide K, and their share of it, rounded
-// down, is a whole number of stages. Those are 32, 64 or 128 deep.
+// NVIDIA's bug 6580689 makes algorithm 66 wrong when its number of splits does not divide K, and K / splits,
+// rounded down, is a whole number of stages. A stage is 32, 64 or 128 deep.
 static bool trustworthy(Gpu *gpu, const cublasLtMatmulHeuristicResult_t *candidate, int64_t K) {
     if (candidate->state != CUBLAS_STATUS_SUCCESS) return false;
     int32_t id = 0, splits = 0;
@@ -175,7 +176,7 @@ static bool trustworthy(Gpu *gpu, const cublasLtMatmulHeuristicResult_t *candida
     return id != 66 || splits <= 1 || K % splits == 0 || K / splits % 32 != 0;
 }
 
-// The heuristic's first sound choice, never the fastest by the clock: the same seed must give the same bits.
+// Takes the heuristic's first sound choice and times nothing, because the same seed must give the same bits.
 static bool choose_algorithm(Gpu *gpu, Plan *plan) {
     static const cublasLtMatmulPreferenceAttributes_t ALIGNMENTS[MATRICES] = {
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
@@ -201,7 +202,7 @@ static bool choose_algorithm(Gpu *gpu, Plan *plan) {
                                                 plan->layouts[B], plan->layouts[C], plan->layouts[D], wishes,
                                                 CANDIDATES, candidates, &count);
     if (wishes) blas_check(gpu, cublasLtMatmulPreferenceDestroy(wishes), "clean-up");
-    // Some releases answer a bias on a single row or column with the second.
+    // Some releases answer a bias on a single row or column with CUBLAS_STATUS_INVALID_VALUE.
     if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) return false;
     if (!blas_check(gpu, status, "cublasLtMatmulAlgoGetHeuristic")) return false;
     while (chosen < count && !trustworthy(gpu, &candidates[chosen], s->K)) chosen++;
@@ -220,7 +221,7 @@ static const char *operands_name(const BlasOperand *o) {
     }
 }
 
-// As in "cuBLASLt bf16 A.B + bias", with the matrices as they are stored.
+// Gives the plan a name such as "cuBLASLt bf16 A.B + bias", where ^T refers to the matrices as stored.
 static void name_plan(Plan *plan, const Gemm *g) {
     snprintf(plan->name, sizeof plan->name, "cuBLASLt %s A%s.B%s%s%s", operands_name(&g->a),
              g->a.axis == SUM_OVER_ROWS ? "^T" : "", g->b.axis == SUM_OVER_COLS ? "^T" : "",
@@ -246,7 +247,7 @@ static Plan *plan_for(Gpu *gpu, const Gemm *g) {
     return plan;
 }
 
-// An operand of `lines` x K, with the scales of its blocks.
+// Returns the bytes of an operand of `lines` x K, with its block scales.
 static int64_t operand_bytes(const BlasOperand *o, int64_t lines, int64_t K) {
     static const int64_t VALUES_PER_SCALE_BYTE[] = {
         [SCALES_1X128] = 128 / 4, [SCALES_128X128] = 128 * 128 / 4, [SCALES_MX] = 32, [SCALES_NVFP4] = 16};
@@ -276,7 +277,7 @@ static void multiply(Gpu *gpu, Plan *plan, const Gemm *g) {
         gpu_observe(gpu, (Launch){.work = gemm_work(plan->name, g), .gemm = g});
 }
 
-// Once is enough, and the gaps at a single row or column are known and cost little.
+// Warns only once. A refusal of a single row or column gets no warning, since it is known and costs little.
 static void warn_of_refusal(Blas *blas, const Plan *plan) {
     const Shape *s = &plan->shape;
     if (blas->has_warned || s->M == 1 || s->N == 1) return;

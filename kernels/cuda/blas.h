@@ -1,4 +1,5 @@
-// Matrix products through cuBLASLt, in row-major terms, with fp32 sums and one cached algorithm per shape.
+// These matrix products go through cuBLASLt, in row-major terms, with one cached algorithm per shape.
+// The library is asked for fp32 sums.
 #pragma once
 
 #include "kernels/cuda/gpu.h"
@@ -7,16 +8,16 @@
 extern "C" {
 #endif
 
-// What an operand's `scale` points at.
+// A ScaleMode says what an operand's `scale` points at: one tensor scale, or block scales in some layout.
 typedef enum { SCALES_ONE, SCALES_1X128, SCALES_128X128, SCALES_MX, SCALES_NVFP4 } ScaleMode;
 
-// An operand with `outer` rows of the product's M or N, and K along the summed axis.
+// An operand has K values along its summed axis, and the product's M or N along its outer axis.
 typedef struct {
     const void *data;
     int64_t stride; // elements from one stored row to the next
     Format format;
     SummedAxis axis;
-    const float *scale; // on an fp8 or fp4 operand's values, or NULL
+    const float *scale; // the scale or scales of an fp8 or fp4 operand, or NULL
     ScaleMode scale_mode;
 } BlasOperand;
 
@@ -32,15 +33,15 @@ typedef struct Gemm {
     Format bias_format;
 } Gemm;
 
-// The mode in which this GPU and this library multiply such blocks, or SCALES_ONE if they cannot.
+// Returns the mode in which this GPU and this library multiply such blocks, or SCALES_ONE if they cannot.
 ScaleMode blas_scale_mode(const Gpu *, Format, int block, bool square, bool two_level);
 
 Work gemm_work(const char *name, const Gemm *);
 
 bool blas_open(Gpu *);
 void blas_close(Gpu *);
-// The caller keeps to the library's rules: matmul.c knows them. Even so the library may have no algorithm.
-// Then this does nothing and returns false, and so it does for that shape ever after.
+// The caller must keep to the library's rules, as matmul.c does. The library may still have no algorithm.
+// Then this does nothing and returns false, now and on every later call with that shape.
 bool blas_gemm(Gpu *, const Gemm *);
 
 #ifdef __cplusplus

@@ -1,5 +1,5 @@
-// A block-scaled operand as cuBLASLt multiplies it: a line of codes for each row of the product's M or N, and
-// behind them the blocks' units. Its writer and its readers lay it out alike, from the tensor's sizes.
+// This is a block-scaled operand as cuBLASLt multiplies it: a line of codes for each of the product's M or N,
+// and then the block scales. Its writer and its readers all derive the layout from the tensor's sizes.
 #pragma once
 
 #include "kernels/cuda/blas.h"
@@ -10,10 +10,10 @@ typedef struct {
     uint8_t *data; // [lines, depth]; four-bit codes go two to a byte, the first in the low half
     Format format;
     ScaleMode mode;
-    int64_t lines, depth; // with their padding, which is zero
+    int64_t lines, depth; // the sizes after padding with zeros
 } BlockCodes;
 
-// Blackwell's units lie in tiles of 128 lines.
+// Blackwell's block scales lie in tiles of 128 lines.
 static inline BlockCodes block_codes(void *data, Format format, ScaleMode mode, int64_t lines,
                                      int64_t depth) {
     const bool tiled = mode == SCALES_MX || mode == SCALES_NVFP4;
@@ -31,17 +31,17 @@ static inline BlockCodes block_codes_of(const Gpu *gpu, const Tensor *t, SummedA
                                  : block_codes(t->data, b->format, mode, t->cols, t->rows);
 }
 
-// In bytes from `data`.
+// Returns the offset of a code, in bytes from `data`.
 NUMERIC int64_t code_offset(const BlockCodes *c, int64_t line, int64_t k) {
     return (line * c->depth + k) >> (c->format == FORMAT_E2M1);
 }
 
-// Likewise, of the unit of the block that holds that code. On Hopper it is a float, and on Blackwell a byte.
+// Returns the byte offset of a code's block scale, which is a float on Hopper and a byte on Blackwell.
 NUMERIC int64_t unit_offset(const BlockCodes *c, int64_t line, int64_t k) {
     const int64_t first = code_offset(c, c->lines, 0);
     if (c->mode == SCALES_1X128) return first + 4 * ((k >> 7) * c->lines + line);
     if (c->mode == SCALES_128X128) return first + 4 * ((line >> 7) * round_up(c->depth >> 7, 4) + (k >> 7));
-    // Tiles of 128 lines x 4 blocks, in which lines 32 apart are neighbours.
+    // A tile has 128 lines x 4 blocks, and lines 32 apart are neighbours in it.
     const int shift = c->mode == SCALES_MX ? 5 : 4;
     const int64_t block = k >> shift, tile = (line >> 7) * (c->depth >> shift >> 2) + (block >> 2);
     return first + tile * 512 + (line & 31) * 16 + (line >> 5 & 3) * 4 + (block & 3);
@@ -51,7 +51,7 @@ static inline int64_t block_codes_bytes(const BlockCodes *c) {
     return round_up(unit_offset(c, c->lines - 1, c->depth - 1) + 1, 16);
 }
 
-// The codes at line 0, for a product with as many rows as they have lines.
+// Returns the codes as an operand of the library. The product must cover all their lines.
 static inline BlasOperand block_codes_operand(const BlockCodes *c) {
     const BlasOperand operand = {
         c->data, c->depth, c->format, SUM_OVER_COLS, (const float *)(c->data + unit_offset(c, 0, 0)),
@@ -59,7 +59,7 @@ static inline BlasOperand block_codes_operand(const BlockCodes *c) {
     return operand;
 }
 
-// `k` is the first of its block.
+// Stores a block scale. `k` is the first position of its block.
 NUMERIC void store_unit(const BlockCodes *c, int64_t line, int64_t k, float unit) {
     uint8_t *at = c->data + unit_offset(c, line, k);
     if (c->mode == SCALES_MX)
@@ -70,7 +70,7 @@ NUMERIC void store_unit(const BlockCodes *c, int64_t line, int64_t k, float unit
         *(float *)at = unit;
 }
 
-// code * unit
+// Returns code * block scale.
 NUMERIC float block_codes_value(const BlockCodes *c, int64_t line, int64_t k) {
     const uint8_t byte = c->data[code_offset(c, line, k)], *at = c->data + unit_offset(c, line, k);
     const float unit = c->mode == SCALES_MX      ? float_from_bits((uint32_t)*at << F32_MANTISSA_BITS)

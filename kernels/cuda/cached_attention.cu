@@ -1,9 +1,9 @@
-// Attention over a key-value cache. A block has one query of one head, and writes COLS of its columns.
+// In attention over the KV cache, a thread block takes one query of one head, and writes COLS of its columns.
 #include "kernels/cuda/pack.cuh"
 
 enum { COLS = 64, KEY_GROUPS = BLOCK / COLS };
 
-// A warp has a line.
+// Each warp appends one line, which is one head's key or value for one token.
 KERNEL(BLOCK) append(Attention a, KvCache cache, int64_t first) {
     const int64_t size = a.out.cols / a.heads;
     for (int64_t index = grid_index<WARP>(); index < a.out.rows * 2 * a.heads; index += grid_size<WARP>()) {
@@ -40,7 +40,8 @@ DEVICE float score_of(const Attention &a, const KvCache &cache, int64_t query, i
     return round_to(a.scores.format, cache.scales ? dot * cache.scales[line] : dot) * a.scale;
 }
 
-// BLOCK keys at a time, with a running softmax: first a thread has a key, and then a column.
+// A block takes BLOCK keys at a time, with an online softmax.
+// A thread first scores a key, then sums a column.
 KERNEL(BLOCK, 1) attend(Attention a, KvCache cache, int64_t first) {
     __shared__ float shared[BLOCK];
     const int64_t size = a.out.cols / a.heads, row = blockIdx.x / a.heads, head = blockIdx.x % a.heads;

@@ -1,5 +1,5 @@
-// The casts of numerics/quantizer.h, a tile at a time. They write the library's codes and units where the GPU
-// multiplies such blocks, and the values that those stand for otherwise.
+// These kernels make the casts of numerics/operand_format.h, a tile at a time. They write codes and block
+// scales if the GPU can multiply such blocks. Otherwise they write the values that the codes stand for.
 #include "kernels/cuda/block_codes.h"
 #include "kernels/cuda/operand_tile.cuh"
 #include "kernels/cuda/tensor_scale.cuh"
@@ -7,14 +7,14 @@
 static_assert(RUN == (int)HADAMARD_SIZE && RUN == (int)SMALLEST_BLOCK && TILE == (int)LARGEST_BLOCK,
               "a block is whole runs of one tile");
 
-// Makes the columns the tile's lines, for a sum over rows.
+// Transposes the tile for a sum over rows, and applies the Hadamard transform if the format has one.
 DEVICE void turn(Tile &tile, const OperandCast &op) {
     tile.transpose();
     if (!op.how.hadamard) return;
     EACH_HALF(a) EACH_HALF(b) if (tile.k(b) + RUN <= op.in.rows) hadamard_transform(tile.runs[a][b].v);
 }
 
-// Of its finite values. If it has others, `all_finite` is cleared.
+// Returns the amax of a run's finite values. It clears `all_finite` if the run has others.
 DEVICE uint32_t run_amax(const Run &run, bool &all_finite) {
     uint32_t amax = 0;
     EACH_IN_RUN(i) amax = Max()(amax, magnitude_bits(run.v[i]));
@@ -36,18 +36,18 @@ KERNEL(BLOCK, 2) measure_tiles(Amaxes amaxes, OperandCast op) {
     store_amax(amaxes, amax);
 }
 
-// The largest of the lanes whose numbers differ from this one's in the bits from `first` up to `end`.
+// Returns the maximum over the lanes whose numbers differ from this one's only in bits `first` up to `end`.
 DEVICE uint32_t among_lanes(uint32_t amax, int first, int end) {
     for (int distance = first; distance < end; distance *= 2)
         amax = Max()(amax, __shfl_xor_sync(ALL_LANES, amax, distance));
     return amax;
 }
 
-// From the blocks along each line to the squares.
+// Turns the amaxes of blocks along each line into those of square blocks.
 DEVICE void widen_to_squares(uint32_t (&amaxes)[2][2], int size) {
     enum { WARP_LINES = WARP / RUNS_ACROSS };
     __shared__ uint32_t of_warp[TILE / WARP_LINES][TILE / RUN];
-    __syncthreads(); // the previous tile's have been read
+    __syncthreads(); // the previous tile's amaxes have been read
     EACH_HALF(a) EACH_HALF(b) {
         const uint32_t amax = among_lanes(amaxes[a][b], RUNS_ACROSS, WARP);
         if (lane() < RUNS_ACROSS) of_warp[Tile::own_line(a) / WARP_LINES][Tile::own_k(b) / RUN] = amax;
@@ -60,7 +60,7 @@ DEVICE void widen_to_squares(uint32_t (&amaxes)[2][2], int size) {
     }
 }
 
-// Of the block that each of the thread's runs belongs to. Returns whether its own values are all finite.
+// Finds the amax of the block of each of the thread's runs. Returns whether the thread's values are finite.
 DEVICE bool find_amaxes(uint32_t (&amaxes)[2][2], const Tile &tile, const OperandFormat &how) {
     bool all_finite = true;
     EACH_HALF(a) {
@@ -74,14 +74,14 @@ DEVICE bool find_amaxes(uint32_t (&amaxes)[2][2], const Tile &tile, const Operan
     return all_finite;
 }
 
-// What a cast's tiles have in common.
+// All the tiles of one cast share these values.
 struct Rounding {
     const OperandCast &op;
     float largest, tensor_scale;
     uint64_t key;
 };
 
-// How many of a run's fp8 codes have at least that magnitude. An addition carries those into their top bits.
+// Counts a run's fp8 codes of magnitude `least` or more. An addition carries into the top bit of each.
 DEVICE uint32_t codes_from(const uint32_t (&words)[RUN / 4], uint32_t least) {
     uint32_t carries = 0;
     UNROLLED for (const uint32_t word : words) carries =
@@ -89,7 +89,8 @@ DEVICE uint32_t codes_from(const uint32_t (&words)[RUN / 4], uint32_t least) {
     return (uint32_t)__popc(carries);
 }
 
-// Every step counts these casts. While a block is within the format's range, its codes tell nearly all.
+// Every step counts these casts, so counting must be cheap.
+// While a block is within the format's range, nearly all its counts can be read from its codes.
 DEVICE void count_codes(Counter &counter, const Run &run, const uint32_t (&words)[RUN / 4], float factor,
                         uint32_t amax, bool all_finite) {
     if (!all_finite || float_bits(float_from_bits(amax) * factor) > counter.limits.finite) {
@@ -115,7 +116,7 @@ DEVICE void decode_run(Run &run, Format format, const uint32_t (&words)[RUN / 4]
     }
 }
 
-// The run becomes its values, or with CODED is stored at `codes`. `amax` is its block's.
+// Rounds the run in place, or with CODED stores its codes at `codes`. `amax` is that of the run's block.
 template <bool CODED>
 DEVICE void round_in_hardware(Run &run, uint8_t *codes, const Rounding &r, uint32_t amax, bool all_finite,
                               BlockScale scale, Counter &counter) {
@@ -130,8 +131,8 @@ DEVICE void round_in_hardware(Run &run, uint8_t *codes, const Rounding &r, uint3
         decode_run(run, format, words, scale.unit);
 }
 
-// The code's value, or with CODED its bits. A kernel could not hold a copy of this for each of a tile's
-// values.
+// Returns the bits of the rounded fp32 value, or with CODED its code.
+// It is not inlined, because a kernel could not hold a copy of it for each of a tile's values.
 template <bool CODED>
 OUTLINED uint32_t round_scaled(Format format, bool stochastic, float scaled, uint32_t random) {
     OperandFormat how = {};
@@ -140,7 +141,8 @@ OUTLINED uint32_t round_scaled(Format format, bool stochastic, float scaled, uin
     return CODED ? format_encode(format, code, true) : float_bits(code);
 }
 
-// The same for any format and rounding. The run's values are elements `at`, `at + step` and so on.
+// Rounds a run in software, for any format and rounding mode.
+// For stochastic rounding, its values are elements `at`, `at + step` and so on of the tensor.
 template <bool CODED>
 DEVICE void round_by_rule(Run &run, uint8_t *codes, const Rounding &r, BlockScale scale, Counter &counter,
                           uint32_t at, uint32_t step) {
@@ -163,12 +165,12 @@ DEVICE void round_by_rule(Run &run, uint8_t *codes, const Rounding &r, BlockScal
     }
 }
 
-// The tile's lines lie along `axis`. Without CODED, `to` has only their sizes.
+// The tile's lines lie along `axis`. Without CODED, only the sizes in `to` are used.
 template <bool HARDWARE, bool CODED>
 DEVICE void round_tile(Tile &tile, const Rounding &r, SummedAxis axis, const BlockCodes &to,
                        Counter &counter) {
     OperandFormat how = r.op.how;
-    if (HARDWARE) how.scaling = SCALING_BLOCK; // as a constant
+    if (HARDWARE) how.scaling = SCALING_BLOCK; // this makes the scaling a compile-time constant
     uint32_t amaxes[2][2] = {};
     const bool all_finite = how.block && find_amaxes(amaxes, tile, how);
     EACH_HALF(a) EACH_HALF(b) {
@@ -187,7 +189,7 @@ DEVICE void round_tile(Tile &tile, const Rounding &r, SummedAxis axis, const Blo
     }
 }
 
-// HARDWARE is for fp8, rounded to nearest, under units that are powers of two.
+// HARDWARE is for fp8, rounded to nearest, under block scales that are powers of two.
 template <bool HARDWARE, bool CODED>
 KERNEL(BLOCK, HARDWARE ? 2 : 1)
 cast_tiles(OperandCast op, float largest, BlockCodes to, BlockCodes along_rows, Amaxes amaxes) {
@@ -195,7 +197,7 @@ cast_tiles(OperandCast op, float largest, BlockCodes to, BlockCodes along_rows, 
                                !HARDWARE && op.out.scale ? choose_scale(op.out.scale, amaxes) : 1,
                                op.how.stochastic ? random_key(op.key, (uint64_t)*op.counter) : 0};
     constexpr bool MAY_DO_BOTH = HARDWARE && CODED;
-    // A trace has the histogram of the first cast, whose values these casts see.
+    // These casts need no histogram: a trace has that of the earlier cast that produced their input.
     Counter counter({op.how.format, op.out.cast.counts}, NO_HISTOGRAM),
         rows_counter({op.how.format, MAY_DO_BOTH ? op.along_rows.cast.counts : nullptr}, NO_HISTOGRAM);
     for (unsigned index = blockIdx.x; index < tile_count(op.in); index += gridDim.x) {
@@ -228,7 +230,7 @@ void gpu_cast_operand(Backend *backend, const OperandCast *op) {
                                                          op->how.scaling == SCALING_BLOCK;
     const int64_t written = (coded ? block_codes_bytes(&to) : tensor_bytes(&op->out)) +
                             (along_rows.data ? block_codes_bytes(&along_rows) : 0);
-    // Each block ends with a reduction of its counts, so there are no more than can run at once.
+    // Each thread block ends by reducing its counts, so the grid has no more blocks than can run at once.
     const Grid grid = {dim3((unsigned)min_i64(tiles, 2 * gpu->multiprocessors))};
     launch(gpu, {coded ? "block cast" : "block cast to values", read + written},
            hardware ? (coded ? cast_tiles<true, true> : cast_tiles<true, false>)

@@ -1,8 +1,9 @@
-// Casts of whole tensors. A scaled one is cast, amax, counters and transposed copy in one pass.
+// These kernels cast whole tensors.
+// A scaled fp8 cast also gets its amax, its counts and its transposed copy in the same pass.
 #include "kernels/cuda/tensor_scale.cuh"
 #include "kernels/cuda/writer.cuh"
 
-// Any cast without a scale.
+// This kernel makes any cast that has no scale.
 KERNEL(BLOCK) plain_cast(Tensor out, Tensor in) {
     const int64_t count = in.rows * in.cols;
     const Format to = out.cast.format, from = in.cast.format;
@@ -25,7 +26,7 @@ KERNEL(BLOCK) plain_cast(Tensor out, Tensor in) {
     counter.flush();
 }
 
-// It is idle if the scale has a history after all.
+// This kernel does nothing if the delayed scale turns out to be ready.
 KERNEL(BLOCK) measure_amax(Amaxes amaxes, Tensor in, const DelayedScale *scale) {
     if (delayed_scale_ready(scale)) return;
     const int64_t count = in.rows * in.cols;
@@ -37,7 +38,7 @@ KERNEL(BLOCK) measure_amax(Amaxes amaxes, Tensor in, const DelayedScale *scale) 
     store_amax(amaxes, amax);
 }
 
-// The tensor is its own result, so that all that is left to write is the byproducts.
+// The input is already the result, so this kernel writes only the byproducts.
 template <typename Path>
 KERNEL(BLOCK, Path::FAST ? ELEMENTWISE_BLOCKS : 2)
 pass_over(Output to, Tensor in, Amaxes amaxes) {
@@ -49,7 +50,7 @@ pass_over(Output to, Tensor in, Amaxes amaxes) {
 }
 
 static void make_byproducts(Gpu *gpu, const Byproducts &also, const Tensor &in, Amaxes amaxes) {
-    // A tensor in another format holds its values as fp32, and they need no further rounding.
+    // A tensor in any other format holds its values as fp32, and they need no further rounding.
     const Format format = format_is_packed(in.cast.format) ? in.cast.format : FORMAT_FP32;
     const Output to = output_of(gpu, tensor_of(nullptr, in.rows, in.cols, {format, nullptr}), also,
                                 elementwise_tiling(gpu, in));
@@ -64,7 +65,7 @@ void gpu_byproducts(Backend *backend, const Byproducts *also, const Tensor *in) 
     if (also->fp8.data || also->sums.data) make_byproducts(as_gpu(backend), *also, *in, {});
 }
 
-// A scaled cast to a format that the hardware cannot saturate to.
+// This kernel makes a scaled cast to a format for which the hardware has no saturating conversion.
 KERNEL(BLOCK) scaled_cast_in_software(Tensor out, Tensor in, Amaxes amaxes) {
     const float scale = choose_scale(out.scale, amaxes);
     Counter counter(out.cast);

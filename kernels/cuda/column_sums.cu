@@ -1,5 +1,5 @@
-// The last stage of sums down the columns. Each block of an earlier kernel has left the sums of its strip of
-// rows, and one launch adds up the strips of many such kernels.
+// This is the last stage of the column sums. Each thread block of an earlier kernel has left the sums of its
+// strip of rows, and one launch adds up the strips of many such kernels.
 #include <assert.h>
 
 #include "kernels/cuda/counter.cuh"

@@ -1,4 +1,5 @@
-// The arithmetic on either side of a collective. None of it uses scratch memory, so it can run aside.
+// These kernels run before and after a collective.
+// They use no scratch memory, so the side stream can run them.
 #include "kernels/cuda/pack.cuh"
 
 KERNEL(BLOCK) sum_rows(float *sums, Tensor in) {
@@ -19,7 +20,7 @@ void gpu_sum_rows(Backend *backend, float *sums, const Tensor *in) {
            grid_for(gpu, in->cols, BLOCK * PACK), sums, *in);
 }
 
-// A warp has a block.
+// Each warp encodes one CommBlock at a time.
 KERNEL(BLOCK) encode(CommBlock *blocks, const float *values, int64_t count) {
     for (int64_t b = grid_index<WARP>(); b < count; b += grid_size<WARP>()) {
         const float *from = values + b * COMM_BLOCK;

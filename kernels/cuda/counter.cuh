@@ -1,9 +1,9 @@
-// A thread's share of a cast's counts: numerics/counts.h, in 32 bits and without branches.
+// A Counter keeps one thread's share of the counts of numerics/counts.h, in 32 bits and without branches.
 #pragma once
 
 #include "kernels/cuda/pack.cuh"
 
-// A block gathers a trace's histogram here, since nearly all values fall into the same few binades.
+// A block gathers a trace's histogram in shared memory, since nearly all values fall into the same few bins.
 struct SharedBin {
     uint32_t count, squares[2];
 };
@@ -14,8 +14,8 @@ DEVICE SharedBin *shared_histogram(int slot) {
     return histograms[slot];
 }
 
-// All threads of a block construct and flush it together. Counters that are alive at once need their own
-// slots.
+// All threads of a block construct and flush a Counter together.
+// Counters that are alive at the same time need different histogram slots.
 struct Counter {
     CastCounts *counts;
     CastLimits limits = {};
@@ -54,8 +54,8 @@ struct Counter {
         if (counts) EACH_IN_PACK(i) add(i < n ? pack.v[i] : 0, scale);
     }
 
-    // The same at a quarter of the cost, given the pack's fp8 codes and with no histogram. Unless a value is
-    // out of range, the codes show four at a time what became of them.
+    // Counts a pack from its fp8 codes, at a quarter of the cost of `add` and with no histogram.
+    // Unless a value is out of range, the codes show four at a time what became of the values.
     MEMBER void add_codes(const Pack &pack, uint2 codes, float scale) {
         if (!counts) return;
         uint32_t largest = 0, inputs = 0;
@@ -101,8 +101,8 @@ struct Counter {
     static_assert(offsetof(CastCounts, nonfinite) == 4 * sizeof(uint64_t), "flush takes the totals in order");
 
   private:
-    // How many of eight fp8 codes have at least that magnitude. Adding to each byte carries those into its
-    // top bit.
+    // Counts how many of eight fp8 codes have a magnitude of `least` or more.
+    // An addition to each byte carries into the top bit of exactly those.
     static MEMBER uint32_t codes_from(uint2 codes, uint32_t least) {
         const uint32_t addend = (0x80 - least) * 0x01010101u, magnitudes = 0x7F7F7F7Fu;
         return (uint32_t)__popc((((codes.x & magnitudes) + addend) & ~magnitudes) |
@@ -110,7 +110,7 @@ struct Counter {
     }
 };
 
-// Rounds by the tensor's own cast.
+// Counts a pack, and stores it with the rounding of the tensor's own cast.
 DEVICE void store_pack(const Tensor &t, int64_t at, int n, const Pack &p, Counter &counter) {
     counter.add(p, n);
     store_pack(t.data, t.cast.format, at, n, p);

@@ -1,5 +1,5 @@
-// The loss and its gradient in one kernel, which goes over a row three times: for its largest logit, for the
-// sum, and to turn it into its gradient. In between the row waits in shared memory, as far as that reaches.
+// One kernel computes the loss and its gradient. It passes over a row three times: for the largest logit, for
+// the sum, and for the gradient. Between passes, as much of the row as fits stays in shared memory.
 #include "kernels/cuda/path.cuh"
 
 enum { THREADS = 512, BLOCKS_PER_MULTIPROCESSOR = 2 };
@@ -7,8 +7,8 @@ constexpr float LOG2_E = (float)(1 / LN2);
 
 struct LossJob {
     CrossEntropy op;
-    int kept; // whole packs of a row that are in shared memory; each is read only by the thread that fetched
-              // it
+    // This many whole packs of a row stay in shared memory. Only the thread that fetched a pack reads it.
+    int kept;
     double *of_block; // each block's sum of losses
     uint32_t *arrivals;
 };
@@ -23,7 +23,7 @@ DEVICE void add_to_total(const LossJob &job, double mine) {
     if (threadIdx.x == 0) *job.op.loss_sum += sum;
 }
 
-// GROUP threads have a row.
+// A group of GROUP threads takes one row at a time.
 template <typename Path, int GROUP = THREADS>
 KERNEL(THREADS, Path::FAST ? BLOCKS_PER_MULTIPROCESSOR : 1)
 row_losses(LossJob job) {
@@ -40,8 +40,8 @@ row_losses(LossJob job) {
     const auto fetch_row = [&](int64_t row) {
         for (int col = first; col < kept_cols; col += GROUP * PACK) fetch(row, col);
     };
-    // Calls visit(col, logits, n) for each of the thread's packs, with its number of classes. The first loop
-    // is the lean one. Padding reads as minus infinity.
+    // Calls visit(col, logits, n) for each of the thread's packs, where n is its number of classes.
+    // The first loop is the fast one, over shared memory. Padding reads as minus infinity.
     const auto each_pack = [&](int64_t row, auto visit) {
         int col = first;
         for (; col < kept_cols; col += GROUP * PACK)
@@ -101,7 +101,8 @@ void gpu_cross_entropy(Backend *backend, const CrossEntropy *op) {
         const dim3 blocks((unsigned)min_i64(resident, ceil_div(logits.rows, THREADS / WARP)));
         return launch(gpu, work, row_losses<Path<ANY_FORMAT>, WARP>, {blocks, THREADS}, job);
     }
-    constexpr int OTHER_SHARED_BYTES = 2 << 10; // the reductions', and what the driver keeps for each block
+    // The reductions use some shared memory, and the driver keeps some for each block.
+    constexpr int OTHER_SHARED_BYTES = 2 << 10;
     const Format format = op->dlogits.cast.counts
                               ? ANY_FORMAT
                               : PathChoice{logits.cast.format, false}.with(logits).with(op->dlogits).format;

@@ -1,4 +1,4 @@
-// The embeddings. In the backward pass each row of a table has one writer, so there is no float atomic.
+// In the embeddings' backward pass, each row of a table has one writer, so no float atomic is needed.
 #include "kernels/cuda/writer.cuh"
 
 KERNEL(BLOCK) embed_forward(float *out, const float *token_table, const float *position_table, Embedding e) {
@@ -32,15 +32,15 @@ void gpu_embed_forward(Backend *backend, float *out, const float *token_table, c
            position_table, *e);
 }
 
-// A warp's share of the backward pass: 256 columns of the rows that it is given.
+// A Gatherer does a warp's share of the backward pass: 256 columns of the rows that it is given.
 struct Gatherer {
     const float *dout;
     const Embedding &e;
     int64_t col;
     int n;
 
-    // The sum of rows row_at(first), row_at(first + step), ... up to the first that is -1. The lanes look up
-    // 32 rows at once, and then the warp reads four at once.
+    // Sums rows row_at(first), row_at(first + step) and so on, up to the first that is -1.
+    // The lanes look up 32 rows at once, and then the warp reads four rows at once.
     template <typename RowAt> MEMBER Pack gather(int64_t first, int step, RowAt row_at) const {
         Pack sum = {};
         for (int count = WARP; count == WARP; first += WARP * step) {
@@ -64,7 +64,7 @@ struct Gatherer {
         store_pack(table, row * e.width + col, n, sum);
     }
 
-    // All warps of the block have a part of the sum.
+    // Adds up the parts of a sum that all the block's warps hold, and adds the total to the table's row.
     MEMBER void add_together_to(float *table, int64_t row, const Pack &part) const {
         __shared__ Pack of_thread[BLOCK - WARP];
         const Pack sum = sum_over_teams(part, WARP, of_thread);
@@ -72,8 +72,9 @@ struct Gatherer {
     }
 };
 
-// The first blocks have a position each. The others have eight places of the sorted order, and gather the
-// tokens that begin there: a warp each, but all warps for a frequent one, which may have a sixth of all rows.
+// The first T blocks each sum one position's gradient. Every other block takes eight entries of the sorted
+// order, and sums the gradients of the tokens that begin there. A token gets one warp, but a frequent token,
+// which may have a sixth of all rows, gets all the block's warps.
 KERNEL(BLOCK) embed_backward(float *dtoken_table, float *dposition_table, const float *dout, Embedding e) {
     const int64_t col = ((int64_t)blockIdx.y * WARP + lane()) * PACK;
     const Gatherer gatherer = {dout, e, col, pack_length(col, e.width)};
@@ -105,7 +106,7 @@ KERNEL(BLOCK) embed_backward(float *dtoken_table, float *dposition_table, const 
 void gpu_embed_backward(Backend *backend, float *dtoken_table, float *dposition_table, const float *dout,
                         const Embedding *e) {
     const int64_t rows =
-        e->rows + 2 * (min_i64(e->rows, e->vocab) + e->context); // of dout, and of the tables
+        e->rows + 2 * (min_i64(e->rows, e->vocab) + e->context); // the rows moved, in dout and in the tables
     const dim3 blocks((unsigned)(e->context + ceil_div(e->rows, BLOCK_WARPS)),
                       (unsigned)ceil_div(e->width, WARP * PACK));
     launch(as_gpu(backend), {"embedding backward", rows * e->width * (int64_t)sizeof(float)}, embed_backward,

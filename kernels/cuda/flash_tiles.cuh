@@ -1,4 +1,4 @@
-// The tiles of attention on tensor cores.
+// The tensor-core attention kernels are built from these tiles.
 //
 // A warp owns one or more strips of 16 rows. In an accumulator c[m][n][r] of a warp, with g = lane / 4 and
 // t = lane % 4, the element is at row 16 m + g + 8 (r / 2) and column 8 n + 2 t + r % 2. So a thread has two
@@ -9,19 +9,20 @@
 
 #include "kernels/cuda/attention.cuh"
 
-// How a kernel divides its work.
+// A Tiling says how a kernel divides its work.
 template <int STRIPS_, int WARPS_, int STREAMED_, int STEP_, int KEPT_, int BLOCKS_> struct Tiling {
-    static constexpr int STRIPS = STRIPS_;     // of a warp: each ldmatrix of streamed rows feeds them all
-    static constexpr int WARPS = WARPS_;       // of a block
-    static constexpr int STREAMED = STREAMED_; // rows between two barriers
-    static constexpr int STEP = STEP_;         // of those, the rows whose scores are in registers at once
-    static constexpr int KEPT = KEPT_;         // how many of the own matrices stay in registers
-    static constexpr int BLOCKS = BLOCKS_;     // that a multiprocessor has registers for
+    static constexpr int STRIPS = STRIPS_; // strips per warp; each ldmatrix of streamed rows feeds them all
+    static constexpr int WARPS = WARPS_;   // warps per block
+    static constexpr int STREAMED = STREAMED_; // rows streamed between two barriers
+    static constexpr int STEP = STEP_;         // streamed rows whose scores are in registers at once
+    static constexpr int KEPT = KEPT_;         // how many of the block's own matrices stay in registers
+    static constexpr int BLOCKS = BLOCKS_;     // blocks that a multiprocessor has registers for
 };
 
 #define EACH_FRAGMENT(m, n, r, columns) EACH(m, Block::STRIPS) EACH(n, (columns) / 8) EACH(r, 4)
 
-// A block of one pass, for 16-bit format F and a head size. Without COUNTED, no counting is compiled in.
+// This is a thread block of one pass, for 16-bit format F and one head size.
+// Only COUNTED compiles counting in.
 template <AttentionPass PASS_, Format F, int SIZE_, typename Sizes, bool COUNTED>
 struct FlashBlock : Sizes, Place {
     using Block = FlashBlock;
@@ -37,12 +38,13 @@ struct FlashBlock : Sizes, Place {
     using Scores = float[STRIPS][STEP / 8][4];
     using Sums = float[STRIPS][SIZE / 8][4];
 
-    // Each row has its packs in another order, so that a column of eight packs lies in all the banks.
+    // Each row has its packs in a different order, so that a column of eight packs
+    // covers all the memory banks.
     template <int ROWS> struct Rows {
         uint4 packs[ROWS][ROW_PACKS];
 
-        // Pack `left + index` of row `top + row`. The lanes share `top`, a multiple of 8, and `left`, which
-        // has no bit in common with `index`. So one register of each lane leads to all its packs.
+        // Returns pack `left + index` of row `top + row`. The lanes share `top`, a multiple of 8, and `left`,
+        // which has no bit in common with `index`. So one register per lane addresses all its packs.
         MEMBER uint4 *pack(int top, unsigned left, unsigned row, unsigned index) {
             constexpr unsigned BYTES = sizeof(uint4);
             const unsigned swizzle = ROW_PACKS < 8 ? row / 2 % 4 : row % 8;
@@ -54,13 +56,13 @@ struct FlashBlock : Sizes, Place {
     using Streamed = Rows<STREAMED>;
 
     const unsigned lane = threadIdx.x % WARP, g = lane / 4, t = lane % 4;
-    const int warp_top = same_in_warp((int)(threadIdx.x / WARP) * WARP_ROWS); // in the block
+    const int warp_top = same_in_warp((int)(threadIdx.x / WARP) * WARP_ROWS); // the warp's first row
 
     MEMBER explicit FlashBlock(const Attention &a) : Place(a, OWN_ROWS, OWNS_KEYS) {
         if (F == FORMAT_BF16 || SIZE > 64) require_sm_80(); // a T4 has no bf16, and too little shared memory
     }
 
-    // The thread's i-th row, in the sequence.
+    // Returns the position in the sequence of the thread's i-th row.
     MEMBER int own_row(int i) const { return first + warp_top + 8 * i + (int)g; }
 
     // Reads one of the head's [T, SIZE] matrices, tile after tile from row `top`.
@@ -86,7 +88,7 @@ struct FlashBlock : Sizes, Place {
         }
     };
 
-    // The warp's rows of an own matrix, as left operands.
+    // An Operand gives the warp's rows of one of the block's own matrices, as left operands of mma.
     template <bool KEPT> struct Operand {
         const Block &block;
         Own &tile;
@@ -122,8 +124,8 @@ struct FlashBlock : Sizes, Place {
     using FirstOperand = Operand<(Sizes::KEPT > 0)>;
     using SecondOperand = Operand<(Sizes::KEPT > 1)>;
 
-    // sums += weights, rounded to F . STEP rows from `top`. Two neighbouring accumulators are one left
-    // operand as they lie.
+    // sums += (weights rounded to F) . (STEP rows from `top`)
+    // Two neighbouring accumulators already have the layout of one left operand.
     MEMBER void accumulate(Sums &sums, const Scores &weights, Streamed &rows, int top) const {
         EACH(k, STEP / 16) {
             uint32_t a[STRIPS][4], b[4];
@@ -174,7 +176,8 @@ struct FlashBlock : Sizes, Place {
 
     static MEMBER Counter counter_for(Cast cast) { return Counter({F, COUNTED ? cast.counts : nullptr}); }
 
-    // Unrolled, this would be most of a kernel's code. Registers have no index, so each turn selects its own.
+    // The loop stays rolled, or it would be most of a kernel's code.
+    // Registers cannot be indexed, so each turn picks its values with selects.
     template <int N> MEMBER void count(Counter &counter, const float (&c)[STRIPS][N][4]) const {
         ROLLED for (int turn = 0; counter.counts && turn < N; turn++) {
             EACH(m, STRIPS) EACH(r, 4) {
@@ -185,7 +188,7 @@ struct FlashBlock : Sizes, Place {
         }
     }
 
-    // Writes the own rows by way of the warp's part of `spare`, which makes the stores 128 bits wide.
+    // Writes the block's own rows through the warp's part of `spare`, so that each store is 128 bits.
     MEMBER void store(const Tensor &tensor, int64_t corner, const Sums &sums, Own &spare) const {
         Counter counter = counter_for(tensor.cast);
         count(counter, sums);

@@ -1,4 +1,4 @@
-// GELU and its derivative, by the formulas of numerics/gelu.h.
+// These functions compute GELU and its derivative, by the formulas of numerics/gelu.h.
 #pragma once
 
 #include "kernels/cuda/pack.cuh"

@@ -1,4 +1,4 @@
-// What the files of the CUDA back end share. It is valid as C and as CUDA.
+// The files of the CUDA back end share this header, which is valid both as C and as CUDA.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -14,27 +14,27 @@ extern "C" {
 enum { STAGING_SLOTS = 4, STAGING_BYTES = 4 << 20 };
 
 typedef struct {
-    char slots[STAGING_SLOTS][STAGING_BYTES]; // on their way up or down
+    char slots[STAGING_SLOTS][STAGING_BYTES]; // staging buffers for uploads and downloads
     StepRecord mailboxes[MAILBOXES];
 } Pinned;
 
-// Device memory for one operation at a time.
+// Scratch is device memory that one operation at a time may use.
 typedef struct {
-    float *product, *staged_a, *staged_b; // of a matmul; matrix_floats each
+    float *product, *staged_a, *staged_b; // a matmul's temporary matrices, of matrix_floats each
     int64_t matrix_floats;
-    void *partials; // of a reduction, or a value per row or token
+    void *partials; // a reduction's partial results, or a value per row or token
     void *blas_workspace;
 } Scratch;
 
 enum {
     BLAS_WORKSPACE_BYTES = 32 << 20,
     STATIC_SHARED_BYTES = 8 << 10, // the most that counters and reductions add to dynamic shared memory
-    MAX_PARTIALS = 1024,           // blocks of a reduction over a whole tensor
-    MAX_STRIPS = 512,              // of rows, in a reduction down the columns
-    MAX_PENDING_SUMS = 48,         // as many as fit a kernel's arguments
+    MAX_PARTIALS = 1024,           // the most thread blocks in a reduction over a whole tensor
+    MAX_STRIPS = 512,              // the most strips of rows in a column sum
+    MAX_PENDING_SUMS = 48,         // as many pending sums as fit a kernel's arguments
 };
 
-// Column sums whose strips are written, and wait to be added up.
+// A pending column sum has its strips written, and waits for them to be added up.
 typedef struct {
     ColumnSums sums;
     const float *strips; // [strip_count, stride]
@@ -45,11 +45,11 @@ typedef struct {
 typedef struct {
     PendingSum items[MAX_PENDING_SUMS];
     int count;
-    int64_t floats; // that their strips take
+    int64_t floats; // the floats that all their strips take
 } PendingSums;
 
-// What a launch is called in a plan or a profile, and the least that it has to move and to compute: each of
-// its tensors is read or written once, and only the flops of matrix products count.
+// Work gives a launch's name in a plan or a profile, and the least that it must move and compute.
+// Each of its tensors is read or written once, and only the flops of matrix products count.
 typedef struct {
     const char *name;
     int64_t bytes, flops;
@@ -57,8 +57,8 @@ typedef struct {
 
 typedef struct {
     Work work;
-    int64_t blocks;          // of one of our kernels, or 0
-    const struct Gemm *gemm; // of the library's product, or NULL
+    int64_t blocks;          // the grid size if it is one of our kernels, or 0
+    const struct Gemm *gemm; // the product if it is a call of cuBLASLt, or NULL
 } Launch;
 
 typedef struct Blas Blas;
@@ -67,14 +67,14 @@ typedef struct {
     Backend base;
     int multiprocessors;
     int capability;                    // 90 for sm_90
-    int shared_bytes;                  // the most that a block can have
-    cudaStream_t stream, other_stream; // operations go to the first; `on_side_stream` swaps them
-    cudaEvent_t handover;              // from a stream to the other, or to the host
+    int shared_bytes;                  // the most shared memory that a thread block can have
+    cudaStream_t stream, other_stream; // the current stream and the other one; `on_side_stream` swaps them
+    cudaEvent_t handover;              // the event on which the other stream, or the host, waits
     Blas *blas;
 
     void *arena;
-    Scratch scratch, other_scratch; // of the two streams
-    uint32_t *arrivals;             // for `is_last_block`, on the first stream
+    Scratch scratch, other_scratch; // the scratch memory of `stream` and of `other_stream`
+    uint32_t *arrivals;             // the counter of `is_last_block`, for the main stream only
     float *strips;
     int64_t strip_floats;
     PendingSums pending_sums;
@@ -86,12 +86,12 @@ typedef struct {
     bool warmed_up[REPLAY_KEYS];
     cudaGraphExec_t graphs[REPLAY_KEYS];
 
-    // If set, it is told of each kernel, product and memset as soon as that is queued.
+    // An observer, if there is one, is told of each kernel, product, copy and memset as soon as it is queued.
     void (*observer)(void *context, const Launch *);
     void *observer_context;
 
-    // Operations return nothing. The first failure is kept, later work is dropped, and the next wait reports
-    // it.
+    // Operations return no status.
+    // The first failure is kept here, later work is dropped, and the host's next wait reports the failure.
     Error failure;
 } Gpu;
 
@@ -131,10 +131,11 @@ bool gpu_check_network(Gpu *);
 void gpu_disconnect(Gpu *);
 
 // column_sums.cu
-// Where a kernel is to leave the strips of these sums: [count, strip_count, cols]. NULL if `count` is 0.
+// Returns where a kernel must write these sums' strips, as
+// [count, strip_count, cols], or NULL if `count` is 0.
 float *gpu_queue_sums(Gpu *, const ColumnSums *sums, int count, int strip_count, int64_t cols);
 
-// The operations of backend.h.
+// These implement the operations of backend.h.
 void gpu_cast_tensor(Backend *, const Tensor *out, const Tensor *in);
 void gpu_cast_operand(Backend *, const OperandCast *);
 int64_t gpu_block_code_bytes(const Backend *, const OperandFormat *, int64_t lines, int64_t depth);

@@ -1,4 +1,4 @@
-// Launching a kernel, finding one's place in it, and reductions in a fixed order.
+// These helpers launch a kernel, locate a thread in its grid, and reduce values in a fixed order.
 #pragma once
 
 #include "kernels/cuda/hardware.cuh"
@@ -25,12 +25,13 @@ static void launch(Gpu *gpu, Work work, void (*kernel)(Parameters...), Grid grid
     gpu_observe(gpu, {work, (int64_t)grid.blocks.x * grid.blocks.y, nullptr});
 }
 
-// For a kernel that strides over its items: a few waves of blocks, so that none is left with a long tail.
+// Sizes the grid of a kernel that strides over its items. A few waves of blocks leave none with a long tail.
 static inline Grid grid_for(const Gpu *gpu, int64_t items, int64_t per_block = BLOCK) {
     return {dim3((unsigned)min_i64(ceil_div(items, per_block), 32 * (int64_t)gpu->multiprocessors))};
 }
 
-// For a reduction with a partial result per block. It depends on the size alone, as the sum's order must.
+// Sizes the grid of a reduction with one partial result per block.
+// The grid depends only on the number of items, so that the order of the sum does too.
 static inline Grid grid_of_partials(int64_t items, int64_t per_block) {
     return {dim3((unsigned)min_i64(ceil_div(items, per_block), MAX_PARTIALS))};
 }
@@ -38,7 +39,7 @@ static inline Grid grid_of_partials(int64_t items, int64_t per_block) {
 DEVICE int lane() { return (int)threadIdx.x % WARP; }
 DEVICE int warp() { return (int)threadIdx.x / WARP; }
 
-// The grid as groups of GROUP threads: this thread's group, and how many there are.
+// With the grid seen as groups of GROUP threads, these return this thread's group and the number of groups.
 template <int GROUP = 1> DEVICE int64_t grid_index() {
     return ((int64_t)blockIdx.x * BLOCK + threadIdx.x) / GROUP;
 }
@@ -54,8 +55,8 @@ struct Max {
     MEMBER uint64_t operator()(uint64_t a, uint64_t b) const { return a > b ? a : b; }
 };
 
-// Over each group of GROUP neighbouring threads, which all get the result. A group is a part of a warp, which
-// must all call, or else the whole block.
+// Reduces over each group of GROUP neighbouring threads, and gives all of them the result.
+// A group is either the whole block or a part of a warp, and in that case the whole warp must call.
 template <int GROUP, typename T, typename Combine> DEVICE T reduce(T value, Combine combine) {
     UNROLLED for (int distance = (GROUP < WARP ? GROUP : WARP) / 2; distance > 0; distance /= 2) {
         value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));

@@ -1,5 +1,5 @@
-// All that only nvcc can compile: the launch, dynamic shared memory and inline PTX.
-// The simulator defines this guard, and a host twin of each function, in test/cuda/simulator/twins.h.
+// This header has all that only nvcc can compile: the launch, dynamic shared memory and inline PTX.
+// test/cuda/simulator/twins.h defines the same guard, and a host version of each function.
 #ifndef AMPC_HARDWARE
 #define AMPC_HARDWARE
 
@@ -12,15 +12,16 @@
 #define DEVICE static __device__ __forceinline__
 #define OUTLINED static __device__ __noinline__ __attribute__((unused))
 #define MEMBER __device__ __forceinline__
-#define KERNEL(...)                                                                                          \
-    static __global__ __launch_bounds__(__VA_ARGS__) void // threads, and blocks per multiprocessor
+// KERNEL's arguments are the threads per block and, optionally, the blocks per multiprocessor.
+#define KERNEL(...) static __global__ __launch_bounds__(__VA_ARGS__) void
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 
 template <typename... Parameters>
 static cudaError_t launch_kernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes,
                                  cudaStream_t stream, Parameters... arguments) {
-    if (shared_bytes + STATIC_SHARED_BYTES > 48 << 10) { // the default limit is for both kinds together
+    // The default limit of 48 KB covers static and dynamic shared memory together.
+    if (shared_bytes + STATIC_SHARED_BYTES > 48 << 10) {
         const cudaError_t status =
             cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
         if (status != cudaSuccess) return status;
@@ -34,21 +35,21 @@ DEVICE void *dynamic_shared() {
     return memory;
 }
 
-// To global memory. nvcc would split a plain vector store that stands beside an element-wise one.
+// Stores 128 bits to global memory. nvcc would split a plain vector store next to an element-wise one.
 DEVICE void store_128(void *to, uint4 bits) {
     asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)), "r"(bits.x),
                  "r"(bits.y), "r"(bits.z), "r"(bits.w)
                  : "memory");
 }
 
-// One instruction, within 2 ulp. A result below 2^-126 becomes zero.
+// Returns 2^x in one instruction, within 2 ULP. A result below 2^-126 becomes zero.
 DEVICE float exp2_flushing(float x) {
     float result;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
     return result;
 }
 
-// One instruction, within 1 ulp, for x from 1 to 2^126.
+// Returns 1 / x in one instruction, within 1 ULP, for x from 1 to 2^126.
 DEVICE float quick_reciprocal(float x) {
     float result;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -60,8 +61,8 @@ DEVICE void add_with_carry(uint32_t (&low_and_high)[2], uint32_t value) {
     if (atomicAdd(&low_and_high[0], value) > UINT32_MAX - value) atomicAdd(&low_and_high[1], 1u);
 }
 
-// All threads of each block call it once. The block that does so last sees what the others wrote before, and
-// leaves `arrivals` at zero again.
+// All threads of each block call this once. It returns true in the last block to arrive, which sees what the
+// others wrote before, and leaves `arrivals` at zero again.
 DEVICE bool is_last_block(uint32_t *arrivals) {
     const unsigned others = gridDim.x * gridDim.y - 1;
     __threadfence();
@@ -74,7 +75,7 @@ DEVICE bool is_last_block(uint32_t *arrivals) {
 // Tells the compiler that all lanes have this value. They then share a register for it, and branch together.
 DEVICE int same_in_warp(int value) { return __shfl_sync(0xFFFFFFFFu, value, 0); }
 
-// For a kernel that is never launched on an older GPU. There, the rest of it is not compiled.
+// A kernel that needs sm_80 calls this first, so that the rest of it is not compiled for an older GPU.
 DEVICE void require_sm_80() {
 #if __CUDA_ARCH__ < 800
     __trap();
@@ -83,8 +84,8 @@ DEVICE void require_sm_80() {
 
 DEVICE uint32_t shared_address(const void *pointer) { return (uint32_t)__cvta_generic_to_shared(pointer); }
 
-// Starts a copy of 4 or 16 bytes from global to shared memory. If not `valid`, it reads nothing and writes
-// zeros.
+// Starts a copy of 4 or 16 bytes from global to shared memory.
+// If `valid` is false, it reads nothing and writes zeros instead.
 template <int BYTES> DEVICE void copy_async(void *shared, const void *global, bool valid) {
 #if __CUDA_ARCH__ >= 800
     const size_t from = __cvta_generic_to_global(global);
@@ -111,8 +112,8 @@ DEVICE void wait_for_copies() {
 #endif
 }
 
-// Four 8x8 tiles of 16-bit values. Lanes 8j to 8j+7 give the rows of tile j. Register j gets that tile's row
-// lane / 4 at columns 2 (lane % 4) and the next, or if TRANSPOSED, that column at those rows.
+// Loads four 8x8 tiles of 16-bit values. Lanes 8j to 8j+7 give the rows of tile j. Register j gets two values
+// of that tile: row `lane / 4`, at column `2 (lane % 4)` and the next. TRANSPOSED swaps rows and columns.
 template <bool TRANSPOSED> DEVICE void load_tiles(uint32_t (&r)[4], const void *row) {
     if constexpr (TRANSPOSED)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

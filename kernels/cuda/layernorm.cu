@@ -1,5 +1,5 @@
-// LayerNorm, in fp32 and in one pass each way: a team of threads holds a row in its registers.
-// A row that is wider than the largest team is cut into spans, and each span's block reads all of it.
+// LayerNorm runs in fp32, in one pass each way: a team of threads holds a row in its registers.
+// A row that is too long for the largest team is cut into spans, and each span's block reads the whole row.
 #include "kernels/cuda/matmul.h"
 #include "kernels/cuda/writer.cuh"
 
@@ -21,7 +21,7 @@ static PathChoice path_of(const Output &to) {
 // Sums a few values over each team. All threads of the block call it.
 struct TeamSums {
     int team;
-    int turn = 0; // of two buffers, so that one barrier is enough
+    int turn = 0; // the buffer in use; two alternate, so that one barrier is enough
 
     template <int N> MEMBER void operator()(float (&values)[N]) {
         UNROLLED for (int distance = WARP / 2; distance > 0; distance /= 2) {
@@ -40,7 +40,7 @@ struct TeamSums {
 
 template <typename Path> DEVICE bool is_wide() { return !Path::FAST && gridDim.y > 1; }
 
-// Calls visit(col, n) for the thread's place in each span of a wide row.
+// Calls visit(col, n) for the thread's pack in each span of a long row.
 template <typename Visit> DEVICE void each_span(const Tensor &shape, int64_t row, Visit visit) {
     for (int64_t col = threadIdx.x * PACK; row < shape.rows && col < shape.cols; col += LARGEST_TEAM * PACK)
         visit(col, pack_length(col, shape.cols));
@@ -50,14 +50,14 @@ DEVICE float sum_of(const Pack &x) {
     return (x.v[0] + x.v[1] + (x.v[2] + x.v[3])) + (x.v[4] + x.v[5] + (x.v[6] + x.v[7]));
 }
 
-// About the mean, so that the variance does not cancel.
+// The squares are taken about the mean, so that the variance does not cancel.
 DEVICE float squares_of(const Pack &x, int n, float mean) {
     float squares = 0;
     EACH_IN_PACK(i) if (i < n) squares = fmaf(x.v[i] - mean, x.v[i] - mean, squares);
     return squares;
 }
 
-// With a branch, it first writes sum = residual + branch. `sum` is then the norm's input.
+// Given a `branch`, the kernel first writes sum = residual + branch, and normalizes that sum.
 template <typename Path>
 KERNEL(LARGEST_TEAM, 1)
 norm_forward(Output to, LayerNorm norm, float *sum, const float *residual, Tensor branch) {
@@ -123,7 +123,7 @@ DEVICE Pack normalized(Pack x, float mean, float rstd) {
     return x;
 }
 
-// With g = dout * weight, it adds to the sums of g and of g * normal.
+// Adds a pack to the row's sums of g and of g * normal, where g = dout * weight.
 DEVICE void add_row_terms(float *sums, const Pack &normal, const Pack &dout, const Pack &weight) {
     EACH_IN_PACK(i) {
         const float g = dout.v[i] * weight.v[i];
@@ -131,7 +131,8 @@ DEVICE void add_row_terms(float *sums, const Pack &normal, const Pack &dout, con
     }
 }
 
-// dx = rstd * (g - mean(g) - normal * mean(g * normal)). `strips` takes those of dweight and then of dbias.
+// dx = rstd * (g - mean(g) - normal * mean(g * normal)), where g = dout * weight.
+// `strips` gets the partial sums of dweight, and then those of dbias.
 template <typename Path>
 KERNEL(LARGEST_TEAM, 1)
 norm_backward(Output to, LayerNormGradients g, LayerNorm norm, float *strips) {

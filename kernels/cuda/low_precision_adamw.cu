@@ -1,13 +1,14 @@
-// AdamW on narrow state. A thread has a pack, and half a warp a block of 8-bit moments, whose amax it finds.
+// In low-precision AdamW, each thread updates one pack.
+// Half a warp covers one block of 8-bit moments, and finds its amax together.
 #include "kernels/cuda/pack.cuh"
 
 enum { GROUP = MOMENT_BLOCK / PACK, CODES = 256 };
 static_assert((int)CODES == BLOCK, "each thread decodes one code for all");
 
-// A pack as it was loaded. Decoding waits for the load, so it comes after all the loads have started.
+// A RawPack is loaded but not decoded. Decoding waits for the load, so it comes after all loads have started.
 struct RawPack {
     Format format = FORMAT_FP32;
-    Pack bits = {}; // of 16-bit codes, the first half
+    Pack bits = {}; // fp32 values, or 16-bit codes in the first half
 
     MEMBER RawPack(const void *array, Format f, int64_t at, int n) {
         if (!array) return;
@@ -40,7 +41,7 @@ DEVICE Pack load_coded(const void *array, int64_t at, int n, const float (&share
     return pack;
 }
 
-// The whole warp calls it.
+// The whole warp must call this together.
 DEVICE void store_coded(void *array, int64_t at, int n, Pack pack, bool is_signed) {
     uint32_t bits = 0, words[PACK / 4] = {};
     EACH_IN_PACK(i) {
@@ -112,8 +113,8 @@ template <Format WEIGHTS> KERNEL(BLOCK, 2) update(LowPrecisionAdamW op) {
             store_coded(op.m, at, n, s.m, true);
             store_coded(op.v, at, n, s.v, false);
         } else {
-            const Format f =
-                is_16_bit(kind.moments) ? kind.moments : FORMAT_FP32; // rules out other roundings
+            // Ruling out the other formats keeps the software rounding out of this kernel.
+            const Format f = is_16_bit(kind.moments) ? kind.moments : FORMAT_FP32;
             store_pack(op.m, f, at, n, s.m);
             store_pack(op.v, f, at, n, s.v);
         }

@@ -1,9 +1,10 @@
-// Which way a matmul takes.
+// This file chooses between two routes for a matmul.
 //
-// Directly: cuBLASLt reads the operands where they lie, and applies the scales, the bias and the rounding.
-// In slices: it leaves plain fp32 sums in scratch, and our kernel does the rest. That way takes any operands,
-// staged in a form that the library accepts, and it can count the rounding. So it also serves as the probe of
-// a direct product, whose rounding we cannot see, and as the way out when the library has no algorithm.
+// On the direct route, cuBLASLt reads the operands in place, and applies the scales, the bias and the
+// rounding. On the sliced route, it leaves plain fp32 sums in scratch memory, and our kernel does the
+// rest. That route takes any operands, staged in a form that the library accepts, and it can count the
+// rounding. So it also counts a direct product, whose rounding we cannot see, and it is the fallback when
+// the library has no algorithm.
 #include "kernels/cuda/matmul.h"
 
 #include <assert.h>
@@ -23,7 +24,8 @@ static BlasOperand operand_of(const Operand *o) {
     return (BlasOperand){t->data, t->cols, t->cast.format, o->axis, scale, SCALES_ONE};
 }
 
-// The format that the library gets an operand in. fp16 holds both fp8 formats exactly, and fp32 holds all.
+// Returns the format in which the library gets an operand. fp16 holds both fp8 formats exactly,
+// and fp32 holds every format.
 static Format library_format(const Gpu *gpu, Format own, Format other) {
     const bool native = !gpu->base.emulates(&gpu->base, own);
     if (is_fp8(own) && is_fp8(other))
@@ -31,7 +33,7 @@ static Format library_format(const Gpu *gpu, Format own, Format other) {
     return own == other && native ? own : FORMAT_FP32;
 }
 
-// fp8 tensor cores need rows along the summed axis, in whole units of 16 bytes.
+// fp8 tensor cores need the summed axis to be contiguous, in multiples of 16 bytes.
 static bool usable_as_it_lies(const BlasOperand *o, Format wanted) {
     if (o->format != wanted) return false;
     return !is_fp8(wanted) || (o->axis == SUM_OVER_COLS && o->stride % 16 == 0 && is_aligned(o->data));
@@ -41,7 +43,7 @@ static BlockCodes codes_of(const Gpu *gpu, const Operand *o) {
     return block_codes_of(gpu, &o->tensor, o->axis);
 }
 
-// Otherwise block-scaled operands are multiplied as the values that they stand for.
+// Returns whether the library can multiply the operands' codes. If not, they are first decoded to values.
 static bool multiplies_codes(const Gpu *gpu, const Matmul *m) {
     const BlockCodes a = codes_of(gpu, &m->a), b = codes_of(gpu, &m->b);
     return a.mode != SCALES_ONE && m->a.tensor.blocks.size == m->b.tensor.blocks.size &&
@@ -56,7 +58,7 @@ static void take_codes(const Gpu *gpu, const Matmul *m, Gemm *g) {
     g->K = a.depth;
 }
 
-// The matmul as one call of the library, but for its output.
+// Describes the matmul as one call of the library, with the output pointer still unset.
 static Gemm gemm_of(const Gpu *gpu, const Matmul *m) {
     const Format format = m->product.format;
     Gemm g = {
@@ -93,11 +95,12 @@ static void skip_lines(BlasOperand *o, int64_t count) {
         (const char *)o->data + count * (o->axis == SUM_OVER_COLS ? o->stride : 1) * format_bytes(o->format);
 }
 
-// How a slice's sums are made. Each way is slower than the one before, and the last needs no library.
+// These are the ways to compute a slice's sums.
+// Each is slower than the one before, and the last one needs no library.
 typedef enum { AS_CODES, AS_THEY_LIE, PADDED, BY_OWN_KERNEL } Way;
 
-// Lines `first` onwards of an operand, without its scale, in a form that the library takes with
-// `padded_outer`.
+// Returns lines `first` onwards of an operand, without its tensor scale, in a form that the library accepts
+// and padded to `padded_outer` lines.
 static BlasOperand prepared(Gpu *gpu, const Operand *operand, Way way, Format wanted, int64_t first,
                             int64_t outer, int64_t padded_outer, void *scratch) {
     const int64_t depth = operand_depth(operand);
@@ -115,17 +118,19 @@ static BlasOperand prepared(Gpu *gpu, const Operand *operand, Way way, Format wa
     return (BlasOperand){scratch, padded_depth(depth), wanted, SUM_OVER_COLS, NULL, SCALES_ONE};
 }
 
-// Leaves the slice's plain sums in scratch, unless that way is closed.
+// Leaves the slice's plain sums in scratch memory. Returns false if that way cannot compute them.
 static bool sum_slice(Gpu *gpu, const Matmul *m, const ProductSlice *slice, Way way) {
     Gemm g = {.out = gpu->scratch.product, .out_stride = slice->stride, .out_format = FORMAT_FP32};
-    if (way == AS_CODES) { // their units' layout depends on the number of lines, so they cannot be sliced
+    // The layout of the block scales depends on the number of lines, so codes cannot be sliced.
+    if (way == AS_CODES) {
         if (!multiplies_codes(gpu, m) || slice->rows < m->out.rows) return false;
         take_codes(gpu, m, &g);
-        g.M = codes_of(gpu, &m->a).lines, g.N = codes_of(gpu, &m->b).lines;
+        g.M = codes_of(gpu, &m->a).lines;
+        g.N = codes_of(gpu, &m->b).lines;
         return blas_gemm(gpu, &g);
     }
     if (way == PADDED && m->b.tensor.data == gpu->scratch.staged_b)
-        return false; // unpacked weights lie there
+        return false; // the padded copy would overwrite the unpacked weights
     const Format a = m->a.tensor.cast.format, b = m->b.tensor.cast.format;
     const Format a_format = way == BY_OWN_KERNEL ? FORMAT_FP32 : library_format(gpu, a, b),
                  b_format = way == BY_OWN_KERNEL ? FORMAT_FP32 : library_format(gpu, b, a);
@@ -160,7 +165,7 @@ static void go_in_slices(Gpu *gpu, const Matmul *m, bool count_only) {
     if (!count_only) gpu_byproducts(&gpu->base, &m->also, &m->out);
 }
 
-// Where the library can leave the rounded product, or NULL if it has no place large and aligned enough.
+// Returns where the library can write the rounded product, or NULL if no place is large and aligned enough.
 static void *direct_target(const Gpu *gpu, const Matmul *m, const Gemm *g) {
     const bool adds = m->epilogue == EPILOGUE_ADD && g->out_format == FORMAT_FP32;
     if (m->epilogue == EPILOGUE_STORE || m->epilogue == EPILOGUE_GELU || adds) {
@@ -185,7 +190,7 @@ void gpu_matmul(Backend *backend, const Matmul *m) {
         if (is_fp8(g.a.format)) g.K = padded_depth(g.K);
         if (g.out == m->out.data) g.addend = m->epilogue == EPILOGUE_ADD ? m->aux.data : NULL;
         if (!blas_gemm(gpu, &g)) {
-            Matmul probed = *m; // whose product must not be counted twice
+            Matmul probed = *m; // the product has been counted above, and must not count twice
             probed.product.counts = NULL;
             go_in_slices(gpu, &probed, false);
         } else if (g.out != m->out.data) {

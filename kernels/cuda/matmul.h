@@ -1,4 +1,4 @@
-// The kernels on either side of the library's product.
+// These kernels run before and after the library's product.
 #pragma once
 
 #include "kernels/cuda/block_codes.h"
@@ -12,31 +12,31 @@ extern "C" {
 void gpu_stage_operand(Gpu *, void *to, Format format, int64_t padded_outer, const BlasOperand *,
                        int64_t outer, int64_t depth);
 
-// The same for the values of lines `first` onwards of an operand in codes.
+// Decodes lines `first` onwards of a block-scaled operand, into the layout that `gpu_stage_operand` writes.
 void gpu_decode_blocks(Gpu *, void *to, Format format, int64_t padded_outer, const BlockCodes *,
                        int64_t first, int64_t outer, int64_t depth);
 
-// The whole of a matmul whose weights are packed.
+// Runs the whole of a matmul whose weights are packed.
 void gpu_packed_matmul(Gpu *, const Matmul *);
 
-// In place of the library, on fp32 operands, with no scales, bias or addend. The running sums are rounded to
-// `accumulator`.
+// Multiplies fp32 operands without the library, and with no scales, bias or addend.
+// The running sums are rounded to the `accumulator` format.
 void gpu_own_gemm(Gpu *, const Gemm *, Format accumulator);
 
-// Rows `first` to `first + rows - 1` of a matmul's plain sums.
+// A slice holds rows `first` to `first + rows - 1` of a matmul's plain sums.
 typedef struct {
     const float *data;
     int64_t first, rows, stride;
-    const float *a_scale, *b_scale; // that they still lack, or NULL
+    const float *a_scale, *b_scale; // the factors that the sums still lack, or NULL
 } ProductSlice;
 
-// Scales, bias and rounding, and the matmul's epilogue but neither its byproducts nor its norm. With
-// `count_only` it writes nothing.
+// Applies the scales, the bias, the rounding and the matmul's epilogue, but neither its byproducts nor its
+// norm. With `count_only`, it counts the rounding and writes nothing.
 void gpu_matmul_epilogue(Gpu *, const Matmul *, const ProductSlice *, bool count_only);
-// The epilogue and its byproducts, where the library has done the rest.
+// Applies the epilogue and makes the byproducts, for a product that the library has already rounded.
 void gpu_finish_product(Gpu *, const Matmul *, const Tensor *product);
 
-// norm->input = residual + branch, and then the norm's forward pass.
+// Writes sum = residual + branch, which is the norm's input, and then runs the norm's forward pass.
 enum { WIDEST_FUSED_NORM = 4096 };
 void gpu_residual_layernorm(Gpu *, const LayerNorm *, float *sum, const float *residual,
                             const Tensor *branch);

@@ -1,5 +1,5 @@
-// Our own product, for what the library cannot do: narrow running sums, and shapes that it has no algorithm
-// for. A thread makes each element.
+// This kernel multiplies what the library cannot: low-precision running sums, and shapes that it has no
+// algorithm for. Each thread computes one element at a time.
 #include "kernels/cuda/matmul.h"
 #include "kernels/cuda/pack.cuh"
 

@@ -1,5 +1,5 @@
-// What follows a product: scales, bias and rounding where the library has not done them, then GELU or the
-// sum.
+// These kernels follow a product.
+// They apply the scales, the bias and the rounding if the library has not, and then GELU or the residual sum.
 #include "kernels/cuda/gelu.cuh"
 #include "kernels/cuda/matmul.h"
 #include "kernels/cuda/writer.cuh"
@@ -61,7 +61,7 @@ void gpu_finish_product(Gpu *gpu, const Matmul *m, const Tensor *product) {
 
 KERNEL(BLOCK, 2) after_plain_sums(Matmul m, ProductSlice slice, bool count_only) {
     const int64_t cols = m.out.cols, row_packs = ceil_div(cols, PACK);
-    // Two multiplications: the product of two tiny factors could underflow where the result does not.
+    // The two factors are applied in turn, since their product could underflow where the result does not.
     const float a_scale = slice.a_scale ? *slice.a_scale : 1, b_scale = slice.b_scale ? *slice.b_scale : 1;
     Counter product_counter(m.product), out_counter(m.out.cast, 1);
     for (int64_t index = grid_index(); index < slice.rows * row_packs; index += grid_size()) {

@@ -1,10 +1,10 @@
-// Brings an operand into a form that cuBLASLt accepts: transposed, padded or widened.
+// This kernel brings an operand into a form that cuBLASLt accepts: transposed, padded or in more precision.
 #include "kernels/cuda/matmul.h"
 #include "kernels/cuda/pack.cuh"
 
 enum { TILE = WARP };
 
-// Through a tile in shared memory, so that reads and writes are both along rows.
+// The data passes through a tile in shared memory, so that both reads and writes go along rows.
 KERNEL(BLOCK)
 stage(void *to, Format format, int64_t padded_outer, BlasOperand from, int64_t outer, int64_t depth) {
     __shared__ float tile[TILE][TILE + 1];

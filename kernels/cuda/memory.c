@@ -1,9 +1,9 @@
-// The arena, and the scratch memory behind it.
+// This file allocates the arena, and the scratch memory behind it.
 #include <inttypes.h>
 
 #include "kernels/cuda/matmul.h"
 
-// Any matmul's second operand fits in one such matrix. Its first operand and its product go in slices.
+// Any matmul's second operand fits in one scratch matrix. Its first operand and its product go in slices.
 static int64_t matrix_floats(const Extents *e) {
     const int64_t activation = round_up(e->rows, NATIVE_TILE) * round_up(e->widest_layer, NATIVE_TILE);
     return max_i64(activation, round_up(max_i64(e->widest_layer, e->vocab), NATIVE_TILE) *
@@ -15,7 +15,7 @@ static int64_t partials_bytes(const Extents *e) {
     return round_up(max_i64(per_row, MAX_PARTIALS * sizeof(GradientStats)), ARENA_ALIGNMENT);
 }
 
-// Enough for the strips of any one kernel, and for those of a whole small model.
+// This is enough for the column sums' strips of any one kernel, and for those of a whole small model.
 static int64_t strip_floats(const Extents *e) {
     const int64_t one_strip = max_i64(e->widest_layer, e->vocab);
     return round_up(12 * MAX_STRIPS * max_i64(e->width, 128) + 2 * one_strip, ARENA_ALIGNMENT);
@@ -48,7 +48,7 @@ bool gpu_reserve(Backend *backend, void **arena, int64_t bytes, const Extents *e
     const int64_t total = bytes + gpu_scratch_bytes(backend, extents);
     const cudaError_t status = cudaMalloc(arena, (size_t)total);
     if (status == cudaErrorMemoryAllocation) {
-        cudaGetLastError(); // or the next launch would report it
+        cudaGetLastError(); // this clears the error, which the next launch would otherwise report
         return FAIL(error, STATUS_SYSTEM,
                     "the GPU is out of memory: the run needs %" PRId64
                     " bytes (%.1f GiB); raise --grad-accum, or lower --batch",

@@ -1,4 +1,4 @@
-// The collectives between GPUs, through NCCL.
+// The collectives between GPUs go through NCCL.
 #include <stdlib.h>
 
 #include "kernels/cuda/gpu.h"
@@ -69,10 +69,10 @@ static int64_t free_bytes(Gpu *gpu) {
     return (int64_t)available;
 }
 
-// NCCL takes a collective's buffers on its first use. `all_to_all` would connect every pair of ranks, which
-// few runs need, so its buffers are left to the spare memory.
+// NCCL allocates a collective's buffers on its first use. `all_to_all` would connect every pair of ranks,
+// which few runs need, so it is not warmed up and its buffers come out of the spare memory.
 static void warm_up(Network *n) {
-    enum { COUNT = 1 << 16 }; // floats a rank
+    enum { COUNT = 1 << 16 }; // floats per rank
     Gpu *gpu = n->gpu;
     const int64_t bytes = (int64_t)(n->base.ranks + 1) * COUNT * (int64_t)sizeof(float);
     void *memory = NULL;
@@ -93,7 +93,13 @@ bool gpu_connect(Backend *backend, Collectives *host, Error *error) {
     Network *n = calloc(1, sizeof *n);
     ncclUniqueId mine = {0}, *ids = calloc((size_t)host->ranks, sizeof *ids);
     if (n && ids) {
-        *n = (Network){{host->rank, host->ranks, reduce_scatter, all_gather, all_to_all, all_max}, gpu, NULL};
+        *n = (Network){.base = {.rank = host->rank,
+                                .ranks = host->ranks,
+                                .reduce_scatter = reduce_scatter,
+                                .all_gather = all_gather,
+                                .all_to_all = all_to_all,
+                                .all_max = all_max},
+                       .gpu = gpu};
         if (host->rank == 0) NCCL_DO(gpu, ncclGetUniqueId(&mine));
         if (gpu_healthy(gpu)) host->all_gather(host, ids, &mine, sizeof mine);
         NCCL_DO(gpu, ncclCommInitRank(&n->communicator, host->ranks, ids[0], host->rank));

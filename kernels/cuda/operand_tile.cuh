@@ -1,6 +1,6 @@
-// A 128 x 128 tile of a tensor in the registers of a block of threads, in which any block of scales fits.
+// A thread block holds a 128 x 128 tile of a tensor in its registers. Any scaling block fits in one tile.
 //
-// It is seen as lines: at first its rows, and after a transposition its columns. In each of the four
+// The tile is seen as lines: at first its rows, and after a transposition its columns. In each of the four
 // quadrants a thread holds one run of 16 values along a line, and four neighbouring threads hold that line.
 #pragma once
 
@@ -24,10 +24,10 @@ struct Run {
 };
 
 struct Tile {
-    Run runs[2][2]; // by the half of the lines, and the half along them
+    Run runs[2][2]; // [which half of the lines][which half along a line]
     int64_t first_line, first_k;
 
-    // Where this thread's runs begin.
+    // These return where this thread's runs begin.
     static MEMBER int own_line(int half) { return half * QUADRANT + (int)(threadIdx.x / RUNS_ACROSS); }
     static MEMBER int own_k(int half) { return half * QUADRANT + (int)(threadIdx.x % RUNS_ACROSS) * RUN; }
     MEMBER int64_t line(int half) const { return first_line + own_line(half); }
@@ -47,7 +47,7 @@ struct Tile {
             load_whole_packs(t, FORMAT_FP32);
     }
 
-    // The lines have to be rows.
+    // The tile's lines must be the tensor's rows, so a transposed tile must be transposed back first.
     MEMBER void store(const Tensor &t) const {
         EACH_HALF(a) EACH_HALF(b) EACH_HALF(h) {
             const int64_t col = k(b) + h * PACK;
@@ -57,8 +57,9 @@ struct Tile {
         }
     }
 
-    // Two quadrants at a time: those on the diagonal, and then the others, which change places. Shared memory
-    // has the runs of a line interleaved along both axes, so that no two lanes meet in a bank.
+    // The tile moves two quadrants at a time: those on the diagonal, and then the others,
+    // which change places. Shared memory interleaves the runs of a line along both axes, so
+    // that no two lanes meet in a bank.
     MEMBER void transpose() {
         __shared__ float quadrants[2][QUADRANT][QUADRANT + 1];
         const int mine = own_line(0) % RUN * RUNS_ACROSS + own_line(0) / RUN, run = own_k(0) / RUN;
@@ -83,8 +84,7 @@ struct Tile {
         }
     }
 
-    // The format is a constant, and nothing but a load is conditional, so all the loads are in flight at
-    // once.
+    // The format is a constant and only the loads are conditional, so all loads are in flight at once.
     MEMBER void load_whole_packs(const Tensor &t, Format format) {
         const int rows = (int)min_i64(TILE, t.rows - first_line), cols = (int)min_i64(TILE, t.cols - first_k);
         EACH_HALF(a) EACH_HALF(b) EACH_HALF(h) {

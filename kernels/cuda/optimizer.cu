@@ -1,4 +1,4 @@
-// The end of a step: the gradients' statistics, the decision, and AdamW.
+// These kernels end a step: they take the gradient statistics, decide whether to skip, and apply AdamW.
 #include "kernels/cuda/pack.cuh"
 
 KERNEL(1) inject(float *gradient, const int32_t *wanted) {
@@ -14,8 +14,7 @@ DEVICE GradientStats block_total(const GradientStats &s) {
             reduce<BLOCK>(s.sum_squares, Sum())};
 }
 
-// Squares are summed in double: those of a shrunk gradient underflow fp32, and those of a scaled one
-// overflow.
+// Squares are summed in double. In fp32, a tiny gradient's would underflow and a scaled one's overflow.
 KERNEL(BLOCK)
 gradient_stats(GradientStats *stats, GradientStats *partials, uint32_t *arrivals, const float *gradients,
                int64_t count) {
@@ -92,7 +91,7 @@ DEVICE void write_copies(const WeightCopy *&copy, const WeightCopy *end, int64_t
     }
 }
 
-// One pass: unscale, clip, update, and write the narrow copy. A block has one stretch of the parameters.
+// One pass unscales, clips, updates, and writes the 16-bit copy. A block takes one stretch of the parameters.
 KERNEL(BLOCK) adamw(AdamW op, int64_t stretch) {
     if (op.step->record.skipped) return;
     const AdamStep step = op.step->adam;
@@ -116,7 +115,8 @@ KERNEL(BLOCK) adamw(AdamW op, int64_t stretch) {
 void gpu_adamw(Backend *backend, const AdamW *op) {
     Gpu *gpu = as_gpu(backend);
     const Grid grid = grid_for(gpu, op->count, BLOCK * PACK);
-    const int64_t bytes_each = 7 * sizeof(float) + (op->copy_count ? 2 : 0); // as if all had a copy
+    // The byte count assumes that every weight has a 16-bit copy.
+    const int64_t bytes_each = 7 * sizeof(float) + (op->copy_count ? 2 : 0);
     launch(gpu, {"AdamW", op->count * bytes_each}, adamw, grid, *op,
            round_up(ceil_div(op->count, grid.blocks.x), BLOCK * PACK));
 }

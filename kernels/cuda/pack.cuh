@@ -1,5 +1,5 @@
-// Eight neighbouring values of a tensor in any format: the unit that kernels load, round, count and store.
-// A whole pack at an aligned address moves in 128-bit accesses, and any other element by element.
+// A pack is eight neighbouring values of a tensor in any format. Kernels load, round, count and store packs.
+// A whole pack at an aligned address moves in 128-bit accesses, and any other moves element by element.
 #pragma once
 
 #include "kernels/cuda/grid.cuh"
@@ -13,12 +13,12 @@ struct alignas(16) Pack {
     float v[PACK];
 };
 
-// How many of the pack that starts at `at` lie before `end`. It may be 0.
+// Returns how many values of the pack that starts at `at` lie before `end`, which may be none.
 DEVICE int pack_length(int64_t at, int64_t end) { return (int)max_i64(0, min_i64(PACK, end - at)); }
 
 DEVICE bool is_aligned(const void *pointer, int bytes) { return (uintptr_t)pointer % bytes == 0; }
 
-// Two 16-bit codes in a word, the first in its low half.
+// Returns two 16-bit codes in one word, the first in its low half.
 DEVICE uint32_t encode_pair(Format f, float first, float second) {
     uint32_t pair;
     if (f == FORMAT_FP16) {
@@ -38,10 +38,10 @@ DEVICE float decode_half(Format f, uint32_t pair, int half) {
     return __half2float(raw);
 }
 
-// Rare enough that the kernels should not each carry copies of it.
+// This rounding is rare, so it is not inlined into every kernel.
 OUTLINED float round_in_software(Format f, float value) { return format_round(f, value, false); }
 
-// For any format but the packed 8-bit ones, as are the functions below.
+// The functions that round, load and store below take any format except the 8-bit E4M3 and E5M2.
 DEVICE bool is_16_bit(Format f) { return f == FORMAT_FP16 || f == FORMAT_BF16; }
 
 DEVICE float round_to(Format f, float value) {
@@ -84,7 +84,7 @@ DEVICE Pack round_pack(Format f, Pack p) {
     return p;
 }
 
-// The E4M3 or E5M2 codes of the pack times the scale. The hardware's cast saturates.
+// Returns the E4M3 or E5M2 codes of the pack times the scale. The hardware's cast saturates.
 DEVICE uint2 encode_fp8(Format f, const Pack &p, float scale) {
     const auto encode = [&](__nv_fp8_interpretation_t kind) -> uint2 {
         uint32_t pairs[PACK / 2];
@@ -95,8 +95,8 @@ DEVICE uint2 encode_fp8(Format f, const Pack &p, float scale) {
     return f == FORMAT_E4M3 ? encode(__NV_E4M3) : encode(__NV_E5M2);
 }
 
-// For a whole pack at an aligned address. They have no branch if the format is a constant, so several loads
-// can be in flight at once.
+// These two functions move a whole pack at an aligned address.
+// They have no branch if the format is a constant, so several loads can be in flight at once.
 DEVICE Pack load_whole_pack(const void *from, Format f) {
     if (is_16_bit(f)) return decode_pack(f, *(const uint4 *)from);
     const float4 a = ((const float4 *)from)[0], b = ((const float4 *)from)[1];

@@ -1,13 +1,13 @@
-// Weights in 4 or 8 bits. Few rows, or INT8 ones, multiply the codes as they lie: a lane has an output, so a
-// warp reads 128 contiguous bytes at a time. Many fp32 rows share one unpacking, and then take the library's
-// product.
+// These kernels multiply by weights that are quantized to 4 or 8 bits. A few rows, or INT8 rows, multiply the
+// codes in place: a lane has one output, so a warp reads 128 contiguous bytes at a time. Many fp32 rows share
+// one unpacking, and then use the library's product.
 #include "kernels/cuda/matmul.h"
 #include "kernels/cuda/pack.cuh"
 
 static_assert((int)PANEL == WARP, "a warp has a panel");
 enum { FEW_ROWS = 8, MOST_GRID_ROWS = 65535 };
 
-// Rows of INT8 inputs, in the places of their codes.
+// These are rows of INT8 inputs, with each group padded as its codes are.
 struct IntegerRows {
     uint32_t *words; // [rows, words of an output]
     float *scales;   // [rows]
@@ -18,7 +18,7 @@ DEVICE float scaled_input(const Matmul &m, int64_t row, int64_t k) {
            m.packed.input_scales[k];
 }
 
-// The inputs that word `w` of an output has codes for.
+// A Span is the inputs that word `w` of an output has codes for.
 struct Span {
     int64_t group, first;
     int count;
@@ -35,7 +35,7 @@ DEVICE int words_of_output(const PackedMatrix &b) {
     return (int)(packed_groups(&b) * packed_group_words(&b));
 }
 
-// A block has a row.
+// Each thread block rounds one row of inputs to INT8.
 KERNEL(BLOCK) round_rows(IntegerRows out, Matmul m, int64_t first_row) {
     const int64_t row = first_row + blockIdx.x;
     const int words = words_of_output(m.packed);
@@ -66,7 +66,7 @@ DEVICE float dot_of_floats(const Matmul &m, int64_t row, const Span &span, uint3
     return sum;
 }
 
-// The codes are unsigned, and flipping their top bits takes 128 from each.
+// The codes are unsigned, and flipping their top bits subtracts 128 from each.
 DEVICE float dot_of_integers(uint32_t inputs, uint32_t word, int32_t zero) {
     return (float)__dp4a((int)inputs, (int)(word ^ 0x80808080u),
                          (128 - zero) * __dp4a((int)inputs, 0x01010101, 0));
@@ -99,7 +99,7 @@ multiply(float *sums, int64_t stride, Matmul m, int64_t first_row, IntegerRows i
     sums[row * stride + output] = integers.words ? sum * integers.scales[row] : sum;
 }
 
-// Into [inputs, outputs].
+// This kernel dequantizes the weights into an fp32 [inputs, outputs] matrix.
 KERNEL(BLOCK) unpack(float *to, PackedMatrix b) {
     for (int64_t at = grid_index(); at < b.inputs * b.outputs; at += grid_size())
         to[at] = packed_weight(&b, at / b.outputs, at % b.outputs);
@@ -144,7 +144,7 @@ void gpu_packed_matmul(Gpu *gpu, const Matmul *m) {
     if (b.integer_inputs || m->out.rows <= FEW_ROWS) return multiply_as_they_lie(gpu, m);
     launch(gpu, {"unpack weights", bytes_of_codes(b) + b.inputs * b.outputs * (int64_t)sizeof(float)}, unpack,
            grid_for(gpu, b.inputs * b.outputs), gpu->scratch.staged_b, b);
-    Matmul plain = *m; // fp32 is never staged again
+    Matmul plain = *m; // an fp32 operand is never staged, so staged_b is not overwritten
     plain.packed.words = nullptr;
     plain.b = {fp32_tensor(gpu->scratch.staged_b, b.inputs, b.outputs), SUM_OVER_ROWS};
     gpu_matmul(&gpu->base, &plain);

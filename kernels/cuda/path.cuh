@@ -1,6 +1,6 @@
-// A kernel that matters for speed is compiled several times: once for any tensors, and once for each common
-// case, with the format a constant, every pack whole and nothing to count but fp8 codes. All give the same
-// bits.
+// A kernel that matters for speed is compiled several times: once for any tensors, and once for each
+// common case. Such a fast path has a constant format and only whole packs, and counts nothing but fp8
+// codes. All paths give the same bits.
 #pragma once
 
 #include <type_traits>
@@ -45,11 +45,11 @@ struct PathChoice {
     Format format;
     bool fp8;
 
-    // With a further tensor that the kernel takes to be of the path's format, if it is there at all.
+    // Falls back to the general path unless this tensor is absent, or has the path's format and whole packs.
     PathChoice with(const Tensor &t) const {
         return {!t.data || (t.cast.format == format && has_whole_packs(t)) ? format : ANY_FORMAT, fp8};
     }
-    // And with an array of floats.
+    // Falls back to the general path unless this array of floats is aligned.
     PathChoice with(const float *array) const {
         return {(uintptr_t)array % 16 == 0 ? format : ANY_FORMAT, fp8};
     }

@@ -1,8 +1,8 @@
 #include "kernels/cuda/counter.cuh"
 
-enum { GROUP = 8 }; // threads to a head
+enum { GROUP = 8 }; // threads per head
 
-// With y = x * rrms: out = y, or given dout, out = rrms * (dout - y * mean(dout * y)). v passes through.
+// out = y = x * rrms, or given dout, out = rrms * (dout - y * mean(dout * y)). v passes through unchanged.
 KERNEL(BLOCK) normalize_heads(Tensor out, Tensor dout, Tensor qkv, int64_t heads) {
     const int64_t size = qkv.cols / 3 / heads, count = qkv.rows * 3 * heads;
     Counter counter(out.cast);

@@ -1,4 +1,4 @@
-// How the CUDA back end keeps a failure until the host next waits.
+// The CUDA back end keeps its first failure until the host next waits.
 #include "kernels/cuda/gpu.h"
 
 bool gpu_fail(Gpu *gpu, const char *what, const char *cause) {

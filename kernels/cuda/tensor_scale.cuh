@@ -1,5 +1,5 @@
-// A cast's choice of its tensor's scale, from the history or from the blocks of an earlier kernel that
-// measured it.
+// A cast takes its tensor's scale from the amax history.
+// Until that is ready, it uses the amaxes that the thread blocks of an earlier kernel have measured.
 #pragma once
 
 #include "kernels/cuda/counter.cuh"

@@ -1,4 +1,4 @@
-// The traffic between the arena and the host, through pinned memory.
+// Data moves between the arena and the host through pinned memory.
 #include <sched.h>
 #include <string.h>
 #include <time.h>
@@ -23,7 +23,7 @@ void gpu_close_transfers(Gpu *gpu) {
     if (gpu->pinned) gpu_check(gpu, cudaFreeHost(gpu->pinned), "cudaFreeHost");
 }
 
-// A collective whose peer has gone never ends, so among ranks the host polls, and in the end gives up.
+// A collective never ends if a peer has gone. So with several ranks the host polls, and in the end gives up.
 static bool wait_for(Gpu *gpu, cudaEvent_t event) {
     enum { PATIENCE_SECONDS = 600 };
     if (!gpu->base.collectives) return GPU_TRY(gpu, cudaEventSynchronize(event));
@@ -36,7 +36,7 @@ static bool wait_for(Gpu *gpu, cudaEvent_t event) {
     return false;
 }
 
-// Through a ring of pinned slots, so that the host waits only when it is a whole ring ahead.
+// An upload goes through a ring of pinned slots, so the host waits only when it is a whole ring ahead.
 void gpu_upload(Backend *backend, void *to, const void *host, int64_t bytes) {
     Gpu *gpu = as_gpu(backend);
     for (int64_t at = 0; at < bytes; at += STAGING_BYTES) {
@@ -55,8 +55,8 @@ static size_t piece_size(int64_t piece, int64_t bytes) {
     return (size_t)min_i64(STAGING_BYTES, bytes - piece * STAGING_BYTES);
 }
 
-// Through the slots too: a copy to pageable memory would wait by itself, even for a collective that never
-// ends. The GPU fills the later slots while the host empties the first.
+// A download uses the pinned slots too: a copy to pageable memory would block, even behind a collective that
+// never ends. The GPU fills the later slots while the host empties the first.
 bool gpu_download(Backend *backend, void *host, const void *from, int64_t bytes, Error *error) {
     Gpu *gpu = as_gpu(backend);
     const int64_t pieces = ceil_div(bytes, STAGING_BYTES);

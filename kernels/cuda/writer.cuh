@@ -1,5 +1,4 @@
-// How a kernel writes its result together with the byproducts: fp8 codes, their transposed copy, and column
-// sums.
+// A Writer stores a kernel's result and its byproducts: fp8 codes, their transposed copy, and column sums.
 //
 // A team of threads has a row, and each thread one pack of it, so a thread keeps to its eight columns and
 // sums them in registers. A block has a few teams, and takes a tile of rows at a time:
@@ -23,7 +22,7 @@ enum {
 struct Tiling {
     int team, teams, tile_rows; // `teams` is a power of two, and `team` is one too or else whole warps
     int tiles;
-    int strips, spans; // the grid: down the rows, and across
+    int strips, spans; // the grid's size: blocks down the rows, and blocks across
 };
 
 static inline Tiling tiling_of(const Tensor &shape, int team, int teams, int tile_rows,
@@ -33,8 +32,8 @@ static inline Tiling tiling_of(const Tensor &shape, int team, int teams, int til
     return {team, teams, tile_rows, (int)tiles, (int)strips, (int)spans};
 }
 
-// For a kernel that treats each element alone, in blocks of BLOCK threads.
-enum { ELEMENTWISE_BLOCKS = 3 }; // on a multiprocessor
+// This tiling is for an element-wise kernel, with blocks of BLOCK threads.
+enum { ELEMENTWISE_BLOCKS = 3 }; // blocks per multiprocessor
 static inline Tiling elementwise_tiling(const Gpu *gpu, const Tensor &shape) {
     const int64_t resident = ELEMENTWISE_BLOCKS * gpu->multiprocessors;
     const bool is_large = shape.rows * shape.cols >= 4 * resident * 64 * WARP * PACK;
@@ -42,12 +41,12 @@ static inline Tiling elementwise_tiling(const Gpu *gpu, const Tensor &shape) {
 }
 
 struct Output {
-    Tensor result; // without data it is only rounded
+    Tensor result; // the main result; without `data`, its values are rounded but not stored
     Tensor fp8;
     float *strips; // [tiling.strips, cols]: each block's column sums; or NULL
     Tiling tiling;
 
-    // Shared memory holds a tile's codes, and in the end the teams' sums.
+    // Shared memory holds a tile's codes, and at the end the teams' sums.
     Grid grid() const {
         const int cols = tiling.team * PACK, codes = fp8.transposed ? tiling.tile_rows * cols + WARP * 4 : 0;
         return {dim3(tiling.strips, tiling.spans), tiling.team * tiling.teams,
@@ -83,7 +82,7 @@ DEVICE Pack sum_over_teams(Pack pack, int team, Pack *shared) {
     return pack;
 }
 
-// Four words as the rows of a matrix of bytes.
+// Transposes the 4x4 matrix of bytes whose rows are the four words.
 DEVICE void transpose_bytes(uint32_t (&w)[4]) {
     const uint32_t a = __byte_perm(w[0], w[1], 0x5140), b = __byte_perm(w[0], w[1], 0x7362);
     const uint32_t c = __byte_perm(w[2], w[3], 0x5140), d = __byte_perm(w[2], w[3], 0x7362);
@@ -91,7 +90,7 @@ DEVICE void transpose_bytes(uint32_t (&w)[4]) {
     w[2] = __byte_perm(b, d, 0x5410), w[3] = __byte_perm(b, d, 0x7632);
 }
 
-// A thread's pack of one row. Outside the tensor `n` is 0.
+// A RowPack locates a thread's pack in one row. Outside the tensor, `n` is 0.
 template <typename Path> struct RowPack {
     typename Path::Index row, at;
     int n;
@@ -101,10 +100,10 @@ template <typename Path> class Writer {
     using Index = typename Path::Index;
 
   public:
-    const Index col; // the thread's first
-    const int n;     // and how many it has
+    const Index col; // the thread's first column
+    const int n;     // the number of columns that the thread has
 
-    // The cast of a tensor that has measured itself passes its own scale.
+    // A cast that has measured its own tensor passes `own_scale`. With 0, the delayed scale is used.
     MEMBER explicit Writer(const Output &output, float own_scale = 0)
         : col(((Index)blockIdx.y * output.tiling.team + threadIdx.x % output.tiling.team) * PACK),
           n(pack_length(col, output.result.cols)), to(output), counter(Path::counted(output.result.cast)),
@@ -142,7 +141,7 @@ template <typename Path> class Writer {
         fp8_counter.flush<0>();
     }
 
-    // For further column sums of the kernel's own.
+    // Writes the block's strip of a column sum. A kernel may also call it for further sums of its own.
     MEMBER void store_strip(float *strips, const Pack &mine) const {
         const Pack total = sum_over_teams(mine, to.tiling.team, (Pack *)dynamic_shared());
         if ((int)threadIdx.x < to.tiling.team)
@@ -157,7 +156,7 @@ template <typename Path> class Writer {
 
     MEMBER bool has_fp8() const { return Path::FAST ? Path::FP8 : to.fp8.data != nullptr; }
 
-    // Each run of rows starts in other banks.
+    // Each run of rows starts in different banks of shared memory.
     MEMBER uint32_t *tile_row(int row) const {
         const int skew = to.tiling.tile_rows > 2 * RUN ? 8 : 16;
         return (uint32_t *)dynamic_shared() + row * to.tiling.team * (PACK / 4) + row / RUN * skew;
