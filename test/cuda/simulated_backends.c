@@ -1,4 +1,5 @@
-// The CUDA back end on simulated GPUs: both orders of execution, and the oldest GPU, which emulates the most.
+// The tests run on three simulated GPUs.
+// These cover both orders of execution, and the oldest GPU, which emulates the most formats.
 #include <stdlib.h>
 
 #include "test/kernels/rig.h"

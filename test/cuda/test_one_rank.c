@@ -1,4 +1,4 @@
-// NCCL without MPI: among one rank, each collective is a copy.
+// This tests NCCL without MPI. With a single rank, each collective is a copy.
 #include <stdlib.h>
 
 #include "test/kernels/rig.h"
@@ -24,7 +24,7 @@ static void run_collectives(void *chain) {
     network->all_max(network, (uint32_t *)c->largest, (const uint32_t *)c->received);
 }
 
-// As a step exchanges its gradients.
+// Runs the collectives on the side stream, as a step does to exchange its gradients.
 static void on_side_stream(void *chain) {
     const Chain *c = chain;
     backend->on_side_stream(backend, run_collectives, chain);
@@ -40,11 +40,15 @@ static Chain connected_chain(void) {
         puts("no NCCL in this build");
         exit(STATUS_SKIPPED);
     }
-    return (Chain){device_floats(NULL, COUNT), device_floats(NULL, COUNT), device_floats(NULL, COUNT),
-                   device_floats(NULL, COUNT), device_floats(NULL, 1),     device_floats(NULL, COUNT)};
+    return (Chain){.input = device_floats(NULL, COUNT),
+                   .reduced = device_floats(NULL, COUNT),
+                   .gathered = device_floats(NULL, COUNT),
+                   .received = device_floats(NULL, COUNT),
+                   .largest = device_floats(NULL, 1),
+                   .output = device_floats(NULL, COUNT)};
 }
 
-// The first replay runs as it is, the second is captured, and the others are the graph.
+// The first replay runs directly, the second is captured, and the others launch the graph.
 TEST(new_values_pass_through_every_collective_in_and_out_of_a_graph) {
     Chain chain = connected_chain();
     for (int replay = 0; replay < 4; replay++) {

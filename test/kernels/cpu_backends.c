@@ -1,4 +1,5 @@
-// Every instruction set of the CPU back end, and where it is built in, AVX-512's shapes in portable code.
+// The tests run on every instruction set of the CPU back end.
+// Where "lanes16" is built in, they also run on AVX-512's shapes in portable code.
 #include "kernels/cpu/cpu.h"
 #include "test/kernels/rig.h"
 

@@ -21,7 +21,7 @@ static struct {
     void *host[MAX_BLOCKS];
     int guard_count, host_count;
     uint64_t draws;
-    int index; // of the back end
+    int index; // the index of the back end under test
 } rig;
 
 static void *host_bytes(int64_t bytes) {
@@ -45,7 +45,7 @@ static void place_guard(char *at) {
     memset(pattern, GUARD_BYTE, GUARD);
     backend->upload(backend, at, pattern, GUARD);
     device_read(pattern, at, 1);          // the upload has to happen first
-    ASAN_POISON_MEMORY_REGION(at, GUARD); // catches reads too
+    ASAN_POISON_MEMORY_REGION(at, GUARD); // the poison catches reads too
     assert_true(rig.guard_count < 2 * MAX_BLOCKS);
     rig.guards[rig.guard_count++] = at;
 }
@@ -128,8 +128,8 @@ void assert_tensor_near(const char *what, const Tensor *t, const double *want, d
     const Format f = t->cast.format;
     const double *got = tensor_values(t), min_normal = float_from_bits(format_min_normal_bits(f));
     for (int64_t i = 0; i < t->rows * t->cols; i++) {
-        const double half_gap = ldexp(epsilon_of(f) / 2, ilogb(fmax(fabs(want[i]) + slack, min_normal)));
-        if (got[i] != want[i] && !(fabs(got[i] - want[i]) <= slack + half_gap))
+        const double half_ulp = ldexp(epsilon_of(f) / 2, ilogb(fmax(fabs(want[i]) + slack, min_normal)));
+        if (got[i] != want[i] && !(fabs(got[i] - want[i]) <= slack + half_ulp))
             fail_msg("%s [%d, %d] in format %x: element (%d, %d) is %.9g, not %.9g", what, (int)t->rows,
                      (int)t->cols, f, (int)(i / t->cols), (int)(i % t->cols), got[i], want[i]);
     }
@@ -152,7 +152,7 @@ static bool reserve_arena(void) {
 
 // A back end stays failed, so the test after a failure gets a new one.
 int rig_setup(__attribute__((unused)) void **state) {
-    free_all(); // what a failed test left
+    free_all(); // a failed test may have left its memory
     rig.draws = 0;
     char any;
     Error error;

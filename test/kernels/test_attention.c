@@ -1,4 +1,4 @@
-// Fused attention against the textbook formulas in double.
+// These tests compare fused attention with the textbook formulas in double.
 #include "test/kernels/rig.h"
 
 typedef struct {
@@ -9,7 +9,8 @@ typedef struct {
     double *out, *logsumexp, *dqkv;
 } Results;
 
-// One query of one head. q, k, v and their gradients point at the head's first row; rows are `step` apart.
+// Computes one query of one head. q, k, v and their gradients point at the head's first row, and
+// their rows are `step` apart.
 static void reference_query(Results r, const double *qkv, const double *dout, Shape s, int64_t t,
                             double scale) {
     const int64_t D = s.H * s.size, step = 3 * D;
@@ -56,14 +57,14 @@ static Cast cast_to(Format f, bool counted) { return counted ? counted_cast(f) :
 
 static Attention forward_with(const double *qkv, Shape s, Format f, float scale, bool counted) {
     const int64_t D = s.H * s.size, R = s.B * s.T;
-    Attention a = {device_tensor(NULL, R, D, f),
-                   device_floats(NULL, R * s.H),
-                   device_tensor(qkv, R, 3 * D, f),
-                   s.T,
-                   s.H,
-                   scale,
-                   cast_to(f, counted),
-                   {FORMAT_FP32, NULL}};
+    Attention a = {.out = device_tensor(NULL, R, D, f),
+                   .logsumexp = device_floats(NULL, R * s.H),
+                   .qkv = device_tensor(qkv, R, 3 * D, f),
+                   .context = s.T,
+                   .heads = s.H,
+                   .scale = scale,
+                   .probabilities = cast_to(f, counted),
+                   .scores = {FORMAT_FP32, NULL}};
     a.out.cast = cast_to(f, counted);
     backend->attention_forward(backend, &a);
     return a;
@@ -117,7 +118,8 @@ TEST(forward_and_backward_match_the_formulas) {
         check_against_the_formulas(SHAPES[i / 3], STORAGE_FORMATS[i % 3]);
 }
 
-// A block has up to 128 rows and a warp up to 32. These end one row into a block, and within a second strip.
+// A GPU block has up to 128 rows, and a warp up to 32.
+// These sequences end one row into a block, and within a warp's second strip.
 TEST(long_sequences_match_the_formulas) {
     check_against_the_formulas((Shape){1, 129, 2, 64}, FORMAT_FP32);
     check_against_the_formulas((Shape){1, 129, 1, 64}, FORMAT_BF16);
@@ -177,7 +179,7 @@ TEST(an_infinity_or_a_nan_reaches_the_output_and_the_gradients) {
     }
 }
 
-TEST(narrow_scores_are_rounded_in_both_passes_and_can_overflow) {
+TEST(low_precision_scores_are_rounded_in_both_passes_and_can_overflow) {
     const Shape s = {1, 70, 1, 32};
     double *qkv = host_zeros(s.T * 96);
     for (int64_t t = 0; t < s.T; t++) { // q . k = 4096 + t % 2, which fp16 cannot tell apart
@@ -208,7 +210,7 @@ TEST(a_tiny_gradient_underflows_at_the_scores) {
     const Attention a = forward(host_random(s.T * 96, 0x1p-10, FORMAT_FP16), s, FORMAT_FP16, 1);
     const Cast dscores = counted_cast(FORMAT_FP16);
     const Tensor dqkv = backward(&a, host_random(s.T * 32, 0x1p-20, FORMAT_FP16), dscores);
-    assert_true(counts_of(dscores).flushed >= 35); // all but the first query's, which is 0 in theory
+    assert_true(counts_of(dscores).flushed >= 35); // only the first query's may be exactly 0
     assert_int_equal(counts_of(dscores).flushed, counts_of(dscores).nonzero);
     // dq and dk reached their own cast as zeros: it saw only dv.
     assert_true(counts_of(dqkv.cast).nonzero <= (uint64_t)s.T * 32);
@@ -223,7 +225,7 @@ int main(void) {
         RIG_TEST(scores_far_past_the_range_of_fp16_stay_finite),
         RIG_TEST(the_largest_scores_give_the_mean_of_the_values),
         RIG_TEST(an_infinity_or_a_nan_reaches_the_output_and_the_gradients),
-        RIG_TEST(narrow_scores_are_rounded_in_both_passes_and_can_overflow),
+        RIG_TEST(low_precision_scores_are_rounded_in_both_passes_and_can_overflow),
         RIG_TEST(a_tiny_gradient_underflows_at_the_scores),
     };
     return rig_run("attention", tests, LENGTH(tests));

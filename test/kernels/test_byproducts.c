@@ -1,52 +1,53 @@
-// The fp8 codes and column sums that operations make on the side, against the scalar cast of their result.
-// Each operation runs three times: plainly, with byproducts while it counts, and with them while it does not.
+// These tests compare the fp8 codes and column sums that an operation makes on the side with the scalar cast
+// of its result. Each operation runs three times: without byproducts, with them while it counts its casts,
+// and with them while it does not.
 #include "test/kernels/rig.h"
 
 typedef struct {
     int64_t R, D;
-    Format format, fp8; // no codes if that is 0
+    Format format, fp8; // an `fp8` of 0 asks for no codes
 } Case;
 
 // Writes `result`, from inputs that are the same at every call of one case.
 typedef void (*Producer)(const Tensor *result, Byproducts also);
 
 static struct {
-    Tensor narrow, other, wide, identity;
+    Tensor low_precision, other, fp32, identity;
     float *weight;
 } inputs;
 
 static void standing_alone(const Tensor *result, Byproducts also) {
-    backend->copy(backend, result->data, inputs.narrow.data, tensor_bytes(result));
+    backend->copy(backend, result->data, inputs.low_precision.data, tensor_bytes(result));
     backend->byproducts(backend, &also, result);
 }
 
 static LayerNorm norm_of(const Tensor *out, const float *input, Byproducts also) {
-    return (LayerNorm){*out,
-                       device_floats(NULL, out->rows),
-                       device_floats(NULL, out->rows),
-                       input,
-                       inputs.weight,
-                       inputs.weight,
-                       also};
+    return (LayerNorm){.out = *out,
+                       .mean = device_floats(NULL, out->rows),
+                       .rstd = device_floats(NULL, out->rows),
+                       .input = input,
+                       .weight = inputs.weight,
+                       .bias = inputs.weight,
+                       .also = also};
 }
 
 static void norm_forward(const Tensor *result, Byproducts also) {
-    const LayerNorm norm = norm_of(result, inputs.wide.data, also);
+    const LayerNorm norm = norm_of(result, inputs.fp32.data, also);
     backend->layernorm_forward(backend, &norm);
 }
 
 static Matmul times_identity(Epilogue epilogue, Tensor out, Tensor aux) {
     return (Matmul){.out = out,
                     .aux = aux,
-                    .a = {inputs.narrow, SUM_OVER_COLS},
+                    .a = {inputs.low_precision, SUM_OVER_COLS},
                     .b = {inputs.identity, SUM_OVER_COLS},
-                    .product = {inputs.narrow.cast.format, NULL},
+                    .product = {inputs.low_precision.cast.format, NULL},
                     .epilogue = epilogue};
 }
 
 static void norm_after_sum(const Tensor *result, Byproducts also) {
     Matmul m = times_identity(EPILOGUE_ADD, device_tensor(NULL, result->rows, result->cols, FORMAT_FP32),
-                              inputs.wide);
+                              inputs.fp32);
     const LayerNorm norm = norm_of(result, m.out.data, also);
     m.norm = &norm;
     backend->matmul(backend, &m);
@@ -55,9 +56,14 @@ static void norm_after_sum(const Tensor *result, Byproducts also) {
 static void norm_backward(const Tensor *result, Byproducts also) {
     const int64_t R = result->rows, D = result->cols;
     const Tensor out = device_tensor(NULL, R, D, result->cast.format);
-    const LayerNorm norm = norm_of(&out, inputs.wide.data, (Byproducts){0});
-    const LayerNormGradients g = {device_floats(NULL, R * D), false,         *result, device_floats(NULL, D),
-                                  device_floats(NULL, D),     inputs.narrow, true,    also};
+    const LayerNorm norm = norm_of(&out, inputs.fp32.data, (Byproducts){0});
+    const LayerNormGradients g = {.dresidual = device_floats(NULL, R * D),
+                                  .rounded_copy = *result,
+                                  .dweight = device_floats(NULL, D),
+                                  .dbias = device_floats(NULL, D),
+                                  .dout = inputs.low_precision,
+                                  .overwrite = true,
+                                  .also = also};
     backend->layernorm_forward(backend, &norm);
     backend->layernorm_backward(backend, &g, &norm);
 }
@@ -76,16 +82,18 @@ static void gelu_backward(const Tensor *result, Byproducts also) {
     backend->matmul(backend, &m);
 }
 
-// The values span enough binades that some codes are clipped, some subnormal and some zero.
+// The values span enough powers of two that some codes are clipped, some subnormal and some zero.
 static void make_inputs(Case c) {
     double *values = host_random(c.R * c.D, 4, FORMAT_E5M2), *identity = host_zeros(c.D * c.D);
     double *weight = host_random(c.D, 4, FORMAT_FP32);
     for (int64_t i = 0; i < c.R * c.D; i++) values[i] = i % 11 == 0 ? 0 : ldexp(values[i], -(int)(i % 7) * 3);
-    for (int64_t i = 0; i < c.D; i++)
-        identity[i * c.D + i] = 1, weight[i] = ldexp(weight[i], -(int)(i % 7) * 3);
-    inputs.narrow = device_tensor(values, c.R, c.D, c.format);
+    for (int64_t i = 0; i < c.D; i++) {
+        identity[i * c.D + i] = 1;
+        weight[i] = ldexp(weight[i], -(int)(i % 7) * 3);
+    }
+    inputs.low_precision = device_tensor(values, c.R, c.D, c.format);
     inputs.other = device_tensor(host_random(c.R * c.D, 3, c.format), c.R, c.D, c.format);
-    inputs.wide = device_tensor(host_random(c.R * c.D, 1, FORMAT_FP32), c.R, c.D, FORMAT_FP32);
+    inputs.fp32 = device_tensor(host_random(c.R * c.D, 1, FORMAT_FP32), c.R, c.D, FORMAT_FP32);
     inputs.identity = device_tensor(identity, c.D, c.D, c.format);
     inputs.weight = device_floats(weight, c.D);
 }
@@ -125,7 +133,10 @@ static void check_producer(Producer produce, Case c) {
     produce(&plain, (Byproducts){0});
     const double *values = tensor_values(&plain);
     double *want = host_zeros(c.D), size = 0;
-    for (int64_t i = 0; i < c.R * c.D; i++) want[i % c.D] += values[i], size = fmax(size, fabs(values[i]));
+    for (int64_t i = 0; i < c.R * c.D; i++) {
+        want[i % c.D] += values[i];
+        size = fmax(size, fabs(values[i]));
+    }
 
     float *sums[2];
     for (int counts = 0; counts < 2; counts++) {

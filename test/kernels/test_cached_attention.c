@@ -1,4 +1,4 @@
-// Attention over a key-value cache, fed in uneven pieces, against the textbook formula in double.
+// These tests feed the KV cache in uneven pieces, and compare attention with the textbook formula in double.
 #include "test/kernels/rig.h"
 
 typedef struct {
@@ -7,7 +7,7 @@ typedef struct {
     bool integers;
 } Case;
 
-// What the cache makes of each line of keys or values.
+// Returns the keys and values as the cache rounds them, line by line.
 static double *as_cached(const double *qkv, Case c) {
     double *kept = host_zeros(c.T * 3 * c.H * c.size);
     for (int64_t line = 0; line < c.T * 3 * c.H; line++) {
@@ -47,12 +47,14 @@ static double *reference(const double *qkv, Case c, double scale) {
 static void check(Case c) {
     const int64_t D = c.H * c.size;
     double *qkv = host_random(c.T * 3 * D, 2, c.activations);
-    memset(qkv + D, 0, (size_t)c.size * sizeof *qkv); // a line with no amax
+    memset(qkv + D, 0, (size_t)c.size * sizeof *qkv); // one line has an amax of 0
     const Tensor all = device_tensor(qkv, c.T, 3 * D, c.activations),
                  out = device_tensor(NULL, c.T, D, c.activations);
-    const KvCache cache = {device_tensor(NULL, 2 * c.T, D, c.cache).data,
-                           c.cache == FORMAT_E4M3 ? device_floats(NULL, 2 * c.H * c.T) : NULL, c.T, c.cache,
-                           c.integers};
+    const KvCache cache = {.codes = device_tensor(NULL, 2 * c.T, D, c.cache).data,
+                           .scales = c.cache == FORMAT_E4M3 ? device_floats(NULL, 2 * c.H * c.T) : NULL,
+                           .capacity = c.T,
+                           .format = c.cache,
+                           .integers = c.integers};
     for (int64_t first = 0, rows; first < c.T; first += rows) {
         rows = first == 0 ? max_i64(1, c.T - 4) : first % 2 && first + 1 < c.T ? 2 : 1;
         const Attention a = {.out = tensor_of(tensor_at(&out, first, 0), rows, D, out.cast),

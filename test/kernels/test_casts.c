@@ -1,5 +1,5 @@
-// A back end's casts against the scalar ones, bit for bit and count for count.
-// With --exhaustive, on all 2^32 inputs.
+// These tests compare a back end's casts with the scalar ones, bit for bit and count for count.
+// With --exhaustive, they cover all 2^32 inputs.
 #include "test/kernels/rig.h"
 
 static DelayedScale *device_scale(Format format, float scale) {
@@ -31,8 +31,8 @@ static void check_cast(Format f, const float *values, int64_t count, float scale
 }
 
 TEST(every_code_every_midpoint_and_their_neighbours) {
-    for (int i = 0; i < LENGTH(NARROW_FORMATS); i++, rig_reset()) {
-        const Format f = NARROW_FORMATS[i];
+    for (int i = 0; i < LENGTH(LOW_PRECISION_FORMATS); i++, rig_reset()) {
+        const Format f = LOW_PRECISION_FORMATS[i];
         float *values = (float *)host_zeros(8 << format_bits(f));
         int64_t count = 0;
         for (uint32_t code = 0; code <= format_largest_code(f); code++) {
@@ -48,10 +48,10 @@ TEST(every_code_every_midpoint_and_their_neighbours) {
     }
 }
 
-// Each on its own among ordinary values, so that no other value sends the block down a slower path.
+// Each special value is alone among ordinary ones, so that no other sends the block down a slower path.
 TEST(the_edge_of_the_range_infinity_and_nan) {
-    for (int i = 0; i < LENGTH(NARROW_FORMATS); i++) {
-        const Format f = NARROW_FORMATS[i];
+    for (int i = 0; i < LENGTH(LOW_PRECISION_FORMATS); i++) {
+        const Format f = LOW_PRECISION_FORMATS[i];
         const uint32_t edge = cast_limits(f).finite;
         const uint32_t specials[] = {edge,
                                      edge + 1,
@@ -81,14 +81,14 @@ TEST(random_values_of_any_length_under_any_scale) {
         const double *draws = host_random(count, 1, FORMAT_FP32);
         float *values = (float *)host_zeros(count);
         for (int64_t i = 0; i < count; i++) values[i] = (float)ldexp(draws[i], 4 - (int)rig_random_below(40));
-        check_cast(NARROW_FORMATS[trial % 4], values, count,
+        check_cast(LOW_PRECISION_FORMATS[trial % 4], values, count,
                    trial % 3 ? 1.37f * (float)(1 + rig_random_below(40)) : 0);
     }
 }
 
-TEST(every_code_widens_exactly) {
-    for (int i = 0; i < LENGTH(NARROW_FORMATS); i++, rig_reset()) {
-        const Format f = NARROW_FORMATS[i];
+TEST(every_code_converts_exactly_to_fp32) {
+    for (int i = 0; i < LENGTH(LOW_PRECISION_FORMATS); i++, rig_reset()) {
+        const Format f = LOW_PRECISION_FORMATS[i];
         const int64_t count = 1 << format_bits(f);
         void *codes = host_zeros(count);
         for (int64_t code = 0; code < count; code++) format_store_code(f, codes, code, (uint32_t)code);
@@ -119,7 +119,7 @@ TEST(without_a_history_the_scale_comes_from_the_finite_values_of_the_tensor) {
     assert_false(delayed_scale_ready(&scale));
     for (int i = 0; i < ROWS * COLS; i++)
         values[i] = format_round(FORMAT_E4M3, (float)values[i] * 448 * 0x1p16f, true);
-    assert_tensor_near("quantized", &out, values, 0);
+    assert_tensor_near("cast", &out, values, 0);
     assert_int_equal(counts_of(out.cast).overflowed, 0);
     assert_int_equal(counts_of(out.cast).nonfinite, 1);
 }
@@ -129,8 +129,9 @@ static void all_inputs(__attribute__((unused)) void **state) {
     static float values[CHUNK];
     for (uint64_t first = 0; first < 1ull << 32; first += CHUNK, rig_reset()) {
         for (uint32_t i = 0; i < CHUNK; i++) values[i] = float_from_bits((uint32_t)first + i);
-        for (int i = 0; i < LENGTH(NARROW_FORMATS); i++)
-            check_cast(NARROW_FORMATS[i], values, CHUNK, format_bytes(NARROW_FORMATS[i]) == 1 ? 1 : 0);
+        for (int i = 0; i < LENGTH(LOW_PRECISION_FORMATS); i++)
+            check_cast(LOW_PRECISION_FORMATS[i], values, CHUNK,
+                       format_bytes(LOW_PRECISION_FORMATS[i]) == 1 ? 1 : 0);
     }
 }
 
@@ -139,7 +140,11 @@ TEST(a_histogram_has_the_inputs_of_a_cast_even_one_that_changes_nothing) {
     const Format formats[] = {FORMAT_FP16, format_in_fp32(FORMAT_FP32)};
     double *values = host_random(COUNT, 1, FORMAT_FP32), squares = 0;
     uint64_t want[HISTOGRAM_BINS] = {0};
-    values[0] = 0, values[1] = INFINITY, values[2] = NAN, values[3] = -0x1p-140, want[0] = 1;
+    values[0] = 0;
+    values[1] = INFINITY;
+    values[2] = NAN;
+    values[3] = -0x1p-140;
+    want[0] = 1;
     for (int i = 4; i < COUNT; i++) {
         values[i] = ldexp(values[i], 20 - i % 60);
         want[ilogb(values[i]) + F32_BIAS]++;
@@ -167,7 +172,7 @@ int main(int argc, char **argv) {
         RIG_TEST(every_code_every_midpoint_and_their_neighbours),
         RIG_TEST(the_edge_of_the_range_infinity_and_nan),
         RIG_TEST(random_values_of_any_length_under_any_scale),
-        RIG_TEST(every_code_widens_exactly),
+        RIG_TEST(every_code_converts_exactly_to_fp32),
         RIG_TEST(without_a_history_the_scale_comes_from_the_finite_values_of_the_tensor),
         RIG_TEST(a_histogram_has_the_inputs_of_a_cast_even_one_that_changes_nothing),
     };

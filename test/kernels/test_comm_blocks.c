@@ -1,4 +1,4 @@
-// The arithmetic on either side of a collective, and work that runs aside.
+// These tests cover the arithmetic before and after a collective, and work on the side stream.
 #include "test/kernels/rig.h"
 
 TEST(rows_are_summed_in_fp32) {
@@ -17,13 +17,14 @@ TEST(each_block_has_the_smallest_power_of_two_that_clips_nothing) {
     double *values = host_random(COUNT, 1, FORMAT_FP32), *want = host_zeros(COUNT);
     for (int i = 0; i < COUNT; i++)
         values[i] = i < COMM_BLOCK ? 0 : ldexp(values[i], i / COMM_BLOCK % 60 - 40);
-    values[COMM_BLOCK + 5] = -448, values[2 * COMM_BLOCK + 77] = 449;
+    values[COMM_BLOCK + 5] = -448;
+    values[2 * COMM_BLOCK + 77] = 449;
     for (int first = 0; first < COUNT; first += COMM_BLOCK) {
-        double unit = 0x1p-100;
+        double block_scale = 0x1p-100;
         for (int i = first; i < first + COMM_BLOCK; i++)
-            while (fabs(values[i]) > 448 * unit) unit *= 2;
+            while (fabs(values[i]) > 448 * block_scale) block_scale *= 2;
         for (int i = first; i < first + COMM_BLOCK; i++)
-            want[i] = unit * rounded(FORMAT_E4M3, values[i] / unit);
+            want[i] = block_scale * rounded(FORMAT_E4M3, values[i] / block_scale);
     }
     CommBlock *blocks = device_copy(host_zeros(COUNT), BLOCKS * sizeof *blocks);
     const Tensor out = device_tensor(NULL, 1, COUNT, FORMAT_BF16);
@@ -44,7 +45,7 @@ static void chain_through_the_side(void *four) {
     backend->copy(backend, f + 3, f + 2, 4);
 }
 
-TEST(work_aside_follows_what_came_before_and_is_done_at_the_rejoin) {
+TEST(side_stream_work_follows_what_came_before_and_is_done_at_the_join) {
     float *four = device_floats(NULL, 4);
     for (int run = 1; run <= 3; run++) {
         backend->upload(backend, four, &(float){(float)run}, sizeof(float));
@@ -57,7 +58,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         RIG_TEST(rows_are_summed_in_fp32),
         RIG_TEST(each_block_has_the_smallest_power_of_two_that_clips_nothing),
-        RIG_TEST(work_aside_follows_what_came_before_and_is_done_at_the_rejoin),
+        RIG_TEST(side_stream_work_follows_what_came_before_and_is_done_at_the_join),
     };
-    return rig_run("wire", tests, LENGTH(tests));
+    return rig_run("communication", tests, LENGTH(tests));
 }

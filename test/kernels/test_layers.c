@@ -1,4 +1,4 @@
-// The embedding, the two norms and the loss, against plain loops in double.
+// These tests compare the embedding, the two norms and the loss with plain loops in double.
 #include "test/kernels/rig.h"
 
 static int32_t *random_tokens(int64_t count, int64_t vocab) {
@@ -13,7 +13,13 @@ static void check_embedding(int64_t B, int64_t T, int64_t D, int64_t V) {
     int32_t *order = (int32_t *)host_zeros(R);
     for (int64_t i = 0, sorted = 0; i < V * R; i++)
         if (tokens[i % R] == i / R) order[sorted++] = (int32_t)(i % R);
-    const Embedding e = {device_copy(tokens, R * 4), R, T, D, V, 1.5f, {0}, device_copy(order, R * 4)};
+    const Embedding e = {.tokens = device_copy(tokens, R * 4),
+                         .rows = R,
+                         .context = T,
+                         .width = D,
+                         .vocab = V,
+                         .gain = 1.5f,
+                         .order = device_copy(order, R * 4)};
     const double *wte = host_random(V * D, 1, FORMAT_FP32), *wpe = host_random(T * D, 1, FORMAT_FP32);
     const double *dout = host_random(R * D, 1, FORMAT_FP32);
     double *want = host_zeros(R * D), *dwte = host_random(V * D, 1, FORMAT_FP32),
@@ -38,14 +44,17 @@ TEST(embedding) {
     check_embedding(3, 100, 131, 7);
     check_embedding(2, 9, 300, 5);
     check_embedding(1, 1, 1, 1);
-    check_embedding(35, 20, 3, 20); // tokens on both sides of what a GPU takes for frequent
+    check_embedding(35, 20, 3, 20); // on a GPU, some of these tokens count as frequent and some do not
 }
 
-// y = (x - mean) * rstd, and dx from dy. Without `centred` it is the RMS norm.
+// Computes y = (x - mean) * rstd, and dx from dy. Without `centred`, it is the RMS norm.
 static void reference_norm(double *y, double *dx, const double *x, const double *dy, int64_t n, bool centred,
                            double epsilon) {
     double mean = 0, variance = 0, mean_dy = 0, mean_dy_y = 0;
-    for (int64_t i = 0; centred && i < n; i++) mean += x[i] / (double)n, mean_dy += dy[i] / (double)n;
+    for (int64_t i = 0; centred && i < n; i++) {
+        mean += x[i] / (double)n;
+        mean_dy += dy[i] / (double)n;
+    }
     for (int64_t i = 0; i < n; i++) variance += (x[i] - mean) * (x[i] - mean) / (double)n;
     const double rstd = 1 / sqrt(variance + epsilon);
     for (int64_t i = 0; i < n; i++) y[i] = (x[i] - mean) * rstd;
@@ -60,17 +69,18 @@ static void check_layernorm(int64_t R, int64_t D, Format f, bool accumulate, dou
                  *dout = host_random(R * D, 1, f);
     double *dweight = host_random(D, 1, FORMAT_FP32), *dbias = host_random(D, 1, FORMAT_FP32);
     const LayerNorm norm = {.out = device_tensor(NULL, R, D, f),
-                            device_floats(NULL, R),
-                            device_floats(NULL, R),
-                            device_floats(x, R * D),
-                            device_floats(weight, D),
-                            device_floats(bias, D)};
+                            .mean = device_floats(NULL, R),
+                            .rstd = device_floats(NULL, R),
+                            .input = device_floats(x, R * D),
+                            .weight = device_floats(weight, D),
+                            .bias = device_floats(bias, D)};
     const LayerNormGradients g = {.dresidual = device_floats(accumulate ? dresidual : NULL, R * D),
-                                  accumulate,
-                                  f == FORMAT_FP32 ? (Tensor){0} : device_tensor(NULL, R, D, f),
-                                  device_floats(dweight, D),
-                                  device_floats(dbias, D),
-                                  device_tensor(dout, R, D, f)};
+                                  .accumulate = accumulate,
+                                  .rounded_copy =
+                                      f == FORMAT_FP32 ? (Tensor){0} : device_tensor(NULL, R, D, f),
+                                  .dweight = device_floats(dweight, D),
+                                  .dbias = device_floats(dbias, D),
+                                  .dout = device_tensor(dout, R, D, f)};
     backend->layernorm_forward(backend, &norm);
     backend->layernorm_backward(backend, &g, &norm);
     backend->finish_sums(backend);
@@ -105,10 +115,10 @@ TEST(layernorm) {
         check_layernorm(9, 291, STORAGE_FORMATS[i], true, 0);
     }
     check_layernorm(19, 2056, FORMAT_BF16, true, 0);
-    check_layernorm(3, 4203, FORMAT_FP16, true, 0); // more than a GPU's block holds
+    check_layernorm(3, 4203, FORMAT_FP16, true, 0); // this row is longer than a GPU's block holds
 }
 
-// As the mean square less the squared mean, this variance would be wrong by several times itself.
+// Computed as mean(x^2) - mean(x)^2, this variance would be wrong by several times its own size.
 TEST(layernorm_variance_does_not_cancel) { check_layernorm(5, 36, FORMAT_FP32, false, 10000); }
 
 TEST(qk_norm) {
@@ -133,12 +143,11 @@ static void check_padded_loss(int64_t R, int64_t V, int64_t padding, Format f, d
     const double *logits = host_random(R * cols, bound, f), start = 5, loss_scale = 8;
     const int32_t *targets = random_tokens(R, V);
     CrossEntropy op = {.loss_sum = device_copy(&start, sizeof start),
-                       {0},
-                       device_tensor(logits, R, cols, f),
-                       device_copy(targets, R * 4),
-                       0.25f,
-                       device_floats(&loss_scale, 1),
-                       padding};
+                       .logits = device_tensor(logits, R, cols, f),
+                       .targets = device_copy(targets, R * 4),
+                       .gradient_factor = 0.25f,
+                       .loss_scale = device_floats(&loss_scale, 1),
+                       .padding = padding};
     backend->cross_entropy(backend, &op); // the loss alone
     const Tensor counted = op.dlogits = device_tensor(NULL, R, cols, f);
     backend->cross_entropy(backend, &op);
@@ -171,8 +180,8 @@ static void check_cross_entropy(int64_t R, int64_t V, Format f, double bound, bo
 TEST(padding_is_no_class_and_gets_no_gradient) {
     check_padded_loss(40, 65, 63, FORMAT_BF16, 4, true);
     check_padded_loss(7, 1101, 51, FORMAT_FP16, 4, true);
-    check_padded_loss(3, 57987, 125, FORMAT_BF16, 4,
-                      true); // a row longer than any GPU keeps in shared memory
+    // This row is longer than any GPU keeps in shared memory.
+    check_padded_loss(3, 57987, 125, FORMAT_BF16, 4, true);
 }
 
 TEST(cross_entropy) {
@@ -180,7 +189,7 @@ TEST(cross_entropy) {
         check_cross_entropy(85, 65, STORAGE_FORMATS[i], 4, true);
         check_cross_entropy(35, 1499, STORAGE_FORMATS[i], 4, false);
         check_cross_entropy(9, 3, STORAGE_FORMATS[i], 12, true);    // exp(12) overflows fp16
-        check_cross_entropy(9, 257, STORAGE_FORMATS[i], 6e4, true); // and these overflow fp32
+        check_cross_entropy(9, 257, STORAGE_FORMATS[i], 6e4, true); // these exponentials overflow fp32
         check_cross_entropy(2, 1, STORAGE_FORMATS[i], 4, false);
     }
 }

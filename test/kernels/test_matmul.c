@@ -1,6 +1,5 @@
-// Matmul and its epilogues against a plain loop in double.
-// The operands lie on a grid on which every sum is exact in fp32, so the rounded product must match to the
-// bit.
+// These tests compare matmul and its epilogues with a plain loop in double. The operands lie on a grid on
+// which every sum is exact in fp32, so the rounded product must match to the bit.
 #include <stdlib.h>
 
 #include "test/kernels/rig.h"
@@ -13,8 +12,8 @@ typedef struct {
     bool bias;
 } Case;
 
-// fp8 tensor cores keep 14 bits of a sum of up to 128 products. On the coarse grid that is at most 128 x 9
-// steps.
+// fp8 tensor cores keep 14 bits of a sum of up to 128 products. fp8 values get a coarse grid, on which such a
+// sum is at most 128 x 9 steps.
 static double *grid_values(int64_t count, Format format) {
     const uint64_t steps = format_bytes(format) == 1 ? 3 : 90;
     double *values = host_zeros(count);
@@ -54,17 +53,18 @@ static void check_with_gelu(Case c, bool by_tanh) {
     const int64_t size = c.M * c.N;
     double *a, *b, *product = host_zeros(size), *want = host_zeros(size);
     const double *bias = c.bias ? grid_values(c.N, c.product) : host_zeros(c.N);
-    const Format wide = c.epilogue == EPILOGUE_ADD ? FORMAT_FP32 : c.product;
+    const Format out_format = c.epilogue == EPILOGUE_ADD ? FORMAT_FP32 : c.product;
     // A residual lies on the grid too, since the library adds it before the bias.
-    const double *aux = c.epilogue == EPILOGUE_ADD ? grid_values(size, wide) : host_random(size, 3, wide);
+    const double *aux =
+        c.epilogue == EPILOGUE_ADD ? grid_values(size, out_format) : host_random(size, 3, out_format);
     Matmul m = {.epilogue = c.epilogue, .product = counted_cast(c.product), .tanh_gelu = by_tanh};
     m.a = make_operand(&a, c.M, c.K, c.a_axis, c.a, 0.25f);
     m.b = make_operand(&b, c.N, c.K, c.b_axis, c.b, 8);
     if (c.bias) m.bias = device_tensor(bias, 1, c.N, c.product);
     if (c.epilogue != EPILOGUE_STORE)
-        m.aux = device_tensor(c.epilogue == EPILOGUE_GELU ? NULL : aux, c.M, c.N, wide);
+        m.aux = device_tensor(c.epilogue == EPILOGUE_GELU ? NULL : aux, c.M, c.N, out_format);
     const bool in_place = c.epilogue == EPILOGUE_ADD && c.a_axis == SUM_OVER_ROWS; // as a weight gradient is
-    m.out = in_place ? m.aux : device_tensor(NULL, c.M, c.N, wide);
+    m.out = in_place ? m.aux : device_tensor(NULL, c.M, c.N, out_format);
     backend->matmul(backend, &m);
 
     double largest = 0;
@@ -91,7 +91,7 @@ static void check_with_gelu(Case c, bool by_tanh) {
 
 static void check_matmul(Case c) { check_with_gelu(c, false); }
 
-// The three products of a linear layer, in the formats of each recipe.
+// Checks the three products of a linear layer, in the formats of one recipe.
 static void check_linear(int64_t rows, int64_t in, int64_t out, Format input, Format gradient,
                          Format product) {
     for (Epilogue e = EPILOGUE_STORE; e <= EPILOGUE_GELU; e++)
@@ -170,7 +170,7 @@ TEST(a_product_of_many_slices) {
                         EPILOGUE_STORE, false});
 }
 
-// Only the simulator heeds the setting. A shape's answer is remembered, so each has shapes of its own.
+// Only the simulator heeds SIMULATED_REFUSAL. A shape's answer is cached, so each setting has its own shapes.
 TEST(products_that_the_library_has_no_algorithm_for) {
     static const char *const REFUSALS[] = {"1", "2", "3"};
     for (int i = 0; i < LENGTH(REFUSALS); i++) {
@@ -182,7 +182,7 @@ TEST(products_that_the_library_has_no_algorithm_for) {
     unsetenv("SIMULATED_REFUSAL");
 }
 
-// In three splits these leave a remainder after whole stages, where cuBLASLt's algorithm 66 is wrong.
+// In three splits, these depths leave a remainder after whole stages, where cuBLASLt's algorithm 66 is wrong.
 TEST(depths_that_a_split_sum_could_cut_short) {
     static const int64_t DEPTHS[] = {97, 194, 385};
     for (int i = 0; i < LENGTH(DEPTHS); i++)
@@ -200,11 +200,14 @@ TEST(operands_of_unlike_formats) {
                             EPILOGUE_STORE, true});
 }
 
-// Large enough for a library to want its tensor cores, where 1 + 2^-12 would become 1.
+// The product is large enough for a library to want its tensor cores, where 1 + 2^-12 would become 1.
 TEST(fp32_is_not_tf32) {
     enum { SIZE = 256 };
     double *values = host_zeros(SIZE * SIZE), *identity = host_zeros(SIZE * SIZE);
-    for (int i = 0; i < SIZE * SIZE; i++) values[i] = 1 + 0x1p-12, identity[i] = i % (SIZE + 1) == 0;
+    for (int i = 0; i < SIZE * SIZE; i++) {
+        values[i] = 1 + 0x1p-12;
+        identity[i] = i % (SIZE + 1) == 0;
+    }
     const Matmul m = {
         .out = device_tensor(NULL, SIZE, SIZE, FORMAT_FP32),
         .a = {device_tensor(values, SIZE, SIZE, FORMAT_FP32), SUM_OVER_COLS},
@@ -215,8 +218,8 @@ TEST(fp32_is_not_tf32) {
     assert_tensor_near("out", &m.out, values, 0);
 }
 
-// A tensor that `cast_tensor` made, with its transposed copy where the back end wants one.
-static Tensor quantized(const double *values, int64_t rows, int64_t cols, Format format, float scale) {
+// Returns a tensor that `cast_tensor` made, with its transposed copy if the back end wants one.
+static Tensor scaled_cast(const double *values, int64_t rows, int64_t cols, Format format, float scale) {
     const DelayedScale state = {.ceiling = format_largest(format), .length = AMAX_HISTORY, .scale = scale};
     const Tensor source = device_tensor(values, rows, cols, FORMAT_BF16);
     Tensor t = device_tensor(NULL, rows, cols, format);
@@ -226,7 +229,7 @@ static Tensor quantized(const double *values, int64_t rows, int64_t cols, Format
     return t;
 }
 
-TEST(quantized_operands_are_summed_along_either_axis_with_their_own_scales) {
+TEST(fp8_operands_are_summed_along_either_axis_with_their_own_scales) {
     static const int64_t SHAPES[][3] = {
         {85, 36, 108}, {64, 32, 96}, {130, 80, 7}, {48, 144, 85}, {400, 16, 390}};
     for (int trial = 0; trial < 4 * LENGTH(SHAPES); trial++, rig_reset()) {
@@ -235,8 +238,8 @@ TEST(quantized_operands_are_summed_along_either_axis_with_their_own_scales) {
         const double *a = grid_values(M * K, FORMAT_E5M2), *b = grid_values(N * K, FORMAT_E4M3);
         const Matmul m = {
             .out = device_tensor(NULL, M, N, FORMAT_FP32),
-            .a = {quantized(a, a_rows ? K : M, a_rows ? M : K, FORMAT_E5M2, 1024), (SummedAxis)a_rows},
-            .b = {quantized(b, b_rows ? K : N, b_rows ? N : K, FORMAT_E4M3, 8), (SummedAxis)b_rows},
+            .a = {scaled_cast(a, a_rows ? K : M, a_rows ? M : K, FORMAT_E5M2, 1024), (SummedAxis)a_rows},
+            .b = {scaled_cast(b, b_rows ? K : N, b_rows ? N : K, FORMAT_E4M3, 8), (SummedAxis)b_rows},
             .product = {FORMAT_FP32, NULL},
         };
         backend->matmul(backend, &m);
@@ -265,11 +268,11 @@ TEST(a_norm_that_rides_on_the_sum_gives_the_bits_of_a_separate_one) {
         for (int fused = 0; fused < 2; fused++) {
             m.out = device_tensor(NULL, R, D, FORMAT_FP32);
             norms[fused] = (LayerNorm){.out = device_tensor(NULL, R, D, f),
-                                       device_floats(NULL, R),
-                                       device_floats(NULL, R),
-                                       m.out.data,
-                                       device_floats(weight, D),
-                                       device_floats(weight, D)};
+                                       .mean = device_floats(NULL, R),
+                                       .rstd = device_floats(NULL, R),
+                                       .input = m.out.data,
+                                       .weight = device_floats(weight, D),
+                                       .bias = device_floats(weight, D)};
             m.norm = fused ? &norms[fused] : NULL;
             backend->matmul(backend, &m);
             if (!fused) backend->layernorm_forward(backend, &norms[fused]);
@@ -280,7 +283,7 @@ TEST(a_norm_that_rides_on_the_sum_gives_the_bits_of_a_separate_one) {
     }
 }
 
-// x as a column, times 1.
+// Returns the matmul of x, as a column, by 1.
 static Matmul times_one(const double *x, int64_t count, Format product, Epilogue epilogue) {
     const double one = 1;
     return (Matmul){
@@ -293,13 +296,16 @@ static Matmul times_one(const double *x, int64_t count, Format product, Epilogue
     };
 }
 
-// A GPU's exp2f may be 2 ulp off (2.4e-7) and its reciprocal 1 (1.2e-7); the fit and the roundings
-// add 3.4e-7. The exponent's own rounding grows with x^2 / 2.
+// A GPU's exp2f may be off by 2 ULP (2.4e-7) and its reciprocal by 1 ULP (1.2e-7).
+// The fit and the roundings add 3.4e-7. The rounding error of the exponent itself grows with x^2 / 2.
 TEST(gelu_keeps_its_relative_accuracy_in_the_tail_and_passes_non_finite_values_on) {
     enum { COUNT = 2001 };
     double *x = host_zeros(COUNT);
     for (int i = 0; i < COUNT; i++) x[i] = (float)(i - 1000) / 100;
-    x[0] = NAN, x[1] = INFINITY, x[2] = -3e38f, x[3] = 3e38f;
+    x[0] = NAN;
+    x[1] = INFINITY;
+    x[2] = -3e38f;
+    x[3] = 3e38f;
     const Matmul m = times_one(x, COUNT, FORMAT_FP32, EPILOGUE_GELU);
     backend->matmul(backend, &m);
     const double *got = tensor_values(&m.out);
@@ -358,7 +364,7 @@ int main(void) {
         RIG_TEST(depths_that_a_split_sum_could_cut_short),
         RIG_TEST(operands_of_unlike_formats),
         RIG_TEST(fp32_is_not_tf32),
-        RIG_TEST(quantized_operands_are_summed_along_either_axis_with_their_own_scales),
+        RIG_TEST(fp8_operands_are_summed_along_either_axis_with_their_own_scales),
         RIG_TEST(a_norm_that_rides_on_the_sum_gives_the_bits_of_a_separate_one),
         RIG_TEST(gelu_keeps_its_relative_accuracy_in_the_tail_and_passes_non_finite_values_on),
         RIG_TEST(a_weight_gradient_that_underflows_or_overflows_fp16_is_counted),

@@ -1,11 +1,11 @@
-// The scalar rules of kernels/numerics/, against worked values and against their definitions.
+// These tests compare the scalar rules of kernels/numerics/ with worked values and with their definitions.
 #include "kernels/numerics/random.h"
 #include "kernels/numerics/step.h"
 #include "test/unit.h"
 
 static const Format FORMATS[] = {FORMAT_FP16, FORMAT_BF16, FORMAT_E4M3, FORMAT_E5M2};
 
-TEST(worked_roundings) { // checked with ml_dtypes
+TEST(worked_roundings) { // the values were checked with ml_dtypes
     static const struct {
         float input;
         double want[4];
@@ -93,7 +93,7 @@ TEST(saturation_clips_infinity_but_keeps_nan) {
     assert_int_equal(format_encode(FORMAT_E4M3, -NAN, true), 0x7F);
 }
 
-// On random bit patterns: no code is nearer, the sign is symmetric, and the counts agree with the result.
+// For random bit patterns, no code is nearer, the sign is symmetric, and the counts agree with the result.
 TEST(random_inputs_round_to_the_nearest_and_are_counted_as_what_they_became) {
     for (int i = 0; i < LENGTH(FORMATS); i++) {
         const Format f = FORMATS[i];
@@ -164,7 +164,7 @@ TEST(a_delayed_scale_remembers_1024_steps) {
     DelayedScale s = {.ceiling = format_largest(FORMAT_E4M3), .length = AMAX_HISTORY};
     assert_exactly(delayed_scale_choose(&s, 0), 1);
     delayed_scale_record(&s, 0);
-    assert_exactly(delayed_scale_choose(&s, float_bits(7)), 64); // nothing seen yet: the tensor's own amax
+    assert_exactly(delayed_scale_choose(&s, float_bits(7)), 64); // with no history, the tensor's amax counts
     delayed_scale_record(&s, float_bits(448));
     for (int i = 0; i < 1023; i++) delayed_scale_record(&s, float_bits(14));
     assert_exactly(delayed_scale_choose(&s, float_bits(7)), 1);

@@ -1,4 +1,5 @@
-// The end of a step: gradient statistics, the decision, and AdamW against its formula in double.
+// These tests cover the end of a step: the gradient statistics, the decision to skip, and AdamW.
+// AdamW is compared with its formula in double.
 #include "test/kernels/rig.h"
 
 static GradientStats stats_of(const double *gradients, int64_t count) {
@@ -11,7 +12,11 @@ static GradientStats stats_of(const double *gradients, int64_t count) {
 TEST(statistics_count_negative_zero_but_no_subnormal_and_no_padding) {
     enum { COUNT = 30011 };
     double *g = host_random(COUNT, 1, FORMAT_FP32);
-    g[0] = g[COUNT - 1] = 0, g[5] = -0.0, g[6] = 1e-45, g[9000] = NAN, g[9001] = INFINITY,
+    g[0] = g[COUNT - 1] = 0;
+    g[5] = -0.0;
+    g[6] = 1e-45;
+    g[9000] = NAN;
+    g[9001] = INFINITY;
     g[COUNT - 2] = -INFINITY;
     const GradientStats stats = stats_of(g, COUNT);
     assert_int_equal(stats.zeros, 3);
@@ -41,11 +46,10 @@ static const StepRules RULES = {
 static StepBlock step_block(const SiteState *sites, int count) {
     const StepState first = {.scaler.scale = 8, .lr_factor = 1};
     const DelayedScale scale = {.ceiling = format_largest(FORMAT_E4M3), .length = AMAX_HISTORY};
-    return (StepBlock){device_copy(&first, sizeof first),
-                       device_copy(sites, count * (int64_t)sizeof *sites),
-                       device_copy(&scale, sizeof scale),
-                       count,
-                       {0}};
+    return (StepBlock){.step = device_copy(&first, sizeof first),
+                       .sites = device_copy(sites, count * (int64_t)sizeof *sites),
+                       .scales = device_copy(&scale, sizeof scale),
+                       .site_count = count};
 }
 
 static StepRecord finish(const StepBlock *block) {
@@ -61,12 +65,12 @@ TEST(adamw_unscales_clips_and_leaves_no_trace_of_a_skipped_step) {
     double *w = host_random(COUNT, 1, FORMAT_FP32), *m = host_zeros(COUNT), *v = host_zeros(COUNT), scale = 8;
     float *got_w = device_floats(w, COUNT), *got_m = device_floats(m, COUNT),
           *got_v = device_floats(v, COUNT);
-    const Tensor narrow[] = {device_tensor(NULL, 1, 3, FORMAT_BF16),
-                             device_tensor(NULL, 1, 4099, FORMAT_FP16),
-                             device_tensor(NULL, 1, 12003, FORMAT_BF16)};
-    const WeightCopy copies[] = {{2, 3, narrow[0].data, FORMAT_BF16},
-                                 {5, 4099, narrow[1].data, FORMAT_FP16},
-                                 {8000, 12003, narrow[2].data, FORMAT_BF16}};
+    const Tensor low_precision[] = {device_tensor(NULL, 1, 3, FORMAT_BF16),
+                                    device_tensor(NULL, 1, 4099, FORMAT_FP16),
+                                    device_tensor(NULL, 1, 12003, FORMAT_BF16)};
+    const WeightCopy copies[] = {{2, 3, low_precision[0].data, FORMAT_BF16},
+                                 {5, 4099, low_precision[1].data, FORMAT_FP16},
+                                 {8000, 12003, low_precision[2].data, FORMAT_BF16}};
     for (int step = 1, update = 0; step <= 4; step++) {
         const int32_t overflow = step == 2;
         const double *g = host_random(COUNT, step, FORMAT_FP32); // only the later ones are clipped
@@ -74,8 +78,14 @@ TEST(adamw_unscales_clips_and_leaves_no_trace_of_a_skipped_step) {
         backend->inject_overflow(backend, gradients + 77, device_copy(&overflow, sizeof overflow));
         backend->gradient_stats(backend, &block.step->gradients, gradients, COUNT);
         const StepRecord record = finish(&block);
-        backend->adamw(backend, &(AdamW){got_w, got_m, got_v, gradients, COUNT, block.step,
-                                         device_copy(copies, sizeof copies), LENGTH(copies), NULL});
+        backend->adamw(backend, &(AdamW){.weights = got_w,
+                                         .m = got_m,
+                                         .v = got_v,
+                                         .gradients = gradients,
+                                         .count = COUNT,
+                                         .step = block.step,
+                                         .copies = device_copy(copies, sizeof copies),
+                                         .copy_count = LENGTH(copies)});
         assert_int_equal(record.skipped, overflow);
         assert_exactly(record.loss_scale, scale);
         if (overflow) {
@@ -95,7 +105,7 @@ TEST(adamw_unscales_clips_and_leaves_no_trace_of_a_skipped_step) {
     }
     assert_floats_near("weights", got_w, COUNT, w, 3e-7);
     for (int i = 0; i < LENGTH(copies); i++)
-        assert_tensor_near("narrow copy", &narrow[i], float_values(got_w, COUNT) + copies[i].first, 0);
+        assert_tensor_near("16-bit copy", &low_precision[i], float_values(got_w, COUNT) + copies[i].first, 0);
     assert_floats_near("m", got_m, COUNT, m, 2e-8);
     assert_floats_near("v", got_v, COUNT, v, 1e-10);
 }
@@ -112,33 +122,47 @@ TEST(the_weights_in_the_mask_do_not_decay) {
         want[i] = exempt ? w[i] : w[i] * (1 - 0.01 / 4 * 0.1);
     }
     finish(&block);
-    float *plain = device_floats(w, COUNT), *narrow = device_floats(w, COUNT),
+    float *plain = device_floats(w, COUNT), *low_precision = device_floats(w, COUNT),
           *m = device_floats(zeros, COUNT), *v = device_floats(zeros, COUNT),
           *g = device_floats(zeros, COUNT);
     const uint8_t *no_decay_mask = device_copy(mask, sizeof mask);
     const OptimizerKind kind = {FORMAT_FP32, FORMAT_FP32, FORMAT_FP32, UPDATE_NEAREST, false};
-    backend->adamw(backend, &(AdamW){plain, m, v, g, COUNT, block.step, NULL, 0, no_decay_mask});
-    backend->low_precision_adamw(
-        backend, &(LowPrecisionAdamW){narrow, m, v, NULL, g, COUNT, block.step, kind, 0, no_decay_mask});
+    backend->adamw(backend, &(AdamW){.weights = plain,
+                                     .m = m,
+                                     .v = v,
+                                     .gradients = g,
+                                     .count = COUNT,
+                                     .step = block.step,
+                                     .copy_count = 0,
+                                     .no_decay_mask = no_decay_mask});
+    backend->low_precision_adamw(backend, &(LowPrecisionAdamW){.weights = low_precision,
+                                                               .m = m,
+                                                               .v = v,
+                                                               .gradients = g,
+                                                               .count = COUNT,
+                                                               .step = block.step,
+                                                               .kind = kind,
+                                                               .key = 0,
+                                                               .no_decay_mask = no_decay_mask});
     assert_floats_near("plain", plain, COUNT, want, 6e-8);
-    assert_floats_near("narrow", narrow, COUNT, want, 6e-8);
+    assert_floats_near("low precision", low_precision, COUNT, want, 6e-8);
 }
 
 TEST(a_saturated_infinity_skips_the_step_and_stays_out_of_the_history) {
     for (uint64_t nonfinite = 0; nonfinite < 2; nonfinite++) {
         const SiteState sites[] = {
-            {{.nonzero = 100, .flushed = 10, .overflowed = 7}, true, false, false, -1, FORMAT_FP16, false},
-            {{.nonzero = 50,
-              .flushed = 5,
-              .overflowed = 3,
-              .nonfinite = nonfinite,
-              .amax_bits = float_bits(7)},
-             false,
-             false,
-             true,
-             0,
-             FORMAT_E4M3,
-             false},
+            {.counts = {.nonzero = 100, .flushed = 10, .overflowed = 7},
+             .of_gradient = true,
+             .scale_index = -1,
+             .format = FORMAT_FP16},
+            {.counts = {.nonzero = 50,
+                        .flushed = 5,
+                        .overflowed = 3,
+                        .nonfinite = nonfinite,
+                        .amax_bits = float_bits(7)},
+             .saturates = true,
+             .scale_index = 0,
+             .format = FORMAT_E4M3},
         };
         const StepBlock block = step_block(sites, 2);
         const StepRecord record = finish(&block);
@@ -164,10 +188,12 @@ TEST(the_record_names_the_first_of_the_worst_sites) {
     enum { SITES = 600 }; // more than a GPU's block has threads
     static SiteState sites[SITES];
     for (int i = 0; i < SITES; i++) sites[i] = gradient_site(9100, 1e-6f);
-    sites[3] = gradient_site(9900, 16376); // only a tail
+    sites[3] = gradient_site(9900, 16376); // this site flushes only a tail
     sites[300] = sites[599] = gradient_site(9375, 1e-6f);
-    sites[301] = gradient_site(9900, 1e-6f), sites[301].has_blocks = true;
-    sites[302] = gradient_site(9900, 1e-6f), sites[302].of_gradient = false;
+    sites[301] = gradient_site(9900, 1e-6f);
+    sites[301].has_blocks = true;
+    sites[302] = gradient_site(9900, 1e-6f);
+    sites[302].of_gradient = false;
     for (int i = 400; i < 402; i++) // the first clips more, but only a little
         sites[i] = (SiteState){.counts = {.nonzero = 100,
                                           .overflowed = i == 400 ? 50 : 25,

@@ -1,4 +1,4 @@
-// Packed weights: products and embeddings from random codes, and rounding to levels, against double.
+// These tests compare products, embeddings and rounding of packed weights with references in double.
 #include "test/kernels/rig.h"
 
 static const CodeKind KINDS[] = {CODES_INT8, CODES_INT4, CODES_E4M3, CODES_E2M1};
@@ -15,7 +15,7 @@ typedef struct {
     double *input_scales; // [inputs]
 } Weights;
 
-// Laid out as the manual says, with none of the product's index functions.
+// The weights are laid out as the manual says, without the index functions that are under test.
 static Weights random_weights(int64_t K, int64_t N, Packing p) {
     const int bits = p.kind == CODES_INT4 || p.kind == CODES_E2M1 ? 4 : 8, per_word = 32 / bits;
     const int64_t group = p.group ? p.group : K, groups = ceil_div(K, group),
@@ -39,19 +39,18 @@ static Weights random_weights(int64_t K, int64_t N, Packing p) {
         words[(strip * span + k % group / per_word) * 32 + n % 32] |= code << k % group % per_word * bits;
         w.levels[i] = steps[level] * (value_of(p.kind, code) - zeros[level]);
     }
-    w.on_device = (PackedMatrix){device_copy(words, 4 * count * span),
-                                 device_copy(scales, 2 * count),
-                                 p.zero_point ? device_copy(zeros, count) : NULL,
-                                 device_floats(w.input_scales, K),
-                                 K,
-                                 N,
-                                 group,
-                                 p.kind,
-                                 false};
+    w.on_device = (PackedMatrix){.words = device_copy(words, 4 * count * span),
+                                 .scales = device_copy(scales, 2 * count),
+                                 .zeros = p.zero_point ? device_copy(zeros, count) : NULL,
+                                 .input_scales = device_floats(w.input_scales, K),
+                                 .inputs = K,
+                                 .outputs = N,
+                                 .group = group,
+                                 .kind = p.kind};
     return w;
 }
 
-// A row after its input scales, and for integer products as its INT8 codes stand for it.
+// Multiplies a row by its input scales. For an integer product, it also rounds the row as INT8 does.
 static void scale_row(double *row, const Weights *w) {
     const int64_t K = w->on_device.inputs;
     float amax = 0;
@@ -65,7 +64,7 @@ static void check_product(int64_t M, int64_t K, int64_t N, Packing p, bool integ
     Weights w = random_weights(K, N, p);
     w.on_device.integer_inputs = integer_inputs;
     double *a = host_random(M * K, 1, FORMAT_FP32), *want = host_random(M * N, 1, FORMAT_FP32);
-    if (M > 1) memset(a + K, 0, (size_t)K * sizeof *a); // a row with no amax
+    if (M > 1) memset(a + K, 0, (size_t)K * sizeof *a); // one row has an amax of 0
     const Matmul m = {.out = device_tensor(NULL, M, N, FORMAT_FP32),
                       .aux = device_tensor(want, M, N, FORMAT_FP32),
                       .a = {device_tensor(a, M, K, FORMAT_FP32), SUM_OVER_COLS},
@@ -82,7 +81,8 @@ static void check_product(int64_t M, int64_t K, int64_t N, Packing p, bool integ
     rig_reset();
 }
 
-// Rows, inputs, outputs and the group: no multiple of a word, a group or a panel, and then of all three.
+// A shape is rows, inputs, outputs and group size.
+// Most are no multiple of a word, a group or a panel, and one is a multiple of all three.
 static const int64_t SHAPES[][4] = {{1, 1, 1, 0},    {1, 77, 45, 13},   {1, 290, 33, 128}, {3, 50, 7, 0},
                                     {13, 77, 45, 9}, {1, 256, 64, 128}, {9, 530, 35, 100}};
 
@@ -116,18 +116,26 @@ TEST(embeddings) {
             want[i] = 2 * (w.levels[i % WIDTH * VOCAB + TOKENS[i / WIDTH]] * w.input_scales[i % WIDTH] +
                            positions[i % (CONTEXT * WIDTH)]);
         float *out = device_floats(NULL, ROWS * WIDTH);
-        const Embedding e = {
-            device_copy(TOKENS, sizeof TOKENS), ROWS, CONTEXT, WIDTH, VOCAB, 2, w.on_device, NULL};
+        const Embedding e = {.tokens = device_copy(TOKENS, sizeof TOKENS),
+                             .rows = ROWS,
+                             .context = CONTEXT,
+                             .width = WIDTH,
+                             .vocab = VOCAB,
+                             .gain = 2,
+                             .packed = w.on_device};
         backend->embed_forward(backend, out, NULL, device_floats(positions, CONTEXT * WIDTH), &e);
         assert_floats_near("out", out, ROWS * WIDTH, want, 2e-6);
     }
 }
 
-// By trying every code.
+// Rounds each weight to its nearest level by trying every code.
 static void round_by_search(double *w, int64_t count, int64_t step, Packing p) {
     const int codes = p.kind == CODES_INT4 || p.kind == CODES_E2M1 ? 16 : 256;
     double low = 0, high = 0;
-    for (int64_t i = 0; i < count; i++) low = fmin(low, w[i * step]), high = fmax(high, w[i * step]);
+    for (int64_t i = 0; i < count; i++) {
+        low = fmin(low, w[i * step]);
+        high = fmax(high, w[i * step]);
+    }
     const double largest = high > -low ? high : low;
     const double scale =
         rounded(FORMAT_BF16, p.zero_point           ? (high - low) / (codes - 1)
@@ -154,10 +162,18 @@ TEST(weights_go_to_their_nearest_levels) {
         const Packing p = {KINDS[i % 4], i % 3 ? 16 : 0, i >= 8 && i % 4 < 2};
         const int64_t input_step = i < 4 ? 1 : N, output_step = i < 4 ? K : 1, group = p.group ? p.group : K;
         double *w = host_random(K * N, 0.3, FORMAT_FP32);
-        for (int k = 0; k < K; k++)
-            w[k * input_step] = 0, w[k * input_step + output_step] += 0.5; // no range, and one sign
-        const WeightRounding op = {
-            device_floats(NULL, K * N), device_floats(w, K * N), K, N, input_step, output_step, p};
+        // Output 0 has weights that are all zero, and output 1 has weights of one sign.
+        for (int k = 0; k < K; k++) {
+            w[k * input_step] = 0;
+            w[k * input_step + output_step] += 0.5;
+        }
+        const WeightRounding op = {.out = device_floats(NULL, K * N),
+                                   .in = device_floats(w, K * N),
+                                   .inputs = K,
+                                   .outputs = N,
+                                   .input_step = input_step,
+                                   .output_step = output_step,
+                                   .packing = p};
         backend->round_weights(backend, &op);
         for (int64_t k = 0; k < K; k += group)
             for (int n = 0; n < N; n++)

@@ -1,4 +1,4 @@
-// Moving data and work between the host and a back end that may run behind it.
+// These tests move data and work between the host and a back end that may run behind it.
 #include "test/kernels/rig.h"
 
 TEST(an_upload_is_taken_at_once_however_many_are_queued) {

@@ -1,7 +1,7 @@
-// cuBLASLt's product, as its documentation defines it, with the real library's gaps, roundings and known bug.
-// A product that the documentation rules out is a fault, since a refusal would only hide it behind a
-// fallback. The descriptors are the real library's, which need no GPU and check each attribute's size
-// themselves.
+// This simulates cuBLASLt's product as its documentation defines it, with the real library's refusals,
+// roundings and known bug. A product that the documentation rules out is a fault, since a refusal would only
+// hide it behind a fallback. The descriptors come from the real library, since they need no GPU and check
+// each attribute's size themselves.
 #include <cublasLt.h>
 #include <vector>
 
@@ -10,11 +10,11 @@
 
 namespace {
 
-enum { REFUSES_ODD_SHAPES = 1, REFUSES_ALL, REFUSES_TO_RUN }; // SIMULATED_REFUSAL
+enum { REFUSES_ODD_SHAPES = 1, REFUSES_ALL, REFUSES_TO_RUN }; // the values of SIMULATED_REFUSAL
 enum {
-    FEW_COLUMNS = 16, // up to which the bias has a kernel of its own, after the output's rounding
-    CHAIN = 128,      // of fp8 products, after which the tensor cores' sum moves into an fp32 total
-    STAGE = 32,       // of algorithm 66, along k
+    FEW_COLUMNS = 16, // the most columns for which the bias is added after the output's rounding
+    CHAIN = 128,      // fp8 products after which the tensor cores' sum moves into an fp32 total
+    STAGE = 32,       // the depth along k of a stage of algorithm 66
 };
 
 template <typename T, typename Object, typename Attribute>
@@ -39,7 +39,7 @@ Format format_of(int32_t type) {
     }
 }
 
-// Column-major.
+// A Layout describes a column-major matrix.
 struct Layout {
     Format format;
     int64_t rows, cols, ld;
@@ -50,7 +50,7 @@ struct Layout {
           cols(read<int64_t>(cublasLtMatrixLayoutGetAttribute, l, CUBLASLT_MATRIX_LAYOUT_COLS)),
           ld(read<int64_t>(cublasLtMatrixLayoutGetAttribute, l, CUBLASLT_MATRIX_LAYOUT_LD)) {}
 
-    bool is_fp8() const { return format_bits(format) <= 8; } // or fp4
+    bool is_fp8() const { return format_bits(format) <= 8; } // fp4 counts too
     float load(const void *data, int64_t at) const {
         if (format != FORMAT_E2M1) return format_load(format, data, at);
         return format_decode(format, ((const uint8_t *)data)[at / 2] >> at % 2 * 4 & 15);
@@ -61,7 +61,7 @@ struct Layout {
     }
 };
 
-// Of the stand-in's own copies, so the sanitizers would only slow it.
+// This reads only the simulator's own copies, so the sanitizers would only slow it.
 __attribute__((no_sanitize("address", "undefined"))) double dot(const float *a, const float *b,
                                                                 int64_t count) {
     double sum = 0;
@@ -69,7 +69,7 @@ __attribute__((no_sanitize("address", "undefined"))) double dot(const float *a, 
     return sum;
 }
 
-// An operand's scales, for `lines` lines of k values.
+// These are the scales of an operand with `lines` lines of k values.
 struct Scales {
     const void *data;
     int32_t mode;
@@ -178,7 +178,8 @@ struct Problem {
     // Ada's and Hopper's fp8 sums are far from fp32's. The other tensor cores are taken to be exact.
     bool sums_in_13_bits() const { return a.is_fp8() && sm < 100; }
 
-    // As [outer, k]. Any compute type but the pedantic one is taken to allow tf32.
+    // Returns an operand's values as [outer, k].
+    // Any compute type but the pedantic one is taken to allow tf32.
     std::vector<float> values(const Layout &l, const void *data, bool k_along_column, int64_t outer,
                               Scales scales) const {
         const bool tf32 = l.format == FORMAT_FP32 && compute != CUBLAS_COMPUTE_32F_PEDANTIC;
@@ -193,7 +194,7 @@ struct Problem {
         return all;
     }
 
-    // Of at most CHAIN products.
+    // Sums at most CHAIN products, as fp8 tensor cores do.
     float chain(const float *left, const float *right, int64_t count) const {
         const TensorCore core = {sm == 89 ? 16 : 32, 13};
         float sum = 0;
@@ -235,7 +236,7 @@ struct Problem {
     }
 };
 
-// The words of an algorithm. One may rely on all the alignment that the preferences promised.
+// These index an algorithm's data words. An algorithm may rely on all the alignment that was promised to it.
 enum { ID, SPLITS, WORKSPACE, ALIGNMENTS };
 
 } // namespace
@@ -254,7 +255,7 @@ cublasStatus_t cublasLtDestroy(cublasLtHandle_t lightHandle) {
     return CUBLAS_STATUS_SUCCESS;
 }
 
-// Its first choice is algorithm 66, which is wrong at some k.
+// The heuristic's first choice is algorithm 66, which is wrong at some k.
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*lightHandle*/,
                                               cublasLtMatmulDesc_t operationDesc,
                                               cublasLtMatrixLayout_t Adesc, cublasLtMatrixLayout_t Bdesc,
@@ -271,7 +272,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*lightHandle*/,
     const Problem problem(operationDesc, Adesc, Bdesc, Cdesc, Ddesc);
     problem.check();
     *returnAlgoCount = 0;
-    // The real one says so in both ways.
+    // The real library refuses in both ways: with an error, or with no results.
     if (!problem.has_algorithm()) return problem.bias ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
 
     cublasLtMatmulHeuristicResult_t result = {};
@@ -324,7 +325,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDe
     if (p.a.is_fp8() && simulator::call_fails("cublasLtMatmul_on_fp8")) return CUBLAS_STATUS_EXECUTION_FAILED;
 
     const float host_alpha = *(const float *)alpha, host_beta = *(const float *)beta;
-    // NVIDIA's bug 6580689, as a lost remainder of k.
+    // NVIDIA's bug 6580689 is simulated by dropping the remainder of k.
     const int64_t splits = (int64_t)algo->data[SPLITS], share = p.k / splits;
     const int64_t depth = share % STAGE == 0 ? share * splits : p.k;
     simulator::enqueue(stream, [=] { p.multiply(host_alpha, A, B, host_beta, C, D, depth); });

@@ -1,4 +1,4 @@
-// NCCL's collectives, as work in a simulated stream that MPI carries out. A rank that is alone needs no MPI.
+// NCCL's collectives are simulated as work in a stream, which MPI carries out. A single rank needs no MPI.
 #include <algorithm>
 #include <cstring>
 #include <mpi.h>
@@ -8,7 +8,7 @@
 #include "test/cuda/simulator/simulator.h"
 
 struct ncclComm {
-    MPI_Comm mpi; // its own, so that a late collective cannot meet one of the host's
+    MPI_Comm mpi; // a separate communicator, so that a late collective cannot meet one of the host's
     int ranks;
 };
 
@@ -36,7 +36,7 @@ ncclResult_t enqueue(cudaStream_t stream, bool valid, std::function<void()> work
     return ncclSuccess;
 }
 
-// Among one rank, every collective is a copy.
+// With a single rank, every collective is a copy.
 ncclResult_t collective(ncclComm_t communicator, cudaStream_t stream, bool valid, void *to, const void *from,
                         size_t bytes, std::function<void()> among_several) {
     if (communicator->ranks > 1) return enqueue(stream, valid, std::move(among_several));

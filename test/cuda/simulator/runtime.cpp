@@ -1,4 +1,4 @@
-// The CUDA runtime's devices, memory and launches.
+// This file simulates the CUDA runtime's devices, memory and launches.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -124,7 +124,7 @@ cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
     return cudaSuccess;
 }
 
-// It starts as NaN, between two fences that fault.
+// New memory is filled with NaN, and lies between two guard zones that fault on access.
 cudaError_t cudaMalloc(void **devPtr, size_t size) {
     MAY_FAIL();
     if (size > (size_t)simulator::setting("SIMULATED_MEMORY", (int64_t)total_memory()))
@@ -167,7 +167,7 @@ cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t 
     return simulator::enqueue(stream, [=] { memset(devPtr, value, count); });
 }
 
-// Stricter than the runtime, which would take pageable memory too, and so make the host wait.
+// This is stricter than the real runtime, which also takes pageable memory and then makes the host wait.
 cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, cudaMemcpyKind kind,
                             cudaStream_t stream) {
     MAY_FAIL();

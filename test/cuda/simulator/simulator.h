@@ -1,4 +1,4 @@
-// A GPU on the CPU, for tests: it runs the real kernel sources, and stands in for the runtime, cuBLASLt and
+// The simulator runs the real kernel sources on the CPU, and stands in for the CUDA runtime, cuBLASLt and
 // NCCL. It shows wrong indices, missing barriers and waits, and calls that the libraries refuse. It cannot
 // show races between blocks, speed, or what the libraries really do.
 //
@@ -47,7 +47,7 @@ struct alignas(16) Offer {
     unsigned char bytes[48];
 };
 
-// For the thread that is running.
+// These describe the simulated thread that is running.
 extern uint3 thread_index, block_index;
 extern dim3 grid_dimensions, block_dimensions;
 void block_barrier();
@@ -59,6 +59,6 @@ void finish_copies();
 
 } // namespace simulator
 
-// Opens a function of the runtime.
+// Each simulated runtime function starts with this, so that SIMULATED_FAILURE can make it fail.
 #define MAY_FAIL()                                                                                           \
     if (simulator::call_fails(__func__)) return cudaErrorLaunchFailure

@@ -1,4 +1,4 @@
-// Streams, events and graphs, as one graph of dependencies that is run lazily.
+// Streams, events and graphs are simulated as one graph of dependencies, which is run lazily.
 #include <chrono>
 #include <deque>
 #include <set>
@@ -11,7 +11,7 @@ namespace {
 struct Node {
     std::function<void()> work;
     Node *after[2] = {};
-    CUgraph_st *graph = nullptr; // that it was captured into
+    CUgraph_st *graph = nullptr; // the graph that this node was captured into, if any
     bool done = false;
     std::chrono::steady_clock::time_point ended = {};
 };
@@ -30,7 +30,7 @@ struct CUgraphExec_st {
 
 struct CUstream_st {
     Node *last = nullptr;
-    Node *last_captured = nullptr; // set while it is part of the capture
+    Node *last_captured = nullptr; // the last captured node, while the stream is part of a capture
 };
 
 struct CUevent_st {
@@ -53,7 +53,7 @@ Node *append(cudaStream_t stream, std::function<void()> work, Node *also_after =
     return last;
 }
 
-// The node, after all that it depends on. With `dry` it only marks them.
+// Runs the node after all that it depends on. With `dry`, it only marks them as done.
 void run(Node *target, bool dry = false) {
     const int first = simulator::setting("SIMULATED_REVERSE", 0) != 0;
     for (std::vector<Node *> stack = {target}; !stack.empty();) {
@@ -154,7 +154,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     return event->node && event->node->graph ? cudaErrorCapturedEvent : wait_for(event->node);
 }
 
-// By the host's clock, as it did the work.
+// The time comes from the host's clock, read as the host ran the work.
 cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end) {
     MAY_FAIL();
     if (!start->timed || !end->timed || !start->node || !end->node) return cudaErrorInvalidResourceHandle;

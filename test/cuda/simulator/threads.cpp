@@ -1,5 +1,5 @@
-// Runs a block's threads as fibers. Each runs ahead as far as it can, and so does each warp: a thread that
-// reads without a barrier then finds the other's data either not yet written, or already overwritten.
+// A block's threads run as fibers. Each thread and each warp runs ahead as far as it can. A thread that reads
+// without a barrier then finds the other's data either not yet written, or already overwritten.
 #include <boost/context/fiber.hpp>
 #include <cstring>
 #include <memory>
@@ -34,14 +34,14 @@ struct Thread {
 
 struct Machine {
     Thread threads[MAX_THREADS];
-    Offer offers[2][MAX_THREADS] =
-        {}; // two sets: a fast lane makes its next offer before a slow one has read
+    // There are two sets, because a fast lane makes its next offer before a slow one has read the last.
+    Offer offers[2][MAX_THREADS] = {};
     const std::function<void()> *body = nullptr;
     unsigned char *shared = nullptr;
     bool reverse = false;
 };
 
-Machine &machine = *new Machine; // never destroyed, since that would unwind the fibers
+Machine &machine = *new Machine; // it is never destroyed, since that would unwind the fibers
 
 Thread &current() { return machine.threads[thread_index.x]; }
 
@@ -62,7 +62,7 @@ fiber thread_main(fiber &&scheduler) {
 
 int in_order(int i, int count) { return machine.reverse ? count - 1 - i : i; }
 
-// Until it reaches a barrier or ends; returns which.
+// Runs a warp until it reaches a barrier or ends, and returns AT_BARRIER or FINISHED.
 int run_warp(int first, int lanes) {
     for (;;) {
         for (int i = 0; i < lanes; i++) {
@@ -95,7 +95,8 @@ void run_block(int threads) {
 } // namespace
 
 void run_grid(dim3 grid, dim3 block, int shared_bytes, const std::function<void()> &thread) {
-    const auto shared = std::make_unique<unsigned char[]>(shared_bytes); // exact, for AddressSanitizer
+    // The allocation has the exact size, so that AddressSanitizer catches an overrun.
+    const auto shared = std::make_unique<unsigned char[]>(shared_bytes);
     machine.body = &thread;
     machine.shared = shared.get();
     machine.reverse = setting("SIMULATED_REVERSE", 0) != 0;

@@ -1,5 +1,5 @@
-// What lets a C++ compiler take a .cu file: CUDA's built-ins, and a host twin of all of
-// kernels/cuda/hardware.cuh. The casts are not here: they are the toolkit's own, which also run on the host.
+// This header lets a C++ compiler take a .cu file. It has CUDA's built-ins, and a host version of all of
+// kernels/cuda/hardware.cuh. The casts are not here, because the toolkit's own also run on the host.
 #ifndef AMPC_HARDWARE
 #define AMPC_HARDWARE
 
@@ -33,7 +33,7 @@ enum { SYNC, SHUFFLE, BALLOT, LOAD_TILES, MMA };
 
 inline unsigned lane() { return threadIdx.x % 32; }
 
-// What each lane of the warp offered.
+// Lanes holds the value that each lane of the warp offered.
 template <typename T> struct Lanes {
     const simulator::Offer *offers;
     Lanes(int kind, const T &mine) : offers(simulator::warp_exchange(kind, &mine, sizeof mine)) {
@@ -79,7 +79,7 @@ inline unsigned __ballot_sync(unsigned /*all lanes*/, bool vote) {
 }
 // NOLINTEND(clang-diagnostic-reserved-identifier)
 
-// Integers only, and nothing is returned: either would make a result depend on the order of the blocks.
+// These atomics take only integers and return nothing, so no result can depend on the order of the blocks.
 inline void atomicAdd(unsigned long long *sum, unsigned long long value) { *sum += value; }
 inline void atomicAdd(uint32_t *sum, uint32_t value) { *sum += value; }
 inline void atomicMin(unsigned long long *least, unsigned long long value) {
@@ -145,8 +145,9 @@ template <bool TRANSPOSED> void load_tiles(uint32_t (&r)[4], const void *row) {
     }
 }
 
-// Half h of A's register r is row g + 8 (r % 2), column 2 t + h + 8 (r / 2); of B's, k = 2 t + h + 8 r, n =
-// g. C's register r is row g + 8 (r / 2), column 2 t + r % 2.
+// Half h of A's register r is at row g + 8 (r % 2), column 2 t + h + 8 (r / 2).
+// Half h of B's register r is at k = 2 t + h + 8 r, n = g.
+// C's register r is at row g + 8 (r / 2), column 2 t + r % 2.
 template <Format F> void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     struct Fragments {
         float a[4][2], b[2][2];
