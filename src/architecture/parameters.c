@@ -1,106 +1,122 @@
 #include "src/architecture/parameters.h"
 
-#include <inttypes.h>
-#include <stdio.h>
+#include <assert.h>
 
 #include "kernels/numerics/random.h"
 
-const char *const HEAD_NAMES[HEAD_KINDS] = {"own", "no_bias", "tied"};
-
-HeadKind head_called(const char *name) {
-    HeadKind kind = HEAD_OWN;
-    while (kind < HEAD_KINDS && strcmp(HEAD_NAMES[kind], name) != 0) kind++;
-    return kind;
+bool parameter_exists(const ModelConfig *c, ModuleId module, Role role) {
+    if (module == MODULE_HEAD) return role == ROLE_WEIGHT ? c->head != HEAD_TIED : c->head == HEAD_OWN;
+    const ModuleKind kind = MODULES[module].kind;
+    return kind == KIND_LINEAR || kind == KIND_NORM || (kind == KIND_EMBEDDING && role == ROLE_WEIGHT);
 }
 
-// A positive size is a multiple of the width.
-enum { VECTOR = 0, VOCAB = -1, CONTEXT = -2 };
+// Fills in what the same parameter of every layer has in common.
+static Parameter shape_of(const ModelConfig *c, ModuleId module, Role role) {
+    const ModuleInfo *info = &MODULES[module];
+    const int64_t inputs = dimension_size(info->inputs, c), outputs = dimension_size(info->outputs, c);
+    if (role == ROLE_BIAS || info->kind == KIND_NORM) return (Parameter){.rank = 1, .rows = 1, .cols = outputs};
+    Parameter p = {.rank = 2,
+                   .rows = info->out_major ? outputs : inputs,
+                   .cols = info->out_major ? inputs : outputs};
+    if (module_in_block(module)) p.packing = c->block_packing;
+    if (info->outputs == DIM_VOCAB) p.packing = c->embedding_packing;
+    return p;
+}
 
 typedef struct {
-    const char *prefix, *role;
-    int rows, cols;
-    Init init;
-    int fan_in;
-} Row;
+    int64_t tensors, elements;
+} Totals;
 
-#define NORM(prefix)                                                                                         \
-    {prefix, "weight", VECTOR, 1, INIT_ONE, 1}, { prefix, "bias", VECTOR, 1, INIT_ZERO, 1 }
-#define LINEAR(prefix, in, out)                                                                              \
-    {prefix, "weight", in, out, INIT_UNIFORM, in}, { prefix, "bias", VECTOR, out, INIT_UNIFORM, in }
-
-// Hugging Face GPT-2's names and layouts.
-static const Row EMBEDDINGS[] = {{"wte", "weight", VOCAB, 1, INIT_NORMAL, 1},
-                                 {"wpe", "weight", CONTEXT, 1, INIT_NORMAL, 1}};
-static const Row BLOCK[] = {NORM("ln_1"), LINEAR("attn.c_attn", 1, 3), LINEAR("attn.c_proj", 1, 1),
-                            NORM("ln_2"), LINEAR("mlp.c_fc", 1, 4),    LINEAR("mlp.c_proj", 4, 1)};
-static const Row HEAD[] = {NORM("ln_f"),
-                           {"lm_head", "weight", VOCAB, 1, INIT_UNIFORM, 1},
-                           {"lm_head", "bias", VECTOR, VOCAB, INIT_UNIFORM, 1}};
-
-#define LENGTH(array) ((int64_t)(sizeof(array) / sizeof *(array)))
-
-static int64_t size_of(int size, const ModelConfig *c) {
-    return size == VECTOR ? 1 : size == VOCAB ? c->vocab : size == CONTEXT ? c->positions : size * c->width;
+// Adds up the parameters that come before `end`, which may be one past the last module.
+static Totals totals_before(const ModelConfig *c, TensorId end) {
+    Totals sum = {0};
+    for (ModuleId module = 0; module < MODULE_COUNT; module++) {
+        for (Role role = ROLE_WEIGHT; role <= ROLE_BIAS; role++) {
+            if (!parameter_exists(c, module, role)) continue;
+            int64_t copies = module < end.module.id || (module == end.module.id && role < end.role);
+            if (module_in_block(module))
+                copies = end.module.layer == NO_LAYER ? copies * c->layers : copies + end.module.layer;
+            const Parameter p = shape_of(c, module, role);
+            sum.tensors += copies;
+            sum.elements += p.packing.kind ? 0 : copies * parameter_size(&p);
+        }
+    }
+    return sum;
 }
 
-// Each further kind of head lacks one more of the last rows.
-static int64_t head_rows(const ModelConfig *c) { return LENGTH(HEAD) - c->head; }
+Parameter parameter_of(const ModelConfig *c, Module module, Role role) {
+    assert(parameter_exists(c, module.id, role));
+    Parameter p = shape_of(c, module.id, role);
+    p.id = (TensorId){module, role};
+    p.name = tensor_name(p.id);
+    const Totals before = totals_before(c, p.id);
+    p.index = before.tensors;
+    p.offset = before.elements;
+    return p;
+}
 
-static int64_t end_of(const Parameter *p) { return p->offset + (p->packing.kind ? 0 : parameter_size(p)); }
+static TensorId successor(TensorId id, const ModelConfig *c) {
+    if (id.role == ROLE_WEIGHT) return (TensorId){id.module, ROLE_BIAS};
+    Module next = {id.module.id + 1, id.module.layer};
+    if (next.id == FIRST_IN_BLOCK) next.layer = 0;
+    if (id.module.id == LAST_IN_BLOCK)
+        next = next.layer + 1 < c->layers ? (Module){FIRST_IN_BLOCK, next.layer + 1} : top_module(next.id);
+    return (TensorId){next, ROLE_WEIGHT};
+}
 
-bool parameter_next(Parameter *p, const ModelConfig *config) {
-    const int64_t in_blocks = p->number - LENGTH(EMBEDDINGS),
-                  in_head = in_blocks - config->layers * LENGTH(BLOCK);
-    if (in_head >= head_rows(config)) return false;
-    const Row *row = in_blocks < 0 ? &EMBEDDINGS[p->number]
-                     : in_head < 0 ? &BLOCK[in_blocks % LENGTH(BLOCK)]
-                                   : &HEAD[in_head];
-    *p = (Parameter){
-        .number = p->number + 1,
-        .rank = row->rows == VECTOR ? 1 : 2,
-        .rows = size_of(row->rows, config),
-        .cols = size_of(row->cols, config),
-        .offset = end_of(p),
-        .init = row->init,
-        .fan_in = size_of(row->fan_in, config),
-    };
-    if (row->rows > 0) p->packing = config->blocks;
-    if (row->rows == VOCAB) p->packing = config->embedding;
-    if (in_blocks >= 0 && in_head < 0)
-        snprintf(p->prefix, sizeof p->prefix, "h.%" PRId64 ".%s", in_blocks / LENGTH(BLOCK), row->prefix);
-    else
-        snprintf(p->prefix, sizeof p->prefix, "%s", row->prefix);
-    snprintf(p->name, sizeof p->name, "%s.%s", p->prefix, row->role);
+bool parameter_next(Parameter *p, const ModelConfig *c) {
+    TensorId id = p->rank ? successor(p->id, c) : (TensorId){top_module(MODULE_TOKENS), ROLE_WEIGHT};
+    while (id.module.id < MODULE_COUNT && !parameter_exists(c, id.module.id, id.role)) id = successor(id, c);
+    if (id.module.id == MODULE_COUNT) return false;
+    *p = parameter_of(c, id.module, id.role);
     return true;
 }
 
-int64_t parameter_tensors(const ModelConfig *config) {
-    return LENGTH(EMBEDDINGS) + config->layers * LENGTH(BLOCK) + head_rows(config);
+static Totals totals_of(const ModelConfig *c) {
+    return totals_before(c, (TensorId){top_module(MODULE_COUNT), ROLE_WEIGHT});
 }
 
-int64_t parameter_total(const ModelConfig *config) {
-    Parameter p = {0};
-    while (parameter_next(&p, config)) continue;
-    return end_of(&p);
+int64_t parameter_tensors(const ModelConfig *c) { return totals_of(c).tensors; }
+int64_t parameter_total(const ModelConfig *c) { return totals_of(c).elements; }
+
+PackedMatrix parameter_plan_packed(const Parameter *p, const ModelConfig *c, Arena *arena) {
+    PackedMatrix m = {.inputs = dimension_size(parameter_module(p)->inputs, c),
+                      .outputs = dimension_size(parameter_module(p)->outputs, c),
+                      .kind = p->packing.kind,
+                      .integer_inputs = is_block_matrix(p) && c->integer_inputs};
+    m.group = p->packing.group ? min_i64(p->packing.group, m.inputs) : m.inputs;
+    m.words = ARENA_ARRAY(arena, uint32_t, packed_word_count(&m));
+    m.scales = ARENA_ARRAY(arena, uint16_t, packed_level_count(&m));
+    if (p->packing.zero_point) m.zeros = ARENA_ARRAY(arena, uint8_t, packed_level_count(&m));
+    m.input_scales = ARENA_ARRAY(arena, float, m.inputs);
+    return m;
 }
 
-void parameter_initialize(float *values, const Parameter *p, const ModelConfig *config, int64_t first,
-                          int64_t count, InitStyle style) {
-    const uint64_t key = random_key(style.seed, STREAM_PARAMETERS + (uint64_t)p->number);
-    const double bound = 1 / sqrt((double)p->fan_in);
-    double deviation = 1;
-    Init init = p->init;
-    if (style.as_gpt2) {
-        deviation = strstr(p->prefix, "c_proj") ? 0.02 / sqrt(2 * (double)config->layers) : 0.02;
-        if (init == INIT_UNIFORM) init = p->rank == 2 ? INIT_NORMAL : INIT_ZERO;
-    }
+typedef struct {
+    enum { CONSTANT, NORMAL, UNIFORM } shape;
+    double size; // the value, the standard deviation or the bound
+} Distribution;
+
+static Distribution distribution_of(const Parameter *p, const ModelConfig *c, WeightInit init) {
+    const ModuleInfo *module = parameter_module(p);
+    if (module->kind == KIND_NORM) return (Distribution){CONSTANT, p->id.role == ROLE_WEIGHT};
+    if (init == INIT_GPT2 && p->id.role == ROLE_BIAS) return (Distribution){CONSTANT, 0};
+    if (init == INIT_GPT2)
+        return (Distribution){NORMAL, module->ends_branch ? 0.02 / sqrt(2 * (double)c->layers) : 0.02};
+    if (module->kind == KIND_EMBEDDING) return (Distribution){NORMAL, 1};
+    return (Distribution){UNIFORM, 1 / sqrt((double)dimension_size(module->inputs, c))};
+}
+
+void parameter_initialize(float *values, const Parameter *p, const ModelConfig *c, int64_t first, int64_t count,
+                          WeightInit init, uint64_t seed) {
+    const uint64_t key = random_key(seed, STREAM_PARAMETERS + 1 + (uint64_t)p->index);
+    const Distribution d = distribution_of(p, c, init);
     for (int64_t i = 0; i < count; i++) {
-        const uint64_t index = (uint64_t)(first + i);
-        switch (init) {
-        case INIT_NORMAL: values[i] = (float)(random_normal(key, index) * deviation); break;
-        case INIT_UNIFORM: values[i] = (float)((2 * random_uniform(key, index) - 1) * bound); break;
-        case INIT_ONE: values[i] = 1; break;
-        case INIT_ZERO: values[i] = 0; break;
+        const uint64_t place = (uint64_t)(first + i);
+        switch (d.shape) {
+        case CONSTANT: values[i] = (float)d.size; break;
+        case NORMAL: values[i] = (float)(random_normal(key, place) * d.size); break;
+        case UNIFORM: values[i] = (float)((2 * random_uniform(key, place) - 1) * d.size); break;
         }
     }
 }

@@ -130,3 +130,12 @@ void *allocate(size_t count, size_t size) {
     fprintf(stderr, "train_gpt: out of memory for %zu items of %zu bytes\n", count, size);
     exit(STATUS_SYSTEM);
 }
+
+// The room doubles, so an array is full exactly when its count is a power of two.
+void *array_with_room(void *items, int64_t count, size_t size) {
+    if (count & (count - 1)) return items;
+    void *grown = allocate(2 * (size_t)count, size);
+    if (items) memcpy(grown, items, (size_t)count * size);
+    free(items);
+    return grown;
+}

@@ -52,3 +52,5 @@ void atomic_file_discard(AtomicFile *);
 
 // Memory for bookkeeping, zeroed. A process that cannot get even that ends with status 1.
 void *allocate(size_t count, size_t size);
+// Returns an array of `count` items with room for one more. The array starts as NULL, and grows only here.
+void *array_with_room(void *items, int64_t count, size_t size);

@@ -8,6 +8,10 @@ const Format NAMED_FORMATS[] = {FORMAT_FP32, FORMAT_TF32, FORMAT_FP16, FORMAT_BF
                                 FORMAT_E5M2, FORMAT_E3M2, FORMAT_E2M3, FORMAT_E2M1};
 const int NAMED_FORMAT_COUNT = sizeof NAMED_FORMATS / sizeof *NAMED_FORMATS;
 
+#define PACKED {"int8", CODES_INT8}, {"int4", CODES_INT4}, {"e4m3", CODES_E4M3}, { "e2m1", CODES_E2M1 }
+const Choice PACKED_FORMATS[] = {PACKED, {0}};
+const Choice PACKED_FORMATS_OR_FP32[] = {PACKED, {"fp32", CODES_NONE}, {0}};
+
 FormatName format_name(Format f) {
     static const char *const WORDS[] = {"fp32", "tf32", "fp16", "bf16"};
     FormatName name;

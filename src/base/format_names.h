@@ -2,7 +2,8 @@
 #pragma once
 
 #include "kernels/error.h"
-#include "kernels/numerics/format.h"
+#include "kernels/numerics/packed.h"
+#include "src/base/choice.h"
 
 extern const Format NAMED_FORMATS[];
 extern const int NAMED_FORMAT_COUNT;
@@ -15,3 +16,6 @@ FormatName format_name(Format);
 
 // One of the names above, or eXmY, in any letter case.
 bool format_parse(Format *, const char *name, Error *);
+
+// These name the CodeKinds of quantized weights. In the second table, fp32 is a weight that is not packed.
+extern const Choice PACKED_FORMATS[], PACKED_FORMATS_OR_FP32[];

@@ -24,6 +24,11 @@ static inline const char *json_text_or(const cJSON *object, const char *key, con
     return !member ? fallback : cJSON_IsString(member) ? member->valuestring : "";
 }
 
+// Returns NaN for a member that is missing or is no number.
+static inline double json_number(const cJSON *object, const char *key) {
+    return cJSON_GetNumberValue(json_member(object, key));
+}
+
 static inline cJSON *json_append_object(cJSON *array) {
     cJSON *object = cJSON_CreateObject();
     cJSON_AddItemToArray(array, object);

@@ -1,20 +1,24 @@
-// Progress on stderr: a bar with the time left on a terminal, and plain lines anywhere else.
+// Shows progress on stderr: a line that is redrawn on a terminal, and plain lines anywhere else.
 #pragma once
 
-#include "src/report/summary.h"
+#include <stdbool.h>
+#include <stdint.h>
 
 typedef struct {
     char label[96];
-    int64_t steps, steps_shown; // the last step, and how many have been taken since `started`
-    int64_t steps_after;        // of the runs that follow this one, for the time left
+    int64_t total;
     bool terminal;
     double started, last_shown;
 } ProgressBar;
 
-ProgressBar progress_bar_begin(const char *label, int64_t steps, int64_t steps_after);
-void progress_show(ProgressBar *, const StepReport *);
-// For work that is not steps: that it has reached this one of its items.
+ProgressBar progress_bar_begin(const char *label, int64_t total);
+// Whether enough time has passed to show something new. If so, the wait starts again.
+bool progress_bar_is_due(ProgressBar *);
+
+// Shows that the work has reached item number `reached` of the total, as in "eval window 3/40".
 void progress_bar_count(ProgressBar *, const char *item, int64_t reached);
-// A line of its own.
+// On a terminal, draws a bar with `detail` after it.
+void progress_bar_draw(const ProgressBar *, int64_t reached, const char *detail);
+// Prints a line that stays.
 void progress_bar_note(const ProgressBar *, const char *message);
 void progress_bar_end(const ProgressBar *);

@@ -10,6 +10,16 @@
     "uint16"
 #define REPLACEMENT "\xEF\xBF\xBD"
 
+bool list_next(const char **cursor, Text item) {
+    if (!*cursor) return false;
+    const char *start = *cursor + strspn(*cursor, " ");
+    size_t length = strcspn(start, ",");
+    *cursor = start[length] ? start + length + 1 : NULL;
+    while (length > 0 && start[length - 1] == ' ') length--;
+    snprintf(item, sizeof(Text), "%.*s", (int)length, start);
+    return true;
+}
+
 // The length of the UTF-8 that the bytes start with. errno is then EINVAL if the rest may yet become a
 // character.
 static size_t valid_length(const char *bytes, size_t count) {

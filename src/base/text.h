@@ -5,6 +5,12 @@
 
 enum { CODE_POINTS = 0x110000 };
 
+// A setting's text: a path, a list or a prompt.
+typedef char Text[PATH_SIZE];
+
+// Copies the next item of a list with commas, trimmed, and moves the cursor past it. A NULL cursor is the end.
+bool list_next(const char **cursor, Text item);
+
 // Refuses what is not UTF-8. Drops a byte-order mark and the CR of each CRLF, in place. `name` is for errors.
 bool text_clean(Bytes *, const char *name, Error *);
 

@@ -1,4 +1,4 @@
-// From JSON to a recipe.
+// Turns JSON into a recipe, and refuses what is not one with the file, the rule and the key.
 #include <ctype.h>
 #include <strings.h>
 
@@ -7,8 +7,21 @@
 
 #define EXTENSION ".json"
 enum { MAX_RULES = 4096, MAX_PATTERN = 200 };
+enum { LOSS_SCALE_FEATURES = RECIPE_LOSS_SCALE | RECIPE_LOSS_SCALER, DYNAMIC8 = -1 };
 
-// One object of the file. Errors name `where`.
+static const Choice SCALINGS[] = {{"none", SCALING_NONE},   {"delayed", SCALING_DELAYED},
+                                  {"current", SCALING_CURRENT}, {"block", SCALING_BLOCK},
+                                  {"two_level", SCALING_TWO_LEVEL}, {0}};
+static const Choice CAST_ROUNDINGS[] = {{"nearest", false}, {"stochastic", true}, {0}};
+static const Choice UPDATE_ROUNDINGS[] = {
+    {"nearest", UPDATE_NEAREST}, {"stochastic", UPDATE_STOCHASTIC}, {"kahan", UPDATE_KAHAN}, {0}};
+static const Choice STORAGE_FORMATS[] = {{"fp32", FORMAT_FP32}, {"fp16", FORMAT_FP16}, {"bf16", FORMAT_BF16}, {0}};
+static const Choice MOMENT_FORMATS[] = {
+    {"fp32", FORMAT_FP32}, {"fp16", FORMAT_FP16}, {"bf16", FORMAT_BF16}, {"dynamic8", DYNAMIC8}, {0}};
+static const Choice LOSS_SCALINGS[] = {
+    {"none", 0}, {"static", RECIPE_LOSS_SCALE}, {"dynamic", LOSS_SCALE_FEATURES}, {0}};
+
+// A reader is at one object of the file, which its errors call `where`.
 typedef struct {
     const cJSON *object;
     char where[PATH_SIZE + 32];
@@ -17,21 +30,21 @@ typedef struct {
 
 #define REFUSE(r, format, ...) BAD_INPUT((r)->error, "%.800s: " format, (r)->where, __VA_ARGS__)
 
-// The place of `word` in "a|b|c", or -1.
-static int place_in(const char *word, const char *words) {
-    for (int place = 0; *words; place++) {
+// `words` is "a|b|c".
+static bool is_among(const char *word, const char *words) {
+    while (*words) {
         const size_t length = strcspn(words, "|");
-        if (strlen(word) == length && strncmp(word, words, length) == 0) return place;
+        if (strlen(word) == length && strncmp(word, words, length) == 0) return true;
         words += length + (words[length] == '|');
     }
-    return -1;
+    return false;
 }
 
 static bool has_only(const Reader *r, const char *keys) {
     if (!cJSON_IsObject(r->object)) return REFUSE(r, "%s", "it must be a JSON object");
     const cJSON *item;
     cJSON_ArrayForEach (item, r->object) {
-        if (place_in(item->string, keys) < 0)
+        if (!is_among(item->string, keys))
             return REFUSE(r, "unknown key \"%.50s\"; the keys are %s", item->string, keys);
         if (json_member(r->object, item->string) != item)
             return REFUSE(r, "\"%s\" appears twice", item->string);
@@ -39,40 +52,48 @@ static bool has_only(const Reader *r, const char *keys) {
     return true;
 }
 
-// These leave the result as it is if the key is absent.
+// The next four functions leave their result as it is if the key is absent.
+
 static bool read_text(const char **text, const Reader *r, const char *key) {
     const cJSON *item = json_member(r->object, key);
-    if (cJSON_IsString(item)) *text = item->valuestring;
-    return !item || cJSON_IsString(item) || REFUSE(r, "\"%s\" must be a string", key);
+    if (item && !cJSON_IsString(item)) return REFUSE(r, "\"%s\" must be a string", key);
+    if (item) *text = item->valuestring;
+    return true;
 }
 
 static bool read_flag(bool *flag, const Reader *r, const char *key) {
     const cJSON *item = json_member(r->object, key);
+    if (item && !cJSON_IsBool(item)) return REFUSE(r, "\"%s\" must be true or false", key);
     if (item) *flag = cJSON_IsTrue(item);
-    return !item || cJSON_IsBool(item) || REFUSE(r, "\"%s\" must be true or false", key);
+    return true;
 }
 
-static bool read_choice(int *choice, const Reader *r, const char *key, const char *choices) {
+static bool read_choice(int *value, const Reader *r, const char *key, const Choice *choices) {
     const char *word = NULL;
     if (!read_text(&word, r, key)) return false;
-    if (word) *choice = place_in(word, choices);
-    return !word || *choice >= 0 || REFUSE(r, "\"%s\" must be one of %s, not \"%.50s\"", key, choices, word);
+    const Choice *choice = choice_find(choices, word);
+    if (word && !choice)
+        return REFUSE(r, "\"%s\" must be one of %s, not \"%.50s\"", key, choice_list(choices).text, word);
+    if (choice) *value = choice->value;
+    return true;
 }
 
 static bool read_recipe_name(const Recipe **recipe, const Reader *r, const char *key) {
     const char *name = NULL;
     if (!read_text(&name, r, key)) return false;
+    if (name && !recipe_from_name(name))
+        return REFUSE(r, "\"%s\" must be a name that `train_gpt recipes` lists, not \"%.50s\"", key, name);
     if (name) *recipe = recipe_from_name(name);
-    return !name || *recipe ||
-           REFUSE(r, "\"%s\" must be a name that `train_gpt recipes` lists, not \"%.50s\"", key, name);
+    return true;
 }
 
 static bool read_blocks(OperandFormat *how, const Reader *r) {
     const cJSON *size = json_member(r->object, "block");
-    if (how->scaling < SCALING_BLOCK)
-        return (!size && !how->square) ||
-               REFUSE(r, "%s", "\"block\" and \"square\" need the scaling block or two_level");
-    const int64_t block = size ? json_count(size) : how->scaling == SCALING_BLOCK ? 32 : 16;
+    const bool has_blocks = how->scaling == SCALING_BLOCK || how->scaling == SCALING_TWO_LEVEL;
+    if (!has_blocks && (size || how->square))
+        return REFUSE(r, "%s", "\"block\" and \"square\" need the scaling block or two_level");
+    if (!has_blocks) return true;
+    const int64_t usual = how->scaling == SCALING_BLOCK ? 32 : 16, block = size ? json_count(size) : usual;
     if (block < SMALLEST_BLOCK || block > LARGEST_BLOCK || (block & (block - 1)))
         return REFUSE(r, "%s", "\"block\" must be 16, 32, 64 or 128");
     how->block = (int)block;
@@ -81,99 +102,101 @@ static bool read_blocks(OperandFormat *how, const Reader *r) {
 
 static bool read_matmuls(unsigned *matmuls, const Reader *r) {
     const cJSON *list = json_member(r->object, "matmuls"), *item;
-    if (!list) return true;
-    *matmuls = 0;
-    bool known = cJSON_IsArray(list);
+    bool known = !list || cJSON_IsArray(list);
+    *matmuls = list ? 0 : ALL_MATMULS;
     cJSON_ArrayForEach (item, list) {
-        int bit = 0;
-        while (bit < 3 && !(cJSON_IsString(item) && strcmp(item->valuestring, MATMUL_NAMES[bit]) == 0)) bit++;
-        known &= bit < 3;
-        *matmuls |= 1u << bit;
+        const Choice *matmul = choice_find(MATMULS, cJSON_GetStringValue(item));
+        known &= matmul != NULL;
+        if (matmul) *matmuls |= (unsigned)matmul->value;
     }
-    return (known && *matmuls) ||
-           REFUSE(r, "%s", "\"matmuls\" must be a list of forward, grad_input or grad_weight");
-}
-
-static bool read_packing(RecipeRule *rule, const Reader *r) {
-    const cJSON *group = json_member(r->object, "group");
-    int kind = 0;
-    Packing *p = &rule->packing;
-    if (!has_only(r, "sites|quantizer|group|zero_point") ||
-        !read_choice(&kind, r, "quantizer", "int8|int4|e4m3|e2m1") ||
-        !read_flag(&p->zero_point, r, "zero_point"))
-        return false;
-    rule->how.format = FORMAT_FP32;
-    p->kind = (CodeKind)(CODES_INT8 + kind);
-    p->group = group ? json_count(group) : usual_group(p->kind);
-    if (p->group != 0 && p->group < SMALLEST_GROUP)
-        return REFUSE(r, "\"group\" must be 0, or at least %d", SMALLEST_GROUP);
-    return !p->zero_point || codes_are_integers(p->kind) ||
-           REFUSE(r, "%s", "\"zero_point\" needs int8 or int4");
+    if (!known || !*matmuls)
+        return REFUSE(r, "%s", "\"matmuls\" must be a list of forward, grad_input or grad_weight");
+    return true;
 }
 
 static bool read_sites(RecipeRule *rule, const Reader *r) {
-    return read_text(&rule->sites, r, "sites") &&
-           ((rule->sites && strlen(rule->sites) <= MAX_PATTERN) ||
-            REFUSE(r, "it needs \"sites\", a pattern of at most %d bytes such as \"h.0.*\"", MAX_PATTERN));
+    if (!read_text(&rule->sites, r, "sites")) return false;
+    if (!rule->sites || strlen(rule->sites) > MAX_PATTERN)
+        return REFUSE(r, "it needs \"sites\", a pattern of at most %d bytes such as \"h.0.*\"", MAX_PATTERN);
+    return true;
+}
+
+static bool read_quantize_rule(RecipeRule *rule, const Reader *r) {
+    const cJSON *group = json_member(r->object, "group");
+    int kind = CODES_NONE;
+    Packing *p = &rule->packing;
+    if (!read_sites(rule, r) || !has_only(r, "sites|quantizer|group|zero_point") ||
+        !read_choice(&kind, r, "quantizer", PACKED_FORMATS) || !read_flag(&p->zero_point, r, "zero_point"))
+        return false;
+    rule->kind = RULE_QUANTIZE;
+    p->kind = (CodeKind)kind;
+    p->group = group ? json_count(group) : usual_group(p->kind);
+    if (p->group != 0 && p->group < SMALLEST_GROUP)
+        return REFUSE(r, "\"group\" must be 0, or at least %d", SMALLEST_GROUP);
+    if (p->zero_point && !codes_are_integers(p->kind)) return REFUSE(r, "%s", "\"zero_point\" needs int8 or int4");
+    return true;
 }
 
 static bool read_rule(RecipeRule *rule, const Reader *r) {
-    if (json_member(r->object, "quantizer")) return read_sites(rule, r) && read_packing(rule, r);
+    if (json_member(r->object, "quantizer")) return read_quantize_rule(rule, r);
     const char *format = NULL;
-    int scaling = -1, stochastic = 0;
+    int scaling = SCALING_NONE, stochastic = false;
     OperandFormat *how = &rule->how;
     if (!has_only(r, "sites|recipe|format|scaling|block|square|rounding|hadamard|matmuls") ||
         !read_sites(rule, r) || !read_recipe_name(&rule->recipe, r, "recipe") ||
-        !read_text(&format, r, "format") ||
-        !read_choice(&scaling, r, "scaling", "none|delayed|current|block|two_level") ||
-        !read_choice(&stochastic, r, "rounding", "nearest|stochastic") ||
-        !read_flag(&how->square, r, "square") || !read_flag(&how->hadamard, r, "hadamard"))
+        !read_text(&format, r, "format") || !read_choice(&scaling, r, "scaling", SCALINGS) ||
+        !read_choice(&stochastic, r, "rounding", CAST_ROUNDINGS) || !read_flag(&how->square, r, "square") ||
+        !read_flag(&how->hadamard, r, "hadamard"))
         return false;
-    if (rule->recipe ? cJSON_GetArraySize(r->object) != 2 : !format)
+    // Any key beside "sites" and "format" describes a cast for the matmuls.
+    const bool has_more_keys = cJSON_GetArraySize(r->object) > 2;
+    if (rule->recipe ? has_more_keys : !format)
         return REFUSE(r, "%s", "it needs a \"format\", or a \"recipe\" and nothing else");
-    if (rule->recipe) return true;
+    if (rule->recipe) {
+        rule->kind = RULE_RECIPE;
+        return true;
+    }
     Error cause;
     if (!format_parse(&how->format, format, &cause)) return REFUSE(r, "%.150s", cause.message);
-    how->scaling = scaling < 0 ? SCALING_NONE : (Scaling)scaling;
+    rule->kind = has_more_keys ? RULE_OPERAND : RULE_STORE;
+    if (rule->kind == RULE_STORE) return true;
+    how->scaling = (Scaling)scaling;
     how->stochastic = stochastic;
-    rule->quantizes = cJSON_GetArraySize(r->object) > 2 ? ALL_MATMULS : 0;
-    if (!read_matmuls(&rule->quantizes, r)) return false;
-    if (rule->quantizes && how->format == FORMAT_FP32)
-        return REFUSE(r, "%s", "fp32 takes no scaling or rounding");
+    if (!read_matmuls(&rule->matmuls, r)) return false;
+    if (how->format == FORMAT_FP32) return REFUSE(r, "%s", "fp32 takes no scaling or rounding");
     if (how->scaling != SCALING_NONE && format_exponent_bits(how->format) > 5)
         return REFUSE(r, "%s",
                       "a scaled format has at most 5 exponent bits, or its products would overflow fp32");
     return read_blocks(how, r);
 }
 
-static bool read_storage(Format *format, const Reader *r, const char *key, bool *coded) {
-    static const Format FORMATS[] = {FORMAT_FP32, FORMAT_FP16, FORMAT_BF16, FORMAT_FP32};
-    int choice = -1;
-    if (!read_choice(&choice, r, key, coded ? "fp32|fp16|bf16|dynamic8" : "fp32|fp16|bf16")) return false;
-    if (choice >= 0) *format = FORMATS[choice];
-    if (choice >= 0 && coded) *coded = choice == 3;
+static bool read_optimizer(OptimizerKind *kind, const Reader *r) {
+    int weights = kind->weights, moments = kind->coded_moments ? DYNAMIC8 : (int)kind->moments;
+    int arithmetic = kind->arithmetic, rounding = kind->rounding;
+    if (!has_only(r, "weights|moments|arithmetic|rounding") ||
+        !read_choice(&weights, r, "weights", STORAGE_FORMATS) ||
+        !read_choice(&moments, r, "moments", MOMENT_FORMATS) ||
+        !read_choice(&arithmetic, r, "arithmetic", STORAGE_FORMATS) ||
+        !read_choice(&rounding, r, "rounding", UPDATE_ROUNDINGS))
+        return false;
+    *kind = (OptimizerKind){.weights = (Format)weights,
+                            .moments = moments == DYNAMIC8 ? FORMAT_FP32 : (Format)moments,
+                            .arithmetic = (Format)arithmetic,
+                            .rounding = (UpdateRounding)rounding,
+                            .coded_moments = moments == DYNAMIC8};
+    if (kind->rounding != UPDATE_NEAREST && kind->weights == FORMAT_FP32)
+        return REFUSE(r, "%s", "a \"rounding\" other than nearest needs \"weights\" in fp16 or bf16");
     return true;
 }
 
-static bool read_optimizer(OptimizerKind *kind, const Reader *r) {
-    int rounding = (int)kind->rounding;
-    if (!has_only(r, "weights|moments|arithmetic|rounding") ||
-        !read_storage(&kind->weights, r, "weights", NULL) ||
-        !read_storage(&kind->moments, r, "moments", &kind->coded_moments) ||
-        !read_storage(&kind->arithmetic, r, "arithmetic", NULL) ||
-        !read_choice(&rounding, r, "rounding", "nearest|stochastic|kahan"))
-        return false;
-    kind->rounding = (UpdateRounding)rounding;
-    return kind->rounding == UPDATE_NEAREST || kind->weights != FORMAT_FP32 ||
-           REFUSE(r, "%s", "a \"rounding\" other than nearest needs \"weights\" in fp16 or bf16");
-}
-
 static unsigned features_of(const RecipeRule *rule) {
-    if (rule->recipe) return rule->recipe->features & ~(unsigned)(RECIPE_LOSS_SCALE | RECIPE_LOSS_SCALER);
-    return rule->how.scaling == SCALING_DELAYED ? RECIPE_AMAX_HISTORY | RECIPE_TENSOR_SCALES
-           : rule->how.scaling == SCALING_BLOCK ? RECIPE_BLOCK_SCALES
-           : rule->how.scaling == SCALING_NONE  ? 0
-                                                : RECIPE_TENSOR_SCALES;
+    if (rule->kind == RULE_RECIPE) return rule->recipe->features & ~(unsigned)LOSS_SCALE_FEATURES;
+    switch (rule->how.scaling) {
+    case SCALING_NONE: return 0;
+    case SCALING_DELAYED: return RECIPE_AMAX_HISTORY | RECIPE_TENSOR_SCALES;
+    case SCALING_BLOCK: return RECIPE_BLOCK_SCALES;
+    default: return RECIPE_TENSOR_SCALES;
+    }
 }
 
 static bool read_rules(Recipe *recipe, const Reader *top) {
@@ -191,13 +214,15 @@ static bool read_rules(Recipe *recipe, const Reader *top) {
     return true;
 }
 
-// It is part of folder names, and must not pass for a built-in recipe that the file may differ from.
+// The name becomes part of folder names, and must not pass for a built-in recipe that the file may differ from.
 static void name_file(Recipe *recipe, const char *given, const char *path) {
-    const bool takes_own = given && *given && !recipe_from_name(given);
-    const char *name = takes_own ? given : strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
-    const char *dot = takes_own ? NULL : strrchr(name, '.');
-    snprintf(recipe->name, sizeof recipe->name, "%.*s",
-             (int)min_i64(40, dot ? dot - name : (int64_t)strlen(name)), name);
+    if (given && *given && !recipe_from_name(given)) {
+        snprintf(recipe->name, sizeof recipe->name, "%.40s", given);
+    } else {
+        const char *file = strrchr(path, '/') ? strrchr(path, '/') + 1 : path, *dot = strrchr(file, '.');
+        const int64_t stem = dot ? dot - file : (int64_t)strlen(file);
+        snprintf(recipe->name, sizeof recipe->name, "%.*s", (int)min_i64(40, stem), file);
+    }
     for (char *c = recipe->name; *c; c++)
         if (!isalnum((unsigned char)*c) && *c != '-') *c = '_';
     const size_t length = strlen(recipe->name);
@@ -217,20 +242,18 @@ bool recipe_from_json(const Recipe **result, cJSON *json, const char *path, Erro
     snprintf(r.where, sizeof r.where, "%s", path ? path : "a built-in recipe");
     snprintf(optimizer.where, sizeof optimizer.where, "%.*s, \"optimizer\"", PATH_SIZE, r.where);
     const char *name = NULL;
-    int loss_scaling = -1;
     if (!has_only(&r, "name|summary|base|loss_scaling|optimizer|rules") || !read_text(&name, &r, "name") ||
-        !read_text(&recipe->summary, &r, "summary") || !read_recipe_name(&recipe->base, &r, "base") ||
-        !read_choice(&loss_scaling, &r, "loss_scaling", "none|static|dynamic"))
+        !read_text(&recipe->summary, &r, "summary") || !read_recipe_name(&recipe->base, &r, "base"))
         return false;
 
-    const OptimizerKind plain = {FORMAT_FP32, FORMAT_FP32, FORMAT_FP32, UPDATE_NEAREST, false};
+    const OptimizerKind plain = {.weights = FORMAT_FP32, .moments = FORMAT_FP32, .arithmetic = FORMAT_FP32};
+    const unsigned inherited = recipe->base ? recipe->base->features : 0;
+    int loss_scaling = (int)(inherited & LOSS_SCALE_FEATURES);
+    if (!read_choice(&loss_scaling, &r, "loss_scaling", LOSS_SCALINGS)) return false;
+    recipe->features = (inherited & ~(unsigned)LOSS_SCALE_FEATURES) | (unsigned)loss_scaling;
     recipe->optimizer = recipe->base ? recipe->base->optimizer : plain;
-    recipe->features = recipe->base ? recipe->base->features : 0;
-    if (loss_scaling >= 0) recipe->features &= ~(unsigned)(RECIPE_LOSS_SCALE | RECIPE_LOSS_SCALER);
-    recipe->features |=
-        (loss_scaling >= 1 ? RECIPE_LOSS_SCALE : 0) | (loss_scaling == 2 ? RECIPE_LOSS_SCALER : 0);
-    if ((optimizer.object && !read_optimizer(&recipe->optimizer, &optimizer)) || !read_rules(recipe, &r))
-        return false;
+    if (optimizer.object && !read_optimizer(&recipe->optimizer, &optimizer)) return false;
+    if (!read_rules(recipe, &r)) return false;
     if (path)
         name_file(recipe, name, path);
     else
@@ -249,10 +272,11 @@ bool recipe_find(const Recipe **recipe, const char *name, Error *error) {
     cJSON *json;
     if (recipe_names_file(name))
         return json_read_object(&json, name, error) && recipe_from_json(recipe, json, name, error);
-    if ((*recipe = recipe_from_name(name))) return true;
+    *recipe = recipe_from_name(name);
+    if (*recipe) return true;
     char names[512] = "";
-    for (int i = 0, used = 0; i < RECIPE_COUNT; i++)
-        used += snprintf(names + used, sizeof names - (size_t)used, "%s, ", recipe_builtin(i)->name);
+    for (int i = 0; i < RECIPE_COUNT; i++)
+        snprintf(names + strlen(names), sizeof names - strlen(names), "%s, ", recipe_builtin(i)->name);
     return BAD_INPUT(error, "unknown recipe '%.100s'; the recipes are %sor a " EXTENSION " file", name,
                      names);
 }

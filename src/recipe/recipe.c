@@ -1,134 +1,100 @@
-// Which rule applies to a site.
+// Decides which rules apply to a site.
 #include "src/recipe/recipe.h"
 
 #include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
-#define COUNT(array) (sizeof(array) / sizeof *(array))
-
-static const char *const LINEARS[] = {"attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"};
-static const char *const LINEAR_ROLES[] = {"input",       "weight",      "bias",
-                                           "output",      "grad_output", "grad_input",
-                                           "grad_weight", "grad_bias",   "accumulator"};
-// Hardware keeps these wide unless it is told otherwise, so a pattern has to name them.
-static const char *const OPT_IN_ROLES[] = {"accumulator", "scores", "residual", "grad_residual"};
+#include "src/ranks/ranks.h"
 
 static bool ends_with(const char *text, const char *end) {
     return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
 }
 
-const char *const MATMUL_NAMES[] = {"forward", "grad_input", "grad_weight"};
-
-static unsigned matmuls_reading(const char *prefix, const char *role) {
-    if (!strstr(prefix, ".c_") && strcmp(prefix, "lm_head") != 0) return 0;
-    return strcmp(role, "input") == 0         ? MATMUL_FORWARD | MATMUL_GRAD_WEIGHT
-           : strcmp(role, "weight") == 0      ? MATMUL_FORWARD | MATMUL_GRAD_INPUT
-           : strcmp(role, "grad_output") == 0 ? MATMUL_GRAD_INPUT | MATMUL_GRAD_WEIGHT
-                                              : 0;
+// A pattern may count layers from the end: h.-1 is the last one.
+static bool pattern_matches(const char *pattern, const ModelConfig *config, TensorId site) {
+    if (strncmp(pattern, "h.-", 3) != 0) return fnmatch(pattern, tensor_name(site).text, 0) == 0;
+    char absolute[256], *rest;
+    const int64_t from_end = min_i64(strtoll(pattern + 3, &rest, 10), INT32_MAX);
+    snprintf(absolute, sizeof absolute, "h.%" PRId64 "%s", config->layers - max_i64(from_end, 0), rest);
+    return fnmatch(absolute, tensor_name(site).text, 0) == 0;
 }
 
-// h.-1 is the last layer.
-static bool matches(const RecipeRule *rule, const ModelConfig *config, const char *prefix, const char *role) {
-    if (rule->packing.kind && strcmp(role, "weight") != 0) return false;
-    if (rule->quantizes && !(rule->quantizes & matmuls_reading(prefix, role))) return false;
-    for (size_t i = 0; i < COUNT(OPT_IN_ROLES) && !rule->recipe; i++)
-        if (strcmp(role, OPT_IN_ROLES[i]) == 0 && !ends_with(rule->sites, i == 3 ? "residual" : role))
-            return false;
-    char site[96], pattern[256], *rest;
-    snprintf(site, sizeof site, "%s.%s", prefix, role);
-    if (strncmp(rule->sites, "h.-", 3) != 0) return fnmatch(rule->sites, site, 0) == 0;
-    const int64_t from_end = min_i64(strtoll(rule->sites + 3, &rest, 10), INT32_MAX);
-    snprintf(pattern, sizeof pattern, "h.%" PRId64 "%s", config->layers - max_i64(from_end, 0), rest);
-    return fnmatch(pattern, site, 0) == 0;
+static bool matches(const RecipeRule *rule, const ModelConfig *config, TensorId site) {
+    const char *opt_in = ROLES[site.role].opt_in;
+    if (rule->kind == RULE_QUANTIZE && site.role != ROLE_WEIGHT) return false;
+    if (rule->kind == RULE_OPERAND && !(rule->matmuls & tensor_read_by(site))) return false;
+    if (rule->kind != RULE_RECIPE && opt_in && !ends_with(rule->sites, opt_in)) return false;
+    return pattern_matches(rule->sites, config, site);
 }
 
-SiteFormats recipe_site(const Recipe *recipe, const ModelConfig *config, const char *prefix,
-                        const char *role) {
-    if (!recipe) return (SiteFormats){.stored = FORMAT_FP32};
-    SiteFormats formats = recipe_site(recipe->base, config, prefix, role);
-    for (const RecipeRule *rule = recipe->rules; rule < recipe->rules + recipe->rule_count; rule++) {
-        if (!matches(rule, config, prefix, role)) continue;
-        // Values that were rounded to nearest on their way would leave it nothing to round.
-        if (rule->how.stochastic && rule->how.format == formats.stored) formats.stored = FORMAT_FP32;
-        formats = rule->recipe ? recipe_site(rule->recipe, config, prefix, role)
-                  : rule->quantizes
-                      ? (SiteFormats){.stored = formats.stored,
-                                      .quantized = rule->quantizes & matmuls_reading(prefix, role),
-                                      .operand = rule->how}
-                      : (SiteFormats){.stored = rule->how.format, .packing = rule->packing};
+static SiteFormats apply(const RecipeRule *rule, SiteFormats before, const ModelConfig *config, TensorId site) {
+    switch (rule->kind) {
+    case RULE_STORE: return (SiteFormats){.stored = rule->how.format};
+    case RULE_RECIPE: return recipe_site(rule->recipe, config, site);
+    case RULE_QUANTIZE: return (SiteFormats){.stored = FORMAT_FP32, .packing = rule->packing};
+    default:
+        // Values that had been rounded to nearest on their way would leave stochastic rounding nothing to do.
+        if (rule->how.stochastic && rule->how.format == before.stored) before.stored = FORMAT_FP32;
+        return (SiteFormats){
+            .stored = before.stored, .cast_for = rule->matmuls & tensor_read_by(site), .operand = rule->how};
     }
-    if (!(formats.quantized & MATMUL_GRAD_WEIGHT) && strcmp(role, "weight") != 0)
-        formats.operand.hadamard = false;
+}
+
+SiteFormats recipe_site(const Recipe *recipe, const ModelConfig *config, TensorId site) {
+    if (!recipe) return (SiteFormats){.stored = FORMAT_FP32};
+    SiteFormats formats = recipe_site(recipe->base, config, site);
+    for (const RecipeRule *rule = recipe->rules; rule < recipe->rules + recipe->rule_count; rule++)
+        if (matches(rule, config, site)) formats = apply(rule, formats, config, site);
+    // Only the weight gradient's operands are transformed. On a weight the flag stays, and is refused below.
+    if (!(formats.cast_for & MATMUL_GRAD_WEIGHT) && site.role != ROLE_WEIGHT) formats.operand.hadamard = false;
     return formats;
 }
 
-// Linear layer `index` of the model; the head is the last.
-static bool linear_prefix(char *prefix, size_t size, const ModelConfig *config, int64_t index) {
-    const int64_t in_blocks = config->layers * (int64_t)COUNT(LINEARS);
-    snprintf(prefix, size, "lm_head");
-    if (index < in_blocks) snprintf(prefix, size, "h.%" PRId64 ".%s", index / 4, LINEARS[index % 4]);
-    return index <= in_blocks;
+bool site_is_exact(const SiteFormats *f) { return f->stored == FORMAT_FP32 && !f->cast_for && !f->packing.kind; }
+
+static bool check_rule(const Recipe *recipe, int index, const ModelConfig *config, SiteList sites, RecipeUse use,
+                       Error *error) {
+    const RecipeRule *rule = &recipe->rules[index];
+    for (int64_t i = 0; i < sites.count; i++)
+        if (matches(rule, config, sites.ids[i])) return true;
+    error_set(error, STATUS_BAD_INPUT,
+              "recipe %s, rule %d: \"%s\" matches no %s of this model; docs/recipes.md lists the sites",
+              recipe->name, index + 1, rule->sites,
+              rule->kind == RULE_OPERAND ? "input, weight or grad_output of a linear layer" : "site");
+    const Module head = top_module(MODULE_HEAD);
+    const bool for_head_bias = matches(rule, config, (TensorId){head, ROLE_BIAS}) ||
+                               matches(rule, config, (TensorId){head, ROLE_GRAD_BIAS});
+    if (use == FOR_NEW_RUN || !for_head_bias) return false;
+    if (ranks_leads()) fprintf(stderr, "warning %s\n", error_line(error));
+    return true;
 }
 
-static bool matches_residual(const RecipeRule *rule, const ModelConfig *config, const char *norm) {
-    return matches(rule, config, norm, "residual") || matches(rule, config, norm, "grad_residual");
+static bool has_tensor_scale(const SiteFormats *f) { return f->cast_for && operand_has_tensor_scale(&f->operand); }
+
+static bool check_linear(const Recipe *recipe, const ModelConfig *config, Module linear, Error *error) {
+    const SiteFormats input = recipe_site(recipe, config, (TensorId){linear, ROLE_INPUT}),
+                      weight = recipe_site(recipe, config, (TensorId){linear, ROLE_WEIGHT}),
+                      gradient = recipe_site(recipe, config, (TensorId){linear, ROLE_GRAD_OUTPUT}),
+                      accumulator = recipe_site(recipe, config, (TensorId){linear, ROLE_ACCUMULATOR});
+    if (input.operand.hadamard != gradient.operand.hadamard || weight.operand.hadamard)
+        return BAD_INPUT(error,
+                         "recipe %s: in %s, \"hadamard\" has to be on both input and grad_output or on "
+                         "neither, and never on weight",
+                         recipe->name, module_name(linear).text);
+    const bool scaled = has_tensor_scale(&input) || has_tensor_scale(&weight) || has_tensor_scale(&gradient);
+    if (scaled && format_exponent_bits(accumulator.stored) < 8)
+        return BAD_INPUT(error,
+                         "recipe %s: %s sums codes that a tensor scale has pushed to their format's top, "
+                         "which overflow its accumulator; give that 8 exponent bits, as in e8m10",
+                         recipe->name, module_name(linear).text);
+    return true;
 }
 
-static bool matches_any_site(const RecipeRule *rule, const ModelConfig *config) {
-    char prefix[64];
-    for (int64_t i = 0; linear_prefix(prefix, sizeof prefix, config, i); i++)
-        for (size_t r = 0; r < COUNT(LINEAR_ROLES); r++)
-            if (matches(rule, config, prefix, LINEAR_ROLES[r])) return true;
-    for (int64_t layer = 0; layer < config->layers; layer++) {
-        snprintf(prefix, sizeof prefix, "h.%" PRId64 ".attn", layer);
-        if (matches(rule, config, prefix, "scores") || matches(rule, config, prefix, "probs") ||
-            matches(rule, config, prefix, "grad_scores"))
-            return true;
-        snprintf(prefix, sizeof prefix, "h.%" PRId64 ".attn.qk_norm", layer);
-        if (config->qk_norm &&
-            (matches(rule, config, prefix, "output") || matches(rule, config, prefix, "grad_output")))
-            return true;
-        for (int norm = 1; norm <= 2; norm++) {
-            snprintf(prefix, sizeof prefix, "h.%" PRId64 ".ln_%d", layer, norm);
-            if (matches_residual(rule, config, prefix)) return true;
-        }
-    }
-    return matches_residual(rule, config, "ln_f");
-}
-
-static bool accumulator_has_range(const Recipe *recipe, const ModelConfig *config, const char *prefix) {
-    static const char *const OPERANDS[] = {"input", "weight", "grad_output"};
-    bool scaled = false;
-    for (size_t i = 0; i < COUNT(OPERANDS); i++) {
-        const SiteFormats formats = recipe_site(recipe, config, prefix, OPERANDS[i]);
-        scaled |= formats.quantized && operand_has_tensor_scale(&formats.operand);
-    }
-    return !scaled || format_exponent_bits(recipe_site(recipe, config, prefix, "accumulator").stored) == 8;
-}
-
-bool recipe_check(const Recipe *recipe, const ModelConfig *config, Error *error) {
+bool recipe_check(const Recipe *recipe, const ModelConfig *config, SiteList sites, RecipeUse use, Error *error) {
     for (int i = 0; i < recipe->rule_count; i++)
-        if (!matches_any_site(&recipe->rules[i], config))
-            return BAD_INPUT(
-                error,
-                "recipe %s, rule %d: \"%s\" matches no %s of this model; docs/recipes.md lists the sites",
-                recipe->name, i + 1, recipe->rules[i].sites,
-                recipe->rules[i].quantizes ? "input, weight or grad_output of a linear layer" : "site");
-    char prefix[64];
-    for (int64_t i = 0; linear_prefix(prefix, sizeof prefix, config, i); i++) {
-        const bool input = recipe_site(recipe, config, prefix, "input").operand.hadamard;
-        if (input != recipe_site(recipe, config, prefix, "grad_output").operand.hadamard ||
-            recipe_site(recipe, config, prefix, "weight").operand.hadamard)
-            return BAD_INPUT(error,
-                             "recipe %s: in %s, \"hadamard\" has to be on both input and grad_output or on "
-                             "neither, and never on weight",
-                             recipe->name, prefix);
-        if (!accumulator_has_range(recipe, config, prefix))
-            return BAD_INPUT(error,
-                             "recipe %s: %s sums codes that a tensor scale has pushed to their format's top, "
-                             "which overflow its accumulator; give that 8 exponent bits, as in e8m10",
-                             recipe->name, prefix);
-    }
+        if (!check_rule(recipe, i, config, sites, use, error)) return false;
+    for (const TensorId *site = sites.ids; site < sites.ids + sites.count; site++)
+        if (site->role == ROLE_ACCUMULATOR && !check_linear(recipe, config, site->module, error)) return false;
     return true;
 }

@@ -1,47 +1,37 @@
-// A recipe is data: how each site is rounded, how the optimizer keeps its state, and how the loss is scaled.
-// The built-in ones are JSON too, and go through the same reader. docs/recipe-files.md gives the format.
-//
-// A site is a parameter's prefix and a role, such as h.1.mlp.c_fc.grad_output.
+// A recipe says how each site is rounded, how the optimizer stores its state, and how the loss is scaled.
+// It is data: the built-in recipes are JSON too, and go through the same parser as a user's file.
+// docs/recipe-files.md gives the format.
 #pragma once
 
 #include "kernels/numerics/low_precision_adamw.h"
-#include "kernels/numerics/operand_format.h"
-#include "src/architecture/parameters.h"
-#include "src/base/json.h"
+#include "src/architecture/modules.h"
 
-// What a recipe has that a setting may belong to.
+// Some settings apply only to a recipe that has one of these features.
 enum {
     RECIPE_LOSS_SCALE = 1,
-    RECIPE_LOSS_SCALER = 2,
+    RECIPE_LOSS_SCALER = 2, // The loss scale is dynamic.
     RECIPE_AMAX_HISTORY = 4,
     RECIPE_BLOCK_SCALES = 8,
     RECIPE_TENSOR_SCALES = 16
 };
 
-// The three of a linear layer.
-typedef enum {
-    MATMUL_FORWARD = 1,
-    MATMUL_GRAD_INPUT = 2,
-    MATMUL_GRAD_WEIGHT = 4,
-    ALL_MATMULS = 7
-} MatmulKind;
-extern const char *const MATMUL_NAMES[3]; // by bit
-
-typedef struct {
-    Format stored;      // what the site is computed and kept in
-    unsigned quantized; // the matmuls that read a second cast of it:
-    OperandFormat operand;
-    Packing packing; // of a weight that is trained as `quantize` will round it
-} SiteFormats;
-
 typedef struct Recipe Recipe;
 
+// A rule does one of four things to the sites that it matches.
+typedef enum {
+    RULE_STORE,    // They are computed and stored in `how.format`.
+    RULE_OPERAND,  // The `matmuls` read a second cast of them, as `how` says.
+    RULE_RECIPE,   // They are as they are in another `recipe`.
+    RULE_QUANTIZE, // The weights are trained as the quantize command will round them to `packing`.
+} RuleKind;
+
 typedef struct {
-    const char *sites;    // a shell pattern
-    const Recipe *recipe; // if set, the sites are as they are in that one
-    unsigned quantizes; // matmuls. With none, `how.format` is the stored format, and there is no second cast
+    const char *sites; // a shell pattern
+    RuleKind kind;
     OperandFormat how;
-    Packing packing; // with a kind, in place of all that
+    unsigned matmuls;
+    const Recipe *recipe;
+    Packing packing;
 } RecipeRule;
 
 struct Recipe {
@@ -49,29 +39,53 @@ struct Recipe {
     const char *summary;
     bool from_file;
     cJSON *json;
-    const Recipe *base; // whose rules come first, or NULL: without rules everything is fp32
-    RecipeRule *rules;
+    const Recipe *base; // Its rules come first. Without any rule, a site is fp32.
+    RecipeRule *rules;  // A later rule wins.
     int rule_count;
     OptimizerKind optimizer;
     unsigned features;
-    Recipe *next; // all stay until the process ends
+    Recipe *next; // Recipes are small, and stay on this list until the process ends.
 };
 
-// recipe_builtin.c
+// builtin.c
+
 extern const int RECIPE_COUNT;
 const Recipe *recipe_builtin(int index);
-// In any letter case. NULL if there is none.
+// Finds a built-in recipe in any letter case, or returns NULL.
 const Recipe *recipe_from_name(const char *name);
+static inline const Recipe *recipe_fp32(void) { return recipe_from_name("fp32"); }
 
-// recipe_file.c
+// parser.c
+
 bool recipe_names_file(const char *name);
-// A built-in one, or a file.
+// Finds a built-in recipe, or reads a file.
 bool recipe_find(const Recipe **, const char *name, Error *);
-// Takes the JSON over. `path` is NULL for a built-in one.
+// Takes the JSON over. `path` is NULL for a built-in recipe.
 bool recipe_from_json(const Recipe **, cJSON *, const char *path, Error *);
 
 // recipe.c
-SiteFormats recipe_site(const Recipe *, const ModelConfig *, const char *prefix, const char *role);
-// Refuses a rule that matches no site of this model, a Hadamard transform that would not cancel, and an
-// accumulator that is bound to overflow.
-bool recipe_check(const Recipe *, const ModelConfig *, Error *);
+
+// This is what all of a recipe's rules make of one site.
+typedef struct {
+    Format stored;         // The site is computed and kept in this format.
+    unsigned cast_for;     // These matmuls read a second cast of it,
+    OperandFormat operand; // which is rounded like this.
+    Packing packing;       // has a kind for a weight in quantization-aware training
+} SiteFormats;
+
+SiteFormats recipe_site(const Recipe *, const ModelConfig *, TensorId);
+// Whether the recipe leaves the site in fp32.
+bool site_is_exact(const SiteFormats *);
+
+// The sites of a model, as its plan has listed them.
+typedef struct {
+    TensorId *ids;
+    int64_t count;
+} SiteList;
+
+// A stored run may have a rule for the bias of a head that has none, and must still open.
+typedef enum { FOR_NEW_RUN, FOR_STORED_MODEL } RecipeUse;
+
+// Refuses a rule that matches no site, a Hadamard transform that would not cancel, and an accumulator that
+// is bound to overflow.
+bool recipe_check(const Recipe *, const ModelConfig *, SiteList, RecipeUse, Error *);

@@ -1,0 +1,120 @@
+// The modules of the GPT, and the tensors that each has. Code knows a tensor by its module and its role.
+// A name such as h.1.mlp.c_fc.grad_output is only made for a recipe's patterns, for files and for people.
+#pragma once
+
+#include "kernels/numerics/operand_format.h"
+#include "kernels/tensor.h"
+#include "src/architecture/config.h"
+
+// They are listed in the order of the forward pass, which is also the order of their parameters.
+typedef enum {
+    MODULE_TOKENS,
+    MODULE_POSITIONS,
+
+    MODULE_ATTN_NORM,
+    MODULE_QKV,
+    MODULE_QK_NORM,
+    MODULE_ATTENTION,
+    MODULE_ATTN_PROJ,
+    MODULE_MLP_NORM,
+    MODULE_FC,
+    MODULE_MLP_PROJ,
+
+    MODULE_FINAL_NORM,
+    MODULE_HEAD,
+    MODULE_COUNT,
+
+    FIRST_IN_BLOCK = MODULE_ATTN_NORM,
+    LAST_IN_BLOCK = MODULE_MLP_PROJ,
+} ModuleId;
+
+typedef enum { KIND_EMBEDDING, KIND_NORM, KIND_LINEAR, KIND_NO_PARAMETERS } ModuleKind;
+typedef enum { DIM_NONE, DIM_WIDTH, DIM_QKV, DIM_MLP, DIM_VOCAB, DIM_POSITIONS } Dimension;
+
+typedef struct {
+    const char *name; // as in Hugging Face's GPT-2, without the layer
+    ModuleKind kind;
+    Dimension inputs, outputs;
+    bool out_major;   // The weight is [outputs, inputs], as in nn.Linear; otherwise [inputs, outputs].
+    bool ends_branch; // The output is added to the residual stream.
+    // An alarm names the operation that computed a tensor.
+    const char *input_from, *output_from, *grad_output_from;
+} ModuleInfo;
+extern const ModuleInfo MODULES[MODULE_COUNT];
+
+enum { NO_LAYER = -1 };
+
+typedef struct {
+    ModuleId id;
+    int layer; // NO_LAYER outside the blocks
+} Module;
+
+static inline bool module_in_block(ModuleId id) { return id >= FIRST_IN_BLOCK && id <= LAST_IN_BLOCK; }
+static inline Module top_module(ModuleId id) { return (Module){id, NO_LAYER}; }
+
+int64_t dimension_size(Dimension, const ModelConfig *);
+
+typedef enum {
+    ROLE_WEIGHT,
+    ROLE_BIAS,
+    ROLE_INPUT,
+    ROLE_OUTPUT,
+    ROLE_ACCUMULATOR, // the running sums of a linear layer's three matmuls
+    ROLE_SCORES,
+    ROLE_PROBS,
+    ROLE_RESIDUAL, // the residual stream, as it reaches a norm
+    ROLE_GRAD_OUTPUT,
+    ROLE_GRAD_INPUT,
+    ROLE_GRAD_WEIGHT,
+    ROLE_GRAD_BIAS,
+    ROLE_GRAD_SCORES,
+    ROLE_GRAD_RESIDUAL,
+    ROLE_COUNT,
+} Role;
+
+// A linear layer has three matmuls. A set of them is a mask of these bits.
+typedef enum {
+    MATMUL_FORWARD = 1,
+    MATMUL_GRAD_INPUT = 2,
+    MATMUL_GRAD_WEIGHT = 4,
+    ALL_MATMULS = 7
+} MatmulKind;
+extern const Choice MATMULS[];
+
+typedef struct {
+    const char *name;
+    bool is_parameter, is_gradient;
+    unsigned read_by; // the matmuls of a linear layer that have it as an operand
+    // Hardware keeps some tensors in fp32, so a recipe's pattern only matches them if it ends in this word.
+    const char *opt_in;
+    const char *computed_by; // NULL where that depends on the module
+} RoleInfo;
+extern const RoleInfo ROLES[ROLE_COUNT];
+
+// This identifies a parameter or a site.
+typedef struct {
+    Module module;
+    Role role;
+} TensorId;
+
+typedef struct {
+    char text[64];
+} Name;
+
+Name module_name(Module);   // h.1.mlp.c_fc
+Name tensor_name(TensorId); // h.1.mlp.c_fc.weight
+// Returns the operation that computes the tensor's values, such as "GELU".
+const char *tensor_operation(TensorId);
+// Returns the matmuls that have the tensor as an operand.
+unsigned tensor_read_by(TensorId);
+
+// A site is a place in the model where values are rounded, and where the rounding is counted.
+typedef struct {
+    TensorId id;
+    Format format;
+    Scaling scaling;
+    bool second;      // This is a further cast of the site before it, which only matmuls read.
+    double per_token; // values that it sees for each token
+    double per_cast;  // values that it sees each time that it runs, whatever the tokens
+    Tensor parameter; // has data if the passes read the master weights as they are, so that no cast runs
+} Site;
