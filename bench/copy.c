@@ -9,9 +9,9 @@ static void copy_gradients(void *trainer) {
     t->backend->copy(t->backend, gradients + gradient_bytes(t) / 2, gradients, gradient_bytes(t) / 2);
 }
 
-static void time_copy(cJSON *line, Trainer *t) {
+static void time_copy(cJSON *line, Trainer *t, double seconds) {
     cJSON_AddNumberToObject(line, "bytes", (double)gradient_bytes(t));
-    cJSON_AddNumberToObject(line, "ms", ms_of(as_gpu(t->backend), copy_gradients, t, t->settings->seconds));
+    cJSON_AddNumberToObject(line, "ms", ms_of(as_gpu(t->backend), copy_gradients, t, seconds));
 }
 
 int main(int argc, char **argv) { return measure_recipes(argv + (argc > 0), time_copy, true); }

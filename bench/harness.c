@@ -2,6 +2,7 @@
 
 #include "src/base/format_names.h"
 #include "src/settings/recipe_list.h"
+#include "src/setup/open_inputs.h"
 
 void choose_step(Trainer *t, bool counted) {
     int64_t step = 1;
@@ -98,22 +99,23 @@ static bool reach_steady_state(Trainer *t, Error *error) {
     return FAIL(error, STATUS_SAFEGUARD, "the delayed scales were not ready after %d steps", MOST_STEPS);
 }
 
-static bool measure_recipe(const Experiment *e, const Settings *s, const Recipe *recipe,
+static bool measure_recipe(const Inputs *inputs, const Settings *s, const Recipe *recipe,
                            Measurement *measurement, bool timed, Error *error) {
-    if (!recipe_check(recipe, &e->config, error)) return false;
+    if (!model_check_recipe(&inputs->model.config, recipe, FOR_NEW_RUN, inputs->backend, error)) return false;
     Trainer t;
-    bool done = trainer_open(&t, e, s, recipe, error) && (!timed || reach_steady_state(&t, error));
+    bool done = trainer_open(&t, inputs, &s->train, recipe, error);
+    if (done && timed) done = reach_steady_state(&t, error);
     if (done) {
         t.measuring = false;
         cJSON *line = cJSON_CreateObject();
-        cJSON_AddStringToObject(line, "device", e->backend->description);
+        cJSON_AddStringToObject(line, "device", inputs->backend->description);
         cJSON_AddStringToObject(line, "recipe", recipe->name);
         cJSON_AddNumberToObject(line, "tokens", (double)t.batch_tokens);
         cJSON_AddNumberToObject(line, "memory_bytes", (double)t.bytes);
-        cJSON_AddNumberToObject(line, "count_every", (double)s->count_every);
-        measurement(line, &t);
-        json_write_line(stdout, line);
-        done = (fflush(stdout) == 0 || write_failed("standard output", error)) && trainer_wait(&t, error);
+        cJSON_AddNumberToObject(line, "count_every", (double)s->train.count_every);
+        measurement(line, &t, s->seconds);
+        done =
+            json_write_line(stdout, line) ? trainer_wait(&t, error) : write_failed("standard output", error);
     }
     trainer_close(&t);
     return done;
@@ -124,15 +126,15 @@ static bool measure_all(char **arguments, Measurement *measurement, bool timed, 
     RecipeList recipes;
     if (!settings_parse(&s, COMMAND_BENCH, arguments, error) || !recipe_list_parse(&recipes, &s, error))
         return false;
-    snprintf(s.device, sizeof s.device, "cuda");
+    s.device = DEVICE_CUDA;
     if (!settings_resolve(&s, recipes.features, error)) return false;
-    Experiment experiment;
-    bool done =
-        experiment_open_without_data(&experiment, &s, error) &&
-        (s.count_every > 1 || BAD_INPUT(error, "--count-every 1 leaves no uncounted step to measure"));
+    Inputs inputs;
+    bool done = inputs_open_random(&inputs, &s, error);
+    if (done && s.train.count_every == 1)
+        done = BAD_INPUT(error, "--count-every 1 leaves no uncounted step to measure");
     for (int i = 0; done && i < recipes.count; i++)
-        done = measure_recipe(&experiment, &s, recipes.items[i], measurement, timed, error);
-    experiment_close(&experiment);
+        done = measure_recipe(&inputs, &s, recipes.items[i], measurement, timed, error);
+    inputs_close(&inputs);
     return done;
 }
 

@@ -6,7 +6,7 @@
 #include "src/train/trainer.h"
 
 // Adds what it finds to the line. A failure of the GPU is reported for it.
-typedef void Measurement(cJSON *line, Trainer *);
+typedef void Measurement(cJSON *line, Trainer *, double seconds);
 // Returns the exit status. Unless it is `timed`, the trainer gets no weights and has taken no step.
 int measure_recipes(char **arguments, Measurement *, bool timed);
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "bench/harness.h"
-#include "src/commands/commands.h"
+#include "src/settings/settings.h"
 
 enum { REPEATS = 3, HEAD_START_MS = 10 };
 
@@ -41,9 +41,9 @@ static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-static void time_launches(cJSON *launches, Trainer *t, double graph_ms) {
+static void time_launches(cJSON *launches, Trainer *t, double graph_ms, double seconds) {
     Gpu *gpu = as_gpu(t->backend);
-    const int count = cJSON_GetArraySize(launches), repeats = t->settings->seconds > 0 ? REPEATS : 1;
+    const int count = cJSON_GetArraySize(launches), repeats = seconds > 0 ? REPEATS : 1;
     cudaEvent_t *events = allocate((size_t)count + 1, sizeof(cudaEvent_t));
     double(*ms)[REPEATS] = allocate((size_t)count, sizeof *ms);
     for (int i = 0; i <= count; i++) events[i] = timing_event(gpu);
@@ -65,13 +65,12 @@ static void time_launches(cJSON *launches, Trainer *t, double graph_ms) {
     free(ms);
 }
 
-static void time_step(cJSON *line, Trainer *t, bool counted) {
+static void time_step(cJSON *line, Trainer *t, bool counted, double seconds) {
     cJSON *step = list_step(line, t, counted);
     replay_step(t); // the next is the graph
-    const double graph_ms =
-        ms_of(as_gpu(t->backend), replay_step, t, t->settings->seconds / (counted ? 4 : 1));
+    const double graph_ms = ms_of(as_gpu(t->backend), replay_step, t, seconds / (counted ? 4 : 1));
     cJSON_AddNumberToObject(step, "graph_ms", graph_ms);
-    time_launches(json_member(step, "launches"), t, graph_ms);
+    time_launches(json_member(step, "launches"), t, graph_ms, seconds);
 
     // A skipped step leaves out the update, and would look fast.
     StepRecord record;
@@ -80,14 +79,15 @@ static void time_step(cJSON *line, Trainer *t, bool counted) {
         cJSON_AddBoolToObject(step, "skipped", record.skipped);
 }
 
-static void list_steps(cJSON *line, Trainer *t) {
+static void list_steps(cJSON *line, Trainer *t, double seconds) {
+    (void)seconds;
     list_step(line, t, false);
     list_step(line, t, true);
 }
 
-static void time_steps(cJSON *line, Trainer *t) {
-    time_step(line, t, false);
-    time_step(line, t, true);
+static void time_steps(cJSON *line, Trainer *t, double seconds) {
+    time_step(line, t, false, seconds);
+    time_step(line, t, true, seconds);
 }
 
 int main(int argc, char **argv) {

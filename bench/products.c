@@ -46,6 +46,12 @@ static void note_product(void *products, const Launch *launch) {
     p->calls[i]++;
 }
 
+typedef struct {
+    Gpu *gpu;
+    double seconds; // for each algorithm
+    const ModelConfig *config;
+} Survey;
+
 // One form of a product, and the algorithm that is being timed.
 typedef struct {
     Gpu *gpu;
@@ -55,15 +61,15 @@ typedef struct {
 } Trial;
 
 // Its plan is freed with the back end's own.
-static Trial trial_of(const Trainer *t, Gemm gemm) {
-    Gpu *gpu = as_gpu(t->backend);
+static Trial trial_of(const Survey *s, Gemm gemm) {
+    Gpu *gpu = s->gpu;
     Plan *plan = allocate(1, sizeof *plan);
     *plan = (Plan){.next = gpu->blas->plans, .shape = shape_of(&gemm)};
     gpu->blas->plans = plan;
     describe(gpu, plan, &gemm);
     name_plan(plan, &gemm);
     set_pointers(gpu, plan, &gemm, true);
-    return (Trial){gpu, t->settings->seconds, gemm, plan};
+    return (Trial){gpu, s->seconds, gemm, plan};
 }
 
 static void run_trial(void *trial) {
@@ -104,20 +110,20 @@ static void time_candidates(cJSON *forms, const char *name, Trial trial, int mos
     trial.gpu->failure = (Error){0};
 }
 
-static void try_other_beta(cJSON *forms, const Trainer *t, Gemm g) {
+static void try_other_beta(cJSON *forms, const Survey *s, Gemm g) {
     g.addend = g.addend ? NULL : g.out;
-    time_candidates(forms, g.addend ? "beta 1" : "beta 0", trial_of(t, g), FEW_CANDIDATES);
+    time_candidates(forms, g.addend ? "beta 1" : "beta 0", trial_of(s, g), FEW_CANDIDATES);
 }
 
-static void try_fast_accumulation(cJSON *forms, const Trainer *t, Gemm g) {
-    const Trial trial = trial_of(t, g);
+static void try_fast_accumulation(cJSON *forms, const Survey *s, Gemm g) {
+    const Trial trial = trial_of(s, g);
     SET_OPERATION(trial.gpu, trial.plan, FAST_ACCUM, int8_t, 1);
     time_candidates(forms, "fast accumulation", trial, FEW_CANDIDATES);
 }
 
 // With a bias it is the forward product, which also keeps GELU's input; without, the one that reads that.
-static void try_gelu_epilogue(cJSON *forms, const Trainer *t, Gemm g) {
-    const Trial trial = trial_of(t, g);
+static void try_gelu_epilogue(cJSON *forms, const Survey *s, Gemm g) {
+    const Trial trial = trial_of(s, g);
     Gpu *gpu = trial.gpu;
     const size_t bytes = (size_t)(g.M * g.out_stride * format_bytes(g.out_format));
     void *kept = NULL;
@@ -138,21 +144,22 @@ static bool repad(int64_t *size, int64_t vocab, int64_t unit) {
     return is_vocabulary;
 }
 
-static void try_padding(cJSON *forms, const char *name, const Trainer *t, Gemm g, int64_t size_unit,
+static void try_padding(cJSON *forms, const char *name, const Survey *s, Gemm g, int64_t size_unit,
                         int64_t stride_unit) {
     if (format_bits(g.a.format) <= 8) return; // these products need their padding
-    const int64_t vocab = t->model.config.vocab;
+    const int64_t vocab = s->config->vocab;
     int64_t *sizes[] = {&g.M, &g.N, &g.K}, *strides[] = {&g.a.stride, &g.b.stride, &g.out_stride};
     int found = 0;
     for (int i = 0; i < 3; i++) {
         found += repad(sizes[i], vocab, size_unit);
         repad(strides[i], vocab, stride_unit);
     }
-    if (found && vocab % VOCABULARY_UNIT) time_candidates(forms, name, trial_of(t, g), FEW_CANDIDATES);
+    if (found && vocab % VOCABULARY_UNIT) time_candidates(forms, name, trial_of(s, g), FEW_CANDIDATES);
 }
 
 // The operands are what the step left in them. Nothing is trained afterwards.
-static void survey(cJSON *line, Trainer *t) {
+static void survey(cJSON *line, Trainer *t, double seconds) {
+    const Survey *s = &(Survey){as_gpu(t->backend), seconds, &t->model.config};
     Products *products = allocate(1, sizeof *products);
     choose_step(t, false);
     observe_step(t, note_product, products);
@@ -162,13 +169,13 @@ static void survey(cJSON *line, Trainer *t) {
         cJSON *row = gemm_to_json(&g), *forms = cJSON_AddObjectToObject(row, "forms");
         cJSON_AddItemToArray(rows, row);
         cJSON_AddNumberToObject(row, "calls", products->calls[i]);
-        time_candidates(forms, "as it is", trial_of(t, g), ALL_CANDIDATES);
-        if (g.out_format == FORMAT_FP32) try_other_beta(forms, t, g);
-        if (format_bits(g.a.format) == 8 && !g.a.scale_mode) try_fast_accumulation(forms, t, g);
-        if (g.N == 4 * t->model.config.width && g.out_format != FORMAT_FP32) try_gelu_epilogue(forms, t, g);
-        try_padding(forms, "all padded", t, g, VOCABULARY_UNIT, VOCABULARY_UNIT);
-        try_padding(forms, "only strides padded", t, g, 1, VOCABULARY_UNIT);
-        try_padding(forms, "nothing padded", t, g, 1, 1);
+        time_candidates(forms, "as it is", trial_of(s, g), ALL_CANDIDATES);
+        if (g.out_format == FORMAT_FP32) try_other_beta(forms, s, g);
+        if (format_bits(g.a.format) == 8 && !g.a.scale_mode) try_fast_accumulation(forms, s, g);
+        if (g.N == config_mlp_width(s->config) && g.out_format != FORMAT_FP32) try_gelu_epilogue(forms, s, g);
+        try_padding(forms, "all padded", s, g, VOCABULARY_UNIT, VOCABULARY_UNIT);
+        try_padding(forms, "only strides padded", s, g, 1, VOCABULARY_UNIT);
+        try_padding(forms, "nothing padded", s, g, 1, 1);
     }
     free(products);
 }

@@ -16,14 +16,14 @@ static const Choice HF_GELUS[] = {{"\"gelu\"", GELU_ERF},
 
 // clang-format off
 const ModelField MODEL_FIELDS[] = {
-    {{SIZE("layers", layers, "4", 1 << 14), .help = "transformer blocks"},
-     SAVED_FIXED, .in_every_file = true, .hf_key = "n_layer", .hf_default = "12"},
+    {{SIZE("layers", layers, "4", 1 << 14), .help = "transformer layers"},
+     SAVED_FIXED, .common = true, .in_every_file = true, .hf_key = "n_layer", .hf_default = "12"},
     {{SIZE("heads", heads, "4", 1 << 20), .help = "attention heads; must divide the width"},
      SAVED_FIXED, .in_every_file = true, .hf_key = "n_head", .hf_default = "12"},
     {{SIZE("width", width, "128", 1 << 20), .help = "size of the residual stream"},
-     SAVED_FIXED, .in_every_file = true, .hf_key = "n_embd", .hf_default = "768"},
+     SAVED_FIXED, .common = true, .in_every_file = true, .hf_key = "n_embd", .hf_default = "768"},
     {{SIZE("context", context, "64", 1 << 24), .help = "tokens in a sequence; with a saved model, its own or fewer"},
-     SAVED_MAY_SHRINK, .in_every_file = true, .hf_key = "n_positions", .hf_default = "1024"},
+     SAVED_MAY_SHRINK, .common = true, .in_every_file = true, .hf_key = "n_positions", .hf_default = "1024"},
     {{SIZE("vocab_size", vocab, "[the tokenizer's]", 1 << 24), .help = "a larger vocabulary, for benchmarks of real shapes"},
      SAVED_FIXED, .in_every_file = true, .hf_key = "vocab_size", .hf_default = "50257"},
     {{SWITCH(qk_norm, "off"), .help = "RMS-normalize each head's queries and keys"},

@@ -22,7 +22,7 @@ typedef struct {
     HeadKind head;
 
     // Only a quantized model has these.
-    Packing block_packing;     // how the blocks' matrices are packed
+    Packing block_packing;     // how the layers' matrices are packed
     Packing embedding_packing; // how the token embeddings and the head are packed
     bool integer_inputs;       // The blocks' matmuls round their inputs to int8.
 } ModelConfig;
@@ -41,6 +41,7 @@ typedef enum {
 typedef struct {
     Field field;
     SavedRule saved;
+    bool common;        // The short --help shows its flag.
     bool in_every_file; // A file may lack any other field, and then means its default.
 
     // These describe the key of transformers' GPT2Config. Without one, only the default can be exported.

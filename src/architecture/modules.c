@@ -1,7 +1,9 @@
 #include "src/architecture/modules.h"
 
-#define NORM(name_) {.name = (name_), .kind = KIND_NORM, .outputs = DIM_WIDTH}
-#define LINEAR(name_, in, out) .name = (name_), .kind = KIND_LINEAR, .inputs = (in), .outputs = (out), .output_from = "the matmul"
+#define NORM(name_)                                                                                          \
+    { .name = (name_), .kind = KIND_NORM, .outputs = DIM_WIDTH }
+#define LINEAR(name_, in, out)                                                                               \
+    .name = (name_), .kind = KIND_LINEAR, .inputs = (in), .outputs = (out), .output_from = "the matmul"
 
 // clang-format off
 const ModuleInfo MODULES[MODULE_COUNT] = {

@@ -14,10 +14,10 @@ bool parameter_exists(const ModelConfig *c, ModuleId module, Role role) {
 static Parameter shape_of(const ModelConfig *c, ModuleId module, Role role) {
     const ModuleInfo *info = &MODULES[module];
     const int64_t inputs = dimension_size(info->inputs, c), outputs = dimension_size(info->outputs, c);
-    if (role == ROLE_BIAS || info->kind == KIND_NORM) return (Parameter){.rank = 1, .rows = 1, .cols = outputs};
-    Parameter p = {.rank = 2,
-                   .rows = info->out_major ? outputs : inputs,
-                   .cols = info->out_major ? inputs : outputs};
+    if (role == ROLE_BIAS || info->kind == KIND_NORM)
+        return (Parameter){.rank = 1, .rows = 1, .cols = outputs};
+    Parameter p = {
+        .rank = 2, .rows = info->out_major ? outputs : inputs, .cols = info->out_major ? inputs : outputs};
     if (module_in_block(module)) p.packing = c->block_packing;
     if (info->outputs == DIM_VOCAB) p.packing = c->embedding_packing;
     return p;
@@ -107,8 +107,8 @@ static Distribution distribution_of(const Parameter *p, const ModelConfig *c, We
     return (Distribution){UNIFORM, 1 / sqrt((double)dimension_size(module->inputs, c))};
 }
 
-void parameter_initialize(float *values, const Parameter *p, const ModelConfig *c, int64_t first, int64_t count,
-                          WeightInit init, uint64_t seed) {
+void parameter_initialize(float *values, const Parameter *p, const ModelConfig *c, int64_t first,
+                          int64_t count, WeightInit init, uint64_t seed) {
     const uint64_t key = random_key(seed, STREAM_PARAMETERS + 1 + (uint64_t)p->index);
     const Distribution d = distribution_of(p, c, init);
     for (int64_t i = 0; i < count; i++) {

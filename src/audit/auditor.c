@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 bool auditor_open_trainer(Trainer *t, const Auditor *a, const Recipe *recipe, Error *error) {
-    return trainer_open(t, a->experiment, a->settings, recipe, error) && trainer_initialize_weights(t, error);
+    return trainer_open(t, a->inputs, a->train, recipe, error) && trainer_initialize_weights(t, error);
 }
 
 // Leaves the gradients, still scaled, in `to`.
@@ -19,25 +19,26 @@ static bool all_finite(const float *values, int64_t count) {
     return true;
 }
 
-bool auditor_open(Auditor *a, const Experiment *e, const Settings *s, Error *error) {
-    *a = (Auditor){.experiment = e, .settings = s, .count = parameter_total(&e->config)};
-    a->reference = allocate((size_t)(s->batches * a->count), sizeof *a->reference);
+bool auditor_open(Auditor *a, const Inputs *inputs, const TrainOptions *train, const AuditOptions *o,
+                  Error *error) {
+    *a = (Auditor){
+        .inputs = inputs, .train = train, .options = o, .count = parameter_total(&inputs->model.config)};
+    a->reference = allocate((size_t)(o->batches * a->count), sizeof *a->reference);
     a->gradients = allocate((size_t)a->count, sizeof *a->gradients);
     Trainer t;
-    bool done = auditor_open_trainer(&t, a, recipe_from_name("fp32"), error);
-    for (int64_t batch = 0; done && batch < s->batches; batch++) {
+    bool done = auditor_open_trainer(&t, a, recipe_fp32(), error);
+    for (int64_t batch = 0; done && batch < o->batches; batch++) {
         Probe probe;
         done = run_batch(&probe, a->reference + batch * a->count, &t, batch, 1, error);
-        a->loss += probe.loss / (double)s->batches;
+        a->loss += probe.loss / (double)o->batches;
         probe_free(&probe);
     }
     trainer_close(&t);
-    return done &&
-           (all_finite(a->reference, s->batches * a->count) ||
-            BAD_INPUT(error,
-                      "the gradients of %s overflow even in fp32, so there is nothing to compare with; "
-                      "audit an earlier checkpoint",
-                      s->model));
+    if (!done || all_finite(a->reference, o->batches * a->count)) return done;
+    return BAD_INPUT(error,
+                     "the gradients of %s overflow even in fp32, so there is nothing to compare with; "
+                     "audit an earlier checkpoint",
+                     inputs->model.path.text);
 }
 
 void auditor_close(Auditor *a) {
@@ -46,14 +47,20 @@ void auditor_close(Auditor *a) {
 }
 
 static void agreement_add(Agreement *sum, const Agreement *part) {
-    sum->gg += part->gg, sum->gr += part->gr, sum->rr += part->rr, sum->errors += part->errors;
+    sum->gg += part->gg;
+    sum->gr += part->gr;
+    sum->rr += part->rr;
+    sum->errors += part->errors;
 }
 
 static Agreement agreement_of(const float *scaled, double unscale, const float *reference, int64_t count) {
     Agreement a = {0};
     for (int64_t i = 0; i < count; i++) {
         const double g = scaled[i] * unscale, r = reference[i];
-        a.gg += g * g, a.gr += g * r, a.rr += r * r, a.errors += (g - r) * (g - r);
+        a.gg += g * g;
+        a.gr += g * r;
+        a.rr += r * r;
+        a.errors += (g - r) * (g - r);
     }
     return a;
 }
@@ -67,28 +74,28 @@ static bool clips_gradients(const Probe *probe) {
     return false;
 }
 
-bool auditor_read(Reading *reading, Agreement *by_parameter, Auditor *a, Trainer *t, float loss_scale,
-                  int64_t batches, Error *error) {
-    *reading = (Reading){0};
+bool auditor_measure(Measurement *m, Agreement *by_parameter, Auditor *a, Trainer *t, float loss_scale,
+                     int64_t batches, Error *error) {
+    *m = (Measurement){0};
     for (int64_t batch = 0; batch < batches; batch++) {
         Probe probe;
         const bool ran = run_batch(&probe, a->gradients, t, batch, loss_scale, error);
         const StepRecord record = probe_record(&probe);
-        reading->loss += probe.loss / (double)batches;
-        reading->clips |= clips_gradients(&probe);
+        m->loss += probe.loss / (double)batches;
+        m->clips |= clips_gradients(&probe);
         probe_free(&probe);
         if (!ran) return false;
         for (Parameter p = {0}; parameter_next(&p, &t->model.config);) {
             const Agreement own =
                 agreement_of(a->gradients + p.offset, 1.0 / loss_scale,
                              a->reference + batch * a->count + p.offset, parameter_size(&p));
-            agreement_add(&reading->all, &own);
-            if (by_parameter) agreement_add(&by_parameter[p.number - 1], &own);
+            agreement_add(&m->all, &own);
+            if (by_parameter) agreement_add(&by_parameter[p.index], &own);
         }
-        reading->flushed_fraction +=
+        m->flushed_fraction +=
             (double)record.gradient_flushes / fmax(1, (double)record.gradient_casts) / (double)batches;
-        reading->overflows |= record.skipped || !isfinite(reading->all.gg);
-        reading->underflows |= record.suspects.underflow != 0;
+        m->overflows |= record.skipped || !isfinite(m->all.gg);
+        m->underflows |= record.suspects.underflow != 0;
     }
     return true;
 }
@@ -96,10 +103,10 @@ bool auditor_read(Reading *reading, Agreement *by_parameter, Auditor *a, Trainer
 bool auditor_error_of(double *relative_error, Auditor *a, const Recipe *recipe, float loss_scale,
                       int64_t batches, Error *error) {
     Trainer t;
-    Reading reading = {0};
+    Measurement m = {0};
     const bool read = auditor_open_trainer(&t, a, recipe, error) &&
-                      auditor_read(&reading, NULL, a, &t, loss_scale, batches, error);
+                      auditor_measure(&m, NULL, a, &t, loss_scale, batches, error);
     trainer_close(&t);
-    *relative_error = reading.overflows ? INFINITY : agreement_error(&reading.all);
+    *relative_error = m.overflows ? INFINITY : agreement_error(&m.all);
     return read;
 }

@@ -1,56 +1,68 @@
-// Runs the same batches through fp32 and through other recipes, from the same weights, and compares the
-// gradients.
+// An audit runs the same batches through fp32 and through other recipes, from the same weights, and compares
+// the gradients.
 #pragma once
 
 #include "src/diagnose/probe.h"
 
 typedef struct {
-    const Experiment *experiment;
-    const Settings *settings;
-    int64_t count;    // of the parameters
+    int64_t batches;
+    bool rank_sites;
+    Text suggest;  // If this names a file, a recipe is searched for and written there.
+    Format format; // That recipe has as much work as possible in this format,
+    double budget; // while its gradient's relative error stays below this.
+} AuditOptions;
+
+typedef struct {
+    const Inputs *inputs;
+    const TrainOptions *train;
+    const AuditOptions *options;
+    int64_t count;    // the number of parameters
     float *reference; // [batches, count]: fp32's gradients
     float *gradients; // [count]
-    double loss;      // fp32's
+    double loss;      // fp32's loss
 } Auditor;
 
-// Sums of products of a recipe's gradient g and the reference r.
+// These are sums of products of a recipe's gradient g and the reference r.
 typedef struct {
-    double gg, gr, rr, errors; // the last is of (g - r)^2
+    double gg, gr, rr;
+    double errors; // the sum of (g - r)^2
 } Agreement;
 
 static inline double agreement_error(const Agreement *a) { return sqrt(a->errors / a->rr); }
 static inline double agreement_cosine(const Agreement *a) { return a->gr / (sqrt(a->gg) * sqrt(a->rr)); }
 
-// A recipe at one loss scale, over some batches.
+// This is how a recipe does at one loss scale, over some batches.
 typedef struct {
     Agreement all;
     double loss, flushed_fraction;
-    bool overflows, underflows; // in any batch: the step would be skipped, or count towards the alarm
-    bool clips;                 // a gradient, in a cast that follows the loss scale
-} Reading;
+    bool overflows;  // Some batch's step would be skipped.
+    bool underflows; // Some batch's step would count towards the underflow alarm.
+    bool clips;      // A cast that follows the loss scale has clipped a gradient.
+} Measurement;
 
-// Close it even if this fails.
-bool auditor_open(Auditor *, const Experiment *, const Settings *, Error *);
+// Computes fp32's gradients. Close it even if this fails.
+bool auditor_open(Auditor *, const Inputs *, const TrainOptions *, const AuditOptions *, Error *);
 void auditor_close(Auditor *);
 
-// With the audited weights. A back end holds one trainer at a time. Close it even if this fails.
+// Opens a trainer with the audited weights. A back end holds one at a time. Close it even if this fails.
 bool auditor_open_trainer(Trainer *, const Auditor *, const Recipe *, Error *);
-// `by_parameter` is NULL, or has an element per row of the parameter table, which are added to.
-bool auditor_read(Reading *, Agreement *by_parameter, Auditor *, Trainer *, float loss_scale, int64_t batches,
-                  Error *);
-// The whole gradient's relative error, with a trainer of its own. It is infinite after an overflow.
+// `by_parameter` is NULL, or has an element per parameter, which this adds to.
+bool auditor_measure(Measurement *, Agreement *by_parameter, Auditor *, Trainer *, float loss_scale,
+                     int64_t batches, Error *);
+// Measures the whole gradient's relative error, with a trainer of its own. It is infinite after an overflow.
 bool auditor_error_of(double *relative_error, Auditor *, const Recipe *, float loss_scale, int64_t batches,
                       Error *);
 
-// Each of these adds its findings to an object, as docs/diagnosis.md lists them.
+// Each of these adds its results to an object, with the keys that docs/settings-and-logs.md lists.
 
-// window.c
+// gradients.c compares a recipe's gradients with fp32's, and then calls the next two.
+bool audit_recipe(cJSON *, Auditor *, const Recipe *, Error *);
+// window.c finds the safe loss scales.
 bool audit_window(cJSON *, Auditor *, Trainer *, Error *);
-// ranking.c. `sites` is of a trainer that may have been closed since.
-bool audit_ranking(cJSON *, Auditor *, const Recipe *, const Site *sites, int64_t count, float loss_scale,
-                   Error *);
-// suggestion.c. It also writes the file of --suggest.
+// ranking.c measures each site alone.
+bool audit_ranking(cJSON *, Auditor *, const Recipe *, float loss_scale, Error *);
+// suggestion.c searches for a recipe, and also writes its file.
 bool audit_suggestion(cJSON *, Auditor *, Error *);
 
-// tables.c: the whole report, for a person.
+// tables.c prints the whole report for a person.
 void audit_print(const cJSON *report);

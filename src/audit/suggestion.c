@@ -1,164 +1,182 @@
-// The recipe with the most matmul work in a narrow format whose gradient error stays within a budget.
+// Finds the recipe with the most matmul work in a low-precision format whose gradient error stays within a
+// budget.
 //
-// A choice is one of the three matmuls of one of the blocks' linear layers. Rounding errors are nearly
-// independent, so their squares add, and this is a knapsack: the choices are taken by their work per squared
-// error. Each that seems to fit is then measured with the others, so the budget holds by measurement and not
-// by that estimate.
+// A candidate is one of the three matmuls of one of the layers' linear layers. Rounding errors are nearly
+// independent, so their squares add, and this is a knapsack: the candidates are taken by their work per
+// squared error. Each that seems to fit is then measured with the others, so the budget holds by measurement
+// and not by that estimate.
 #include <stdlib.h>
 
 #include "src/audit/auditor.h"
+#include "src/base/format_names.h"
 #include "src/base/progress_bar.h"
 
-enum { MATMULS = 3, BLOCK = 32 };
+enum { BLOCK = 32 };
 
 typedef struct {
-    char sites[64];
+    Module module;
     double work;
-    unsigned narrow; // MatmulKinds
-} Plan;              // of one linear layer
+    unsigned chosen; // These matmuls are in the low-precision format.
+} LinearPlan;
 
 typedef struct {
-    Plan *layer;
+    LinearPlan *linear;
     unsigned matmul;
     double cost; // its squared error
-} Choice;
+} Candidate;
 
 typedef struct {
     Auditor *auditor;
-    Plan *layers;
-    Choice *choices;
-    int64_t layer_count, choice_count;
+    const AuditOptions *options;
+    LinearPlan *linears;
+    Candidate *candidates;
+    int64_t linear_count, candidate_count;
 } Search;
 
-static void list_choices(Search *s) {
-    const ModelConfig *config = &s->auditor->experiment->config;
-    s->layers = allocate((size_t)parameter_tensors(config), sizeof *s->layers);
-    s->choices = allocate((size_t)parameter_tensors(config) * MATMULS, sizeof *s->choices);
+static void take(const Candidate *c) { c->linear->chosen |= c->matmul; }
+static void give_back(const Candidate *c) { c->linear->chosen &= ~c->matmul; }
+
+static void list_candidates(Search *s) {
+    const ModelConfig *config = &s->auditor->inputs->model.config;
+    s->linears = allocate((size_t)parameter_tensors(config), sizeof *s->linears);
+    s->candidates = allocate(3 * (size_t)parameter_tensors(config), sizeof *s->candidates);
     for (Parameter p = {0}; parameter_next(&p, config);) {
-        if (p.rank != 2 || !parameter_in_block(&p)) continue;
-        Plan *layer = &s->layers[s->layer_count++];
-        snprintf(layer->sites, sizeof layer->sites, "%s.*", p.prefix);
-        layer->work = (double)parameter_size(&p);
-        for (int bit = 0; bit < MATMULS; bit++) s->choices[s->choice_count++] = (Choice){layer, 1u << bit, 0};
+        if (!is_block_matrix(&p)) continue;
+        LinearPlan *linear = &s->linears[s->linear_count++];
+        *linear = (LinearPlan){.module = p.id.module, .work = (double)parameter_size(&p)};
+        for (const Choice *m = MATMULS; m->name; m++)
+            s->candidates[s->candidate_count++] = (Candidate){.linear = linear, .matmul = (unsigned)m->value};
     }
 }
 
-// OCP's microscaling, as in mxfp8 and mxfp4.
+// The chosen matmuls use OCP's microscaling, as mxfp8 and mxfp4 do.
 static cJSON *recipe_json(const Search *s) {
     cJSON *json = cJSON_CreateObject();
     cJSON_AddStringToObject(json, "base", "bf16");
     cJSON *rules = cJSON_AddArrayToObject(json, "rules");
-    for (const Plan *layer = s->layers; layer < s->layers + s->layer_count; layer++) {
-        if (!layer->narrow) continue;
+    for (const LinearPlan *linear = s->linears; linear < s->linears + s->linear_count; linear++) {
+        if (!linear->chosen) continue;
+        char pattern[sizeof(Name) + 2];
+        snprintf(pattern, sizeof pattern, "%s.*", module_name(linear->module).text);
         cJSON *rule = json_append_object(rules);
-        cJSON_AddStringToObject(rule, "sites", layer->sites);
-        cJSON_AddStringToObject(rule, "format", s->auditor->settings->format);
+        cJSON_AddStringToObject(rule, "sites", pattern);
+        cJSON_AddStringToObject(rule, "format", format_name(s->options->format).text);
         cJSON_AddStringToObject(rule, "scaling", "block");
         cJSON_AddNumberToObject(rule, "block", BLOCK);
         cJSON *matmuls = cJSON_AddArrayToObject(rule, "matmuls");
-        for (int bit = 0; bit < MATMULS; bit++)
-            if (layer->narrow >> bit & 1)
-                cJSON_AddItemToArray(matmuls, cJSON_CreateString(MATMUL_NAMES[bit]));
+        for (const Choice *m = MATMULS; m->name; m++)
+            if (linear->chosen & (unsigned)m->value)
+                cJSON_AddItemToArray(matmuls, cJSON_CreateString(m->name));
     }
     return json;
 }
 
 static bool measure(double *relative_error, const Search *s, Error *error) {
     const Recipe *recipe;
-    return recipe_from_json(&recipe, recipe_json(s), s->auditor->settings->suggest, error) &&
-           auditor_error_of(relative_error, s->auditor, recipe, 1, s->auditor->settings->batches, error);
+    return recipe_from_json(&recipe, recipe_json(s), s->options->suggest, error) &&
+           auditor_error_of(relative_error, s->auditor, recipe, 1, s->options->batches, error);
 }
 
 static int cheapest_first(const void *left, const void *right) {
-    const Choice *a = left, *b = right;
-    const double x = a->cost / a->layer->work, y = b->cost / b->layer->work;
+    const Candidate *a = left, *b = right;
+    const double x = a->cost / a->linear->work, y = b->cost / b->linear->work;
     if (x != y) return (x > y) - (x < y);
-    return a->layer != b->layer ? (int)(a->layer - b->layer) : (int)a->matmul - (int)b->matmul;
+    return a->linear != b->linear ? (int)(a->linear - b->linear) : (int)a->matmul - (int)b->matmul;
 }
 
-static bool price_choices(Search *s, double base_error, Error *error) {
-    ProgressBar progress = progress_bar_begin("suggest", s->choice_count, 0);
+static bool price_candidates(Search *s, double base_error, Error *error) {
+    ProgressBar progress = progress_bar_begin("suggest", s->candidate_count);
     bool measured = true;
-    for (Choice *c = s->choices; measured && c < s->choices + s->choice_count; c++) {
-        progress_bar_count(&progress, "matmul", c - s->choices + 1);
+    for (int64_t i = 0; measured && i < s->candidate_count; i++) {
+        Candidate *c = &s->candidates[i];
+        progress_bar_count(&progress, "matmul", i + 1);
         double alone = 0;
-        c->layer->narrow = c->matmul;
+        take(c);
         measured = measure(&alone, s, error);
-        c->layer->narrow = 0;
+        give_back(c);
         c->cost = fmax(0, alone * alone - base_error * base_error);
     }
     progress_bar_end(&progress);
-    qsort(s->choices, (size_t)s->choice_count, sizeof *s->choices, cheapest_first);
+    qsort(s->candidates, (size_t)s->candidate_count, sizeof *s->candidates, cheapest_first);
     return measured;
 }
 
-// The last eighth of the budget's square is spent one measured choice at a time, and all before it on trust.
-// If that trust was misplaced, the latest choices are given back.
+// `spent` comes in as bf16's error, and leaves as that of the result.
 static bool fill_budget(double *spent, Search *s, Error *error) {
-    const double budget = s->auditor->settings->budget, limit = budget * budget;
-    Choice *c = s->choices, *end = c + s->choice_count;
-    for (double estimate = *spent * *spent; c < end && (estimate += c->cost) <= limit * 7 / 8; c++)
-        c->layer->narrow |= c->matmul;
-    for (bool over = true; over;) {
-        if (!measure(spent, s, error)) return false;
-        over = *spent > budget && c > s->choices;
-        if (over) c--, c->layer->narrow &= ~c->matmul;
+    const double budget = s->options->budget, limit = budget * budget;
+    const Candidate *next = s->candidates, *end = next + s->candidate_count;
+
+    // Seven eighths of the budget's square are spent on the estimate alone.
+    for (double estimate = *spent * *spent; next < end && estimate + next->cost <= limit * 7 / 8; next++) {
+        estimate += next->cost;
+        take(next);
     }
-    for (; c < end; c++) {
-        if (*spent * *spent + c->cost / 2 > limit) continue;
-        double with = 0;
-        c->layer->narrow |= c->matmul;
-        if (!measure(&with, s, error)) return false;
-        if (with <= budget)
-            *spent = with;
+    // If that was too much, the latest candidates are given back.
+    if (!measure(spent, s, error)) return false;
+    while (*spent > budget && next > s->candidates) {
+        next--;
+        give_back(next);
+        if (!measure(spent, s, error)) return false;
+    }
+    // The rest is spent one measured candidate at a time.
+    for (; next < end; next++) {
+        if (*spent * *spent + next->cost / 2 > limit) continue;
+        double with_it = 0;
+        take(next);
+        if (!measure(&with_it, s, error)) return false;
+        if (with_it <= budget)
+            *spent = with_it;
         else
-            c->layer->narrow &= ~c->matmul;
+            give_back(next);
     }
     return true;
 }
 
-static double narrow_share(const Search *s, unsigned matmuls) {
-    double narrow = 0, all = 0;
-    for (const Choice *c = s->choices; c < s->choices + s->choice_count; c++) {
-        if (c->matmul & matmuls) all += c->layer->work;
-        if (c->matmul & matmuls & c->layer->narrow) narrow += c->layer->work;
+static double chosen_share(const Search *s, unsigned matmuls) {
+    double chosen = 0, all = 0;
+    for (const Candidate *c = s->candidates; c < s->candidates + s->candidate_count; c++) {
+        if (c->matmul & matmuls) all += c->linear->work;
+        if (c->matmul & matmuls & c->linear->chosen) chosen += c->linear->work;
     }
-    return narrow / all;
+    return chosen / all;
 }
 
 static bool write_result(cJSON *report, const Search *s, double spent, Error *error) {
-    const Settings *settings = s->auditor->settings;
+    const FormatName format = format_name(s->options->format);
     cJSON *json = cJSON_AddObjectToObject(report, "suggestion");
-    cJSON_AddStringToObject(json, "file", settings->suggest);
-    cJSON_AddStringToObject(json, "format", settings->format);
-    cJSON_AddNumberToObject(json, "budget", settings->budget);
+    cJSON_AddStringToObject(json, "file", s->options->suggest);
+    cJSON_AddStringToObject(json, "format", format.text);
+    cJSON_AddNumberToObject(json, "budget", s->options->budget);
     cJSON_AddNumberToObject(json, "relative_error", spent);
-    cJSON_AddNumberToObject(json, "work_share", narrow_share(s, ALL_MATMULS));
+    cJSON_AddNumberToObject(json, "work_share", chosen_share(s, ALL_MATMULS));
     cJSON *by_matmul = cJSON_AddObjectToObject(json, "work_share_by_matmul");
-    for (int bit = 0; bit < MATMULS; bit++)
-        cJSON_AddNumberToObject(by_matmul, MATMUL_NAMES[bit], narrow_share(s, 1u << bit));
+    for (const Choice *m = MATMULS; m->name; m++)
+        cJSON_AddNumberToObject(by_matmul, m->name, chosen_share(s, (unsigned)m->value));
 
     char summary[128];
     snprintf(summary, sizeof summary,
-             "bf16, with %.0f%% of the blocks' matmul work in %.8s, at a gradient error of %.3g",
-             100 * narrow_share(s, ALL_MATMULS), settings->format, spent);
+             "bf16, with %.0f%% of the layers' matmul work in %s, at a gradient error of %.3g",
+             100 * chosen_share(s, ALL_MATMULS), format.text, spent);
     cJSON *recipe = recipe_json(s);
     cJSON_AddStringToObject(recipe, "summary", summary);
-    return json_write_file(settings->suggest, recipe, error);
+    return json_write_file(s->options->suggest, recipe, error);
+}
+
+static bool search(cJSON *report, Search *s, Error *error) {
+    double spent = 0;
+    if (!measure(&spent, s, error)) return false;
+    if (!(spent <= s->options->budget))
+        return BAD_INPUT(error, "--budget %g is below the %.3g of bf16, which the suggestion starts from",
+                         s->options->budget, spent);
+    return price_candidates(s, spent, error) && fill_budget(&spent, s, error) &&
+           write_result(report, s, spent, error);
 }
 
 bool audit_suggestion(cJSON *report, Auditor *a, Error *error) {
-    Search s = {.auditor = a};
-    list_choices(&s);
-    double spent = 0;
-    const bool done =
-        measure(&spent, &s, error) &&
-        (spent <= a->settings->budget ||
-         BAD_INPUT(error, "--budget %g is below the %.3g of bf16, which the suggestion starts from",
-                   a->settings->budget, spent)) &&
-        price_choices(&s, spent, error) && fill_budget(&spent, &s, error) &&
-        write_result(report, &s, spent, error);
-    free(s.layers);
-    free(s.choices);
+    Search s = {.auditor = a, .options = a->options};
+    list_candidates(&s);
+    const bool done = search(report, &s, error);
+    free(s.linears);
+    free(s.candidates);
     return done;
 }

@@ -1,90 +1,91 @@
-// An audit's report as a person reads it. The long lists are cut to their worst; --json has them whole.
+// Prints an audit's report for a person. The long lists are cut to their worst rows, and --json has them
+// whole.
 #include "src/audit/auditor.h"
+#include "src/base/table.h"
 
 enum { SHOWN = 8 };
 
-static double number_at(const cJSON *object, const char *key) {
-    return cJSON_GetNumberValue(json_member(object, key));
-}
-static const char *text_at(const cJSON *object, const char *key) {
-    return cJSON_GetStringValue(json_member(object, key));
-}
+static bool overflows(const cJSON *recipe) { return cJSON_IsTrue(json_member(recipe, "overflows")); }
 
-static void print_figure(const char *format, double value) {
-    if (isfinite(value))
-        printf(format, value);
-    else
-        printf("%12s", "-");
-}
-
-static void print_window(const cJSON *window) {
-    const double low = number_at(window, "min"), high = number_at(window, "max");
+static void add_window(Table *t, const cJSON *window) {
+    const double low = json_number(window, "min"), high = json_number(window, "max");
     if (!cJSON_IsObject(window))
-        puts("none");
+        table_add(t, "none");
     else if (low == LOSS_SCALE_MIN && high == LOSS_SCALE_MAX)
-        puts("any");
+        table_add(t, "any");
     else
-        printf("2^%.0f to 2^%.0f (%.15g to %.15g)\n", log2(low), log2(high), low, high);
+        table_add(t, "2^%.0f to 2^%.0f (%.15g to %.15g)", log2(low), log2(high), low, high);
 }
 
 static void print_overview(const cJSON *recipes) {
-    printf("%-16s%12s%12s%12s%12s  %s\n", "recipe", "loss", "loss scale", "cosine", "rel. error",
-           "safe loss scales");
+    static const Column COLUMNS[] = {{.heading = "recipe", .left = true},
+                                     {.heading = "loss"},
+                                     {.heading = "loss scale"},
+                                     {.heading = "cosine"},
+                                     {.heading = "rel. error"},
+                                     {.heading = "safe loss scales", .left = true},
+                                     {0}};
+    Table t = table_begin(COLUMNS, 0);
     const cJSON *r;
     cJSON_ArrayForEach (r, recipes) {
-        printf("%-16s", text_at(r, "recipe"));
-        print_figure("%12.4f", number_at(r, "loss"));
-        print_figure("%12.9g", number_at(r, "loss_scale"));
-        print_figure("%12.6f", number_at(r, "cosine"));
-        if (cJSON_IsTrue(json_member(r, "overflows")))
-            printf("%12s", "overflows");
+        table_add(&t, "%s", json_text(r, "recipe"));
+        table_add_figure(&t, "%.4f", json_number(r, "loss"));
+        table_add_figure(&t, "%.9g", json_number(r, "loss_scale"));
+        table_add_figure(&t, "%.6f", json_number(r, "cosine"));
+        if (overflows(r))
+            table_add(&t, "overflows");
         else
-            print_figure("%12.2e", number_at(r, "relative_error"));
-        printf("  ");
-        print_window(json_member(r, "window"));
+            table_add_figure(&t, "%.2e", json_number(r, "relative_error"));
+        add_window(&t, json_member(r, "window"));
     }
+    table_print(&t);
 }
 
-static void print_worst(const cJSON *rows, const char *recipe, const char *title, bool of_sites) {
-    if (cJSON_GetArraySize(rows) == 0) return;
-    printf("\n%s: %s, the worst %d of %d\n", recipe, title, (int)min_i64(SHOWN, cJSON_GetArraySize(rows)),
-           cJSON_GetArraySize(rows));
-    printf("  %-38s%12s%12s\n", "tensor", of_sites ? "format" : "cosine", "rel. error");
-    const cJSON *row = rows->child;
-    for (int i = 0; row && i < SHOWN; i++, row = row->next) {
-        printf("  %-38s", text_at(row, "tensor"));
-        if (of_sites)
-            printf("%12s", text_at(row, "format"));
-        else
-            print_figure("%12.6f", number_at(row, "cosine"));
-        print_figure("%12.2e", number_at(row, "relative_error"));
-        putchar('\n');
+// A site's row has a format, and a gradient's has a cosine.
+static void print_worst(const cJSON *rows, const char *recipe, const char *title) {
+    const int count = cJSON_GetArraySize(rows);
+    if (count == 0) return;
+    printf("\n%s: %s, the worst %d of %d\n", recipe, title, (int)min_i64(SHOWN, count), count);
+    const Column columns[] = {{.heading = "tensor", .left = true},
+                              {.heading = "format", .hidden = !json_member(rows->child, "format")},
+                              {.heading = "cosine", .hidden = !json_member(rows->child, "cosine")},
+                              {.heading = "rel. error"},
+                              {0}};
+    Table t = table_begin(columns, 2);
+    for (int i = 0; i < count && i < SHOWN; i++) {
+        const cJSON *row = cJSON_GetArrayItem(rows, i);
+        table_add(&t, "%s", json_text(row, "tensor"));
+        table_add(&t, "%s", json_text(row, "format"));
+        table_add_figure(&t, "%.6f", json_number(row, "cosine"));
+        table_add_figure(&t, "%.2e", json_number(row, "relative_error"));
     }
+    table_print(&t);
 }
 
 static void print_suggestion(const cJSON *s) {
     const cJSON *shares = json_member(s, "work_share_by_matmul");
-    printf("%s: %.0f%% of the blocks' matmul work is in %s, at a gradient error of %.3g within the budget of "
-           "%g\n"
-           "  forward %.0f%%, input gradients %.0f%%, weight gradients %.0f%%; the rest is bf16\n",
-           text_at(s, "file"), 100 * number_at(s, "work_share"), text_at(s, "format"),
-           number_at(s, "relative_error"), number_at(s, "budget"), 100 * number_at(shares, "forward"),
-           100 * number_at(shares, "grad_input"), 100 * number_at(shares, "grad_weight"));
+    printf("%s: %.0f%% of the layers' matmul work is in %s, at a gradient error of %.3g within the budget of "
+           "%g\n",
+           json_text(s, "file"), 100 * json_number(s, "work_share"), json_text(s, "format"),
+           json_number(s, "relative_error"), json_number(s, "budget"));
+    printf("  forward %.0f%%, input gradients %.0f%%, weight gradients %.0f%%; the rest is bf16\n",
+           100 * json_number(shares, "forward"), 100 * json_number(shares, "grad_input"),
+           100 * json_number(shares, "grad_weight"));
 }
 
 void audit_print(const cJSON *report) {
     const cJSON *recipes = json_member(report, "recipes"), *suggestion = json_member(report, "suggestion"),
                 *r;
+    const double batches = json_number(report, "batches");
     printf("Against fp32, whose loss is %.4f, on %.0f batch%s at loss shrink %g\n\n",
-           number_at(report, "loss"), number_at(report, "batches"),
-           number_at(report, "batches") == 1 ? "" : "es", number_at(report, "loss_shrink"));
+           json_number(report, "loss"), batches, batches == 1 ? "" : "es",
+           json_number(report, "loss_shrink"));
     if (recipes->child) print_overview(recipes);
     cJSON_ArrayForEach (r, recipes) {
-        if (number_at(r, "relative_error") == 0) continue;
-        if (!cJSON_IsTrue(json_member(r, "overflows")))
-            print_worst(json_member(r, "gradients"), text_at(r, "recipe"), "gradients", false);
-        print_worst(json_member(r, "sites"), text_at(r, "recipe"),
-                    "the whole gradient's error from each site alone", true);
+        if (json_number(r, "relative_error") == 0) continue;
+        if (!overflows(r)) print_worst(json_member(r, "gradients"), json_text(r, "recipe"), "gradients");
+        print_worst(json_member(r, "sites"), json_text(r, "recipe"),
+                    "the whole gradient's error from each site alone");
     }
     if (suggestion && recipes->child) putchar('\n');
     if (suggestion) print_suggestion(suggestion);

@@ -1,5 +1,5 @@
-// The loss scales at which a recipe neither underflows nor overflows. All that the scaler can reach are
-// powers of two apart; every sixth is tried, and then those around each edge.
+// Finds the loss scales at which a recipe neither underflows nor overflows.
+// Every sixth power of two that the scaler can reach is tried, and then those around each edge.
 #include "src/audit/auditor.h"
 
 enum { LOWEST = -14, SCALES = 55, STRIDE = 6 }; // LOSS_SCALE_MIN to LOSS_SCALE_MAX
@@ -8,27 +8,29 @@ typedef enum { UNTRIED, UNDERFLOW, SAFE, OVERFLOW } State;
 typedef struct {
     Auditor *auditor;
     Trainer *trainer;
-    Reading readings[SCALES];
+    Measurement measurements[SCALES];
     State states[SCALES];
 } Scan;
 
 static double scale_at(int i) { return ldexp(1, LOWEST + i); }
 
 static bool try_scale(Scan *s, int i, Error *error) {
-    Reading *r = &s->readings[i];
-    if (!auditor_read(r, NULL, s->auditor, s->trainer, (float)scale_at(i), s->auditor->settings->batches,
-                      error))
+    Measurement *r = &s->measurements[i];
+    if (!auditor_measure(r, NULL, s->auditor, s->trainer, (float)scale_at(i), s->auditor->options->batches,
+                         error))
         return false;
-    s->states[i] = r->overflows || r->clips ? OVERFLOW : r->underflows ? UNDERFLOW : SAFE;
+    s->states[i] = r->underflows ? UNDERFLOW : SAFE;
+    if (r->overflows || r->clips) s->states[i] = OVERFLOW;
     return true;
 }
 
-// The counts pass a scale that loses only a tail, but the error shows it beside the best scale's.
+// The counts do not show a scale that loses only the smallest values, but its error is above the best
+// scale's.
 static void judge_tails(Scan *s) {
     double least = INFINITY;
     for (int i = SCALES - 1; i >= 0; i--) {
         if (s->states[i] != SAFE) continue;
-        const double relative_error = agreement_error(&s->readings[i].all);
+        const double relative_error = agreement_error(&s->measurements[i].all);
         least = fmin(least, relative_error);
         if (relative_error > least + UNDERFLOW_ERROR) s->states[i] = UNDERFLOW;
     }
@@ -55,14 +57,15 @@ bool audit_window(cJSON *json, Auditor *a, Trainer *t, Error *error) {
     int first = -1, last = -1;
     for (int i = 0; i < SCALES; i++) {
         if (s.states[i] == UNTRIED) continue;
-        if (s.states[i] == UNDERFLOW) first = last = -1;
-        if (s.states[i] == SAFE) first = first < 0 ? i : first, last = i;
+        if (s.states[i] == UNDERFLOW) first = -1;
+        if (s.states[i] == SAFE && first < 0) first = i;
+        if (s.states[i] == SAFE) last = i;
         cJSON *point = json_append_object(points);
         cJSON_AddNumberToObject(point, "loss_scale", scale_at(i));
         cJSON_AddStringToObject(point, "state", NAMES[s.states[i]]);
         cJSON_AddNumberToObject(point, "relative_error",
-                                s.states[i] == OVERFLOW ? NAN : agreement_error(&s.readings[i].all));
-        cJSON_AddNumberToObject(point, "flushed_fraction", s.readings[i].flushed_fraction);
+                                s.states[i] == OVERFLOW ? NAN : agreement_error(&s.measurements[i].all));
+        cJSON_AddNumberToObject(point, "flushed_fraction", s.measurements[i].flushed_fraction);
     }
     cJSON *window =
         first < 0 ? cJSON_AddNullToObject(json, "window") : cJSON_AddObjectToObject(json, "window");

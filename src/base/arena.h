@@ -5,7 +5,7 @@
 
 typedef struct {
     char *base;
-    int64_t used; // sticks at INT64_MAX, so that an absurd model is refused instead of wrapping round
+    int64_t used; // It sticks at INT64_MAX, so an absurd model is refused.
 } Arena;
 
 static inline int64_t saturating_add(int64_t a, int64_t b) { return a > INT64_MAX - b ? INT64_MAX : a + b; }
@@ -13,7 +13,7 @@ static inline int64_t saturating_multiply(int64_t a, int64_t b) {
     return b && a > INT64_MAX / b ? INT64_MAX : a * b;
 }
 
-// NULL while measuring.
+// Returns NULL while the plan only measures.
 static inline void *arena_take(Arena *arena, int64_t count, int64_t size) {
     const int64_t start = arena->used, end = saturating_add(start, saturating_multiply(count, size));
     arena->used = saturating_add(end, -end & (ARENA_ALIGNMENT - 1));

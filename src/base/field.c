@@ -68,7 +68,8 @@ bool field_set_text(void *record, const Field *f, const char *text, const char *
 static bool append_item(char *list, size_t size, const cJSON *item) {
     const size_t used = strlen(list);
     if (cJSON_IsString(item)) snprintf(list + used, size - used, "%s%s", used ? "," : "", item->valuestring);
-    if (cJSON_IsNumber(item)) snprintf(list + used, size - used, "%s%.15g", used ? "," : "", item->valuedouble);
+    if (cJSON_IsNumber(item))
+        snprintf(list + used, size - used, "%s%.15g", used ? "," : "", item->valuedouble);
     return cJSON_IsString(item) || cJSON_IsNumber(item);
 }
 
@@ -141,12 +142,22 @@ Flag field_flag(const Field *f) {
     return flag;
 }
 
+Flag field_value_text(const void *record, const Field *f) {
+    cJSON *value = field_to_json(record, f);
+    const char *as_switch = cJSON_IsTrue(value) ? "on" : "off";
+    Flag text;
+    snprintf(text.text, sizeof text.text, "%s", value->valuestring ? value->valuestring : as_switch);
+    cJSON_Delete(value);
+    return text;
+}
+
 Flag field_flag_with_value(const void *record, const Field *f) {
     const Flag name = field_flag(f);
-    cJSON *value = field_to_json(record, f);
-    Flag flag = name;
-    if (cJSON_IsFalse(value)) snprintf(flag.text, sizeof flag.text, "--no-%.60s", name.text + 2);
-    if (value->valuestring) snprintf(flag.text, sizeof flag.text, "%.60s %.60s", name.text, value->valuestring);
-    cJSON_Delete(value);
+    Flag flag;
+    if (f->kind == FIELD_BOOLEAN)
+        snprintf(flag.text, sizeof flag.text, "--%s%.60s", *(const bool *)member_of(record, f) ? "" : "no-",
+                 name.text + 2);
+    else
+        snprintf(flag.text, sizeof flag.text, "%.60s %.60s", name.text, field_value_text(record, f).text);
     return flag;
 }

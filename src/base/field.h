@@ -59,5 +59,7 @@ typedef struct {
 
 // Returns "--loss-shrink" for loss_shrink.
 Flag field_flag(const Field *);
+// Returns the member's value as a flag would spell it.
+Flag field_value_text(const void *record, const Field *);
 // Returns the flag that gives the member its present value, such as "--layers 4" or "--no-qk-norm".
 Flag field_flag_with_value(const void *record, const Field *);

@@ -97,7 +97,8 @@ bool atomic_file_open(AtomicFile *file, const char *path, Error *error) {
     file->path = path_of(path, "", "");
     file->temporary = path_of(path, "", TEMPORARY_SUFFIX);
     file->stream = fopen(file->temporary.text, "wb");
-    return file->stream || write_failed(path, error);
+    if (!file->stream) return write_failed(path, error);
+    return true;
 }
 
 // Makes a rename last through a power cut, on the file systems that can.
@@ -116,7 +117,8 @@ bool atomic_file_commit(AtomicFile *file, Error *error) {
         return false;
     }
     sync_folder_of(file->path.text);
-    return fclose(file->stream) == 0 || write_failed(file->path.text, error);
+    if (fclose(file->stream) != 0) return write_failed(file->path.text, error);
+    return true;
 }
 
 void atomic_file_discard(AtomicFile *file) {

@@ -8,7 +8,8 @@ const Format NAMED_FORMATS[] = {FORMAT_FP32, FORMAT_TF32, FORMAT_FP16, FORMAT_BF
                                 FORMAT_E5M2, FORMAT_E3M2, FORMAT_E2M3, FORMAT_E2M1};
 const int NAMED_FORMAT_COUNT = sizeof NAMED_FORMATS / sizeof *NAMED_FORMATS;
 
-#define PACKED {"int8", CODES_INT8}, {"int4", CODES_INT4}, {"e4m3", CODES_E4M3}, { "e2m1", CODES_E2M1 }
+#define PACKED                                                                                               \
+    {"int8", CODES_INT8}, {"int4", CODES_INT4}, {"e4m3", CODES_E4M3}, { "e2m1", CODES_E2M1 }
 const Choice PACKED_FORMATS[] = {PACKED, {0}};
 const Choice PACKED_FORMATS_OR_FP32[] = {PACKED, {"fp32", CODES_NONE}, {0}};
 
@@ -21,7 +22,7 @@ FormatName format_name(Format f) {
     return name;
 }
 
-// The number after `letter`, or -1.
+// Takes the number that follows `letter`, or returns -1.
 static long take_field(const char **text, int letter) {
     if (tolower((unsigned char)**text) != letter || !isdigit((unsigned char)(*text)[1])) return -1;
     if ((*text)[1] == '0' && isdigit((unsigned char)(*text)[2])) return -1; // e4m03 would not be OCP's e4m3
@@ -32,8 +33,10 @@ static long take_field(const char **text, int letter) {
 }
 
 bool format_parse(Format *format, const char *name, Error *error) {
-    for (int i = 0; i < NAMED_FORMAT_COUNT; i++)
-        if (strcasecmp(name, format_name(*format = NAMED_FORMATS[i]).text) == 0) return true;
+    for (int i = 0; i < NAMED_FORMAT_COUNT; i++) {
+        *format = NAMED_FORMATS[i];
+        if (strcasecmp(name, format_name(*format).text) == 0) return true;
+    }
     const char *rest = name;
     const long exponent = take_field(&rest, 'e'), mantissa = take_field(&rest, 'm');
     if (exponent < 0 || mantissa < 0 || *rest)

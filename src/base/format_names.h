@@ -14,7 +14,7 @@ typedef struct {
 
 FormatName format_name(Format);
 
-// One of the names above, or eXmY, in any letter case.
+// Takes one of the names above, or eXmY, in any letter case.
 bool format_parse(Format *, const char *name, Error *);
 
 // These name the CodeKinds of quantized weights. In the second table, fp32 is a weight that is not packed.

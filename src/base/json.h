@@ -18,10 +18,14 @@ static inline cJSON *json_member(const cJSON *object, const char *key) {
     return cJSON_GetObjectItemCaseSensitive(object, key);
 }
 
-// "" for a member that is there but is no string.
+// Returns "" for a member that is there but is no string.
 static inline const char *json_text_or(const cJSON *object, const char *key, const char *fallback) {
     const cJSON *member = json_member(object, key);
     return !member ? fallback : cJSON_IsString(member) ? member->valuestring : "";
+}
+
+static inline const char *json_text(const cJSON *object, const char *key) {
+    return json_text_or(object, key, "");
 }
 
 // Returns NaN for a member that is missing or is no number.
@@ -38,5 +42,5 @@ static inline cJSON *json_append_object(cJSON *array) {
 // cJSON settles for 15 digits when they are nearly right. This reads back as the same bits, or is null.
 cJSON *json_exact_number(double);
 
-// The value of a whole number from 0 to 2^53, or -1 for anything else.
+// Returns the value of a whole number from 0 to 2^53, or -1 for anything else.
 int64_t json_count(const cJSON *);

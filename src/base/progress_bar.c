@@ -13,7 +13,8 @@
 
 ProgressBar progress_bar_begin(const char *label, int64_t total) {
     const char *term = getenv("TERM");
-    ProgressBar p = {.total = total, .terminal = isatty(STDERR_FILENO) && !(term && strcmp(term, "dumb") == 0)};
+    ProgressBar p = {.total = total,
+                     .terminal = isatty(STDERR_FILENO) && !(term && strcmp(term, "dumb") == 0)};
     snprintf(p.label, sizeof p.label, "%s", label);
     p.started = p.last_shown = seconds_now();
     return p;

@@ -86,10 +86,14 @@ void table_print(Table *t) {
         if (!t->columns[column].hidden) print_cell(&spaces, &t->cells[i], &t->columns[column]);
         column = next_column(t, column, &t->cells[i]);
         if (column == 0) putchar('\n');
-        free(t->cells[i].text);
     }
+    fflush(stdout);
+    table_clear(t);
+}
+
+void table_clear(Table *t) {
+    for (int i = 0; i < t->cell_count; i++) free(t->cells[i].text);
     free(t->cells);
     t->cells = NULL;
     t->cell_count = 0;
-    fflush(stdout);
 }

@@ -36,3 +36,5 @@ void table_colour(Table *, const char *colour);
 
 // Prints the rows that were added since the last call, and frees them.
 void table_print(Table *);
+// Frees them without printing.
+void table_clear(Table *);

@@ -20,8 +20,8 @@ bool list_next(const char **cursor, Text item) {
     return true;
 }
 
-// The length of the UTF-8 that the bytes start with. errno is then EINVAL if the rest may yet become a
-// character.
+// Returns the length of the valid UTF-8 that the bytes start with.
+// errno is then EINVAL if the rest may yet become a character.
 static size_t valid_length(const char *bytes, size_t count) {
     static iconv_t decoder;
     if (!decoder) decoder = iconv_open("UTF-32LE", "UTF-8");

@@ -1,12 +1,9 @@
-// The program's commands. Each takes parsed settings, and returns false with the exit status in the error.
+// These commands train nothing, and use one device. Each returns false with the exit status in the error.
+// `train` and `compare` have headers of their own, since train_gpt.c runs their loop.
 #pragma once
 
-#include "src/run/run.h"
+#include "src/settings/settings.h"
 
-bool command_train(Settings *, TrainingLoop, Error *);
-bool command_compare(Settings *, TrainingLoop, Error *);
-
-// These use one device, and so refuse mpirun.
 bool command_bench(Settings *, Error *);
 bool command_audit(Settings *, Error *);
 bool command_eval(Settings *, Error *);
@@ -14,22 +11,23 @@ bool command_sample(Settings *, Error *);
 bool command_tokenize(Settings *, Error *);
 bool command_export(Settings *, Error *);
 bool command_quantize(Settings *, Error *);
-
-// That of --recipe, or else fp32.
-static inline bool inference_recipe(const Recipe **recipe, Settings *s, Error *error) {
-    return recipe_find(recipe, settings_given(s, s->recipe) ? s->recipe : "fp32", error) &&
-           settings_resolve(s, (*recipe)->features, error);
-}
+// This is `quantize --compare`.
+bool quantize_and_compare(const Inputs *, const Settings *, Error *);
 
 // These take the words after the command's name, which end with NULL.
 bool command_recipes(char **arguments, Error *);
 bool command_formats(char **arguments, Error *);
 
-// Removes the flag from the words, and says whether it was there.
-static inline bool take_flag(char **arguments, const char *flag) {
-    char **kept = arguments;
-    for (; *arguments; arguments++)
-        if (strcmp(*arguments, flag) != 0) *kept++ = *arguments;
-    *kept = NULL;
-    return kept != arguments;
+// Finds the recipe of --recipe, or else fp32, and resolves the settings for it.
+static inline bool resolve_for_inference(const Recipe **recipe, Settings *s, Error *error) {
+    return recipe_find(recipe, settings_given(s, s->recipe) ? s->recipe : "fp32", error) &&
+           settings_resolve(s, (*recipe)->features, error);
+}
+
+// Prints a command's report if it is wanted, and deletes it.
+static inline void print_json_if(bool wanted, cJSON *report) {
+    if (wanted)
+        json_print(report);
+    else
+        cJSON_Delete(report);
 }

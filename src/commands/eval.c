@@ -1,31 +1,29 @@
-// `train_gpt eval`: a model's loss over a whole file, in windows that do not overlap.
+// `train_gpt eval` measures a model's loss over a whole file, in windows that do not overlap.
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "src/commands/commands.h"
-#include "src/infer/predictor.h"
+#include "src/setup/open_inputs.h"
 
-enum { PASS_ROWS = 1024 }; // at least
+enum { PASS_ROWS = 1024 }; // A pass has at least so many.
 
-static bool mean_loss(double *loss, const Experiment *e, const Settings *s, const Recipe *recipe,
-                      Error *error) {
-    const int64_t context = e->config.context, windows = dataset_whole_windows(&e->data);
-    const bool cached = settings_given(s, s->kv_cache);
+static bool mean_loss(double *loss, const Inputs *in, const Settings *s, const Recipe *recipe, Error *error) {
+    const int64_t context = in->model.config.context, windows = dataset_whole_windows(&in->data);
+    const bool cached = s->inference.kv_cache != CACHE_AS_RECIPE;
     // Under a scale per tensor, a window's loss would depend on the others of its pass.
-    const int64_t at_once = cached || recipe->features & RECIPE_TENSOR_SCALES
-                                ? 1
-                                : min_i64(windows, ceil_div(PASS_ROWS, context)),
+    const bool one_at_a_time = cached || recipe->features & RECIPE_TENSOR_SCALES;
+    const int64_t at_once = one_at_a_time ? 1 : min_i64(windows, ceil_div(PASS_ROWS, context)),
                   rows = at_once * context;
     int32_t *tokens = allocate(2 * (size_t)rows, sizeof *tokens);
     Predictor predictor;
-    bool done =
-        predictor_open(&predictor, e, s, recipe, (PredictorShape){rows, 0, cached ? context : 0}, error);
-    ProgressBar progress = progress_bar_begin("eval", windows, 0);
+    bool done = predictor_open(&predictor, in, &s->inference, recipe,
+                               (PredictorShape){.rows = rows, .cached = cached ? context : 0}, error);
+    ProgressBar progress = progress_bar_begin("eval", windows);
     *loss = 0;
     for (int64_t first = 0; done && first < windows; first += at_once) {
         const Batch batch = {tokens, tokens + rows, min_i64(at_once, windows - first)};
         progress_bar_count(&progress, "window", first + 1);
-        dataset_whole_batch(batch, &e->data, first);
+        dataset_whole_batch(batch, &in->data, first);
         done = predictor_add_loss(loss, &predictor, batch, error);
     }
     progress_bar_end(&progress);
@@ -35,11 +33,11 @@ static bool mean_loss(double *loss, const Experiment *e, const Settings *s, cons
     return done;
 }
 
-static void print_result(double loss, const Experiment *e, const Settings *s, const Recipe *recipe) {
-    const int64_t tokens = dataset_whole_windows(&e->data) * e->config.context;
+static void print_result(double loss, const Inputs *in, const Settings *s, const Recipe *recipe) {
+    const int64_t tokens = dataset_whole_windows(&in->data) * in->model.config.context;
     if (!s->json) {
         printf("loss %.4f, perplexity %.3f, over %" PRId64 " tokens in windows of %" PRId64 ", in %s\n", loss,
-               exp(loss), tokens, e->config.context, recipe->name);
+               exp(loss), tokens, in->model.config.context, recipe->name);
         return;
     }
     cJSON *json = cJSON_CreateObject();
@@ -51,12 +49,13 @@ static void print_result(double loss, const Experiment *e, const Settings *s, co
 
 bool command_eval(Settings *s, Error *error) {
     const Recipe *recipe;
-    if (!inference_recipe(&recipe, s, error)) return false;
-    Experiment e;
+    if (!resolve_for_inference(&recipe, s, error)) return false;
+    s->data.val_fraction = 0; // Nothing is held out.
+    Inputs inputs;
     double loss;
-    const bool done = experiment_open_model(&e, s, error) && experiment_read_whole(&e, s, error) &&
-                      mean_loss(&loss, &e, s, recipe, error);
-    if (done) print_result(loss, &e, s, recipe);
-    experiment_close(&e);
+    const bool done = inputs_open_model(&inputs, s, error) && inputs_open_data(&inputs, s, error) &&
+                      mean_loss(&loss, &inputs, s, recipe, error);
+    if (done) print_result(loss, &inputs, s, recipe);
+    inputs_close(&inputs);
     return done;
 }

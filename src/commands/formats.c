@@ -1,4 +1,4 @@
-// `train_gpt formats`: the number formats, on the trainer's own rounding code.
+// `train_gpt formats` explores the number formats, with the trainer's own rounding code.
 #include <ctype.h>
 #include <stdlib.h>
 
@@ -25,11 +25,10 @@ typedef struct {
 } Request;
 
 static void add_value(cJSON *object, const char *key, double value) {
+    const char *infinity = value > 0 ? "inf" : "-inf";
     cJSON_AddItemToObject(object, key,
                           isfinite(value) ? json_exact_number(value)
-                                          : cJSON_CreateString(isnan(value) ? "nan"
-                                                               : value > 0  ? "inf"
-                                                                            : "-inf"));
+                                          : cJSON_CreateString(isnan(value) ? "nan" : infinity));
 }
 
 static void add_bits(cJSON *object, Format f, uint32_t code) {
@@ -41,7 +40,8 @@ static void add_bits(cJSON *object, Format f, uint32_t code) {
 static bool parse_value(float *value, const char *word, Error *error) {
     char *end;
     *value = strtof(word, &end);
-    return (end != word && !*end) || BAD_INPUT(error, "'%.50s' is not a number", word);
+    if (end != word && !*end) return true;
+    return BAD_INPUT(error, "'%.50s' is not a number", word);
 }
 
 static void add_table_row(cJSON *rows, Format f) {
@@ -91,18 +91,22 @@ static bool round_values(Request *r, Error *error) {
     Bytes text;
     if (!file_read(&text, "/dev/stdin", 64 << 20, "64 MiB", error)) return false;
     static const char MARK[] = "\xEF\xBB\xBF", SEPARATORS[] = " \t\r\n";
-    bool read = strlen(text.data) == text.size || BAD_INPUT(error, "standard input is not UTF-8 text");
+    bool read = true;
+    if (strlen(text.data) != text.size) read = BAD_INPUT(error, "standard input is not UTF-8 text");
     char *word = strtok(text.data + (strncmp(text.data, MARK, 3) == 0 ? 3 : 0), SEPARATORS);
-    for (int64_t i = 0; read && word; word = strtok(NULL, SEPARATORS), i++)
-        read = i < MAX_VALUES ? round_word(r, word, i, error)
-                              : BAD_INPUT(error, "round takes at most %d values", MAX_VALUES);
+    for (int64_t i = 0; read && word; i++) {
+        if (i == MAX_VALUES) read = BAD_INPUT(error, "round takes at most %d values", MAX_VALUES);
+        if (read) read = round_word(r, word, i, error);
+        word = strtok(NULL, SEPARATORS);
+    }
     free(text.data);
     return read;
 }
 
 static const char *kind_of(Format f, float value) {
     if (!isfinite(value)) return isnan(value) ? "nan" : "inf";
-    return value == 0 ? "zero" : magnitude_bits(value) < format_min_normal_bits(f) ? "subnormal" : "normal";
+    if (value == 0) return "zero";
+    return magnitude_bits(value) < format_min_normal_bits(f) ? "subnormal" : "normal";
 }
 
 static bool decode(Request *r, Error *error) {
@@ -153,7 +157,7 @@ static bool enumerate(Request *r, Error *error) {
     return true;
 }
 
-// As the trainer's weights are updated: each sum is taken in fp32, and then rounded.
+// Each sum is taken in fp32 and then rounded, which is how the trainer updates its weights.
 static bool sum(Request *r, Error *error) {
     const Format f = r->format;
     float start, addend;
@@ -220,18 +224,60 @@ static bool act(Request *r, char **arguments, Error *error) {
     return BAD_INPUT(error, "unknown action '%s'; formats has table, round, decode, enumerate and sum", name);
 }
 
+typedef struct {
+    char text[256];
+} ValueText;
+
+static ValueText value_text(const cJSON *value) {
+    ValueText shown = {"-"};
+    const double number = cJSON_IsRaw(value) ? strtod(value->valuestring, NULL) : value->valuedouble;
+    if (cJSON_IsString(value))
+        snprintf(shown.text, sizeof shown.text, "%s", value->valuestring);
+    else if (!cJSON_IsNull(value))
+        snprintf(shown.text, sizeof shown.text,
+                 number == floor(number) && fabs(number) < 1e15 ? "%.0f" : "%.9g", number);
+    return shown;
+}
+
+// The keys of the first row are the headings.
+static void print_rows(const cJSON *rows) {
+    if (!rows->child) return;
+    Column columns[MAX_COLUMNS + 1] = {0}, *column = columns;
+    const cJSON *row, *value;
+    cJSON_ArrayForEach (value, rows->child) *column++ = (Column){.heading = value->string, .left = true};
+    Table t = table_begin(columns, 0);
+    cJSON_ArrayForEach (row, rows)
+        cJSON_ArrayForEach (value, row) table_add(&t, "%s", value_text(value).text);
+    table_print(&t);
+}
+
+static void print_result(const cJSON *result) {
+    if (cJSON_IsArray(result)) {
+        print_rows(result);
+        return;
+    }
+    const cJSON *value;
+    cJSON_ArrayForEach (value, result) {
+        if (cJSON_IsArray(value)) {
+            putchar('\n');
+            print_rows(value);
+        } else {
+            printf("%-10s %s\n", value->string, value_text(value).text);
+        }
+    }
+}
+
 bool command_formats(char **arguments, Error *error) {
-    if (take_flag(arguments, "--help") || take_flag(arguments, "-h"))
-        return puts(USAGE) >= 0 || write_failed("standard output", error);
+    if (take_help_flags(arguments) != HELP_NONE) {
+        puts(USAGE);
+        return true;
+    }
     const bool as_json = take_flag(arguments, "--json");
     Request r = {0};
     r.saturate = take_flag(arguments, "--saturate");
     r.stochastic = take_flag(arguments, "--stochastic");
     const bool done = act(&r, arguments, error);
-    if (done && !as_json) plain_table_print(r.result);
-    if (done && as_json)
-        json_print(r.result);
-    else
-        cJSON_Delete(r.result);
+    if (done && !as_json) print_result(r.result);
+    print_json_if(done && as_json, r.result);
     return done;
 }

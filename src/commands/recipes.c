@@ -1,4 +1,4 @@
-// `train_gpt recipes [NAME] [--json]`: the built-in recipes, or one of them as a file to start from.
+// `train_gpt recipes` lists the built-in recipes, or prints one of them as a file to start from.
 #include "src/commands/commands.h"
 
 static void list(bool as_json) {
@@ -8,15 +8,12 @@ static void list(bool as_json) {
         cJSON_AddItemReferenceToArray(all, recipe->json);
         if (!as_json) printf("%-12s %s\n", recipe->name, recipe->summary);
     }
-    if (as_json)
-        json_print(all);
-    else
-        cJSON_Delete(all);
+    print_json_if(as_json, all);
 }
 
 bool command_recipes(char **arguments, Error *error) {
     const bool as_json = take_flag(arguments, "--json");
-    if (take_flag(arguments, "--help") || take_flag(arguments, "-h")) {
+    if (take_help_flags(arguments) != HELP_NONE) {
         puts("Usage: train_gpt recipes [--json]               list the built-in recipes\n"
              "       train_gpt recipes NAME [--json]          print one as a file for --recipe FILE.json\n"
              "       train_gpt recipes FILE.json [--json]     check a file's keys and values, and print it");

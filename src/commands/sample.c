@@ -1,22 +1,28 @@
-// `train_gpt sample`: streams a prompt and its continuation.
+// `train_gpt sample` streams a prompt and its continuation.
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "src/base/clock.h"
 #include "src/commands/commands.h"
 #include "src/infer/sampler.h"
+#include "src/setup/open_inputs.h"
 
 static bool read_prompt(Tokens *prompt, Vocabulary *vocabulary, Settings *s, Error *error) {
     if (*s->prompt && *s->prompt_file) return BAD_INPUT(error, "give --prompt or --prompt-file, not both");
-    Bytes file = {0};
-    const bool read = *s->prompt_file ? file_read(&file, s->prompt_file, 1000000, "1 MB", error) &&
-                                            tokenize(prompt, vocabulary, file, s->prompt_file, error)
-                                      : tokenize(prompt, vocabulary, (Bytes){s->prompt, strlen(s->prompt)},
-                                                 "--prompt", error);
+    if (vocabulary->kind == TOKENIZER_NONE)
+        return BAD_INPUT(error,
+                         "%s has no tokenizer; name the model whose tokens it learned with --tokenizer-from",
+                         s->model);
+    if (!*s->prompt_file)
+        return tokenize(prompt, vocabulary, (Bytes){s->prompt, strlen(s->prompt)}, "--prompt", error);
+    Bytes file;
+    const bool read = file_read(&file, s->prompt_file, 1000000, "1 MB", error) &&
+                      tokenize(prompt, vocabulary, file, s->prompt_file, error);
     free(file.data);
     return read;
 }
 
-// What a text follows: the end of another, or of a line.
+// An empty prompt starts after the end of a text, or of a line.
 static uint16_t first_token(const Vocabulary *v) {
     if (vocabulary_end_of_text(v) >= 0) return (uint16_t)vocabulary_end_of_text(v);
     if (v->kind != TOKENIZER_CHAR) return v->bpe ? v->bpe->of_byte['\n'] : '\n';
@@ -27,8 +33,7 @@ static uint16_t first_token(const Vocabulary *v) {
 
 // The speed leaves out the first token, which waits for the prompt.
 static bool stream_tokens(FILE *to, cJSON *report, Sampler *sampler, const Vocabulary *vocabulary,
-                          Tokens prompt, Error *error) {
-    const Settings *s = sampler->settings;
+                          Tokens prompt, const Settings *s, Error *error) {
     const uint16_t first = first_token(vocabulary);
     sampler_start(sampler, prompt.count ? prompt.ids : &first, max_i64(1, prompt.count));
     TextStream stream = {.stream = to};
@@ -49,40 +54,34 @@ static bool stream_tokens(FILE *to, cJSON *report, Sampler *sampler, const Vocab
     return true;
 }
 
-static bool write_sample(Sampler *sampler, const Vocabulary *vocabulary, Tokens prompt, Error *error) {
-    const bool as_json = sampler->settings->json;
+static bool write_sample(Sampler *sampler, const Vocabulary *vocabulary, Tokens prompt, const Settings *s,
+                         Error *error) {
+    const bool as_json = s->json;
     Bytes text = {0};
     FILE *to = as_json ? open_memstream(&text.data, &text.size) : stdout;
     if (!to) return write_failed("the sample", error);
     cJSON *report = cJSON_CreateObject();
-    const bool done = stream_tokens(to, report, sampler, vocabulary, prompt, error);
+    const bool done = stream_tokens(to, report, sampler, vocabulary, prompt, s, error);
     if (as_json) fclose(to);
     if (!as_json && isatty(STDOUT_FILENO)) putchar('\n');
     cJSON_AddStringToObject(report, "text", as_json ? text.data : "");
     free(text.data);
-    if (done && as_json)
-        json_print(report);
-    else
-        cJSON_Delete(report);
+    print_json_if(done && as_json, report);
     return done;
 }
 
 bool command_sample(Settings *s, Error *error) {
     const Recipe *recipe;
-    if (!inference_recipe(&recipe, s, error)) return false;
-    Experiment e;
+    if (!resolve_for_inference(&recipe, s, error)) return false;
+    Inputs inputs;
     Tokens prompt = {0};
     Sampler sampler = {0};
     const bool done =
-        experiment_open_model(&e, s, error) &&
-        (e.vocabulary.kind != TOKENIZER_NONE ||
-         BAD_INPUT(error, "%s has no tokenizer; name the model whose tokens it learned with --tokenizer-from",
-                   s->model)) &&
-        read_prompt(&prompt, &e.vocabulary, s, error) &&
-        sampler_open(&sampler, &e, s, recipe, max_i64(1, prompt.count) + s->tokens, error) &&
-        write_sample(&sampler, &e.vocabulary, prompt, error);
+        inputs_open_model(&inputs, s, error) && read_prompt(&prompt, &inputs.model.vocabulary, s, error) &&
+        sampler_open(&sampler, &inputs, &s->inference, recipe, max_i64(1, prompt.count) + s->tokens, error) &&
+        write_sample(&sampler, &inputs.model.vocabulary, prompt, s, error);
     sampler_close(&sampler);
     free(prompt.ids);
-    experiment_close(&e);
+    inputs_close(&inputs);
     return done;
 }

@@ -1,25 +1,36 @@
-// `train_gpt tokenize`: a text's token ids, printed or as a shard.
+// `train_gpt tokenize` prints a text's token ids, or writes them to a token file.
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "src/commands/commands.h"
-#include "src/storage/saved_model.h"
+#include "src/setup/open_inputs.h"
 
 static bool check_out(const Settings *s, Error *error) {
-    if (!*s->out)
-        return (!s->overwrite && !settings_given(s, s->shard_format)) ||
-               BAD_INPUT(error, "--overwrite and --shard-format need --out");
-    if (path_is_folder(s->out) || strcmp(path_absolute(s->out).text, path_absolute(s->data).text) == 0)
-        return BAD_INPUT(error, "--out %s is a folder, or the text itself; name the shard's file", s->out);
-    return !path_exists(s->out) || s->overwrite ||
-           BAD_INPUT(error, "%s exists; choose another --out, or pass --overwrite", s->out);
+    if (!*s->out && (s->overwrite || settings_given(s, &s->token_format)))
+        return BAD_INPUT(error, "--overwrite and --shard-format need --out");
+    if (!*s->out) return true;
+    if (path_is_folder(s->out) || strcmp(path_absolute(s->out).text, path_absolute(s->data.path).text) == 0)
+        return BAD_INPUT(error, "--out %s is a folder, or the text itself; name the token file", s->out);
+    if (path_exists(s->out) && !s->overwrite)
+        return BAD_INPUT(error, "%s exists; choose another --out, or pass --overwrite", s->out);
+    return true;
+}
+
+static bool write_token_file(Tokens tokens, const Settings *s, Error *error) {
+    const bool has_header = s->token_format == DATA_LLMC;
+    if (!make_folders(path_parent(s->out).text, error) ||
+        !token_file_write(s->out, tokens, has_header, error))
+        return false;
+    fprintf(stderr, "%s: %" PRId64 " tokens, for --data-format %s\n", s->out, tokens.count,
+            has_header ? "llmc" : "uint16");
+    return true;
 }
 
 // A tree of cJSON would take 40 times the memory of the ids.
 static void print_ids(Tokens tokens, bool as_json) {
     if (as_json) putchar('[');
-    for (int64_t i = 0; i < tokens.count; i++)
-        printf(i == 0 ? "%d" : as_json ? ", %d" : " %d", tokens.ids[i]);
+    const char *separator = as_json ? ", " : " ";
+    for (int64_t i = 0; i < tokens.count; i++) printf("%s%d", i > 0 ? separator : "", tokens.ids[i]);
     puts(as_json ? "]" : "");
 }
 
@@ -27,14 +38,9 @@ bool command_tokenize(Settings *s, Error *error) {
     Vocabulary vocabulary = {0};
     Tokens tokens = {0};
     bool done = check_out(s, error) && saved_tokenizer_read(&vocabulary, s->model, error) &&
-                dataset_read_text(&tokens, &vocabulary, s, s->data, NULL, error);
-    if (done && *s->out) {
-        done = make_folders(path_parent(s->out).text, error) &&
-               token_file_write(s->out, tokens, strcmp(s->shard_format, "llmc") == 0, error);
-        if (done)
-            fprintf(stderr, "%s: %" PRId64 " tokens, for --data-format %s\n", s->out, tokens.count,
-                    s->shard_format);
-    }
+                check_default_data(s, error) &&
+                dataset_read_text(&tokens, &vocabulary, s->data.path, NULL, error);
+    if (done && *s->out) done = write_token_file(tokens, s, error);
     if (done && (s->json || !*s->out)) print_ids(tokens, s->json);
     free(tokens.ids);
     vocabulary_free(&vocabulary);

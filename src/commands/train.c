@@ -1,68 +1,72 @@
-#include "src/commands/commands.h"
+#include "src/commands/train.h"
+
 #include "src/ranks/interrupts.h"
 #include "src/ranks/ranks.h"
 #include "src/report/results_table.h"
 
-static void print_summary(const RunSummary *summary, const Settings *s) {
+static void print_summary(const Training *t) {
     if (!ranks_leads()) return;
-    if (s->json)
-        json_print(summary_to_json(summary));
-    else if (summary->steps > 0)
-        results_table_print(summary, NULL, 1);
+    if (t->settings->json)
+        json_print(summary_to_json(&t->summary));
+    else if (t->summary.steps > 0)
+        results_table_print(&t->summary, NULL, 1);
 }
 
-static bool report_finished(RunSummary *summary, const Settings *s) {
+static bool report_finished(Training *t) {
     if (!ranks_leads()) return true;
-    journal_read_summary(summary);
+    journal_read_summary(&t->summary);
     fprintf(stderr, "resume  nothing to do: the run has finished; a larger --steps extends it\n");
-    print_summary(summary, s);
+    print_summary(t);
     return true;
 }
 
-static bool train(RunSummary *summary, const RunArguments *order, Error *error) {
-    const Experiment *e = order->experiment;
-    const Settings *s = order->settings;
-    FolderLock lock = FOLDER_UNLOCKED;
+static bool prepare_run(Training *t, const Recipe *recipe, const Resume *resume, Error *error) {
+    const Settings *s = t->settings;
     interrupts_catch();
-    bool done = trainer_check_memory(e, s, order->recipe, error) &&
-                (order->resume || folder_claim(&summary->dir, &lock, s, e, order->recipe->name, error));
-    if (done) {
-        experiment_announce(e, s, summary->dir.text);
-        done = run_execute(summary, order, error);
-        print_summary(summary, s);
-    }
-    folder_unlock(&lock);
-    return done;
+    if (!trainer_check(&t->inputs, &s->train, recipe, resume ? FOR_STORED_MODEL : FOR_NEW_RUN, error))
+        return false;
+    if (!resume &&
+        !folder_claim(&t->summary.dir, &t->lock, folder_request(&t->inputs, s, recipe->name), error))
+        return false;
+    inputs_announce(&t->inputs, s, t->summary.dir.text);
+    t->record = inputs_record(&t->inputs, s, recipe);
+    t->run = (RunArguments){.inputs = &t->inputs,
+                            .recipe = recipe,
+                            .train = &s->train,
+                            .options = &s->run,
+                            .record = t->record,
+                            .resume = resume ? &resume->point : NULL,
+                            .summary = &t->summary,
+                            .label = recipe->name};
+    t->has_run = true;
+    return true;
 }
 
-static bool open_and_train(Settings *s, TrainingLoop loop, const Resume *resume, Error *error) {
-    const Recipe *recipe;
+bool training_open(Training *t, Settings *s, Error *error) {
+    *t = (Training){.settings = s, .lock = FOLDER_UNLOCKED, .resume.lock = FOLDER_UNLOCKED};
+    const Recipe *recipe = recipe_from_name(s->recipe);
+    if (recipe)
+        snprintf(s->recipe, sizeof s->recipe, "%s", recipe->name); // It is recorded in its own spelling.
+    const Resume *resume = *s->resume ? &t->resume : NULL;
+    if (resume && !resume_open(&t->resume, s, error)) return false;
     const bool found =
         resume ? resume_recipe(&recipe, resume, s, error) : recipe_find(&recipe, s->recipe, error);
     if (!ranks_agree(found, error) || !found || !settings_resolve(s, recipe->features, error)) return false;
-    RunSummary summary = summary_begin(recipe->name, s->loss_shrink, s->seed);
-    if (resume) summary.dir = path_absolute(s->resume);
-    // A finished run needs neither its data nor its device, unless other data is named, which is refused.
-    if (resume && resume->finished && settings_source(s, s->data) != FROM_FLAG)
-        return report_finished(&summary, s);
+    t->summary = summary_begin(recipe->name, s->train.loss_shrink, s->train.seed);
+    if (resume) t->summary.dir = path_absolute(s->resume);
 
-    Experiment experiment;
-    const RunArguments order = {loop, &experiment, s, recipe, resume, recipe->name, 0};
-    const Past past = {resume && resume->checkpoint.header ? &resume->checkpoint : NULL,
-                       resume ? resume->data_sha256 : ""};
-    const bool done =
-        experiment_open(&experiment, s, &past, error) &&
-        (resume && resume->finished ? report_finished(&summary, s) : train(&summary, &order, error));
-    experiment_close(&experiment);
-    return done;
+    // A finished run needs neither its data nor its device. But other data that a flag names is still
+    // refused.
+    const bool finished = resume && resume->finished;
+    if (finished && settings_source(s, s->data.path) != FROM_FLAG) return report_finished(t);
+    if (!inputs_open_for_training(&t->inputs, s, resume, error)) return false;
+    return finished ? report_finished(t) : prepare_run(t, recipe, resume, error);
 }
 
-bool command_train(Settings *s, TrainingLoop loop, Error *error) {
-    const Recipe *named = recipe_from_name(s->recipe);
-    if (named) snprintf(s->recipe, sizeof s->recipe, "%s", named->name); // in its own spelling
-    if (!*s->resume) return open_and_train(s, loop, NULL, error);
-    Resume resume;
-    const bool done = resume_open(&resume, s, error) && open_and_train(s, loop, &resume, error);
-    resume_close(&resume);
-    return done;
+void training_close(Training *t) {
+    if (t->has_run) print_summary(t);
+    cJSON_Delete(t->record);
+    folder_unlock(&t->lock);
+    inputs_close(&t->inputs);
+    resume_close(&t->resume);
 }

@@ -1,5 +1,5 @@
-// Splits text into words, and merges each word's bytes: always the pair of the lowest rank, and then the
-// leftmost.
+// Splits text into words, and merges each word's bytes.
+// The pair of the lowest rank is merged first, and among equals the leftmost.
 #include "src/data/bpe.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
@@ -25,7 +25,7 @@ typedef struct {
     uint16_t *ids;
     int64_t count;
     Symbol *symbols;
-    uint64_t *heap; // a rank above the place of the pair's left symbol
+    uint64_t *heap; // Each entry has a pair's rank in its high 32 bits, and its left symbol's index below.
     size_t room, waiting;
 } Encoder;
 
@@ -59,7 +59,8 @@ static void offer_pair(Encoder *e, uint32_t left) {
 
 static void encode_word(Encoder *e, const uint8_t *word, uint32_t length) {
     if (length > e->room) {
-        free(e->symbols), free(e->heap);
+        free(e->symbols);
+        free(e->heap);
         e->room = length;
         e->symbols = allocate(length, sizeof *e->symbols);
         e->heap = allocate(2 * (size_t)length, sizeof *e->heap); // a merge takes one pair and offers two
@@ -98,7 +99,7 @@ static int encode_words(Encoder *e, const pcre2_code *pattern, pcre2_match_data 
     return 0;
 }
 
-// The longest special token that the text starts with, or -1.
+// Returns the longest special token that the text starts with, or -1.
 static int32_t special_at(const Bpe *bpe, const char *text) {
     int32_t found = -1;
     for (int i = 0; i < bpe->special_count; i++) {
@@ -117,7 +118,10 @@ bool bpe_encode(uint16_t *ids, int64_t *count, const Bpe *bpe, Bytes text, Error
                                         PCRE2_UTF | PCRE2_ANCHORED, &status, &offset, NULL);
     pcre2_match_data *match = pcre2_match_data_create(1, NULL);
     Encoder e = {.bpe = bpe, .ids = ids};
-    if (pattern) status = 0, pcre2_jit_compile(pattern, PCRE2_JIT_COMPLETE);
+    if (pattern) {
+        status = 0;
+        pcre2_jit_compile(pattern, PCRE2_JIT_COMPLETE);
+    }
     for (size_t start = 0; status == 0 && start < text.size;) {
         size_t end = start;
         int32_t special = -1;
@@ -127,7 +131,8 @@ bool bpe_encode(uint16_t *ids, int64_t *count, const Bpe *bpe, Bytes text, Error
         start = end + (special >= 0 ? bpe->pieces[special].size : 0);
     }
     *count = e.count;
-    free(e.symbols), free(e.heap);
+    free(e.symbols);
+    free(e.heap);
     pcre2_match_data_free(match);
     pcre2_code_free(pattern);
     if (status == 0) return true;

@@ -7,7 +7,7 @@
 enum { MAX_TOKENS = 1 << 16 };
 
 typedef struct {
-    uint32_t pair; // the left token above the right
+    uint32_t pair; // The left token is in the high 16 bits.
     uint32_t rank; // from 1; 0 in a free slot
     uint16_t merged;
 } Merge;
@@ -30,10 +30,10 @@ bool bpe_read_folder(Bpe **, const char *folder, Error *);
 bool bpe_from_json(Bpe **, cJSON *, const char *name, Error *);
 void bpe_free(Bpe *);
 
-// The printable character that stands for a byte in those files.
+// Returns the printable character that stands for a byte in those files.
 uint32_t bpe_character_of(uint8_t byte);
-// Where that pair's merge is, or else a free slot.
+// Returns the slot of that pair's merge, or else a free slot.
 Merge *bpe_merge_slot(const Bpe *, uint16_t left, uint16_t right);
 
-// Of valid UTF-8 with no NUL. `ids` has room for a token per byte.
+// The text is valid UTF-8 with no NUL. `ids` has room for a token per byte.
 bool bpe_encode(uint16_t *ids, int64_t *count, const Bpe *, Bytes text, Error *);

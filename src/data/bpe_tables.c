@@ -10,10 +10,9 @@
 
 // A visible Latin-1 character stands for itself, and the 68 other bytes follow U+00FF in their order.
 uint32_t bpe_character_of(uint8_t byte) {
-    return byte <= ' '                  ? 256u + byte
-           : byte >= 127 && byte <= 160 ? 289u + byte - 127
-           : byte == 173                ? 323
-                                        : byte;
+    if (byte <= ' ') return 256u + byte;
+    if (byte >= 127 && byte <= 160) return 289u + byte - 127;
+    return byte == 173 ? 323 : byte;
 }
 
 Merge *bpe_merge_slot(const Bpe *bpe, uint16_t left, uint16_t right) {
@@ -24,7 +23,7 @@ Merge *bpe_merge_slot(const Bpe *bpe, uint16_t left, uint16_t right) {
     }
 }
 
-// The vocabulary's entries, by their text.
+// The index has the vocabulary's entries, sorted by their text.
 typedef struct {
     const cJSON **entries;
     size_t count;
@@ -34,23 +33,21 @@ static int by_text(const void *a, const void *b) {
     return strcmp((*(const cJSON *const *)a)->string, (*(const cJSON *const *)b)->string);
 }
 
-// -1 if there is none.
+// Returns -1 if there is no such token.
 static int32_t id_of(Index index, const char *text) {
     const cJSON wanted = {.string = (char *)text}, *key = &wanted;
     const cJSON **found = bsearch(&key, index.entries, index.count, sizeof(cJSON *), by_text);
     return found ? (*found)->valueint : -1;
 }
 
-static Bytes piece_of(const char *text, bool as_it_is) {
-    static uint8_t byte_of[324];
-    for (int byte = byte_of[255] ? 256 : 0; byte < 256; byte++)
-        byte_of[bpe_character_of((uint8_t)byte)] = (uint8_t)byte;
+enum { STAND_IN_CHARACTERS = 324 };
+
+// Returns the bytes that a token's characters stand for.
+static Bytes piece_of(const char *text, const uint8_t *byte_of) {
     Bytes piece = {allocate(strlen(text) + 1, 1), 0};
     while (*text) {
-        const uint32_t character = as_it_is ? 0 : text_next_character(&text);
-        piece.data[piece.size++] = (char)(as_it_is                     ? *text++
-                                          : character < sizeof byte_of ? byte_of[character]
-                                                                       : '?');
+        const uint32_t character = text_next_character(&text);
+        piece.data[piece.size++] = (char)(character < STAND_IN_CHARACTERS ? byte_of[character] : '?');
     }
     return piece;
 }
@@ -60,6 +57,8 @@ static bool read_vocabulary(Bpe *bpe, Index *index, const char *name, Error *err
     const int size = cJSON_IsObject(vocab) ? cJSON_GetArraySize(vocab) : 0;
     if (size > MAX_TOKENS) return BAD_INPUT(error, "%s has %d tokens, and the limit is 65,536", name, size);
     if (size == 0) return BAD_INPUT(error, "%s is damaged: it has no vocabulary", name);
+    uint8_t byte_of[STAND_IN_CHARACTERS] = {0};
+    for (int byte = 0; byte < 256; byte++) byte_of[bpe_character_of((uint8_t)byte)] = (uint8_t)byte;
     bpe->size = size;
     bpe->pieces = allocate((size_t)size, sizeof *bpe->pieces);
     index->entries = allocate((size_t)size, sizeof(cJSON *));
@@ -68,7 +67,7 @@ static bool read_vocabulary(Bpe *bpe, Index *index, const char *name, Error *err
         if (id < 0 || id >= size || bpe->pieces[id].data)
             return BAD_INPUT(error, "%s is damaged: token \"%.50s\" has no id of its own below %d", name,
                              entry->string, size);
-        bpe->pieces[id] = piece_of(entry->string, false);
+        bpe->pieces[id] = piece_of(entry->string, byte_of);
         index->entries[index->count++] = entry;
     }
     qsort(index->entries, index->count, sizeof(cJSON *), by_text);
@@ -82,7 +81,7 @@ static bool read_vocabulary(Bpe *bpe, Index *index, const char *name, Error *err
     return true;
 }
 
-// "left right"
+// The line is two tokens with a space between them.
 static bool add_merge(Bpe *bpe, Index index, const char *line, uint32_t rank) {
     const char *space = line ? strchr(line, ' ') : NULL;
     if (!space) return false;
@@ -129,9 +128,9 @@ static bool check_merges_whole(const Bpe *bpe, Index index, const char *name, Er
     for (int i = 0; i < bpe->special_count; i++) reached[bpe->special[i]] = true;
     for (size_t i = 0; whole && i < index.count; i++) {
         const cJSON *token = index.entries[i];
-        whole = reached[token->valueint] || !is_two_tokens(index, token->string) ||
-                BAD_INPUT(error, "%s is damaged or cut short: no merge makes the token \"%.50s\"", name,
-                          token->string);
+        if (!reached[token->valueint] && is_two_tokens(index, token->string))
+            whole = BAD_INPUT(error, "%s is damaged or cut short: no merge makes the token \"%.50s\"", name,
+                              token->string);
     }
     free(reached);
     return whole;
@@ -145,7 +144,7 @@ static bool read_special(Bpe *bpe, Index index, const char *name, Error *error) 
         const int32_t id = text && *text ? id_of(index, text) : -1;
         if (id < 0) return BAD_INPUT(error, "%s is damaged: a special token is not in its vocabulary", name);
         free(bpe->pieces[id].data);
-        bpe->pieces[id] = piece_of(text, true);
+        bpe->pieces[id] = (Bytes){memcpy(allocate(strlen(text) + 1, 1), text, strlen(text)), strlen(text)};
         bpe->special[bpe->special_count++] = (uint16_t)id;
     }
     return true;
@@ -169,22 +168,20 @@ bool bpe_from_json(Bpe **made, cJSON *json, const char *name, Error *error) {
 void bpe_free(Bpe *bpe) {
     if (!bpe) return;
     for (int64_t i = 0; i < bpe->size; i++) free(bpe->pieces[i].data);
-    free(bpe->pieces), free(bpe->merges), free(bpe->special);
+    free(bpe->pieces);
+    free(bpe->merges);
+    free(bpe->special);
     cJSON_Delete(bpe->json);
     free(bpe);
 }
 
-static bool has_type(const cJSON *part, const char *type) {
-    const char *its = cJSON_GetStringValue(json_member(part, "type"));
-    return its && strcmp(its, type) == 0;
-}
-
-// What would make the tokenizers library give other ids than we do, or NULL.
+// Returns what would make the tokenizers library give other ids than we do, or NULL.
 static const char *difference_of(const cJSON *file) {
     const cJSON *splitter = json_member(file, "pre_tokenizer"), *model = json_member(file, "model"), *token;
     if (!cJSON_IsArray(json_member(model, "merges"))) return "its model is not BPE";
     if (cJSON_IsObject(json_member(file, "normalizer"))) return "it has a normalizer";
-    if (!has_type(splitter, "ByteLevel") || cJSON_IsFalse(json_member(splitter, "use_regex")))
+    if (strcmp(json_text(splitter, "type"), "ByteLevel") != 0 ||
+        cJSON_IsFalse(json_member(splitter, "use_regex")))
         return "its pre_tokenizer is not ByteLevel";
     if (cJSON_IsTrue(json_member(splitter, "add_prefix_space"))) return "it has add_prefix_space";
     if (cJSON_IsTrue(json_member(model, "ignore_merges"))) return "it has ignore_merges";
@@ -225,10 +222,11 @@ static bool read_tokenizer_json(cJSON *json, const char *path, Error *error) {
             cJSON_AddNumberToObject(vocab, text, (double)json_count(json_member(item, "id")));
     }
     cJSON_Delete(file);
-    return !difference || BAD_INPUT(error, NOT_GPT2 "%s", path, difference);
+    if (difference) return BAD_INPUT(error, NOT_GPT2 "%s", path, difference);
+    return true;
 }
 
-// The files that may lie beside a vocab.json.
+// Reads the files that may lie beside a vocab.json.
 static bool read_additions(cJSON *vocab, cJSON *special, const char *folder, Error *error) {
     const Path added = path_join(folder, "added_tokens.json"),
                config = path_join(folder, "tokenizer_config.json");
@@ -246,7 +244,8 @@ static bool read_additions(cJSON *vocab, cJSON *special, const char *folder, Err
     if (!json_read_large_object(&file, config.text, FILE_LIMIT, error)) return false;
     const bool adds_space = cJSON_IsTrue(json_member(file, "add_prefix_space"));
     cJSON_Delete(file);
-    return !adds_space || BAD_INPUT(error, NOT_GPT2 "it has add_prefix_space", config.text);
+    if (adds_space) return BAD_INPUT(error, NOT_GPT2 "it has add_prefix_space", config.text);
+    return true;
 }
 
 static bool read_vocab_and_merges(cJSON *json, const char *folder, Error *error) {

@@ -6,18 +6,13 @@
 
 #include "kernels/numerics/random.h"
 
-bool dataset_read_text(Tokens *tokens, Vocabulary *vocabulary, const Settings *settings, const char *path,
-                       EVP_MD_CTX *digest, Error *error) {
-    if (!settings_given(settings, settings->data) && !path_exists(settings->data))
-        return BAD_INPUT(error,
-                         "%s is missing: pass --data FILE, or download it with `make data` (once installed, "
-                         "with share/amp.c/data/get_tinyshakespeare.sh)",
-                         settings->data);
+bool dataset_read_text(Tokens *tokens, Vocabulary *vocabulary, const char *path, EVP_MD_CTX *digest,
+                       Error *error) {
     if (token_file_has_header(path))
-        return BAD_INPUT(error, "%s is a token shard of llm.c, not text; give --data-format llmc", path);
+        return BAD_INPUT(error, "%s is a token file of llm.c, not text; give --data-format llmc", path);
     if (!path_exists(path) && strpbrk(path, "*,"))
         return BAD_INPUT(
-            error, "cannot read %s: text is one file; for token shards, give --data-format llmc or uint16",
+            error, "cannot read %s: text is one file; for token files, give --data-format llmc or uint16",
             path);
     Bytes text;
     if (!file_read(&text, path, (size_t)2 << 30,
@@ -29,47 +24,56 @@ bool dataset_read_text(Tokens *tokens, Vocabulary *vocabulary, const Settings *s
     return tokenized;
 }
 
-static bool read_stream(TokenStream *stream, Vocabulary *vocabulary, const Settings *s, const char *path,
-                        EVP_MD_CTX *digest, Error *error) {
-    const int64_t vocab = s->vocab_size ? s->vocab_size : vocabulary->size ? vocabulary->size : MAX_TOKENS;
-    if (strcmp(s->data_format, "text") != 0)
-        return token_files_open(stream, path, strcmp(s->data_format, "llmc") == 0, vocab, digest, error);
+typedef struct {
+    Vocabulary *vocabulary;
+    DataFormat format;
+    int64_t id_limit;
+} Reader;
+
+static bool read_stream(TokenStream *stream, Reader r, const char *path, EVP_MD_CTX *digest, Error *error) {
+    if (r.format != DATA_TEXT)
+        return token_files_open(stream, path, r.format == DATA_LLMC, r.id_limit, digest, error);
     Tokens tokens = {0};
-    const bool read = dataset_read_text(&tokens, vocabulary, s, path, digest, error);
+    const bool read = dataset_read_text(&tokens, r.vocabulary, path, digest, error);
     stream_add_tokens(stream, tokens);
     return read;
 }
 
-static bool read_and_hash(Dataset *data, Vocabulary *vocabulary, const Settings *s, Error *error) {
+// A text that was read whole gets its hash even if it cannot be tokenized.
+static bool read_and_hash(Dataset *data, Reader r, const char *path, Error *error) {
     EVP_MD_CTX *digest = EVP_MD_CTX_new();
     unsigned char hash[SHA256_DIGEST_LENGTH];
     EVP_DigestInit_ex(digest, EVP_sha256(), NULL);
-    const bool read = read_stream(&data->tokens, vocabulary, s, s->data, digest, error);
+    const bool read = read_stream(&data->tokens, r, path, digest, error);
     EVP_DigestFinal_ex(digest, hash, NULL);
     EVP_MD_CTX_free(digest);
-    const bool whole = read || (strcmp(s->data_format, "text") == 0 && data->tokens.segments[0].ids);
+    const bool whole = read || (r.format == DATA_TEXT && data->tokens.segments[0].ids);
     for (size_t i = 0; whole && i < sizeof hash; i++) snprintf(data->sha256 + 2 * i, 3, "%02x", hash[i]);
     return read;
 }
 
-static bool check_length(const char *path, int64_t count, int64_t context, const char *way_out,
-                         Error *error) {
-    return count > context || BAD_INPUT(error,
-                                        "%s is too short: it has %" PRId64
-                                        " tokens to use, and --context %" PRId64 " needs %" PRId64 "%s",
-                                        path, count, context, context + 1, way_out);
+static bool check_length(const char *path, int64_t count, int64_t context, const char *advice, Error *error) {
+    if (count > context) return true;
+    return BAD_INPUT(error,
+                     "%s is too short: it has %" PRId64 " tokens to use, and --context %" PRId64
+                     " needs %" PRId64 "%s",
+                     path, count, context, context + 1, advice);
 }
 
-bool dataset_open(Dataset *data, Vocabulary *vocabulary, const Settings *s, Error *error) {
-    *data = (Dataset){.context = s->context, .most_windows = s->eval_windows};
-    if (!read_and_hash(data, vocabulary, s, error)) return false;
+bool dataset_open(Dataset *data, Vocabulary *vocabulary, const DataOptions *o, int64_t context, int64_t vocab,
+                  Error *error) {
+    *data = (Dataset){.context = context, .eval_windows = o->eval_windows, .order = o->order};
+    Reader reader = {vocabulary, o->format, vocab ? vocab : vocabulary->size};
+    if (reader.id_limit == 0) reader.id_limit = MAX_TOKENS;
+    if (!read_and_hash(data, reader, o->path, error)) return false;
     const int64_t count = data->tokens.count;
-    if (count == 0) return BAD_INPUT(error, "%s is empty", s->data);
-    data->train_count = count - (*s->val_data ? 0 : (int64_t)((double)count * s->val_fraction));
-    return check_length(s->data, data->train_count, s->context,
-                        count > s->context ? "; --val-fraction 0 would free the held-out ones" : "", error) &&
-           (!*s->val_data || (read_stream(&data->validation, vocabulary, s, s->val_data, NULL, error) &&
-                              check_length(s->val_data, data->validation.count, s->context, "", error)));
+    if (count == 0) return BAD_INPUT(error, "%s is empty", o->path);
+    data->train_count = count - (*o->val_path ? 0 : (int64_t)((double)count * o->val_fraction));
+    const char *advice = count > context ? "; --val-fraction 0 would free the held-out ones" : "";
+    if (!check_length(o->path, data->train_count, context, advice, error)) return false;
+    if (!*o->val_path) return true;
+    return read_stream(&data->validation, reader, o->val_path, NULL, error) &&
+           check_length(o->val_path, data->validation.count, context, "", error);
 }
 
 void dataset_make_random(Dataset *data, int64_t vocab, int64_t context) {
@@ -99,11 +103,11 @@ static void fill_row(Batch batch, int64_t row, int64_t context, const TokenStrea
     }
 }
 
-void dataset_train_batch(Batch batch, const Dataset *data, const Settings *settings, uint64_t first_row,
+void dataset_train_batch(Batch batch, const Dataset *data, uint64_t seed, uint64_t first_row,
                          int64_t reordering) {
-    const bool sequential = strcmp(settings->data_order, "sequential") == 0;
+    const bool sequential = data->order == ORDER_SEQUENTIAL;
     const uint64_t count = (uint64_t)data->train_count, context = (uint64_t)data->context;
-    uint64_t key = random_key((uint64_t)settings->seed, STREAM_DATA_ORDER);
+    uint64_t key = random_key(seed, STREAM_DATA_ORDER);
     if (reordering > 0) key = random_key(key, (uint64_t)reordering);
     const uint64_t shift = reordering > 0 ? 1 + key % (count - 1) : 0;
     for (int64_t row = 0; row < batch.rows; row++) {
@@ -127,7 +131,7 @@ int64_t dataset_held_out(const Dataset *data) {
 }
 
 int64_t dataset_validation_windows(const Dataset *data) {
-    return min_i64(data->most_windows, max_i64(0, dataset_held_out(data) - 1) / data->context);
+    return min_i64(data->eval_windows, max_i64(0, dataset_held_out(data) - 1) / data->context);
 }
 
 static void fill_evenly(Batch batch, int64_t context, const TokenStream *stream, int64_t begin, int64_t end,

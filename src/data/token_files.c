@@ -10,18 +10,15 @@
 #include <unistd.h>
 
 #include "kernels/numerics/scalar.h"
-#include "src/settings/settings.h"
 
 // The header is 256 32-bit words: the magic number, the version, the count of tokens, and zeros.
 enum { HEADER_WORDS = 256, GPT2_MAGIC = 20240520, GPT2_VERSION = 1, LLAMA_MAGIC = 20240801 };
 enum { SCAN_TOKENS = 1 << 22 };
 
 static void add_segment(TokenStream *s, Segment segment) {
-    Segment *grown = allocate((size_t)s->segment_count + 1, sizeof *grown);
-    if (s->segments) memcpy(grown, s->segments, (size_t)s->segment_count * sizeof *grown);
-    free(s->segments);
+    s->segments = array_with_room(s->segments, s->segment_count, sizeof segment);
     segment.first = s->count;
-    (s->segments = grown)[s->segment_count++] = segment;
+    s->segments[s->segment_count++] = segment;
     s->count += segment.count;
 }
 
@@ -63,7 +60,8 @@ static bool map_token_file(Segment *segment, const char *path, Error *error) {
     if (stat(path, &info) != 0) return BAD_INPUT(error, "cannot read %s: %s", path, strerror(errno));
     if (!S_ISREG(info.st_mode))
         return BAD_INPUT(
-            error, "%s is not a file; for the shards in a folder, give a pattern such as 'DIR/*.bin'", path);
+            error, "%s is not a file; for the token files in a folder, give a pattern such as 'DIR/*.bin'",
+            path);
     if (info.st_size == 0) return BAD_INPUT(error, "%s is empty", path);
     const int descriptor = open(path, O_RDONLY);
     if (descriptor < 0) return BAD_INPUT(error, "cannot read %s: %s", path, strerror(errno));
@@ -82,14 +80,13 @@ static bool skip_header(Segment *segment, const char *path, Error *error) {
         return BAD_INPUT(error, "%s is truncated: it ends within its header", path);
     if (header[0] != GPT2_MAGIC || header[1] != GPT2_VERSION)
         return BAD_INPUT(error, "%s is %s of version %" PRIu32 "; this program reads GPT-2's, of version 1",
-                         path, header[0] == LLAMA_MAGIC ? "a Llama 3 shard" : "a shard", header[1]);
+                         path, header[0] == LLAMA_MAGIC ? "a Llama 3 token file" : "a token file", header[1]);
     segment->ids += 2 * HEADER_WORDS;
     segment->count -= 2 * HEADER_WORDS;
-    return header[2] == (uint32_t)segment->count ||
-           BAD_INPUT(error,
-                     "%s is truncated or damaged: its header counts %" PRIu32
-                     " tokens, and it holds %" PRId64,
-                     path, header[2], segment->count);
+    if (header[2] == (uint32_t)segment->count) return true;
+    return BAD_INPUT(
+        error, "%s is truncated or damaged: its header counts %" PRIu32 " tokens, and it holds %" PRId64,
+        path, header[2], segment->count);
 }
 
 static bool check_layout(Segment *segment, const char *path, bool has_header, Error *error) {

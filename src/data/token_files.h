@@ -1,4 +1,5 @@
-// Files of token ids: llm.c's shards, and nanoGPT's raw uint16. They are mapped, and never read into memory.
+// A token file holds 16-bit ids, with llm.c's header or bare as nanoGPT's. It is mapped, not read into
+// memory.
 #pragma once
 
 #include <openssl/evp.h>
@@ -8,11 +9,11 @@
 typedef struct {
     const uint16_t *ids;
     int64_t first, count; // in the stream
-    void *memory;         // which holds the ids: mapped if it has a size, and else allocated
+    void *memory;         // This holds the ids. It is mapped if it has a size, and otherwise allocated.
     size_t mapped_bytes;
 } Segment;
 
-// The tokens of some files, end to end.
+// A stream is the tokens of some files, end to end.
 typedef struct {
     Segment *segments;
     int64_t segment_count, count;
@@ -28,6 +29,6 @@ const Segment *stream_segment_at(const TokenStream *, int64_t index);
 // the digest and to refuse an id that is not below `vocab`.
 bool token_files_open(TokenStream *, const char *paths, bool has_headers, int64_t vocab, EVP_MD_CTX *digest,
                       Error *);
-// Whether a regular file starts as llm.c's shards do.
+// Whether a regular file starts with llm.c's header.
 bool token_file_has_header(const char *path);
 bool token_file_write(const char *path, Tokens, bool has_header, Error *);

@@ -4,13 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-const char *const TOKENIZER_NAMES[TOKENIZER_KINDS] = {"char", "bytes", "bpe", "none"};
-
-TokenizerKind tokenizer_called(const char *name) {
-    TokenizerKind kind = name ? TOKENIZER_CHAR : TOKENIZER_KINDS;
-    while (kind < TOKENIZER_KINDS && strcmp(TOKENIZER_NAMES[kind], name) != 0) kind++;
-    return kind;
-}
+const Choice TOKENIZERS[] = {{"char", TOKENIZER_CHAR},
+                             {"bytes", TOKENIZER_BYTES},
+                             {"bpe", TOKENIZER_BPE},
+                             {"none", TOKENIZER_NONE},
+                             {0}};
 
 void vocabulary_free(Vocabulary *vocabulary) {
     free(vocabulary->code_points);
@@ -24,7 +22,7 @@ int32_t vocabulary_end_of_text(const Vocabulary *v) {
     return -1;
 }
 
-// `number` is by code point: 1 + its id, or 0 outside the vocabulary.
+// `number` is indexed by code point. It holds 1 + the character's id, or 0 outside the vocabulary.
 static bool collect_characters(Vocabulary *vocabulary, uint32_t *number, Bytes text, const char *name,
                                Error *error) {
     int64_t distinct = 0;
@@ -50,10 +48,10 @@ static bool tokenize_characters(Tokens *tokens, Vocabulary *vocabulary, Bytes te
     int64_t line = 1;
     for (const char *c = text.data; known && *c;) {
         const uint32_t character = text_next_character(&c);
-        known = number[character] ||
-                BAD_INPUT(error,
-                          "%s, line %" PRId64 ": character U+%04" PRIX32 " is not in the model's vocabulary",
-                          name, line, character);
+        if (!number[character])
+            known = BAD_INPUT(
+                error, "%s, line %" PRId64 ": character U+%04" PRIX32 " is not in the model's vocabulary",
+                name, line, character);
         tokens->ids[tokens->count++] = (uint16_t)(number[character] - 1);
         line += character == '\n';
     }
@@ -82,9 +80,8 @@ bool tokenize(Tokens *tokens, Vocabulary *vocabulary, Bytes text, const char *na
 
 void token_write(TextStream *stream, const Vocabulary *vocabulary, int32_t id) {
     char own[4] = {(char)id};
-    const Bytes piece = vocabulary->kind == TOKENIZER_BPE ? vocabulary->bpe->pieces[id]
-                        : vocabulary->kind == TOKENIZER_CHAR
-                            ? (Bytes){own, text_put_character(own, vocabulary->code_points[id])}
-                            : (Bytes){own, 1};
+    Bytes piece = {own, 1};
+    if (vocabulary->kind == TOKENIZER_BPE) piece = vocabulary->bpe->pieces[id];
+    if (vocabulary->kind == TOKENIZER_CHAR) piece.size = text_put_character(own, vocabulary->code_points[id]);
     text_stream_write(stream, piece.data, piece.size);
 }

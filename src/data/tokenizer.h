@@ -1,36 +1,29 @@
-// From a file's bytes to tokens, and back.
+// Turns a file's bytes into tokens, and tokens back into text.
 #pragma once
 
+#include "src/base/choice.h"
 #include "src/base/text.h"
 #include "src/data/bpe.h"
 
 enum { MAX_CHARACTERS = 65535 };
 
-// With none, a model knows only token ids.
-typedef enum {
-    TOKENIZER_CHAR,
-    TOKENIZER_BYTES,
-    TOKENIZER_BPE,
-    TOKENIZER_NONE,
-    TOKENIZER_KINDS
-} TokenizerKind;
-extern const char *const TOKENIZER_NAMES[TOKENIZER_KINDS];
-// TOKENIZER_KINDS if there is none of that name, which may be NULL.
-TokenizerKind tokenizer_called(const char *name);
+// A model with no tokenizer knows only token ids.
+typedef enum { TOKENIZER_CHAR, TOKENIZER_BYTES, TOKENIZER_BPE, TOKENIZER_NONE } TokenizerKind;
+extern const Choice TOKENIZERS[];
 
 typedef struct {
     TokenizerKind kind;
     int64_t size;          // 0 with no tokenizer, and while a vocabulary of characters is still to be made
-    uint32_t *code_points; // of the characters, ascending
+    uint32_t *code_points; // the characters, in ascending order
     Bpe *bpe;
 } Vocabulary;
 
-// Of a kind that needs no table, or with its table still to come.
+// Returns a vocabulary that needs no table, or whose table is still to come.
 static inline Vocabulary vocabulary_of(TokenizerKind kind) {
     return (Vocabulary){.kind = kind, .size = kind == TOKENIZER_BYTES ? 256 : 0};
 }
 void vocabulary_free(Vocabulary *);
-// The id of <|endoftext|>, or -1.
+// Returns the id of <|endoftext|>, or -1.
 int32_t vocabulary_end_of_text(const Vocabulary *);
 
 typedef struct {

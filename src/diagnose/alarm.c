@@ -48,18 +48,13 @@ cJSON *alarms_to_json(const Alarms *alarms) {
     return list;
 }
 
-static const char *text_at(const cJSON *object, const char *key) {
-    const char *text = cJSON_GetStringValue(json_member(object, key));
-    return text ? text : "";
-}
-
 bool alarm_from_json(Alarm *a, const cJSON *event) {
     *a = (Alarm){.step = json_count(json_member(event, "step")),
                  .value = cJSON_GetNumberValue(json_member(event, "value"))};
-    while (a->kind < ALARM_KINDS && strcmp(KINDS[a->kind].name, text_at(event, "kind")) != 0) a->kind++;
-    snprintf(a->tensor, sizeof a->tensor, "%s", text_at(event, "tensor"));
-    snprintf(a->message, sizeof a->message, "%s", text_at(event, "message"));
-    snprintf(a->remedy, sizeof a->remedy, "%s", text_at(event, "remedy"));
+    while (a->kind < ALARM_KINDS && strcmp(KINDS[a->kind].name, json_text(event, "kind")) != 0) a->kind++;
+    snprintf(a->tensor, sizeof a->tensor, "%s", json_text(event, "tensor"));
+    snprintf(a->message, sizeof a->message, "%s", json_text(event, "message"));
+    snprintf(a->remedy, sizeof a->remedy, "%s", json_text(event, "remedy"));
     return a->kind < ALARM_KINDS;
 }
 

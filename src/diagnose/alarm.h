@@ -1,4 +1,4 @@
-// What a run says when it is failing: the cause, the tensor and the remedy. docs/diagnosis.md has the rules.
+// An alarm is what a failing run says and records: the cause, the tensor and the remedy.
 #pragma once
 
 #include "src/base/json.h"
@@ -18,23 +18,24 @@ typedef enum {
 typedef struct {
     AlarmKind kind;
     int64_t step;
-    double value; // the measured figure; its meaning goes with the kind
+    double value; // the measured figure, whose meaning depends on the kind
     char tensor[64], message[320], remedy[256];
 } Alarm;
 
-// In the order in which they were raised, and each kind once.
+// These are in the order in which they were raised.
 typedef struct {
     Alarm items[ALARM_KINDS];
     int count;
 } Alarms;
 
 bool alarms_have(const Alarms *, AlarmKind);
+// Does nothing if there is already an alarm of that kind.
 void alarms_add(Alarms *, const Alarm *);
 
 const char *alarm_kind_name(AlarmKind);
 cJSON *alarm_to_json(const Alarm *);
 cJSON *alarms_to_json(const Alarms *);
-// False for any other event.
+// Returns false for an event that is no alarm.
 bool alarm_from_json(Alarm *, const cJSON *event);
 
 typedef struct {

@@ -27,8 +27,9 @@ static bool read_results(Probe *p, const Trainer *t, Error *error) {
     for (int64_t i = 0; read && i < m->state.site_count; i++) {
         float inverse_scale = 1;
         const int32_t index = p->sites[i].scale_index;
-        read = index < 0 ||
-               b->download(b, &inverse_scale, &m->state.scales[index].inverse_scale, sizeof(float), error);
+        if (index >= 0)
+            read =
+                b->download(b, &inverse_scale, &m->state.scales[index].inverse_scale, sizeof(float), error);
         p->scales[i] = 1 / inverse_scale;
     }
     return read;
@@ -40,7 +41,7 @@ static void merge_ranks(Probe *p) {
     const int64_t count = m->state.site_count;
     SiteState *all = allocate((size_t)(ranks.count * count), sizeof *all);
     ranks.host->all_gather(ranks.host, all, p->sites, sites_bytes(m));
-    const Peers peers = {(const char *)all, sites_bytes(m), 0, ranks.count};
+    const Peers peers = {.states = (const char *)all, .stride = sites_bytes(m), .count = ranks.count};
     for (int64_t i = 0; i < count; i++) step_merge_site(&p->sites[i], i, peers);
     free(all);
     ranks_share(p->scales, count * (int64_t)sizeof *p->scales, 0);
@@ -59,7 +60,7 @@ static void merge_ranks(Probe *p) {
 }
 
 // Between steps the counts and the loss are zero, so a probe can use them and then put them back.
-bool probe_run(Probe *p, Trainer *t, ProbeOptions order, Error *error) {
+bool probe_run(Probe *p, Trainer *t, ProbeOptions options, Error *error) {
     Backend *b = t->backend;
     const Model *m = &t->model;
     const size_t count = (size_t)m->state.site_count;
@@ -70,13 +71,13 @@ bool probe_run(Probe *p, Trainer *t, ProbeOptions order, Error *error) {
         !b->download(b, p->sites, m->state.sites, sites_bytes(m), error))
         return ranks_abort(error);
     SiteState *clean = memcpy(allocate(count, sizeof *clean), p->sites, (size_t)sites_bytes(m));
-    p->loss_scale = order.loss_scale > 0 ? order.loss_scale : before.scaler.scale;
-    if (order.histograms) attach_histograms(p, t);
+    p->loss_scale = options.loss_scale > 0 ? options.loss_scale : before.scaler.scale;
+    if (options.histograms) attach_histograms(p, t);
     b->upload(b, m->state.sites, p->sites, sites_bytes(m));
     b->upload(b, &m->state.step->scaler.scale, &p->loss_scale, sizeof p->loss_scale);
 
-    trainer_feed(t, order.step);
-    trainer_probe_passes(t, order.wide);
+    trainer_feed(t, options.step);
+    trainer_probe_passes(t, options.with_fp32_sites ? COUNT_EVERYTHING : COUNT_ROUNDINGS);
     const bool read = read_results(p, t, error);
     b->upload(b, m->state.step, &before, sizeof before);
     b->upload(b, m->state.sites, clean, sites_bytes(m));
@@ -93,7 +94,7 @@ void probe_free(Probe *p) {
     free(p->histograms);
 }
 
-// A second cast makes no infinity, and the first has met any that it meets.
+// A second cast saturates, so it makes no infinity, and the site's first cast has seen any that it meets.
 static bool overflows(const Probe *p, int64_t i) {
     const SiteState *s = &p->sites[i];
     return !p->model->sites[i].second &&

@@ -4,8 +4,8 @@
 #include "src/diagnose/probe.h"
 #include "src/ranks/ranks.h"
 
-bool trace_is_due(const Settings *s, int64_t step) {
-    return s->trace_every > 0 && (step == 1 || step % s->trace_every == 0);
+bool trace_is_due(const Trainer *t, int64_t step) {
+    return t->options->trace_every > 0 && (step == 1 || step % t->options->trace_every == 0);
 }
 
 static cJSON *histogram_to_json(const HistogramBin *histogram) {
@@ -18,25 +18,35 @@ static cJSON *histogram_to_json(const HistogramBin *histogram) {
     return json;
 }
 
-// Six digits, which keep the file short.
+// Six digits keep the file short.
 static void add_figure(cJSON *line, const char *key, double value) {
     char digits[32];
     snprintf(digits, sizeof digits, "%.6g", value);
     cJSON_AddRawToObject(line, key, isfinite(value) ? digits : "null");
 }
 
-// The shares are those of the site's last rounding, which follows the first in the list if there is a second.
-static cJSON *describe_site(const Probe *p, const Trainer *t, int64_t step, int64_t index) {
-    const Site *site = &t->model.sites[index];
-    const int64_t last = index + (index + 1 < t->model.state.site_count && site[1].second);
+// These say how much all ranks together do in a step.
+typedef struct {
+    double tokens, micro_batches, head_chunks;
+} StepSize;
+
+static double values_seen(const Site *site, StepSize size) {
+    if (ROLES[site->id.role].is_parameter) return site->per_cast; // Every rank makes the same one cast.
+    return site->per_token * size.tokens +
+           site->per_cast * (site->id.module.id == MODULE_HEAD ? size.head_chunks : size.micro_batches);
+}
+
+// The shares describe the site's last cast, which is its second if it has one.
+static cJSON *describe_site(const Probe *p, int64_t index, int64_t step, StepSize size) {
+    const Site *site = &p->model->sites[index];
+    const int64_t last = index + (index + 1 < p->model->state.site_count && site[1].second);
     const SiteState *first = &p->sites[index], *cast = &p->sites[last];
-    const double passes = first->of_parameter ? 1 : (double)(t->parts * ranks.count);
-    const double values = site->per_token * (double)t->batch_tokens + site->per_pass * passes,
-                 nonzero = fmax(1, (double)cast->counts.nonzero);
+    const double values = values_seen(site, size), nonzero = fmax(1, (double)cast->counts.nonzero);
+    const int layer = site->id.module.layer;
     cJSON *line = cJSON_CreateObject();
     cJSON_AddNumberToObject(line, "step", (double)step);
-    cJSON_AddStringToObject(line, "tensor", site->name);
-    cJSON_AddNumberToObject(line, "layer", site_layer(site) >= 0 ? (double)site_layer(site) : NAN);
+    cJSON_AddStringToObject(line, "tensor", tensor_name(site->id).text);
+    cJSON_AddNumberToObject(line, "layer", layer == NO_LAYER ? NAN : (double)layer);
     cJSON_AddStringToObject(line, "format", format_name(cast->format).text);
     cJSON_AddNumberToObject(line, "count", values);
     cJSON_AddNumberToObject(line, "nonfinite", (double)first->counts.nonfinite);
@@ -51,18 +61,15 @@ static cJSON *describe_site(const Probe *p, const Trainer *t, int64_t step, int6
     return line;
 }
 
-static bool write_sites(const Probe *p, const Trainer *t, Journal *journal, int64_t step, Error *error) {
-    for (int64_t i = 0; i < t->model.state.site_count; i++)
-        if (!t->model.sites[i].second && !journal_trace(journal, describe_site(p, t, step, i), error))
-            return false;
-    return true;
-}
-
-bool trace_step(Trainer *t, Journal *journal, int64_t step, Error *error) {
+bool trace_step(cJSON *lines, Trainer *t, int64_t step, Error *error) {
+    const StepSize size = {.tokens = (double)t->batch_tokens,
+                           .micro_batches = (double)(t->micro_batches * ranks.count),
+                           .head_chunks = ranks_sum((double)trainer_head_chunks(t))};
     Probe probe;
-    const bool traced =
-        probe_run(&probe, t, (ProbeOptions){.step = step, .wide = true, .histograms = true}, error) &&
-        ON_FIRST_RANK(write_sites(&probe, t, journal, step, error), error);
+    const bool probed = probe_run(
+        &probe, t, (ProbeOptions){.step = step, .with_fp32_sites = true, .histograms = true}, error);
+    for (int64_t i = 0; probed && i < t->model.state.site_count; i++)
+        if (!t->model.sites[i].second) cJSON_AddItemToArray(lines, describe_site(&probe, i, step, size));
     probe_free(&probe);
-    return traced;
+    return probed;
 }

@@ -6,34 +6,25 @@
 
 static void plan(Predictor *p, Arena *arena) {
     model_plan(&p->model, arena, p->backend);
-    p->feed = ARENA_ARRAY(arena, int32_t, 2 * p->model.max_rows);
+    p->feed = ARENA_ARRAY(arena, int32_t, 2 * p->model.setup.max_rows);
     p->loss_sum = ARENA_ARRAY(arena, double, 1);
 }
 
-static KvCache cache_of(const char *format, int64_t capacity) {
-    const bool integers = strcmp(format, "int8") == 0;
-    return (KvCache){.capacity = capacity,
-                     .integers = integers,
-                     .format = integers || strcmp(format, "e4m3") == 0 ? FORMAT_E4M3
-                               : strcmp(format, "fp16") == 0           ? FORMAT_FP16
-                                                                       : 0};
+static KvCache cache_of(CacheFormat format, int64_t capacity) {
+    static const Format STORED[] = {
+        [CACHE_FP16] = FORMAT_FP16, [CACHE_INT8] = FORMAT_E4M3, [CACHE_E4M3] = FORMAT_E4M3};
+    return (KvCache){.capacity = capacity, .format = STORED[format], .integers = format == CACHE_INT8};
 }
 
-bool predictor_open(Predictor *p, const Experiment *e, const Settings *s, const Recipe *recipe,
-                    PredictorShape shape, Error *error) {
-    Backend *backend = e->backend;
-    *p = (Predictor){.backend = backend};
-    ModelOptions options = model_options_of(s, shape.rows);
-    options.weights_format = recipe->optimizer.weights;
-    options.padded_count = parameter_total(&e->config);
-    options.forward_only = true;
-    options.cache = cache_of(s->kv_cache, shape.cached);
-    if (shape.logit_rows) options.logit_rows = shape.logit_rows;
-    model_create(&p->model, &e->config, recipe, &options);
-    if (e->config.blocks.kind && recipe != recipe_from_name("fp32"))
+static bool check_recipe(const ModelSource *source, const Recipe *recipe, Backend *backend, Error *error) {
+    if (config_is_quantized(&source->config) && !recipe_rounds_nothing(recipe))
         return BAD_INPUT(error, "%s is quantized, and computes as it was quantized to; leave --recipe out",
-                         s->model);
-    if (!recipe_check(recipe, &e->config, error)) return false;
+                         source->path.text);
+    return model_check_recipe(&source->config, recipe, FOR_STORED_MODEL, backend, error);
+}
+
+static bool reserve_memory(Predictor *p, const char *name, Error *error) {
+    Backend *backend = p->backend;
     Arena arena = {0};
     plan(p, &arena);
     const Extents extents = model_extents(&p->model);
@@ -41,20 +32,41 @@ bool predictor_open(Predictor *p, const Experiment *e, const Settings *s, const 
     if (bytes > backend->memory_bytes)
         return BAD_INPUT(
             error, "%s needs %" PRId64 " bytes (%.1f GiB) of memory in %s, and --device %s has %.1f GiB",
-            s->model, bytes, (double)bytes / 0x1p30, recipe->name, backend->device,
+            name, bytes, (double)bytes / 0x1p30, p->model.recipe->name, backend->device,
             (double)backend->memory_bytes / 0x1p30);
     void *memory;
     if (!backend->reserve(backend, &memory, arena.used, &extents, error)) return false;
     plan(p, &(Arena){.base = memory});
-    const ParameterArray weights = {backend, p->model.weights.data, NULL, options.weights_format,
-                                    CODING_NONE};
-    if (!weights_load(&weights, &e->config, &e->init, "", error)) return false;
-    for (Parameter row = {0}; parameter_next(&row, &e->config);)
-        if (row.packing.kind &&
-            !packed_load(backend, &p->model.packed[row.number], &e->config, &row, &e->init, error))
-            return false;
-    model_cast_weights(&(Pass){.backend = backend, .model = &p->model}, false);
     return true;
+}
+
+static bool load_weights(const Predictor *p, const Safetensors *file, Error *error) {
+    const Model *m = &p->model;
+    const ParameterArray weights = {
+        .backend = p->backend, .data = m->weights.data, .format = m->weights.cast.format};
+    if (!weights_load(&weights, &m->config, file, "", error)) return false;
+    for (Parameter w = {0}; parameter_next(&w, &m->config);)
+        if (w.packing.kind && !packed_load(p->backend, &m->packed[w.index], &m->config, &w, file, error))
+            return false;
+    model_cast_weights(&(Pass){.backend = p->backend, .model = m}, false);
+    return true;
+}
+
+bool predictor_open(Predictor *p, const Inputs *inputs, const InferenceOptions *o, const Recipe *recipe,
+                    PredictorShape shape, Error *error) {
+    const ModelSource *source = &inputs->model;
+    ModelOptions options = o->model;
+    if (shape.logit_rows) options.logit_rows = shape.logit_rows;
+    const ModelSetup setup = {.max_rows = shape.rows,
+                              .weights_format = recipe->optimizer.weights,
+                              .padded_count = parameter_total(&source->config),
+                              .seed = o->seed,
+                              .forward_only = true,
+                              .cache = cache_of(o->kv_cache, shape.cached)};
+    *p = (Predictor){.backend = inputs->backend};
+    model_create(&p->model, &source->config, recipe, &options, &setup);
+    return check_recipe(source, recipe, p->backend, error) && reserve_memory(p, source->path.text, error) &&
+           load_weights(p, &source->file, error);
 }
 
 void predictor_close(Predictor *p) {
@@ -67,7 +79,7 @@ Pass predictor_pass(const Predictor *p, const int32_t *inputs, int64_t rows, int
     return (Pass){.backend = p->backend,
                   .model = &p->model,
                   .inputs = p->feed,
-                  .targets = p->feed + p->model.max_rows,
+                  .targets = p->feed + p->model.setup.max_rows,
                   .rows = rows,
                   .position = position,
                   .loss_sum = p->loss_sum};
@@ -76,7 +88,7 @@ Pass predictor_pass(const Predictor *p, const int32_t *inputs, int64_t rows, int
 bool predictor_add_loss(double *sum, const Predictor *p, Batch batch, Error *error) {
     Backend *backend = p->backend;
     const Pass pass = predictor_pass(p, batch.inputs, batch.rows * p->model.config.context, 0);
-    backend->upload(backend, p->feed + p->model.max_rows, batch.targets,
+    backend->upload(backend, p->feed + p->model.setup.max_rows, batch.targets,
                     pass.rows * (int64_t)sizeof *batch.targets);
     backend->upload(backend, p->loss_sum, sum, sizeof *sum);
     model_run(&pass);
@@ -87,14 +99,14 @@ bool predictor_logits(float *logits, const Pass *pass, int64_t first_row, int64_
     const Tensor *output = &pass->model->head.output;
     const Format format = output->cast.format;
     const int64_t vocab = pass->model->config.vocab, count = rows * vocab;
-    const int64_t run = output->cols == vocab ? count : vocab; // that lies between two paddings
+    const int64_t run = output->cols == vocab ? count : vocab; // So many lie between two paddings.
     model_logits(pass, first_row, rows);
     for (int64_t at = 0; at < count; at += run)
         if (!pass->backend->download(pass->backend, (char *)logits + at * format_bytes(format),
                                      tensor_at(output, at / vocab, 0), run * format_bytes(format), error))
             return false;
-    for (int64_t i = count - 1; format_bytes(format) == 2 && i >= 0;
-         i--) { // widened in place, so from the end
+    // 16-bit logits become fp32 in place, so this starts at the end.
+    for (int64_t i = count - 1; format_bytes(format) == 2 && i >= 0; i--) {
         uint16_t code;
         memcpy(&code, (const char *)logits + 2 * i, sizeof code);
         logits[i] =

@@ -1,8 +1,18 @@
-// A saved model in a back end's memory, with no gradient and no optimizer: for `eval` and `sample`.
+// A predictor is a saved model in a back end's memory, with no gradients and no optimizer.
 #pragma once
 
 #include "src/model/model.h"
-#include "src/setup/experiment.h"
+#include "src/storage/inputs.h"
+
+typedef enum { CACHE_AS_RECIPE, CACHE_FP16, CACHE_INT8, CACHE_E4M3 } CacheFormat;
+
+typedef struct {
+    ModelOptions model;
+    uint64_t seed;
+    CacheFormat kv_cache;
+    double temperature; // The sampler uses these two.
+    int64_t top_k;
+} InferenceOptions;
 
 typedef struct {
     Backend *backend;
@@ -12,19 +22,20 @@ typedef struct {
 } Predictor;
 
 typedef struct {
-    int64_t rows;       // of one pass: whole sequences, unless there is a cache
-    int64_t logit_rows; // 0 for the default
-    int64_t cached;     // the positions that the key-value cache holds, or 0 for none
+    int64_t rows;       // in one pass; these are whole sequences, unless there is a cache
+    int64_t logit_rows; // 0 for the options' own
+    int64_t cached;     // the positions that the key-value cache holds, or 0 for no cache
 } PredictorShape;
 
-// With the weights of the experiment's file. A back end holds one at a time. Close it even if this fails.
-bool predictor_open(Predictor *, const Experiment *, const Settings *, const Recipe *, PredictorShape,
+// Loads the inputs' model. A back end holds one at a time. Close it even if this fails.
+bool predictor_open(Predictor *, const Inputs *, const InferenceOptions *, const Recipe *, PredictorShape,
                     Error *);
 void predictor_close(Predictor *);
 
-// A pass over tokens on the host. With a cache they are one sequence's, from `position`.
+// Sends tokens from the host, and returns a pass over them. With a cache they are one sequence's, from
+// `position`.
 Pass predictor_pass(const Predictor *, const int32_t *inputs, int64_t rows, int64_t position);
 // Adds the losses of the batch's tokens to `sum`.
 bool predictor_add_loss(double *sum, const Predictor *, Batch, Error *);
-// After `model_forward`: the logits of some rows, as [rows, V] on the host.
+// After `model_forward`, this brings the logits of some rows to the host, as [rows, V].
 bool predictor_logits(float *logits, const Pass *, int64_t first_row, int64_t rows, Error *);

@@ -1,37 +1,57 @@
 #include "src/model/operands.h"
 
-bool operand_is_plain_fp8(const OperandFormat *q) {
-    return format_bytes(q->format) == 1 && operand_has_tensor_scale(q) && !q->block && !q->stochastic &&
-           !q->hadamard;
+#include "src/model/model.h"
+
+bool operand_is_plain_fp8(const OperandFormat *how) {
+    return format_bytes(how->format) == 1 && operand_has_tensor_scale(how) && !how->block &&
+           !how->stochastic && !how->hadamard;
 }
 
-Format operand_storage_format(const OperandFormat *q) {
-    const int unit_bits = q->scaling == SCALING_TWO_LEVEL ? format_mantissa_bits(FORMAT_E4M3) + 1 : 0;
-    if (format_mantissa_bits(q->format) + unit_bits <= format_mantissa_bits(FORMAT_BF16)) return FORMAT_BF16;
-    return !q->block && (q->format == FORMAT_FP16 || q->format == FORMAT_TF32) ? q->format : FORMAT_FP32;
+Format operand_storage_format(const OperandFormat *how) {
+    const int scale_bits = how->scaling == SCALING_TWO_LEVEL ? format_mantissa_bits(FORMAT_E4M3) + 1 : 0;
+    if (format_mantissa_bits(how->format) + scale_bits <= format_mantissa_bits(FORMAT_BF16))
+        return FORMAT_BF16;
+    const bool is_native = how->format == FORMAT_FP16 || how->format == FORMAT_TF32;
+    return is_native && !how->block ? how->format : FORMAT_FP32;
 }
 
-static OperandCast operand_cast_along(const MatmulInput *input, SummedAxis axis, const CastContext *o,
-                                      CastCounts *counts) {
+static CastCounts *counts_of(const Pass *pass, const MatmulInput *input, SummedAxis axis) {
+    const Counting needed = input->has_operand_cast ? COUNT_NEEDED : COUNT_ROUNDINGS;
+    return pass->counting >= needed ? input->along[axis].cast.counts : NULL;
+}
+
+static OperandCast describe_cast(const Pass *pass, const MatmulInput *input, SummedAxis axis,
+                                 CastCounts *counts) {
     OperandCast op = {
         .out = input->along[axis],
         .in = input->source,
         .how = input->how,
         .axis = axis,
-        .key = random_key(input->key, 2 * o->salt + axis),
-        .counter = o->counter,
+        .key = random_key(input->key, 2 * pass->salt + axis),
+        .counter = &pass->model->state.step->updates,
     };
-    op.in.rows = op.out.rows = o->rows;
+    op.in.rows = op.out.rows = pass->rows;
     op.out.cast.counts = counts;
     return op;
 }
 
-static void cast_along(const MatmulInput *input, SummedAxis axis, const CastContext *o, CastCounts *counts) {
-    const OperandCast op = operand_cast_along(input, axis, o, counts);
-    if (input->quantized && !operand_is_plain_fp8(&input->how))
-        o->backend->cast_operand(o->backend, &op);
+static void run_cast(const Pass *pass, const MatmulInput *input, SummedAxis axis, CastCounts *counts) {
+    const OperandCast op = describe_cast(pass, input, axis, counts);
+    if (input->has_operand_cast && !operand_is_plain_fp8(&input->how))
+        pass->backend->cast_operand(pass->backend, &op);
     else
-        o->backend->cast_tensor(o->backend, &op.out, &op.in);
+        pass->backend->cast_tensor(pass->backend, &op.out, &op.in);
+}
+
+static void cast_along(const Pass *pass, const MatmulInput *input, SummedAxis axis) {
+    const Tensor *out = &input->along[axis];
+    if (out->data == input->source.data) return;
+    const bool measures = pass->histories_are_empty || input->how.scaling != SCALING_DELAYED;
+    if (out->scale && measures && pass->amaxes_to) { // A first cast only finds this rank's amax.
+        run_cast(pass, input, axis, exchange_begin_amax(pass->amaxes_to));
+        exchange_finish_amax(pass->amaxes_to, out->scale);
+    }
+    run_cast(pass, input, axis, counts_of(pass, input, axis));
 }
 
 static bool one_reading_serves_both_axes(const MatmulInput *input) {
@@ -39,55 +59,48 @@ static bool one_reading_serves_both_axes(const MatmulInput *input) {
            input->how.scaling == SCALING_BLOCK && !input->how.stochastic;
 }
 
-static void cast_along_both(const MatmulInput *input, const CastContext *o, bool counts) {
-    OperandCast ops[2];
-    for (SummedAxis axis = SUM_OVER_COLS; axis <= SUM_OVER_ROWS; axis++)
-        ops[axis] = operand_cast_along(input, axis, o, counts ? input->along[axis].cast.counts : NULL);
-    ops[SUM_OVER_COLS].along_rows = ops[SUM_OVER_ROWS].out;
-    o->backend->cast_operand(o->backend, &ops[SUM_OVER_COLS]);
+static void cast_along_both(const Pass *pass, const MatmulInput *input) {
+    OperandCast op = describe_cast(pass, input, SUM_OVER_COLS, counts_of(pass, input, SUM_OVER_COLS));
+    op.along_rows = describe_cast(pass, input, SUM_OVER_ROWS, counts_of(pass, input, SUM_OVER_ROWS)).out;
+    pass->backend->cast_operand(pass->backend, &op);
 }
 
-// A narrow master is widened first.
-static void round_to_levels(const MatmulInput *weight, Backend *backend) {
+static void fake_quantize(const MatmulInput *weight, Backend *backend) {
     const Tensor *source = &weight->source, *out = &weight->along[0];
-    const bool wide = source->cast.format == FORMAT_FP32;
-    if (!wide) backend->cast_tensor(backend, out, source);
-    WeightRounding op = {out->data,      wide ? source->data : out->data, out->rows, out->cols, out->cols, 1,
-                         weight->packing};
-    if (weight->out_major)
-        op = (WeightRounding){op.out, op.in, out->cols, out->rows, 1, out->cols, op.packing};
+    const bool is_fp32 = source->cast.format == FORMAT_FP32;
+    if (!is_fp32) backend->cast_tensor(backend, out, source);
+    const WeightRounding op = {
+        .out = out->data,
+        .in = is_fp32 ? source->data : out->data,
+        .inputs = weight->out_major ? out->cols : out->rows,
+        .outputs = weight->out_major ? out->rows : out->cols,
+        .input_step = weight->out_major ? 1 : out->cols,
+        .output_step = weight->out_major ? out->cols : 1,
+        .packing = weight->packing,
+    };
     backend->round_weights(backend, &op);
 }
 
-Tensor operands_byproduct(const MatmulInput *input, const CastContext *o) {
+Tensor operands_byproduct(const Pass *pass, const MatmulInput *input) {
     Tensor fp8 = input->along[SUM_OVER_COLS];
-    if (!o->scales_are_ready || !input->quantized || input->how.scaling != SCALING_DELAYED ||
+    if (!pass->scales_are_ready || !input->has_operand_cast || input->how.scaling != SCALING_DELAYED ||
         !operand_is_plain_fp8(&input->how) || fp8.data != input->along[SUM_OVER_ROWS].data)
         return (Tensor){0};
-    fp8.rows = o->rows;
-    if (!o->counts_operands) fp8.cast.counts = NULL;
+    fp8.rows = pass->rows;
+    fp8.cast.counts = counts_of(pass, input, SUM_OVER_COLS);
     return fp8;
 }
 
-void operands_make(const MatmulInput *input, const CastContext *o) {
-    if (operands_byproduct(input, o).data) return;
+void operands_make(const Pass *pass, const MatmulInput *input) {
+    if (operands_byproduct(pass, input).data) return;
+    // Only the backward pass sums over an activation's rows.
+    const bool two_casts = pass->training && input->along[0].data != input->along[1].data;
     if (input->packing.kind) {
-        round_to_levels(input, o->backend);
-        return;
-    }
-    const bool two_casts = o->both_axes && input->along[0].data != input->along[1].data;
-    const bool counts = input->quantized ? o->counts_operands : o->counts;
-    if (two_casts && one_reading_serves_both_axes(input)) {
-        cast_along_both(input, o, counts);
-        return;
-    }
-    for (SummedAxis axis = SUM_OVER_COLS; axis <= (two_casts ? SUM_OVER_ROWS : SUM_OVER_COLS); axis++) {
-        const Tensor *out = &input->along[axis];
-        if (out->data == input->source.data) continue;
-        if (out->scale && o->amaxes_to && (o->histories_are_empty || input->how.scaling != SCALING_DELAYED)) {
-            cast_along(input, axis, o, exchange_begin_amax(o->amaxes_to));
-            exchange_finish_amax(o->amaxes_to, out->scale);
-        }
-        cast_along(input, axis, o, counts ? out->cast.counts : NULL);
+        fake_quantize(input, pass->backend);
+    } else if (two_casts && one_reading_serves_both_axes(input)) {
+        cast_along_both(pass, input);
+    } else {
+        cast_along(pass, input, SUM_OVER_COLS);
+        if (two_casts) cast_along(pass, input, SUM_OVER_ROWS);
     }
 }

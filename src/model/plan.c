@@ -1,45 +1,31 @@
 // Gives every tensor of the model its format, from the recipe, and its place in the arena.
+// The sites are added in the order of the forward pass, which is how the first overflow is found.
 #include <stdlib.h>
 
-#include "src/base/files.h"
 #include "src/model/planner.h"
-#include "src/storage/quantized_file.h"
 
-ModelOptions model_options_of(const Settings *s, int64_t max_rows) {
-    return (ModelOptions){
-        .max_rows = max_rows,
-        .seed = (uint64_t)s->seed,
-        .amax_history = (int)s->amax_history,
-        .amax_margin = (int)s->amax_margin,
-        .floor_units = strcmp(s->scale_rounding, "floor") == 0,
-        .logit_rows = s->logit_rows,
-        .recompute = s->recompute,
-    };
-}
-
-void model_create(Model *model, const ModelConfig *config, const Recipe *recipe,
-                  const ModelOptions *options) {
-    const size_t parameters = (size_t)parameter_tensors(config) + 1; // at most twice as many casts and scales
+void model_create(Model *model, const ModelConfig *config, const Recipe *recipe, const ModelOptions *options,
+                  const ModelSetup *setup) {
+    const size_t tensors = (size_t)parameter_tensors(config);
     *model = (Model){
         .config = *config,
         .recipe = recipe,
         .options = *options,
-        .max_rows = options->max_rows,
+        .setup = *setup,
         .parameter_count = parameter_total(config),
-        .weights = tensor_of(NULL, 1, options->padded_count, (Cast){options->weights_format, NULL}),
+        .weights = tensor_of(NULL, 1, setup->padded_count, (Cast){setup->weights_format, NULL}),
         .layers = allocate((size_t)config->layers, sizeof(Layer)),
-        .packed = allocate(parameters, sizeof *model->packed),
-        .casts = allocate(2 * parameters, sizeof *model->casts),
-        .scaled_sites = allocate(2 * parameters, sizeof *model->scaled_sites),
+        .packed = allocate(tensors, sizeof *model->packed),
+        .weight_casts = allocate(2 * tensors, sizeof *model->weight_casts), // a copy and an operand cast each
     };
 }
 
 void model_destroy(Model *model) {
     free(model->layers);
     free(model->packed);
-    free(model->casts);
+    free(model->weight_casts);
     free(model->sites);
-    free(model->scaled_sites);
+    free(model->scale_names);
 }
 
 int64_t model_state_bytes(const Model *model) {
@@ -49,254 +35,297 @@ int64_t model_state_bytes(const Model *model) {
 
 Extents model_extents(const Model *model) {
     const ModelConfig *c = &model->config;
-    return (Extents){
-        model->max_rows,        c->context, c->width, c->heads, model->padded_vocab, 4 * c->width,
-        model->uses_side_stream};
+    return (Extents){.rows = model->setup.max_rows,
+                     .context = c->context,
+                     .width = c->width,
+                     .heads = c->heads,
+                     .vocab = model->padded_vocab,
+                     .widest_layer = config_mlp_width(c),
+                     .side_stream_matmuls = model->uses_side_stream};
 }
 
-static Tensor plan_activation(Planner *p, const char *prefix, const char *role, int64_t cols,
-                              SharedKind kind) {
-    return plan_tensor(p, plan_cast(p, prefix, role, (double)cols, 0), p->model->max_rows, cols, kind);
+// Parameters
+
+// Returns a parameter's part of the model's weights, and points `gradient` at its part of the gradients.
+static Tensor plan_parameter(Planner *p, Module module, Role role, float **gradient) {
+    Model *m = p->model;
+    const Parameter parameter = parameter_of(&m->config, module, role);
+    *gradient = m->gradients ? m->gradients + parameter.offset : NULL;
+    if (parameter.packing.kind)
+        m->packed[parameter.index] = parameter_plan_packed(&parameter, &m->config, p->arena);
+    void *data = placing(p) && !parameter.packing.kind ? tensor_at(&m->weights, 0, parameter.offset) : NULL;
+    return tensor_of(data, parameter.rows, parameter.cols, m->weights.cast);
 }
 
-// Values that are rounded on their way into something else, and never stored.
-static Tensor plan_unstored(Planner *p, const char *prefix, const char *role, int64_t cols) {
-    return tensor_of(NULL, p->model->max_rows, cols, plan_cast(p, prefix, role, (double)cols, 0));
+static MatmulInput add_weight_cast(Planner *p, MatmulInput cast, int64_t bytes) {
+    p->model->weight_cast_bytes += bytes;
+    p->model->weight_casts[p->model->weight_cast_count++] = cast;
+    return cast;
 }
 
-// The next row of the parameter table. The plan takes them in the table's order.
-static Tensor next_parameter(Planner *p, float **gradient) {
-    const Parameter *row = &p->parameter;
-    parameter_next(&p->parameter, &p->model->config);
-    *gradient = p->model->gradients ? p->model->gradients + row->offset : NULL;
-    const Tensor *all = &p->model->weights;
-    if (row->packing.kind) p->model->packed[row->number] = packed_plan(&p->model->config, row, p->arena);
-    return tensor_of(placing(p) && !row->packing.kind ? tensor_at(all, 0, row->offset) : NULL, row->rows,
-                     row->cols, all->cast);
+static MatmulInput add_fp32_copy(Planner *p, MatmulInput cast) {
+    const Tensor *source = &cast.source;
+    cast.along[0] = cast.along[1] =
+        plan_tensor(p, (Cast){FORMAT_FP32, NULL}, source->rows, source->cols, PRIVATE);
+    return add_weight_cast(p, cast, source->rows * source->cols * (int64_t)sizeof(float));
 }
 
-static MatmulInput add_cast(Planner *p, MatmulInput cast, int64_t bytes_each) {
-    p->model->cast_bytes += bytes_each * parameter_size(&p->parameter);
-    return p->model->casts[p->model->cast_count++] = cast;
+// The embeddings and the norms read fp32, so low-precision master weights get a copy for them.
+static const float *plan_fp32_view(Planner *p, Tensor source) {
+    if (source.cast.format == FORMAT_FP32) return source.data;
+    return add_fp32_copy(p, (MatmulInput){.source = source}).along[0].data;
 }
 
-// The parameter in its stored format: the master itself, or a copy. The head's are padded to `padded_vocab`
-// outputs with zeros, which no cast touches.
-static Tensor plan_stored_parameter(Planner *p, Tensor source, const char *role, bool of_head) {
-    const char *prefix = p->parameter.prefix;
-    const Format format = formats_at(p, prefix, role).stored;
-    const int64_t size = parameter_size(&p->parameter),
-                  padding = of_head ? p->model->padded_vocab - p->model->config.vocab : 0;
-    const bool uncast = format == source.cast.format, is_vector = p->parameter.rank == 1;
-    if (uncast) plan_uncast_parameter(p, source, role);
+// A tied head has sites of its own, but the token embeddings' parameter.
+static Parameter parameter_at(const Planner *p, TensorId site) {
+    const ModelConfig *c = &p->model->config;
+    const bool is_head_weight = site.module.id == MODULE_HEAD && site.role == ROLE_WEIGHT;
+    return parameter_of(c, is_head_weight ? head_weight_owner(c) : site.module, site.role);
+}
+
+// Returns a linear layer's weight or bias in the format of its site: the master itself, or a working copy.
+// The head's copies are padded to `padded_vocab` outputs with zeros, which no cast touches.
+static Tensor plan_working_copy(Planner *p, TensorId id, Tensor source) {
+    Model *m = p->model;
+    const Format format = formats_at(p, id).stored;
+    const int64_t size = source.rows * source.cols;
+    const int64_t padding = id.module.id == MODULE_HEAD ? m->padded_vocab - m->config.vocab : 0;
+    const bool uncast = format == source.cast.format;
+    if (uncast) plan_uncast_parameter(p, id, source);
     if (uncast && !padding) return source;
-    const Tensor copy = plan_tensor(p, uncast ? (Cast){format, NULL} : plan_cast(p, prefix, role, 0, size),
-                                    source.rows + (is_vector ? 0 : padding),
-                                    source.cols + (is_vector ? padding : 0), PRIVATE);
+
+    const Cast cast = uncast ? (Cast){format, NULL} : plan_parameter_cast(p, id, size);
+    const Tensor copy = id.role == ROLE_BIAS
+                            ? plan_tensor(p, cast, 1, source.cols + padding, PRIVATE)
+                            : plan_tensor(p, cast, source.rows + padding, source.cols, PRIVATE);
     if (is_16_bit_copy(&source, &copy)) {
-        const WeightCopy entry = {p->parameter.offset, size, copy.data, format};
-        if (placing(p))
-            p->backend->upload(p->backend, &p->model->copies[p->copy_count], &entry, sizeof entry);
+        const WeightCopy entry = {
+            .first = parameter_at(p, id).offset, .count = size, .data = copy.data, .format = format};
+        if (placing(p)) p->backend->upload(p->backend, &m->copies[p->copy_count], &entry, sizeof entry);
         p->copy_count++;
     }
-    add_cast(p, plain_input(source, tensor_of(copy.data, source.rows, source.cols, copy.cast)),
-             format_bytes(format));
+    const Tensor unpadded = tensor_of(copy.data, source.rows, source.cols, cast);
+    add_weight_cast(p, plain_input(source, unpadded), size * format_bytes(format));
     return copy;
 }
 
-// For quantization-aware training: both matmuls read the levels, and the gradient goes straight to the
-// master.
-static MatmulInput plan_rounded_weight(Planner *p, Tensor source, Packing packing, bool out_major) {
-    plan_uncast_parameter(p, source, "weight");
-    MatmulInput weight =
-        plain_input(source, plan_tensor(p, (Cast){FORMAT_FP32, NULL}, source.rows, source.cols, PRIVATE));
-    weight.packing = packing;
-    weight.out_major = out_major;
-    p->model->emulated_operands++;
-    return add_cast(p, weight, sizeof(float));
-}
-
 // A weight is rounded once, from the master, whichever kind of cast a matmul reads.
-static MatmulInput plan_weight(Planner *p, Tensor source, bool out_major) {
-    const char *prefix = p->parameter.prefix;
-    const Packing packing = formats_at(p, prefix, "weight").packing;
-    if (packing.kind) return plan_rounded_weight(p, source, packing, out_major);
-    const MatmulKind matmuls[] = {out_major ? MATMUL_FORWARD : MATMUL_GRAD_INPUT,
-                                  out_major ? MATMUL_GRAD_INPUT : MATMUL_FORWARD};
-    const unsigned quantized = formats_at(p, prefix, "weight").quantized;
+static MatmulInput plan_weight(Planner *p, TensorId id, Tensor source) {
+    const bool out_major = MODULES[id.module.id].out_major;
+    const SiteFormats formats = formats_at(p, id);
+    if (formats.packing.kind) { // Both matmuls read the rounded weight, and its gradient goes to the master.
+        plan_uncast_parameter(p, id, source);
+        p->model->emulated_operands++;
+        return add_fp32_copy(
+            p, (MatmulInput){.source = source, .packing = formats.packing, .out_major = out_major});
+    }
     Tensor stored = source;
-    if (quantized == (MATMUL_FORWARD | MATMUL_GRAD_INPUT))
-        plan_uncast_parameter(p, source, "weight");
+    if (formats.cast_for == tensor_read_by(id))
+        plan_uncast_parameter(p, id, source);
     else
-        stored = plan_stored_parameter(p, source, "weight", out_major);
-    if (!quantized) return plain_input(source, stored);
+        stored = plan_working_copy(p, id, source);
+    if (!formats.cast_for) return plain_input(source, stored);
 
+    const Readers readers = {.matmuls = {[SUM_OVER_COLS] = out_major ? MATMUL_FORWARD : MATMUL_GRAD_INPUT,
+                                         [SUM_OVER_ROWS] = out_major ? MATMUL_GRAD_INPUT : MATMUL_FORWARD},
+                             .memory = {PRIVATE, PRIVATE}};
     const int64_t before = p->arena->used;
-    MatmulInput weight = plan_operands(p, source, prefix, "weight", matmuls, PRIVATE, PRIVATE);
-    p->model->cast_bytes += p->arena->used - before;
-    add_cast(p, weight, 0);
+    MatmulInput weight = plan_operands(p, id, source, readers);
+    add_weight_cast(p, weight, p->arena->used - before);
     for (int axis = 0; axis < 2; axis++)
-        if (!(quantized & matmuls[axis])) weight.along[axis] = stored;
+        if (!(formats.cast_for & readers.matmuls[axis])) weight.along[axis] = stored;
     return weight;
 }
 
-// The embeddings and the norms read fp32.
-static const float *plan_fp32_parameter(Planner *p, Tensor source) {
-    if (source.cast.format == FORMAT_FP32) return source.data;
-    const Tensor wide = plan_tensor(p, (Cast){FORMAT_FP32, NULL}, source.rows, source.cols, PRIVATE);
-    return add_cast(p, plain_input(source, wide), sizeof(float)).along[0].data;
-}
+// Linear layers
 
-static Norm plan_norm(Planner *p, SharedKind input_kind) {
-    const int64_t rows = p->model->max_rows;
-    Norm norm;
-    norm.weight = plan_fp32_parameter(p, next_parameter(p, &norm.dweight));
-    norm.bias = plan_fp32_parameter(p, next_parameter(p, &norm.dbias));
-    norm.residual = plan_cast(p, p->parameter.prefix, "residual", (double)p->model->config.width, 0);
-    norm.grad_residual =
-        plan_cast(p, p->parameter.prefix, "grad_residual", (double)p->model->config.width, 0);
-    norm.input = plan_tensor(p, (Cast){FORMAT_FP32, NULL}, rows, p->model->config.width, input_kind).data;
-    norm.mean = ARENA_ARRAY(p->arena, float, rows);
-    norm.rstd = ARENA_ARRAY(p->arena, float, rows);
-    return norm;
-}
-
-// How a linear layer is wired in.
+// These flags say how a linear layer is wired in.
 enum {
-    KEEPS_INPUT = 1 << 0, // something else reads its input in the backward pass
-    AFTER_GELU = 1 << 1,  // its input gradient goes straight through GELU's derivative
-    ENDS_BRANCH = 1 << 2, // its output is added to the residual stream
-    MAKES_LOGITS = 1 << 3,
+    KEEPS_INPUT = 1 << 0, // Another operation reads its input in the backward pass.
+    AFTER_GELU = 1 << 1,  // Its input's gradient goes straight through GELU's derivative.
 };
 
-static Tensor plan_grad_output(Planner *p, const char *prefix, const Tensor *output, int64_t outputs,
-                               unsigned wiring) {
-    const int64_t rows = output->rows, cols = output->cols;
-    const Cast cast = plan_cast(p, prefix, "grad_output", (double)outputs, 0);
-    if ((wiring & ENDS_BRANCH) && cast.format == FORMAT_FP32)
-        return tensor_of(p->model->dresidual, rows, cols, cast);
-    if ((wiring & MAKES_LOGITS) && cast.format == output->cast.format)
-        return tensor_of(output->data, rows, cols, cast);
-    return plan_tensor(p, cast, rows, cols, wiring & ENDS_BRANCH ? SHARED_GRAD_BRANCH : SHARED_GRAD_WIDE);
+static Tensor plan_activation(Planner *p, TensorId id, int64_t cols, SharedKind kind) {
+    return plan_tensor(p, plan_activation_cast(p, id, (double)cols), p->model->setup.max_rows, cols, kind);
+}
+
+// These values are rounded on their way into something else, and never stored.
+static Tensor plan_unstored(Planner *p, TensorId id, int64_t cols) {
+    return tensor_of(NULL, p->model->setup.max_rows, cols, plan_activation_cast(p, id, (double)cols));
 }
 
 // The rows of a pass go through the head in equal chunks.
 static int64_t logit_rows(const Planner *p) {
     const Model *m = p->model;
-    const int64_t most =
-        m->options.logit_rows ? m->options.logit_rows : ceil_div(p->backend->logits_at_once, m->config.vocab);
-    const int64_t each = ceil_div(m->max_rows, ceil_div(m->max_rows, most));
-    return min_i64(min_i64(most, m->max_rows), round_up(each, p->backend->logits_multiple));
+    const int64_t rows = m->setup.max_rows, usual = ceil_div(p->backend->logits_at_once, m->config.vocab);
+    const int64_t most = m->options.logit_rows ? m->options.logit_rows : usual;
+    return min_i64(min_i64(most, rows),
+                   round_up(ceil_div(rows, ceil_div(rows, most)), p->backend->logits_multiple));
 }
 
-// Padding would shift a quantizer's random numbers, and cost a 32-bit weight a copy that it can do without.
+// Padding would shift a cast's random numbers, and would cost an fp32 weight a copy that it can do without.
 static int64_t padded_vocab(const Planner *p) {
     const ModelConfig *c = &p->model->config;
-    const SiteFormats weight = formats_at(p, "lm_head", "weight");
-    const bool pads = format_bytes(weight.stored) == 2 && !weight.quantized && !weight.packing.kind &&
-                      !c->embedding.kind && !formats_at(p, "lm_head", "grad_output").quantized;
+    const SiteFormats weight = formats_at(p, (TensorId){top_module(MODULE_HEAD), ROLE_WEIGHT});
+    const SiteFormats gradient = formats_at(p, (TensorId){top_module(MODULE_HEAD), ROLE_GRAD_OUTPUT});
+    const bool pads = format_bytes(weight.stored) == 2 && !weight.cast_for && !weight.packing.kind &&
+                      !c->embedding_packing.kind && !gradient.cast_for;
     return round_up(c->vocab, pads ? p->backend->logits_multiple : 1);
 }
 
-// All of a linear layer but its parameters, which `l` has already.
-static Linear plan_activations(Planner *p, Linear l, const char *prefix, unsigned wiring) {
-    const Tensor *weight = &l.weight.source;
-    const int64_t in = l.out_major ? weight->cols : weight->rows,
-                  out = l.out_major ? weight->rows : weight->cols;
-    static const MatmulKind OF_INPUT[] = {MATMUL_FORWARD, MATMUL_GRAD_WEIGHT},
-                            OF_GRADIENT[] = {MATMUL_GRAD_INPUT, MATMUL_GRAD_WEIGHT};
-    const bool input_is_brief =
-        formats_at(p, prefix, "input").quantized == (MATMUL_FORWARD | MATMUL_GRAD_WEIGHT) &&
-        !(wiring & KEEPS_INPUT);
-    const Tensor input = plan_activation(p, prefix, "input", in, input_is_brief ? SHARED_INPUT : p->kept);
-    l.input = plan_operands(p, input, prefix, "input", OF_INPUT, SHARED_OPERAND, p->kept);
-    l.output = wiring & ENDS_BRANCH
-                   ? plan_unstored(p, prefix, "output", out)
-                   : plan_tensor(p, plan_cast(p, prefix, "output", (double)out, 0),
-                                 wiring & MAKES_LOGITS ? logit_rows(p) : input.rows,
-                                 wiring & MAKES_LOGITS ? p->model->padded_vocab : out, p->kept);
+static Tensor plan_output(Planner *p, Module module, int64_t outputs) {
+    const TensorId id = {module, ROLE_OUTPUT};
+    if (MODULES[module.id].ends_branch) return plan_unstored(p, id, outputs);
+    if (module.id != MODULE_HEAD) return plan_activation(p, id, outputs, p->kept);
+    return plan_tensor(p, plan_activation_cast(p, id, (double)outputs), logit_rows(p), p->model->padded_vocab,
+                       p->kept);
+}
 
-    l.grad_input = wiring & AFTER_GELU ? plan_unstored(p, prefix, "grad_input", in)
-                                       : plan_activation(p, prefix, "grad_input", in, SHARED_GRAD_INPUT);
-    l.grad_weight = plan_cast(p, prefix, "grad_weight", 0, in * out);
-    if (!l.out_major || p->model->config.head == HEAD_OWN)
-        l.grad_bias = plan_cast(p, prefix, "grad_bias", 0, out);
-    l.grad_output = plan_operands(p, plan_grad_output(p, prefix, &l.output, out, wiring), prefix,
-                                  "grad_output", OF_GRADIENT, SHARED_GRAD_OPERAND, SHARED_GRAD_ALONG_ROWS);
-    const Format accumulator = formats_at(p, prefix, "accumulator").stored;
-    l.accumulator = accumulator == FORMAT_FP32 ? 0 : accumulator;
+// Where the formats agree, the gradient is the residual stream's own, or it overwrites the logits.
+static Tensor plan_grad_output(Planner *p, Module module, const Tensor *output, int64_t outputs) {
+    const bool ends_branch = MODULES[module.id].ends_branch;
+    const Cast cast = plan_activation_cast(p, (TensorId){module, ROLE_GRAD_OUTPUT}, (double)outputs);
+    if (ends_branch && cast.format == FORMAT_FP32)
+        return tensor_of(p->model->dresidual, output->rows, output->cols, cast);
+    if (module.id == MODULE_HEAD && cast.format == output->cast.format)
+        return tensor_of(output->data, output->rows, output->cols, cast);
+    return plan_tensor(p, cast, output->rows, output->cols,
+                       ends_branch ? SHARED_GRAD_BRANCH : SHARED_GRAD_HIDDEN);
+}
+
+// `master` is the weight, or for a tied head the token embeddings.
+static void plan_linear_weight(Planner *p, Linear *l, Module module, Tensor master) {
+    const TensorId id = {module, ROLE_WEIGHT}, accumulator = {module, ROLE_ACCUMULATOR};
+    l->out_major = MODULES[module.id].out_major;
+    l->weight = plan_weight(p, id, master);
+    l->packed = p->model->packed[parameter_at(p, id).index];
+    list_site(p, accumulator); // It has no counters, and so no row in the model's table.
+    const Format sums = formats_at(p, accumulator).stored;
+    l->accumulator = sums == FORMAT_FP32 ? 0 : sums;
     p->model->emulated_operands +=
-        l.accumulator || p->backend->emulates(p->backend, l.weight.along[0].cast.format);
-    return l;
+        l->accumulator || p->backend->emulates(p->backend, l->weight.along[0].cast.format);
 }
 
-static Linear plan_linear(Planner *p, unsigned wiring) {
-    Linear l = {.out_major = wiring & MAKES_LOGITS};
-    l.weight = plan_weight(p, next_parameter(p, &l.dweight), l.out_major);
-    l.packed = p->model->packed[p->parameter.number];
-    if (!l.out_major || p->model->config.head == HEAD_OWN)
-        l.bias = plan_stored_parameter(p, next_parameter(p, &l.dbias), "bias", l.out_major);
-    return plan_activations(p, l, p->parameter.prefix, wiring);
-}
-
-static KvCache plan_cache(Planner *p, Format of_keys) {
+static void plan_linear(Planner *p, Linear *l, Module module, unsigned wiring) {
     const ModelConfig *c = &p->model->config;
-    KvCache cache = p->model->options.cache;
-    if (!cache.format) cache.format = format_is_packed(of_keys) ? of_keys : FORMAT_FP32;
+    const int64_t in = dimension_size(MODULES[module.id].inputs, c),
+                  out = dimension_size(MODULES[module.id].outputs, c);
+    const bool has_bias = parameter_exists(c, module.id, ROLE_BIAS);
+    if (parameter_exists(c, module.id, ROLE_WEIGHT))
+        plan_linear_weight(p, l, module, plan_parameter(p, module, ROLE_WEIGHT, &l->dweight));
+    if (has_bias)
+        l->bias = plan_working_copy(p, (TensorId){module, ROLE_BIAS},
+                                    plan_parameter(p, module, ROLE_BIAS, &l->dbias));
+
+    const TensorId input = {module, ROLE_INPUT};
+    const bool only_casts_last =
+        formats_at(p, input).cast_for == tensor_read_by(input) && !(wiring & KEEPS_INPUT);
+    const Readers of_input = {.matmuls = {MATMUL_FORWARD, MATMUL_GRAD_WEIGHT},
+                              .memory = {SHARED_OPERAND, p->kept}};
+    l->input = plan_operands(
+        p, input, plan_activation(p, input, in, only_casts_last ? SHARED_INPUT : p->kept), of_input);
+    l->output = plan_output(p, module, out);
+
+    // The backward pass meets these in the opposite order.
+    const TensorId grad_input = {module, ROLE_GRAD_INPUT}, grad_output = {module, ROLE_GRAD_OUTPUT};
+    l->grad_input = wiring & AFTER_GELU ? plan_unstored(p, grad_input, in)
+                                        : plan_activation(p, grad_input, in, SHARED_GRAD_INPUT);
+    l->grad_weight = plan_parameter_cast(p, (TensorId){module, ROLE_GRAD_WEIGHT}, in * out);
+    if (has_bias) l->grad_bias = plan_parameter_cast(p, (TensorId){module, ROLE_GRAD_BIAS}, out);
+    const Readers of_gradient = {.matmuls = {MATMUL_GRAD_INPUT, MATMUL_GRAD_WEIGHT},
+                                 .memory = {SHARED_GRAD_OPERAND, SHARED_GRAD_ALONG_ROWS}};
+    l->grad_output = plan_operands(p, grad_output, plan_grad_output(p, module, &l->output, out), of_gradient);
+}
+
+// The other modules
+
+static void plan_norm(Planner *p, Norm *norm, Module module, SharedKind input_kind) {
+    const int64_t rows = p->model->setup.max_rows, width = p->model->config.width;
+    norm->weight = plan_fp32_view(p, plan_parameter(p, module, ROLE_WEIGHT, &norm->dweight));
+    norm->bias = plan_fp32_view(p, plan_parameter(p, module, ROLE_BIAS, &norm->dbias));
+    norm->residual = plan_activation_cast(p, (TensorId){module, ROLE_RESIDUAL}, (double)width);
+    norm->grad_residual = plan_activation_cast(p, (TensorId){module, ROLE_GRAD_RESIDUAL}, (double)width);
+    norm->input = plan_tensor(p, (Cast){FORMAT_FP32, NULL}, rows, width, input_kind).data;
+    norm->mean = ARENA_ARRAY(p->arena, float, rows);
+    norm->rstd = ARENA_ARRAY(p->arena, float, rows);
+}
+
+static KvCache plan_cache(Planner *p, Format keys) {
+    const ModelConfig *c = &p->model->config;
+    KvCache cache = p->model->setup.cache;
+    if (!cache.format) cache.format = format_is_packed(keys) ? keys : FORMAT_FP32;
     const int64_t bytes = format_bytes(cache.format);
     cache.codes = arena_take(p->arena, saturating_multiply(2 * c->width, cache.capacity), bytes);
     if (bytes == 1) cache.scales = ARENA_ARRAY(p->arena, float, 2 * c->heads * cache.capacity);
     return cache;
 }
 
-static void plan_attention(Planner *p, Layer *layer, int number) {
+static void plan_attention(Planner *p, Layer *l, int layer) {
     const ModelConfig *c = &p->model->config;
-    char prefix[32];
-    layer->attn_input = layer->qkv.output;
-    layer->attn_grad_input = layer->qkv.grad_output.source;
+    const Module qk_norm = {MODULE_QK_NORM, layer}, attention = {MODULE_ATTENTION, layer};
+    l->attn_input = l->qkv.output;
+    l->attn_grad_input = l->qkv.grad_output.source;
     if (c->qk_norm) {
-        snprintf(prefix, sizeof prefix, "h.%d.attn.qk_norm", number);
-        layer->attn_input = plan_activation(p, prefix, "output", 3 * c->width, p->kept);
-        layer->attn_grad_input = plan_activation(p, prefix, "grad_output", 3 * c->width, SHARED_GRAD_NORMED);
+        const int64_t cols = dimension_size(DIM_QKV, c);
+        l->attn_input = plan_activation(p, (TensorId){qk_norm, ROLE_OUTPUT}, cols, p->kept);
+        l->attn_grad_input =
+            plan_activation(p, (TensorId){qk_norm, ROLE_GRAD_OUTPUT}, cols, SHARED_GRAD_NORMED);
     }
-    snprintf(prefix, sizeof prefix, "h.%d.attn", number);
-    const double seen = (double)c->heads * (double)(c->context + 1) / 2; // by a token, on average
-    layer->logsumexp = ARENA_ARRAY(p->arena, float, saturating_multiply(p->model->max_rows, c->heads));
-    layer->scores = plan_cast(p, prefix, "scores", seen, 0);
-    layer->probs = plan_cast(p, prefix, "probs", seen, 0);
-    layer->grad_scores = plan_cast(p, prefix, "grad_scores", seen, 0);
-    if (p->model->options.cache.capacity) layer->cache = plan_cache(p, layer->attn_input.cast.format);
+    const double scores_per_token = (double)c->heads * (double)(c->context + 1) / 2; // under the causal mask
+    l->logsumexp = ARENA_ARRAY(p->arena, float, saturating_multiply(p->model->setup.max_rows, c->heads));
+    l->scores = plan_activation_cast(p, (TensorId){attention, ROLE_SCORES}, scores_per_token);
+    l->probs = plan_activation_cast(p, (TensorId){attention, ROLE_PROBS}, scores_per_token);
+    l->grad_scores = plan_activation_cast(p, (TensorId){attention, ROLE_GRAD_SCORES}, scores_per_token);
+    if (p->model->setup.cache.capacity) l->cache = plan_cache(p, l->attn_input.cast.format);
 }
 
-static void plan_layers(Planner *p) {
+static void plan_layer(Planner *p, Layer *l, int layer) {
+    p->layer_used = 0;
+    plan_norm(p, &l->ln_1, (Module){MODULE_ATTN_NORM, layer},
+              PRIVATE); // Recomputation starts from its input.
+    plan_linear(p, &l->qkv, (Module){MODULE_QKV, layer}, 0);
+    plan_attention(p, l, layer);
+    plan_linear(p, &l->attn_proj, (Module){MODULE_ATTN_PROJ, layer}, KEEPS_INPUT);
+    plan_norm(p, &l->ln_2, (Module){MODULE_MLP_NORM, layer}, p->kept);
+    plan_linear(p, &l->fc, (Module){MODULE_FC, layer}, 0);
+    plan_linear(p, &l->mlp_proj, (Module){MODULE_MLP_PROJ, layer}, AFTER_GELU);
+}
+
+// A branch leaves the residual stream at one norm, and joins it again just before the next.
+static void link_branch(Norm *start, const Linear *first, const Linear *last, Norm *next) {
+    start->feeds = first;
+    next->previous = start;
+    next->follows = last;
+}
+
+static void link_norms(Model *m) {
+    for (Layer *l = m->layers, *end = l + m->config.layers; l < end; l++) {
+        Norm *next = l + 1 < end ? &l[1].ln_1 : &m->ln_f;
+        l->next_norm = next;
+        link_branch(&l->ln_1, &l->qkv, &l->attn_proj, &l->ln_2);
+        link_branch(&l->ln_2, &l->fc, &l->mlp_proj, next);
+    }
+    m->ln_f.feeds = &m->head;
+}
+
+static void plan_modules(Planner *p) {
     Model *m = p->model;
-    const Tensor table = next_parameter(p, &m->dwte);
-    m->wte = plan_fp32_parameter(p, table);
-    Linear tied = {.out_major = true, .dweight = m->dwte, .packed = m->packed[p->parameter.number]};
-    if (m->config.head == HEAD_TIED) { // here, since the copies are in the parameters' order
-        snprintf(p->parameter.prefix, sizeof p->parameter.prefix, "lm_head");
-        tied.weight = plan_weight(p, table, true);
+    const Tensor tokens = plan_parameter(p, top_module(MODULE_TOKENS), ROLE_WEIGHT, &m->dwte);
+    m->wte = plan_fp32_view(p, tokens);
+    if (m->config.head == HEAD_TIED) { // AdamW wants the working copies in the order of their parameters.
+        m->head.dweight = m->dwte;
+        plan_linear_weight(p, &m->head, top_module(MODULE_HEAD), tokens);
     }
-    m->wpe = plan_fp32_parameter(p, next_parameter(p, &m->dwpe));
-    p->kept = m->options.recompute || m->options.forward_only ? SHARED_LAYER : PRIVATE;
-    for (int i = 0; i < m->config.layers; i++) {
-        Layer *layer = &m->layers[i];
-        p->layer_used = 0;
-        layer->ln_1 = plan_norm(p, PRIVATE);
-        layer->qkv = plan_linear(p, 0);
-        plan_attention(p, layer, i);
-        layer->attn_proj = plan_linear(p, KEEPS_INPUT | ENDS_BRANCH);
-        layer->ln_2 = plan_norm(p, p->kept);
-        layer->fc = plan_linear(p, 0);
-        layer->mlp_proj = plan_linear(p, AFTER_GELU | ENDS_BRANCH);
-    }
+    m->wpe = plan_fp32_view(p, plan_parameter(p, top_module(MODULE_POSITIONS), ROLE_WEIGHT, &m->dwpe));
+    p->kept = m->options.recompute || m->setup.forward_only ? SHARED_LAYER : PRIVATE;
+    for (int i = 0; i < m->config.layers; i++) plan_layer(p, &m->layers[i], i);
     p->kept = PRIVATE;
-    m->ln_f = plan_norm(p, PRIVATE);
-    m->head = m->config.head == HEAD_TIED ? plan_activations(p, tied, "lm_head", MAKES_LOGITS)
-                                          : plan_linear(p, MAKES_LOGITS);
+    plan_norm(p, &m->ln_f, top_module(MODULE_FINAL_NORM), PRIVATE);
+    plan_linear(p, &m->head, top_module(MODULE_HEAD), 0);
+    link_norms(m);
 }
 
-// What the layers point into. Its sizes are known only once they have been measured.
+// The modules point into these arrays, whose sizes are only known once the modules have been measured.
 static void plan_common(Planner *p) {
     Model *m = p->model;
     m->state.step = ARENA_ARRAY(p->arena, StepState, 1);
@@ -304,26 +333,52 @@ static void plan_common(Planner *p) {
     m->state.scales = ARENA_ARRAY(p->arena, DelayedScale, m->scale_count);
     m->copies = ARENA_ARRAY(p->arena, WeightCopy, m->copy_count);
     m->weights.data = arena_take(p->arena, m->weights.cols, format_bytes(m->weights.cast.format));
-    if (!m->options.forward_only) {
+    if (!m->setup.forward_only) {
         m->gradients = ARENA_ARRAY(p->arena, float, m->weights.cols);
-        m->dresidual = ARENA_ARRAY(p->arena, float, saturating_multiply(m->max_rows, m->config.width));
+        m->dresidual = ARENA_ARRAY(p->arena, float, saturating_multiply(m->setup.max_rows, m->config.width));
     }
     for (int kind = 0; kind < SHARED_KINDS; kind++)
         p->shared[kind] = arena_take(p->arena, m->shared_bytes[kind], 1);
 }
 
+static void plan(Planner *p) {
+    Model *m = p->model;
+    m->padded_vocab = padded_vocab(p);
+    m->uses_side_stream =
+        !m->options.recompute && !m->setup.forward_only &&
+        saturating_multiply(m->setup.max_rows, m->config.width) < p->backend->side_stream_below;
+    m->weight_cast_count = m->weight_cast_bytes = m->emulated_operands = 0;
+    if (placing(p)) {
+        m->sites = allocate((size_t)m->state.site_count, sizeof *m->sites);
+        m->scale_names = allocate((size_t)m->scale_count, sizeof *m->scale_names);
+        plan_common(p);
+    }
+    plan_modules(p);
+    m->state.site_count = p->site_count;
+    m->scale_count = p->scale_count;
+    m->copy_count = p->copy_count;
+    if (!placing(p)) plan_common(p);
+}
+
 void model_plan(Model *model, Arena *arena, Backend *backend) {
-    Planner p = {.model = model, .arena = arena, .backend = backend};
-    model->padded_vocab = padded_vocab(&p);
-    model->uses_side_stream =
-        !model->options.recompute && !model->options.forward_only &&
-        saturating_multiply(model->max_rows, model->config.width) < backend->side_stream_below;
-    model->cast_count = model->cast_bytes = model->emulated_operands = 0;
-    if (placing(&p)) model->sites = allocate((size_t)model->state.site_count, sizeof *model->sites);
-    if (placing(&p)) plan_common(&p);
-    plan_layers(&p);
-    model->state.site_count = p.site_count;
-    model->scale_count = p.scale_count;
-    model->copy_count = p.copy_count;
-    if (!placing(&p)) plan_common(&p);
+    plan(&(Planner){.model = model, .arena = arena, .backend = backend});
+}
+
+// Every recipe has the same sites, so the plainest one will do.
+SiteList model_list_sites(const ModelConfig *config, Backend *backend) {
+    Model model;
+    SiteList sites = {0};
+    model_create(&model, config, recipe_fp32(), &(ModelOptions){0},
+                 &(ModelSetup){.max_rows = 1, .weights_format = FORMAT_FP32});
+    plan(&(Planner){.model = &model, .arena = &(Arena){0}, .backend = backend, .listed = &sites});
+    model_destroy(&model);
+    return sites;
+}
+
+bool model_check_recipe(const ModelConfig *config, const Recipe *recipe, RecipeUse use, Backend *backend,
+                        Error *error) {
+    const SiteList sites = model_list_sites(config, backend);
+    const bool valid = recipe_check(recipe, config, sites, use, error);
+    free(sites.ids);
+    return valid;
 }

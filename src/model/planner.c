@@ -1,54 +1,69 @@
 #include "src/model/planner.h"
 
-SiteFormats formats_at(const Planner *p, const char *prefix, const char *role) {
-    SiteFormats formats = recipe_site(p->model->recipe, &p->model->config, prefix, role);
-    if (format_bytes(formats.stored) == 1)
-        formats.stored = format_in_fp32(formats.stored); // fp8 is for operands
-    formats.operand.floor_block_scale = p->model->options.floor_units;
+enum { NO_SCALE = -1 };
+
+SiteFormats formats_at(const Planner *p, TensorId id) {
+    SiteFormats formats = recipe_site(p->model->recipe, &p->model->config, id);
+    // Only the matmuls read real 8-bit codes. Any other tensor holds such values as fp32.
+    if (format_bytes(formats.stored) == 1) formats.stored = format_in_fp32(formats.stored);
+    formats.operand.floor_block_scale = p->model->options.scale_rounding == SCALE_ROUND_FLOOR;
     return formats;
 }
 
-// Takes the site with no more than its figures filled in.
-static CastCounts *plan_site(Planner *p, const char *prefix, const char *role, Site site,
-                             int64_t scale_index) {
+void list_site(Planner *p, TensorId id) {
+    SiteList *list = p->listed;
+    if (!list) return;
+    list->ids = array_with_room(list->ids, list->count, sizeof *list->ids);
+    list->ids[list->count++] = id;
+}
+
+// Adds the site to the model's table, and returns its counters in the back end's memory.
+static CastCounts *add_site(Planner *p, Site site, int64_t scale_index) {
     const int64_t index = p->site_count++;
-    snprintf(site.name, sizeof site.name, "%s.%s", prefix, role);
-    site.role_start = (int)strlen(prefix) + 1;
-    site.format = (Format)(site.format & ~FORMAT_IN_FP32_FLAG);
+    if (!site.second) list_site(p, site.id);
     if (!placing(p)) return NULL;
     SiteState *state = &p->model->state.sites[index];
+    site.format = (Format)(site.format & ~FORMAT_IN_FP32_FLAG);
     if (site.parameter.data) site.parameter.cast.counts = &state->counts;
     p->model->sites[index] = site;
-    const bool of_parameter = strcmp(role, "weight") == 0 || strcmp(role, "bias") == 0;
-    const SiteState initial = {.of_gradient = strncmp(role, "grad_", 5) == 0,
-                               .of_parameter = of_parameter,
-                               .saturates = site.second ||
-                                            (format_specials(site.format) == SPECIALS_NONE && !of_parameter),
-                               .scale_index = (int32_t)scale_index,
-                               .format = site.format,
-                               .has_blocks = site.scaling >= SCALING_BLOCK};
+    const RoleInfo *role = &ROLES[site.id.role];
+    const SiteState initial = {
+        .of_gradient = role->is_gradient,
+        .of_parameter = role->is_parameter,
+        .saturates = site.second || (format_specials(site.format) == SPECIALS_NONE && !role->is_parameter),
+        .scale_index = (int32_t)scale_index,
+        .format = site.format,
+        .has_blocks = site.scaling >= SCALING_BLOCK,
+    };
     p->backend->upload(p->backend, state, &initial, sizeof initial);
     return &state->counts;
 }
 
-Cast plan_cast(Planner *p, const char *prefix, const char *role, double per_token, int64_t per_pass) {
-    const Site site = {
-        .format = formats_at(p, prefix, role).stored, .per_token = per_token, .per_pass = (double)per_pass};
-    return (Cast){site.format, plan_site(p, prefix, role, site, -1)};
+static Cast plan_cast(Planner *p, Site site) {
+    site.format = formats_at(p, site.id).stored;
+    return (Cast){site.format, add_site(p, site, NO_SCALE)};
 }
 
-void plan_uncast_parameter(Planner *p, Tensor source, const char *role) {
-    const Site site = {
-        .format = source.cast.format, .per_pass = (double)(source.rows * source.cols), .parameter = source};
-    plan_site(p, p->parameter.prefix, role, site, -1);
+Cast plan_activation_cast(Planner *p, TensorId id, double values_per_token) {
+    return plan_cast(p, (Site){.id = id, .per_token = values_per_token});
+}
+
+Cast plan_parameter_cast(Planner *p, TensorId id, int64_t values) {
+    return plan_cast(p, (Site){.id = id, .per_cast = (double)values});
+}
+
+void plan_uncast_parameter(Planner *p, TensorId id, Tensor source) {
+    const double values = (double)(source.rows * source.cols);
+    add_site(p, (Site){.id = id, .format = source.cast.format, .per_cast = values, .parameter = source},
+             NO_SCALE);
 }
 
 static void *plan_bytes(Planner *p, int64_t bytes, SharedKind kind) {
-    const bool read_on_side_stream =
-        kind >= SHARED_GRAD_BRANCH && p->model->uses_side_stream; // so it has to last
-    if (kind == PRIVATE || read_on_side_stream) return arena_take(p->arena, bytes, 1);
-    if (kind >= SHARED_GRAD_BRANCH && p->model->options.forward_only) return NULL;
-    Arena region = {p->shared[kind], kind == SHARED_LAYER ? p->layer_used : 0};
+    const bool is_gradient = kind >= FIRST_SHARED_GRADIENT;
+    // The side stream may read a gradient long after the next layer has begun.
+    if (kind == PRIVATE || (is_gradient && p->model->uses_side_stream)) return arena_take(p->arena, bytes, 1);
+    if (is_gradient && p->model->setup.forward_only) return NULL;
+    Arena region = {.base = p->shared[kind], .used = kind == SHARED_LAYER ? p->layer_used : 0};
     void *data = arena_take(&region, bytes, 1);
     if (kind == SHARED_LAYER) p->layer_used = region.used;
     p->model->shared_bytes[kind] = max_i64(p->model->shared_bytes[kind], region.used);
@@ -60,73 +75,76 @@ Tensor plan_tensor(Planner *p, Cast cast, int64_t rows, int64_t cols, SharedKind
     return tensor_of(plan_bytes(p, bytes, kind), rows, cols, cast);
 }
 
-static DelayedScale *plan_scale(Planner *p, const OperandFormat *how, const char *site) {
+static DelayedScale *plan_scale(Planner *p, TensorId id, const OperandFormat *how, SummedAxis axis) {
     const int64_t index = p->scale_count++;
-    const ModelOptions *o = &p->model->options;
-    const bool delayed = how->scaling == SCALING_DELAYED;
-    snprintf(p->model->scaled_sites[index], sizeof *p->model->scaled_sites, "%s", delayed ? site : "");
     if (!placing(p)) return NULL;
-    const DelayedScale initial = {.inverse_scale = 1,
-                                  .ceiling = ldexpf(operand_ceiling(how), delayed ? -o->amax_margin : 0),
-                                  .length = delayed ? o->amax_history : 0};
-    p->backend->upload(p->backend, &p->model->state.scales[index], &initial, sizeof initial);
-    return &p->model->state.scales[index];
+    Model *m = p->model;
+    const bool delayed = how->scaling == SCALING_DELAYED;
+    if (delayed)
+        snprintf(m->scale_names[index].text, sizeof(Name), "%.58s%s", tensor_name(id).text,
+                 axis == SUM_OVER_ROWS ? ".rows" : "");
+    const DelayedScale initial = {
+        .inverse_scale = 1,
+        .ceiling = ldexpf(operand_ceiling(how), delayed ? -(int)m->options.amax_margin : 0),
+        .length = delayed ? (int)m->options.amax_history : 0,
+    };
+    p->backend->upload(p->backend, &m->state.scales[index], &initial, sizeof initial);
+    return &m->state.scales[index];
 }
 
-static Tensor plan_operand_cast(Planner *p, const MatmulInput *input, const char *prefix, const char *role,
-                                SummedAxis axis, SharedKind kind) {
+static Tensor plan_operand_cast(Planner *p, TensorId id, const MatmulInput *input, SummedAxis axis,
+                                SharedKind kind) {
     const OperandFormat *how = &input->how;
     const bool scaled = operand_has_tensor_scale(how);
-    const Site second = {.format = how->format, .scaling = how->scaling, .second = true};
+    const Site site = {.id = id, .format = how->format, .scaling = how->scaling, .second = true};
     const Cast cast = {operand_is_plain_fp8(how) ? how->format : operand_storage_format(how),
-                       plan_site(p, prefix, role, second, scaled ? p->scale_count : -1)};
-    char site[64];
-    snprintf(site, sizeof site, "%s.%s%s", prefix, role, axis == SUM_OVER_ROWS ? ".rows" : "");
+                       add_site(p, site, scaled ? p->scale_count : NO_SCALE)};
     Tensor t = tensor_of(NULL, input->source.rows, input->source.cols, cast);
     const int64_t depth = axis == SUM_OVER_COLS ? t.cols : t.rows,
                   lines = axis == SUM_OVER_COLS ? t.rows : t.cols;
     const int64_t code_bytes = how->block ? p->backend->block_code_bytes(p->backend, how, lines, depth) : 0;
     if (code_bytes) t.blocks = (Blocks){how->format, how->block, how->square};
     t.data = code_bytes ? plan_bytes(p, code_bytes, kind) : plan_tensor(p, cast, t.rows, t.cols, kind).data;
-    if (scaled) t.scale = plan_scale(p, how, site);
+    if (scaled) t.scale = plan_scale(p, id, how, axis);
     return t;
 }
 
-static uint64_t key_of(uint64_t seed, const char *site) {
+// A site's random numbers follow from its name, so they stay the same when other sites come or go.
+static uint64_t rounding_key(uint64_t seed, TensorId id) {
+    const Name name = tensor_name(id);
     uint64_t key = random_key(seed, STREAM_ROUNDING);
-    for (const char *c = site; *c; c++) key = random_bits(key, (uint8_t)*c);
+    for (const char *c = name.text; *c; c++) key = random_bits(key, (uint8_t)*c);
     return key;
 }
 
-MatmulInput plan_operands(Planner *p, Tensor source, const char *prefix, const char *role,
-                          const MatmulKind matmuls[2], SharedKind kind, SharedKind rows_kind) {
-    const SiteFormats formats = formats_at(p, prefix, role);
+static bool is_native(const Planner *p, const Tensor *cast, const OperandFormat *how) {
+    if (how->block) return cast->blocks.size != 0;
+    return cast->cast.format == how->format && !p->backend->emulates(p->backend, how->format);
+}
+
+MatmulInput plan_operands(Planner *p, TensorId id, Tensor source, Readers readers) {
+    const SiteFormats formats = formats_at(p, id);
     MatmulInput input = plain_input(source, source);
-    if (!formats.quantized) return input;
-    char site[64];
-    snprintf(site, sizeof site, "%s.%s", prefix, role);
-    input.quantized = true;
+    if (!formats.cast_for) return input;
+    input.has_operand_cast = true;
     input.how = formats.operand;
-    input.key = key_of(p->model->options.seed, site);
-    const bool for_cols = formats.quantized & matmuls[SUM_OVER_COLS],
-               for_rows = formats.quantized & matmuls[SUM_OVER_ROWS];
-    const bool shared = for_cols && for_rows && !input.how.block && !input.how.hadamard;
+    input.key = rounding_key(p->model->setup.seed, id);
+
+    const bool for_cols = formats.cast_for & readers.matmuls[SUM_OVER_COLS];
+    const bool for_rows = formats.cast_for & readers.matmuls[SUM_OVER_ROWS];
+    const bool one_cast = for_cols && for_rows && !input.how.block && !input.how.hadamard;
+    // With a transposed copy, that is what the sum over rows reads, and the cast itself need not last.
     const bool transposed = for_rows && operand_is_plain_fp8(&input.how) && p->backend->transposes_fp8;
+    const SharedKind brief = readers.memory[SUM_OVER_COLS], lasting = readers.memory[SUM_OVER_ROWS];
     Tensor *cols = &input.along[SUM_OVER_COLS], *rows = &input.along[SUM_OVER_ROWS];
     if (for_cols)
-        *cols = plan_operand_cast(p, &input, prefix, role, SUM_OVER_COLS,
-                                  shared && !transposed ? rows_kind : kind);
+        *cols = plan_operand_cast(p, id, &input, SUM_OVER_COLS, one_cast && !transposed ? lasting : brief);
     if (for_rows)
         *rows =
-            shared ? *cols
-                   : plan_operand_cast(p, &input, prefix, role, SUM_OVER_ROWS, transposed ? kind : rows_kind);
+            one_cast ? *cols : plan_operand_cast(p, id, &input, SUM_OVER_ROWS, transposed ? brief : lasting);
     if (transposed)
-        rows->transposed = plan_tensor(p, rows->cast, padded_depth(source.rows), source.cols, rows_kind).data;
-    if (shared) *cols = *rows;
-    const Tensor *first = for_cols ? cols : rows;
-    const bool native = input.how.block ? first->blocks.size != 0
-                                        : first->cast.format == input.how.format &&
-                                              !p->backend->emulates(p->backend, input.how.format);
-    p->model->emulated_operands += !native;
+        rows->transposed = plan_tensor(p, rows->cast, padded_depth(source.rows), source.cols, lasting).data;
+    if (one_cast) *cols = *rows;
+    p->model->emulated_operands += !is_native(p, for_cols ? cols : rows, &input.how);
     return input;
 }

@@ -1,4 +1,4 @@
-// The steps of planning a model: a site's cast, a tensor's place, a matmul's operands.
+// These are the steps from which plan.c makes a model: a site's cast, a tensor's place, a matmul's operands.
 #pragma once
 
 #include "src/model/model.h"
@@ -7,28 +7,32 @@ typedef struct {
     Model *model;
     Arena *arena;
     Backend *backend;
-    Parameter parameter; // the latest one taken from the table
+    SiteList *listed; // If set, every site is added to it.
     void *shared[SHARED_KINDS];
-    SharedKind kept;    // where an activation goes that the backward pass reads
-    int64_t layer_used; // of SHARED_LAYER, by this layer
+    SharedKind kept;    // An activation that the backward pass reads goes here.
+    int64_t layer_used; // This layer has taken so many bytes of SHARED_LAYER.
     int64_t site_count, scale_count, copy_count;
 } Planner;
-
-#define PRIVATE SHARED_KINDS // in place of a kind: the tensor has memory of its own
 
 // A plan runs twice, and the first time it only measures.
 static inline bool placing(const Planner *p) { return p->arena->base != NULL; }
 
-SiteFormats formats_at(const Planner *, const char *prefix, const char *role);
-// Every site gets counters of its own. It sees `per_token` values for each token, and `per_pass` in each
-// pass.
-Cast plan_cast(Planner *, const char *prefix, const char *role, double per_token, int64_t per_pass);
-// The site of a parameter that is read as the master holds it.
-void plan_uncast_parameter(Planner *, Tensor source, const char *role);
+SiteFormats formats_at(const Planner *, TensorId);
+void list_site(Planner *, TensorId);
+
+// Each of these adds a site, with counters of its own.
+Cast plan_activation_cast(Planner *, TensorId, double values_per_token);
+Cast plan_parameter_cast(Planner *, TensorId, int64_t values);
+// The passes read this parameter as the master weights hold it.
+void plan_uncast_parameter(Planner *, TensorId, Tensor source);
+
 Tensor plan_tensor(Planner *, Cast, int64_t rows, int64_t cols, SharedKind);
 
-// Adds the casts that the matmuls read, where the recipe has any. `matmuls` says which of them sums over each
-// axis. `kind` is where the cast that is summed over columns goes if another is kept for the rows, and
-// `rows_kind` where that other one goes.
-MatmulInput plan_operands(Planner *, Tensor source, const char *prefix, const char *role,
-                          const MatmulKind matmuls[2], SharedKind kind, SharedKind rows_kind);
+// Two matmuls read a tensor. These arrays are indexed by the axis that each sums over.
+typedef struct {
+    MatmulKind matmuls[2];
+    SharedKind memory[2]; // A cast that serves both goes where the one for the rows would.
+} Readers;
+
+// Adds the casts that those matmuls read, if the recipe has any.
+MatmulInput plan_operands(Planner *, TensorId, Tensor source, Readers);

@@ -11,7 +11,8 @@ Matrix matrix_new(int64_t rows, int64_t cols) {
 }
 
 bool algebra_open(Backend **cpu, const char *isa, int threads, Error *error) {
-    const Extents none = {1, 1, 1, 1, 1, 1, false}; // a product that sums over rows needs no more
+    // A product that sums over rows needs no scratch memory that grows with it.
+    const Extents none = {.rows = 1, .context = 1, .width = 1, .heads = 1, .vocab = 1, .widest_layer = 1};
     void *arena;
     return cpu_backend_open(cpu, isa, threads, error) && (*cpu)->reserve(*cpu, &arena, 0, &none, error);
 }
@@ -28,7 +29,7 @@ void algebra_add_product(Backend *cpu, Matrix out, Matrix a, Matrix b) {
                                .epilogue = EPILOGUE_ADD});
 }
 
-// Rows `first` to `end`, from which all earlier blocks have been taken.
+// Factors rows `first` to `end`, from which all earlier blocks have been subtracted.
 static bool factor_block(Matrix h, int64_t first, int64_t end) {
     for (int64_t i = first; i < end; i++) {
         float *restrict row = matrix_row(h, i);

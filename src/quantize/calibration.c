@@ -2,24 +2,25 @@
 
 #include <stdlib.h>
 
-enum { PASS_ROWS = 1024, RANDOM_TOKENS = 1024 }; // random ones only have to show which inputs are huge
+enum { PASS_ROWS = 1024, RANDOM_TOKENS = 1024 }; // Random tokens only have to show which inputs are huge.
 
 static int64_t bytes_of(Matrix m) { return m.rows * m.cols * (int64_t)sizeof(float); }
 
-// The part of the stream that one pass takes from that token on.
+// Returns the part of the stream that one pass takes from that token on.
 static Matrix stream_from(const Calibration *c, int64_t first) {
-    return matrix_rows(c->residual, first, min_i64(c->predictor.model.max_rows, c->residual.rows - first));
+    return matrix_rows(c->residual, first,
+                       min_i64(c->predictor.model.setup.max_rows, c->residual.rows - first));
 }
 
 static bool embed_all(Calibration *c, const Dataset *data, Error *error) {
     const Model *m = &c->predictor.model;
     const int64_t context = m->config.context, windows = c->residual.rows / context;
-    int32_t *tokens = allocate(2 * (size_t)m->max_rows, sizeof *tokens);
+    int32_t *tokens = allocate(2 * (size_t)m->setup.max_rows, sizeof *tokens);
     bool done = true;
-    for (int64_t first = 0; done && first < c->residual.rows; first += m->max_rows) {
+    for (int64_t first = 0; done && first < c->residual.rows; first += m->setup.max_rows) {
         const Matrix part = stream_from(c, first);
         if (data->train_count)
-            dataset_spread_batch((Batch){tokens, tokens + m->max_rows, part.rows / context}, data,
+            dataset_spread_batch((Batch){tokens, tokens + m->setup.max_rows, part.rows / context}, data,
                                  first / context, windows);
         for (int64_t i = 0; !data->train_count && i < part.rows; i++)
             tokens[i] = (int32_t)(random_bits(0, (uint64_t)(first + i)) % (uint64_t)m->config.vocab);
@@ -32,15 +33,17 @@ static bool embed_all(Calibration *c, const Dataset *data, Error *error) {
     return done;
 }
 
-bool calibration_open(Calibration *c, const Experiment *e, const Settings *s, Backend *cpu, Error *error) {
-    const int64_t context = e->config.context;
-    const int64_t windows = e->data.train_count ? min_i64(ceil_div(s->calibration_tokens, context),
-                                                          dataset_whole_windows(&e->data))
-                                                : ceil_div(RANDOM_TOKENS, context);
-    *c = (Calibration){.cpu = cpu, .residual = matrix_new(windows * context, e->config.width)};
-    const PredictorShape shape = {min_i64(windows, ceil_div(PASS_ROWS, context)) * context, 1, 0};
-    return predictor_open(&c->predictor, e, s, recipe_from_name("fp32"), shape, error) &&
-           embed_all(c, &e->data, error);
+bool calibration_open(Calibration *c, const Inputs *inputs, int64_t tokens, Backend *cpu, Error *error) {
+    const Dataset *data = &inputs->data;
+    const int64_t context = inputs->model.config.context;
+    const int64_t windows = data->train_count
+                                ? min_i64(ceil_div(tokens, context), dataset_whole_windows(data))
+                                : ceil_div(RANDOM_TOKENS, context);
+    *c = (Calibration){.cpu = cpu, .residual = matrix_new(windows * context, inputs->model.config.width)};
+    const PredictorShape shape = {.rows = min_i64(windows, ceil_div(PASS_ROWS, context)) * context,
+                                  .logit_rows = 1};
+    return predictor_open(&c->predictor, inputs, &(InferenceOptions){0}, recipe_fp32(), shape, error) &&
+           embed_all(c, data, error);
 }
 
 void calibration_close(Calibration *c) {
@@ -81,45 +84,44 @@ static bool add_inputs(InputStatistics *seen, const Calibration *c, const Linear
     return read;
 }
 
-static const Linear *linear_of(const Calibration *c, int64_t layer, int linear) {
-    const Layer *l = &c->predictor.model.layers[layer];
-    return (const Linear *[LINEARS]){&l->qkv, &l->attn_proj, &l->fc, &l->mlp_proj}[linear];
-}
-
-static Pass begin_layer(const Calibration *c, int64_t layer, Matrix part) {
+static Pass run_layer(const Calibration *c, int layer, Matrix part, LayerMode mode) {
     const Pass pass = {.backend = c->predictor.backend, .model = &c->predictor.model, .rows = part.rows};
-    pass.backend->upload(pass.backend, pass.model->layers[layer].ln_1.input, part.data, bytes_of(part));
-    model_begin_layer(&pass, layer);
+    const Layer *l = &pass.model->layers[layer];
+    pass.backend->upload(pass.backend, l->ln_1.input, part.data, bytes_of(part));
+    layer_forward(&pass, l, mode);
     return pass;
 }
 
-bool calibration_observe(InputStatistics seen[LINEARS], Calibration *c, int64_t layer, Error *error) {
-    for (int64_t first = 0; first < c->residual.rows; first += c->predictor.model.max_rows) {
-        const Pass pass = begin_layer(c, layer, stream_from(c, first));
-        for (int i = 0; i < LINEARS; i++)
-            if (!add_inputs(&seen[i], c, linear_of(c, layer, i), pass.rows, error)) return false;
+bool calibration_observe(InputStatistics seen[MODULE_COUNT], Calibration *c, int layer, Error *error) {
+    const Model *m = &c->predictor.model;
+    for (int64_t first = 0; first < c->residual.rows; first += m->setup.max_rows) {
+        const Pass pass = run_layer(c, layer, stream_from(c, first), LAYER_INPUTS_ONLY);
+        for (ModuleId id = FIRST_IN_BLOCK; id <= LAST_IN_BLOCK; id++) {
+            const Linear *linear = model_linear(m, (Module){id, layer});
+            if (linear && !add_inputs(&seen[id], c, linear, pass.rows, error)) return false;
+        }
     }
     return true;
 }
 
-void calibration_replace(Calibration *c, int64_t layer, int linear, Matrix weights, Matrix bias) {
+void calibration_replace(Calibration *c, Module linear, Matrix weights, Matrix bias) {
     Backend *backend = c->predictor.backend;
-    const Linear *l = linear_of(c, layer, linear);
+    const Linear *l = model_linear(&c->predictor.model, linear);
     backend->upload(backend, l->weight.source.data, weights.data, bytes_of(weights));
     if (bias.data) backend->upload(backend, l->bias.data, bias.data, bytes_of(bias));
 }
 
-bool calibration_advance(InputStatistics *at_head, Calibration *c, int64_t layer, Error *error) {
+bool calibration_advance(InputStatistics *at_head, Calibration *c, int layer, Error *error) {
     const Model *m = &c->predictor.model;
     const bool last = layer == m->config.layers - 1;
-    for (int64_t first = 0; first < c->residual.rows; first += m->max_rows) {
+    for (int64_t first = 0; first < c->residual.rows; first += m->setup.max_rows) {
         const Matrix part = stream_from(c, first);
-        const Pass pass = begin_layer(c, layer, part);
-        model_end_layer(&pass, layer);
-        if (last ? !add_inputs(at_head, c, &m->head, pass.rows, error)
-                 : !pass.backend->download(pass.backend, part.data, m->layers[layer + 1].ln_1.input,
-                                           bytes_of(part), error))
-            return false;
+        const Pass pass = run_layer(c, layer, part, LAYER_ALONE);
+        const bool read =
+            last ? add_inputs(at_head, c, &m->head, pass.rows, error)
+                 : pass.backend->download(pass.backend, part.data, m->layers[layer].next_norm->input,
+                                          bytes_of(part), error);
+        if (!read) return false;
     }
     return true;
 }

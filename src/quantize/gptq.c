@@ -24,8 +24,8 @@ static int last_first(const void *left, const void *right) {
                               : (a->input < b->input) - (a->input > b->input);
 }
 
-// Damping makes a singular Hessian definite, and gives a dead input a row of its own, so it is rounded to
-// nearest.
+// Damping makes a singular Hessian definite.
+// It also gives a dead input a row of its own, so that its weights are rounded to nearest.
 static double factorize(Matrix factor, const Rounding *r, const Turn *order, double damping) {
     const Matrix h = r->seen.hessian;
     double mean = 0;
@@ -41,7 +41,7 @@ static double factorize(Matrix factor, const Rounding *r, const Turn *order, dou
     }
 }
 
-// `errors` has those of the turns from `end` on, and gets this block's.
+// `errors` has the rounding errors of the inputs from place `end` on in the order, and gets this block's.
 static void round_block(const Rounding *r, Matrix factor, const Turn *order, Matrix errors, int64_t first,
                         int64_t end) {
     const int64_t N = errors.cols, later = errors.rows - end;
@@ -58,8 +58,10 @@ static void round_block(const Rounding *r, Matrix factor, const Turn *order, Mat
             for (int64_t n = 0; n < N; n++) wanted[n] += row[j] * matrix_row(errors, j)[n];
         for (int64_t n = 0; n < N; n++) wanted[n] = weights[n] + wanted[n] / row[i];
         rounding_store_row(r, order[i].input, wanted, wanted);
-        for (int64_t n = 0; n < N; n++)
-            matrix_row(errors, i)[n] = weights[n] - wanted[n], weights[n] = wanted[n];
+        for (int64_t n = 0; n < N; n++) {
+            matrix_row(errors, i)[n] = weights[n] - wanted[n];
+            weights[n] = wanted[n];
+        }
     }
     free(couplings.data);
     free(owed.data);

@@ -1,25 +1,26 @@
-// A factor per input, moved from the activations into the weights. The product stays, and its rounding
-// changes.
+// Chooses a factor per input that moves from the activations into the weights.
+// The product stays the same, but its rounding changes.
 #include <stdlib.h>
 
 #include "src/base/files.h"
 #include "src/quantize/rounding.h"
 
 enum { EXPONENTS = 20, SAMPLED_OUTPUTS = 256 };
-#define SMALLEST_SIZE 1e-2 // of the mean; a dead input would get a factor of 0
+#define SMALLEST_SIZE 1e-2 // This is a share of the mean. A dead input would otherwise get a factor of 0.
 
-// sizes^exponent, spread evenly around 1.
+// Writes sizes^exponent, spread evenly around 1.
 static void powers_of(float *factors, const double *sizes, int64_t count, double exponent) {
     double mean = 0, low = INFINITY, high = 0;
     for (int64_t k = 0; k < count; k++) mean += sizes[k] / (double)count;
     for (int64_t k = 0; k < count; k++) {
         factors[k] = mean > 0 ? (float)pow(fmax(sizes[k] / mean, SMALLEST_SIZE), exponent) : 1;
-        low = fmin(low, factors[k]), high = fmax(high, factors[k]);
+        low = fmin(low, factors[k]);
+        high = fmax(high, factors[k]);
     }
     for (int64_t k = 0; k < count; k++) factors[k] /= (float)sqrt(low * high);
 }
 
-// The outputs' squared error, if these weights are rounded to nearest under those factors.
+// Returns the outputs' squared error, if these weights are rounded to nearest under those factors.
 static double error_with(const Rounding *r, Matrix weights, const float *factors) {
     const int64_t K = weights.rows, N = weights.cols, group = r->packed->group;
     const Matrix change = matrix_new(K, N), mixed = matrix_new(K, N);
@@ -51,7 +52,8 @@ void input_scales_by_awq(float *factors, const Rounding *r) {
     for (int i = 0; i < EXPONENTS; i++) {
         powers_of(factors, sizes, K, (double)i / EXPONENTS);
         const double error = error_with(r, sample, factors);
-        if (error < least) least = error, best = (double)i / EXPONENTS;
+        if (error < least) best = (double)i / EXPONENTS;
+        least = fmin(least, error);
     }
     powers_of(factors, sizes, K, best);
     free(sizes);

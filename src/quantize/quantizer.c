@@ -2,115 +2,142 @@
 
 #include <stdlib.h>
 
-#include "kernels/host/machine.h"
+#include "src/base/format_names.h"
 #include "src/base/progress_bar.h"
 #include "src/quantize/calibration.h"
 #include "src/storage/quantized_file.h"
 
-const char *const METHOD_NAMES[METHODS] = {"rtn", "gptq", "awq"};
+const Choice METHODS[] = {{"rtn", METHOD_RTN}, {"gptq", METHOD_GPTQ}, {"awq", METHOD_AWQ}, {0}};
 
-Scheme scheme_of(const Settings *s) {
-    Method method = METHOD_RTN;
-    while (method < METHOD_AWQ && strcmp(METHOD_NAMES[method], s->method) != 0) method++;
-    return (Scheme){codes_called(s->weights), method, strcmp(s->activations, "int8") == 0};
-}
-
-ModelConfig quantized_config(const ModelConfig *source, Scheme scheme, const Settings *s) {
+// The group and the zero point are meant for the layers, and only reach embeddings that have 4 bits.
+static ModelConfig quantized_config(const ModelConfig *source, const QuantizeOptions *o) {
     ModelConfig c = *source;
-    const CodeKind embedding = codes_called(s->embedding);
-    const bool grouped = settings_given(s, &s->group), narrow_embedding = code_bits(embedding) == 4;
-    c.blocks = (Packing){scheme.weights, grouped ? s->group : usual_group(scheme.weights),
-                         s->zero_point && codes_are_integers(scheme.weights)};
-    c.embedding = (Packing){embedding, grouped && narrow_embedding ? s->group : usual_group(embedding),
-                            s->zero_point && embedding == CODES_INT4};
-    c.integer_inputs = scheme.integer_inputs;
+    const bool grouped = o->group != USUAL_GROUP;
+    c.block_packing = (Packing){.kind = o->weights,
+                                .group = grouped ? o->group : usual_group(o->weights),
+                                .zero_point = o->zero_point && codes_are_integers(o->weights)};
+    c.embedding_packing =
+        (Packing){.kind = o->embedding,
+                  .group = grouped && code_bits(o->embedding) == 4 ? o->group : usual_group(o->embedding),
+                  .zero_point = o->zero_point && o->embedding == CODES_INT4};
+    c.integer_inputs = o->activations == CODES_INT8;
     return c;
 }
 
 typedef struct {
-    const Experiment *experiment;
-    const Settings *settings;
+    const ModelSource *source;
+    const QuantizeOptions *options;
     ModelConfig config; // the quantized one
-    Method method;
     Backend *cpu;
     Calibration calibration;
-    PackedMatrix *packed; // by row of the parameter table; its words start its memory
-    Matrix *changed;      // likewise, the fp32 parameters that are not the source's any more
+    // These two are indexed by parameter.
+    PackedMatrix *packed; // Each one's memory starts at its words.
+    Matrix *changed;      // These fp32 parameters differ from the source's.
     ProgressBar progress;
 } Job;
 
-// A packed one as [inputs, outputs]. The file has been checked.
+// A matrix that will be packed comes back as [inputs, outputs]. The file has been checked.
 static Matrix read_weights(const Job *job, const Parameter *p) {
     StoredTensor stored;
     Error never;
-    safetensors_find(&stored, &job->experiment->init, p->name, &never);
-    const bool as_stored = parameter_in_block(p) || !p->packing.kind;
-    const Matrix w = as_stored ? matrix_new(p->rows, p->cols) : matrix_new(p->cols, p->rows);
+    safetensors_find(&stored, &job->source->file, p->name.text, &never);
+    const bool transposes = p->packing.kind && parameter_module(p)->out_major;
+    const Matrix w = transposes ? matrix_new(p->cols, p->rows) : matrix_new(p->rows, p->cols);
     float *row = allocate((size_t)p->cols, sizeof *row);
     for (int64_t r = 0; r < p->rows; r++) {
-        stored_tensor_read(as_stored ? matrix_row(w, r) : row, &stored, r * p->cols, p->cols);
-        for (int64_t c = 0; !as_stored && c < p->cols; c++) matrix_row(w, c)[r] = row[c];
+        stored_tensor_read(transposes ? row : matrix_row(w, r), &stored, r * p->cols, p->cols);
+        for (int64_t c = 0; transposes && c < p->cols; c++) matrix_row(w, c)[r] = row[c];
     }
     free(row);
-    safetensors_release(&job->experiment->init);
+    safetensors_release(&job->source->file);
     return w;
 }
 
-// The fp32 parameter after a packed one: a matrix's bias, or the positions after the token embeddings.
-static Matrix change_next(Job *job, Parameter p) {
-    parameter_next(&p, &job->config);
-    return job->changed[p.number] = read_weights(job, &p);
+// Returns an fp32 parameter for changing. The new file gets what it then holds.
+static Matrix change(Job *job, Module module, Role role) {
+    const Parameter p = parameter_of(&job->config, module, role);
+    job->changed[p.index] = read_weights(job, &p);
+    return job->changed[p.index];
 }
 
 static Rounding begin_rounding(Job *job, const Parameter *p, InputStatistics seen) {
     Arena arena = {0};
-    packed_plan(&job->config, p, &arena);
-    job->packed[p->number] = packed_plan(&job->config, p, &(Arena){allocate((size_t)arena.used, 1), 0});
-    return (Rounding){job->cpu, p->packing, read_weights(job, p), seen, &job->packed[p->number]};
+    parameter_plan_packed(p, &job->config, &arena);
+    job->packed[p->index] =
+        parameter_plan_packed(p, &job->config, &(Arena){.base = allocate((size_t)arena.used, 1)});
+    return (Rounding){.cpu = job->cpu,
+                      .packing = p->packing,
+                      .weights = read_weights(job, p),
+                      .seen = seen,
+                      .packed = &job->packed[p->index]};
 }
 
-static void scale_inputs(const Rounding *r, void (*choose)(float *, const Rounding *)) {
-    float *factors = choose ? allocate((size_t)r->weights.rows, sizeof *factors) : NULL;
-    if (choose) choose(factors, r);
-    rounding_scale_inputs(r, factors);
+typedef enum { INPUTS_UNSCALED, INPUTS_BY_AWQ, INPUTS_FOR_INTEGERS } InputScaling;
+
+static void scale_inputs(const Rounding *r, InputScaling scaling) {
+    float *factors = allocate((size_t)r->weights.rows, sizeof *factors);
+    if (scaling == INPUTS_BY_AWQ) input_scales_by_awq(factors, r);
+    if (scaling == INPUTS_FOR_INTEGERS) input_scales_for_integers(factors, r);
+    rounding_scale_inputs(r, scaling == INPUTS_UNSCALED ? NULL : factors);
     free(factors);
 }
 
-static void round_linear(Job *job, const Parameter *p, InputStatistics seen, int64_t layer, int linear) {
-    const Settings *s = job->settings;
-    const Rounding r = begin_rounding(job, p, seen);
-    scale_inputs(&r, job->config.integer_inputs  ? input_scales_for_integers
-                     : job->method == METHOD_AWQ ? input_scales_by_awq
-                                                 : NULL);
-    rounding_choose_levels(&r, job->method != METHOD_RTN && code_bits(r.packing.kind) == 4);
-    const double damping = job->method == METHOD_GPTQ ? rounding_by_gptq(&r, s->damping, s->act_order) : 0;
-    if (job->method != METHOD_GPTQ) rounding_to_nearest(&r);
-    if (damping > s->damping) {
-        char note[160];
-        snprintf(note, sizeof note, "the Hessian of %s is singular, and needed a damping of %g", p->name,
-                 damping);
-        progress_bar_note(&job->progress, note);
-    }
+static void round_by_gptq(const Job *job, const Rounding *r, const Parameter *p) {
+    const double damping = rounding_by_gptq(r, job->options->damping, job->options->act_order);
+    if (damping <= job->options->damping) return;
+    char note[160];
+    snprintf(note, sizeof note, "the Hessian of %s is singular, and needed a damping of %g", p->name.text,
+             damping);
+    progress_bar_note(&job->progress, note);
+}
+
+static void round_linear(Job *job, Module module, InputStatistics seen) {
+    const Method method = job->options->method;
+    const Parameter p = parameter_of(&job->config, module, ROLE_WEIGHT);
+    const Rounding r = begin_rounding(job, &p, seen);
+    const InputScaling of_method = method == METHOD_AWQ ? INPUTS_BY_AWQ : INPUTS_UNSCALED;
+    scale_inputs(&r, job->config.integer_inputs ? INPUTS_FOR_INTEGERS : of_method);
+    rounding_choose_levels(&r, method != METHOD_RTN && code_bits(r.packing.kind) == 4);
+    if (method == METHOD_GPTQ)
+        round_by_gptq(job, &r, &p);
+    else
+        rounding_to_nearest(&r);
+
+    // The later layers are calibrated on what this one now computes.
     for (int64_t k = 0; k < r.weights.rows; k++)
         for (int64_t n = 0; n < r.weights.cols; n++) matrix_row(r.weights, k)[n] *= r.packed->input_scales[k];
-    const Matrix bias = job->method == METHOD_RTN ? (Matrix){0} : change_next(job, *p);
-    if (bias.data) {
-        const Matrix original = read_weights(job, p);
+    Matrix bias = {0};
+    if (method != METHOD_RTN && parameter_exists(&job->config, module.id, ROLE_BIAS)) {
+        const Matrix original = read_weights(job, &p);
+        bias = change(job, module, ROLE_BIAS);
         rounding_correct_bias(bias.data, original, r.weights, &seen);
         free(original.data);
     }
-    calibration_replace(&job->calibration, layer, linear, r.weights, bias);
+    calibration_replace(&job->calibration, module, r.weights, bias);
     free(r.weights.data);
 }
 
+static bool round_layer(Job *job, int layer, Error *error) {
+    const bool observes = job->options->method != METHOD_RTN || job->config.integer_inputs;
+    InputStatistics seen[MODULE_COUNT] = {0};
+    const bool observed = observes ? calibration_observe(seen, &job->calibration, layer, error) : true;
+    for (ModuleId id = FIRST_IN_BLOCK; id <= LAST_IN_BLOCK; id++) {
+        if (observed && MODULES[id].kind == KIND_LINEAR) round_linear(job, (Module){id, layer}, seen[id]);
+        statistics_free(&seen[id]);
+    }
+    return observed;
+}
+
 // What all tokens have in common need not be rounded. In the head it moves every logit alike, which no
-// softmax sees, and the embeddings' can be added with the positions.
+// softmax sees. In the token embeddings it can be added to the positions instead.
 static void center_tokens(Job *job, const Parameter *p, Matrix table) {
     const Matrix means = matrix_new(1, table.rows);
     rounding_center(means.data, table);
-    const Matrix positions = strcmp(p->prefix, "lm_head") == 0 ? (Matrix){0} : change_next(job, *p);
-    for (int64_t i = 0; i < positions.rows * positions.cols; i++)
-        positions.data[i] += means.data[i % means.cols];
+    if (p->id.module.id == MODULE_TOKENS) {
+        const Matrix positions = change(job, top_module(MODULE_POSITIONS), ROLE_WEIGHT);
+        for (int64_t i = 0; i < positions.rows * positions.cols; i++)
+            positions.data[i] += means.data[i % means.cols];
+    }
     free(means.data);
 }
 
@@ -118,11 +145,11 @@ static void center_tokens(Job *job, const Parameter *p, Matrix table) {
 // It is rounded to nearest, because a tied head is also read as the embeddings.
 static void round_embeddings(Job *job, InputStatistics at_head) {
     for (Parameter p = {0}; parameter_next(&p, &job->config);) {
-        if (!p.packing.kind || parameter_in_block(&p)) continue;
-        const bool is_head = job->config.head == HEAD_TIED || strcmp(p.prefix, "lm_head") == 0;
+        if (!p.packing.kind || is_block_matrix(&p)) continue;
         const Rounding r = begin_rounding(job, &p, at_head);
         center_tokens(job, &p, r.weights);
-        scale_inputs(&r, is_head ? input_scales_by_awq : NULL);
+        scale_inputs(&r,
+                     p.id.module.id == head_weight_owner(&job->config).id ? INPUTS_BY_AWQ : INPUTS_UNSCALED);
         rounding_choose_levels(&r, false);
         rounding_to_nearest(&r);
         free(r.weights.data);
@@ -130,18 +157,12 @@ static void round_embeddings(Job *job, InputStatistics at_head) {
 }
 
 static bool round_all(Job *job, Error *error) {
-    const bool observes = job->method != METHOD_RTN || job->config.integer_inputs;
-    InputStatistics seen[LINEARS] = {0}, at_head = {0};
-    Parameter p = {0};
+    InputStatistics at_head = {0};
     bool done = true;
-    for (int64_t layer = 0; done && layer < job->config.layers; layer++) {
+    for (int layer = 0; done && layer < job->config.layers; layer++) {
         progress_bar_count(&job->progress, "layer", layer + 1);
-        done = !observes || calibration_observe(seen, &job->calibration, layer, error);
-        for (int i = 0; i < LINEARS; statistics_free(&seen[i++])) {
-            while (parameter_next(&p, &job->config) && !(p.packing.kind && parameter_in_block(&p))) continue;
-            if (done) round_linear(job, &p, seen[i], layer, i);
-        }
-        done = done && calibration_advance(&at_head, &job->calibration, layer, error);
+        done =
+            round_layer(job, layer, error) && calibration_advance(&at_head, &job->calibration, layer, error);
     }
     if (done) round_embeddings(job, at_head);
     statistics_free(&at_head);
@@ -151,44 +172,47 @@ static bool round_all(Job *job, Error *error) {
 
 static bool write_file(const Job *job, const char *path, Error *error) {
     int64_t bytes;
-    cJSON *header = weights_header(&bytes, &job->config, &job->experiment->vocabulary);
-    cJSON_AddStringToObject(json_member(header, METADATA_KEY), "ampc_method", METHOD_NAMES[job->method]);
+    cJSON *header = weights_header(&bytes, &job->config, &job->source->vocabulary);
+    cJSON_AddStringToObject(json_member(header, METADATA_KEY), "ampc_method",
+                            choice_name(METHODS, job->options->method));
     TensorWriter writer;
     tensor_writer_open(&writer, path, header, bytes, true);
     for (Parameter p = {0}; parameter_next(&p, &job->config);) {
         if (p.packing.kind)
-            packed_write(&writer, &job->config, &p, &job->packed[p.number]);
-        else if (job->changed[p.number].data)
-            tensor_writer_add(&writer, job->changed[p.number].data,
+            packed_write(&writer, &job->config, &p, &job->packed[p.index]);
+        else if (job->changed[p.index].data)
+            tensor_writer_add(&writer, job->changed[p.index].data,
                               parameter_size(&p) * (int64_t)sizeof(float));
         else
-            tensor_writer_copy(&writer, &job->experiment->init, p.name);
+            tensor_writer_copy(&writer, &job->source->file, p.name.text);
     }
     return tensor_writer_close(&writer, error);
 }
 
-bool quantize_model(int64_t *bytes, const char *folder, Scheme scheme, const Experiment *e, const Settings *s,
+bool quantize_model(int64_t *bytes, const char *folder, const Inputs *inputs, const QuantizeOptions *o,
                     Error *error) {
+    const ModelConfig *config = &inputs->model.config;
+    const size_t tensors = (size_t)parameter_tensors(config);
     char label[32];
-    snprintf(label, sizeof label, "%s %s", CODE_NAMES[scheme.weights], METHOD_NAMES[scheme.method]);
-    const int64_t rows = parameter_tensors(&e->config) + 1;
-    Job job = {.experiment = e,
-               .settings = s,
-               .config = quantized_config(&e->config, scheme, s),
-               .method = scheme.method,
-               .packed = allocate((size_t)rows, sizeof(PackedMatrix)),
-               .changed = allocate((size_t)rows, sizeof(Matrix)),
-               .progress = progress_bar_begin(label, e->config.layers, 0)};
-    const bool on_cpu = e->backend->threads > 0;
+    snprintf(label, sizeof label, "%s %s", choice_name(PACKED_FORMATS, o->weights),
+             choice_name(METHODS, o->method));
+    Job job = {.source = &inputs->model,
+               .options = o,
+               .config = quantized_config(config, o),
+               .packed = allocate(tensors, sizeof(PackedMatrix)),
+               .changed = allocate(tensors, sizeof(Matrix)),
+               .progress = progress_bar_begin(label, config->layers)};
     const Path path = path_join(folder, WEIGHTS_FILE);
-    const bool done = algebra_open(&job.cpu, on_cpu ? s->isa : "auto",
-                                   on_cpu ? e->backend->threads : (int)machine_cores(), error) &&
-                      calibration_open(&job.calibration, e, s, job.cpu, error) && round_all(&job, error) &&
-                      write_file(&job, path.text, error);
+    const bool done = algebra_open(&job.cpu, inputs->host_isa, inputs->host_threads, error) &&
+                      calibration_open(&job.calibration, inputs, o->calibration_tokens, job.cpu, error) &&
+                      round_all(&job, error) && write_file(&job, path.text, error);
     *bytes = file_size(path.text);
     calibration_close(&job.calibration);
     if (job.cpu) job.cpu->close(job.cpu);
-    for (int64_t i = 0; i < rows; i++) free(job.packed[i].words), free(job.changed[i].data);
+    for (size_t i = 0; i < tensors; i++) {
+        free(job.packed[i].words);
+        free(job.changed[i].data);
+    }
     free(job.packed);
     free(job.changed);
     return done;

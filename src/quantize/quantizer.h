@@ -1,25 +1,25 @@
-// Quantizes a whole model into a folder.
+// To quantize a model is to pack its trained weights into 4 or 8 bits, for inference.
 #pragma once
 
-#include "src/setup/experiment.h"
+#include "src/storage/inputs.h"
 
-typedef enum { METHOD_RTN, METHOD_GPTQ, METHOD_AWQ, METHODS } Method;
-extern const char *const METHOD_NAMES[METHODS];
+typedef enum { METHOD_RTN, METHOD_GPTQ, METHOD_AWQ, METHOD_COUNT } Method;
+extern const Choice METHODS[];
+
+enum { USUAL_GROUP = -1 };
 
 typedef struct {
-    CodeKind weights;
+    CodeKind weights;     // the format of the layers' matrices
+    CodeKind embedding;   // the format of the token embeddings and the head
+    CodeKind activations; // CODES_INT8, or CODES_NONE for fp32
+    int64_t group;        // the inputs that share a scale; 0 for all, or USUAL_GROUP
+    bool zero_point;
     Method method;
-    bool integer_inputs;
-} Scheme;
+    int64_t calibration_tokens;
+    double damping; // GPTQ uses these two.
+    bool act_order;
+} QuantizeOptions;
 
-Scheme scheme_of(const Settings *);
-
-// The model as that scheme packs it, with the settings' groups, zero points and embedding where they apply.
-ModelConfig quantized_config(const ModelConfig *, Scheme, const Settings *);
-
-// Calibrates on the experiment's data, if it has any. `bytes` is the size of the file.
-bool quantize_model(int64_t *bytes, const char *folder, Scheme, const Experiment *, const Settings *,
-                    Error *);
-
-// comparison.c: quantizes by several schemes, and prints what each costs.
-bool quantize_and_compare(const Experiment *, const Settings *, Error *);
+// Writes the inputs' model into the folder, and gives the file's size. It calibrates on their data, if they
+// have any.
+bool quantize_model(int64_t *bytes, const char *folder, const Inputs *, const QuantizeOptions *, Error *);

@@ -41,7 +41,8 @@ static Levels levels_of_group(const Packing *p, const float *weights, const floa
         const float kept = 1 - CLIP_STEP * (float)step;
         const Levels levels = levels_for(p, low * kept, high * kept);
         const double error = group_error(p->kind, levels, weights, importance, count);
-        if (error < least) least = error, best = levels;
+        if (error < least) best = levels;
+        least = fmin(least, error);
     }
     return best;
 }

@@ -2,20 +2,17 @@
 
 #include "src/ranks/ranks.h"
 
-static Format format_called(const char *name) {
-    return strcmp(name, "bf16") == 0 ? FORMAT_BF16 : strcmp(name, "e4m3") == 0 ? FORMAT_E4M3 : FORMAT_FP32;
-}
-
-Exchange exchange_of(Backend *backend, const Settings *s, int64_t parameter_count, Format master) {
+Exchange exchange_of(Backend *backend, const ExchangeOptions *options, int64_t parameter_count,
+                     Format master) {
     Exchange x = {
         .backend = backend,
-        .sharded = s->zero_stage == 1,
+        .sharded = options->zero_stage == 1,
         .master = master,
-        .reduce_format = format_called(s->reduce_format),
-        .gather_format = s->zero_stage == 1 ? format_called(s->gather_format) : FORMAT_FP32,
-        .sharding = {parameter_count, parameter_count, parameter_count},
+        .reduce_format = options->reduce_format,
+        .sharding = {.count = parameter_count, .padded = parameter_count, .bucket = parameter_count},
     };
-    if (x.gather_format == FORMAT_FP32) x.gather_format = master; // which is as exact, and may be shorter
+    // The master's own format is as exact as fp32, and may be shorter.
+    x.gather_format = x.sharded && options->gather_format != FORMAT_FP32 ? options->gather_format : master;
     x.active = backend->collectives || x.sharded || x.reduce_format != FORMAT_FP32;
     if (x.active) x.sharding = sharding_of(parameter_count);
     x.unsent = x.sharding.padded;
@@ -27,8 +24,8 @@ Format exchange_weights_format(const Exchange *x) {
 }
 
 void exchange_plan(Exchange *x, Arena *arena, float *gradients, int64_t state_bytes) {
-    const bool narrow = x->reduce_format != FORMAT_FP32 || x->gather_format != x->master;
-    const int64_t bucket = narrow ? min_i64(x->sharding.bucket, x->sharding.padded) : 0;
+    const bool converts = x->reduce_format != FORMAT_FP32 || x->gather_format != x->master;
+    const int64_t bucket = converts ? min_i64(x->sharding.bucket, x->sharding.padded) : 0;
     x->gradients = gradients;
     x->reduced = ARENA_ARRAY(arena, float, shard_size(&x->sharding));
     x->outgoing = ARENA_ARRAY(arena, uint16_t, bucket);
@@ -49,7 +46,7 @@ int64_t exchange_bytes_sent(const Exchange *x, int64_t state_bytes) {
            (message_bytes(x->reduce_format, shard) + message_bytes(back, shard) + state_bytes);
 }
 
-// Alone, each collective is a copy.
+// In a single process, each collective is a copy.
 #define COLLECTIVE(x, name, to, from, count, bytes)                                                          \
     ((x)->backend->collectives ? (x)->backend->collectives->name((x)->backend->collectives, to, from, count) \
                                : (x)->backend->copy((x)->backend, to, from, bytes))
@@ -65,7 +62,7 @@ static void convert(const Exchange *x, void *to, Format to_format, const void *f
     x->backend->cast_tensor(x->backend, &out, &in);
 }
 
-// The last unsent bucket.
+// Reduces the last bucket that has not been sent.
 static void reduce_bucket(void *exchange) {
     Exchange *x = exchange;
     const int64_t first = (x->unsent - 1) / x->sharding.bucket * x->sharding.bucket;
@@ -77,18 +74,19 @@ static void reduce_bucket(void *exchange) {
         if (!x->sharded) all_gather(x, whole, mine, 4 * chunk);
         return;
     }
-    // A library's reduction would round each partial sum to the wire's format. So it only moves the parts.
-    const Format wire = x->reduce_format;
-    const Tensor parts = tensor_of(x->incoming, ranks.count, chunk, (Cast){wire, NULL});
-    convert(x, x->outgoing, wire, whole, FORMAT_FP32, count);
-    COLLECTIVE(x, all_to_all, x->incoming, x->outgoing, message_bytes(wire, chunk),
-               message_bytes(wire, chunk));
+    // A library's reduction would round each partial sum to that format, so it only moves the parts.
+    const Format format = x->reduce_format;
+    const Tensor parts = tensor_of(x->incoming, ranks.count, chunk, (Cast){format, NULL});
+    convert(x, x->outgoing, format, whole, FORMAT_FP32, count);
+    COLLECTIVE(x, all_to_all, x->incoming, x->outgoing, message_bytes(format, chunk),
+               message_bytes(format, chunk));
     x->backend->sum_rows(x->backend, mine, &parts);
     if (x->sharded) return;
-    convert(x, x->outgoing, wire, mine, FORMAT_FP32, chunk);
-    convert(x, mine, FORMAT_FP32, x->outgoing, wire, chunk); // the statistics are of what the update sees
-    all_gather(x, x->incoming, x->outgoing, message_bytes(wire, chunk));
-    convert(x, whole, FORMAT_FP32, x->incoming, wire, count);
+    convert(x, x->outgoing, format, mine, FORMAT_FP32, chunk);
+    convert(x, mine, FORMAT_FP32, x->outgoing, format,
+            chunk); // The statistics describe what the update sees.
+    all_gather(x, x->incoming, x->outgoing, message_bytes(format, chunk));
+    convert(x, whole, FORMAT_FP32, x->incoming, format, count);
 }
 
 void exchange_gradients(Exchange *x, int64_t first_final) {
@@ -109,22 +107,22 @@ StepBlock exchange_state(const Exchange *x, StepBlock block, int64_t state_bytes
 }
 
 void exchange_weights(const Exchange *x, void *whole, const void *master_shard) {
-    const Format wire = x->gather_format;
+    const Format format = x->gather_format;
     for (int64_t first = 0; first < x->sharding.padded; first += x->sharding.bucket) {
         const int64_t count = min_i64(x->sharding.bucket, x->sharding.padded - first),
                       chunk = count / ranks.count;
         const void *mine = (const char *)master_shard + first / ranks.count * format_bytes(x->master);
         void *to = (char *)whole + first * format_bytes(exchange_weights_format(x));
-        if (wire == x->master) {
-            all_gather(x, to, mine, message_bytes(wire, chunk));
-        } else if (wire == FORMAT_BF16) {
-            convert(x, x->outgoing, wire, mine, x->master, chunk);
-            all_gather(x, to, x->outgoing, message_bytes(wire, chunk));
+        if (format == x->master) {
+            all_gather(x, to, mine, message_bytes(format, chunk));
+        } else if (format == FORMAT_BF16) {
+            convert(x, x->outgoing, format, mine, x->master, chunk);
+            all_gather(x, to, x->outgoing, message_bytes(format, chunk));
         } else {
-            float *wide = x->reduced + first / ranks.count; // the update is done with the gradients
-            convert(x, wide, FORMAT_FP32, mine, x->master, chunk);
-            x->backend->encode_comm_blocks(x->backend, x->outgoing, wide, chunk / COMM_BLOCK);
-            all_gather(x, x->incoming, x->outgoing, message_bytes(wire, chunk));
+            float *fp32 = x->reduced + first / ranks.count; // The update no longer needs the gradients.
+            convert(x, fp32, FORMAT_FP32, mine, x->master, chunk);
+            x->backend->encode_comm_blocks(x->backend, x->outgoing, fp32, chunk / COMM_BLOCK);
+            all_gather(x, x->incoming, x->outgoing, message_bytes(format, chunk));
             x->backend->decode_comm_blocks(x->backend, to, x->incoming, count / COMM_BLOCK);
         }
     }

@@ -6,15 +6,20 @@
 #ifndef AMPC_MPI
 
 bool mpi_start(int expected, Error *error) {
-    return expected == 1 ||
-           BAD_INPUT(error,
+    if (expected == 1) return true;
+    return BAD_INPUT(error,
                      "this program was built without MPI, so under mpirun each process would train its own "
                      "copy; install Open MPI (`make setup`) and run `make` again");
 }
 
 void mpi_finish(void) { abort(); }
 void mpi_abort(int status) { exit(status); }
-void mpi_broadcast(void *bytes, int64_t count, int from) { (void)bytes, (void)count, (void)from, abort(); }
+void mpi_broadcast(void *bytes, int64_t count, int from) {
+    (void)bytes;
+    (void)count;
+    (void)from;
+    abort();
+}
 
 #else
 
@@ -65,15 +70,20 @@ bool mpi_start(int expected, Error *error) {
     MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
     MPI_Comm_rank(MPI_COMM_WORLD, &ranks.rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks.count);
-    host = (Collectives){ranks.rank, ranks.count, reduce_scatter, all_gather, all_to_all, all_max};
+    host = (Collectives){.rank = ranks.rank,
+                         .ranks = ranks.count,
+                         .reduce_scatter = reduce_scatter,
+                         .all_gather = all_gather,
+                         .all_to_all = all_to_all,
+                         .all_max = all_max};
     ranks.host = &host;
     meet_neighbours();
-    return expected == 0 || expected == ranks.count ||
-           BAD_INPUT(
-               error,
-               "the launcher started %d processes, but MPI joins %d; use the mpirun of the MPI that this "
-               "program was built with, or srun --mpi=pmix",
-               expected, ranks.count);
+    if (expected == 0 || expected == ranks.count) return true;
+    return BAD_INPUT(
+        error,
+        "the launcher started %d processes, but MPI joins %d; use the mpirun of the MPI that this "
+        "program was built with, or srun --mpi=pmix",
+        expected, ranks.count);
 }
 
 void mpi_finish(void) { MPI_Finalize(); }

@@ -1,5 +1,4 @@
-// The little that ranks.c needs of MPI. In a build without it, `mpi_start` refuses and nothing else is
-// called.
+// This is all that ranks.c needs of MPI. In a build without MPI, `mpi_start` refuses a second process.
 #pragma once
 
 #include "src/ranks/ranks.h"

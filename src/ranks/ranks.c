@@ -7,14 +7,15 @@
 
 Ranks ranks = {.count = 1, .local_count = 1, .core_sharers = 1};
 
-// Without a launcher MPI is never started, which would cost a run alone a third of a second.
+// Without a launcher MPI is never started, which would cost a single process a third of a second.
 bool ranks_start(Error *error) {
     const char *size = getenv("OMPI_COMM_WORLD_SIZE");
     if (!size) size = getenv("PMI_SIZE");
     const bool launched = size != NULL;
     if (!size) size = getenv("SLURM_STEP_NUM_TASKS");
     const int expected = size ? (int)strtol(size, NULL, 10) : 0;
-    return !(launched || expected > 1 || (!size && getenv("PMIX_RANK"))) || mpi_start(expected, error);
+    const bool has_launcher = launched || expected > 1 || (!size && getenv("PMIX_RANK"));
+    return has_launcher ? mpi_start(expected, error) : true;
 }
 
 void ranks_finish(void) {

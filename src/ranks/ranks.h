@@ -1,4 +1,6 @@
-// The processes that mpirun started, or this one alone. From `ranks_start` on, the functions are collective.
+// A rank is one of the processes that mpirun started, or the only process.
+// A function is called collective if every rank has to call it at the same point. All from `ranks_start` on
+// are.
 #pragma once
 
 #include "kernels/collectives.h"
@@ -16,19 +18,19 @@ extern Ranks ranks;
 // The first rank alone prints and writes files.
 static inline bool ranks_leads(void) { return ranks.rank == 0; }
 
-// For a failure that may leave the others waiting for ever: it prints the cause and ends them all.
-// Alone it returns false, and leaves the error to the caller.
+// Prints the error and ends all ranks, since this failure may leave the others waiting for ever.
+// In a single process it returns false, and leaves the error to the caller.
 bool ranks_abort(const Error *);
 
 bool ranks_start(Error *);
 void ranks_finish(void);
 
-// True if `ok` is on every rank. Otherwise all get the error of the first rank that failed.
+// Returns true if `ok` is true on every rank. Otherwise all get the error of the first rank that failed.
 bool ranks_agree(bool ok, Error *);
 // Has the first rank alone evaluate `work`, and gives all ranks its outcome.
 #define ON_FIRST_RANK(work, error) ranks_agree(!ranks_leads() || (work), error)
 bool ranks_any(bool);
-// In rank order, so that all get the same bits.
+// Adds in the order of the ranks, so that all get the same bits.
 double ranks_sum(double);
 // Copies rank `from`'s bytes to all.
 void ranks_share(void *bytes, int64_t count, int from);

@@ -8,7 +8,7 @@
 
 static_assert((int)COMM_BLOCK % MOMENT_BLOCK == 0, "a block of moments must have one owner");
 
-// Enough buckets that most are sent during the backward pass, but none so small that latency dominates it.
+// Most buckets should be sent during the backward pass, but none should be so small that latency dominates.
 enum { WANTED_BUCKETS = 16, SMALLEST_CHUNK = 4096, LARGEST_BUCKET = 32 << 20 };
 
 Sharding sharding_of(int64_t count) {
@@ -20,10 +20,10 @@ Sharding sharding_of(int64_t count) {
 
 int64_t shard_size(const Sharding *s) { return s->padded / ranks.count; }
 
-// Where an element of the whole lies, and how many follow it in the same chunk, itself included.
 typedef struct {
     int owner;
-    int64_t at, run;
+    int64_t at;  // the element's index in its owner's shard
+    int64_t run; // the elements from it to the end of its chunk
 } Location;
 
 static Location locate(const Sharding *s, int64_t index) {
@@ -42,7 +42,8 @@ int64_t shard_place(const Sharding *s, int64_t index) {
 int64_t shard_real_count(const Sharding *s) {
     const Location last = locate(s, s->count - 1);
     const int64_t start = (s->count - 1) / s->bucket * s->bucket / ranks.count;
-    return ranks.rank < last.owner ? shard_size(s) : ranks.rank == last.owner ? last.at + 1 : start;
+    if (ranks.rank < last.owner) return shard_size(s);
+    return ranks.rank == last.owner ? last.at + 1 : start;
 }
 
 int64_t parameter_array_bytes(const ParameterArray *a, int64_t count) {
@@ -94,15 +95,14 @@ void parameter_array_write(const ParameterArray *a, int64_t first, const float *
     }
 }
 
-// Elements of the whole, in the format that they are stored in.
+// Reads elements of the whole array, in the format that they are stored in.
 static bool gather(const ParameterArray *a, int64_t first, void *stored, int64_t count, Error *error) {
     if (!a->backend) {
         memcpy(stored, address_of(a, a->data, first), (size_t)parameter_array_bytes(a, count));
         return true;
     }
     // A queued step has collectives of its own, which must end on every rank before the hosts begin theirs.
-    char byte;
-    if (a->sharding && !a->backend->download(a->backend, &byte, a->data, 1, error)) return ranks_abort(error);
+    if (a->sharding && !a->backend->synchronize(a->backend, error)) return ranks_abort(error);
     for (int64_t done = 0, run; done < count; done += run) {
         const Location l = locate(a->sharding, first + done);
         run = min_i64(l.run, count - done);

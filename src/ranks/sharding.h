@@ -1,28 +1,29 @@
-// How an array with an element per parameter is split between the ranks.
+// A shard is one rank's part of an array that has an element per parameter. The array is split like this:
 //
 //   whole    | bucket 0          | bucket 1          | last bucket, padded |
 //            | rank 0  | rank 1  | rank 0  | rank 1  | rank 0   | rank 1   |
-//   a shard  one rank's chunks, back to back; so any padding is at its end
+//   a shard  | one rank's chunks, back to back, with any padding at the end |
 #pragma once
 
 #include "kernels/backend.h"
 
 typedef struct {
-    int64_t count, padded, bucket; // the last two are multiples of the ranks times COMM_BLOCK
+    int64_t count, padded, bucket; // The last two are multiples of the ranks times COMM_BLOCK.
 } Sharding;
 
 Sharding sharding_of(int64_t count);
 int64_t shard_size(const Sharding *);
-// The elements of this rank's shard that are not padding.
+// Counts the elements of this rank's shard that are not padding.
 int64_t shard_real_count(const Sharding *);
-// Where this rank keeps an element of the whole, or -1. With no sharding, that is where it is.
+// Returns where this rank keeps an element of the whole array, or -1. The sharding may be NULL.
 int64_t shard_place(const Sharding *, int64_t index);
 
-typedef enum { CODING_NONE, CODING_SIGNED, CODING_UNSIGNED } Coding; // the last two are in MomentBlocks
+// The last two are 8-bit codes in MomentBlocks.
+typedef enum { CODING_NONE, CODING_SIGNED, CODING_UNSIGNED } Coding;
 
 enum { HOST_PIECE = 1 << 20 }; // floats that pass through the host at a time
 
-// Such an array in a back end's memory. The host reads and writes it as floats.
+// This is such an array in a back end's memory. The host reads and writes it as floats.
 typedef struct {
     Backend *backend; // NULL for a snapshot, which can only be read
     void *data;
@@ -31,11 +32,11 @@ typedef struct {
     Coding coding;
 } ParameterArray;
 
-// Of `count` elements.
+// Returns the size of `count` elements.
 int64_t parameter_array_bytes(const ParameterArray *, int64_t count);
 
+// Writes elements `first` to `first + count - 1` of the whole array. Each rank keeps those that are its own.
 // With a coding, `first` is a multiple of MOMENT_BLOCK, and so is `count` unless it reaches the end.
-// Elements `first` to `first + count - 1` of the whole. Each rank keeps those that are its own.
 void parameter_array_write(const ParameterArray *, int64_t first, const float *values, int64_t count);
 // Collective. The values arrive on the first rank.
 bool parameter_array_read(const ParameterArray *, int64_t first, float *values, int64_t count, Error *);

@@ -11,7 +11,7 @@
 static const struct {
     const char *name, *json;
 } BUILT_IN[] = {
-    RECIPE("fp32", "summary": "nothing is narrow", "rules": []),
+    RECIPE("fp32", "summary": "nothing is rounded below fp32", "rules": []),
     RECIPE("tf32", "summary": "fp32, with the linear layers' operands rounded to 10 mantissa bits",
            "rules": [{"sites": "*", "format": "tf32", "scaling": "none"}]),
     RECIPE("fp16", "summary": "PyTorch's autocast in fp16, with no loss scaling",
@@ -36,7 +36,7 @@ static const struct {
            "base": "bf16", "optimizer": {"weights": "bf16", "rounding": "kahan"}),
     RECIPE("bf16_adam8", "summary": "bf16, with Adam's moments in 8 bits",
            "base": "bf16", "optimizer": {"moments": "dynamic8"}),
-    RECIPE("fp8", "summary": "bf16, with the blocks' matmuls on E4M3 and E5M2 under delayed scales",
+    RECIPE("fp8", "summary": "bf16, with the layers' matmuls on E4M3 and E5M2 under delayed scales",
            "base": "bf16",
            "rules": [{"sites": "h.*", "format": "e4m3", "scaling": "delayed"},
                      {"sites": "h.*.grad_output", "format": "e5m2", "scaling": "delayed"}]),
@@ -58,9 +58,9 @@ static const struct {
                      {"sites": "h.*.weight", "format": "e2m1", "scaling": "two_level", "block": 16, "square": true},
                      {"sites": "h.*.grad_output", "format": "e2m1", "scaling": "two_level", "block": 16,
                       "hadamard": true, "rounding": "stochastic"}]),
-    RECIPE("qat_int8", "summary": "fp32, with the blocks' weights as `quantize --weights int8` rounds them",
+    RECIPE("qat_int8", "summary": "fp32, with the layers' weights as `quantize --weights int8` rounds them",
            "rules": [{"sites": "h.*.weight", "quantizer": "int8"}]),
-    RECIPE("qat_int4", "summary": "fp32, with the blocks' weights as `quantize --weights int4` rounds them",
+    RECIPE("qat_int4", "summary": "fp32, with the layers' weights as `quantize --weights int4` rounds them",
            "rules": [{"sites": "h.*.weight", "quantizer": "int4"}]),
 };
 // clang-format on

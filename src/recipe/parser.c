@@ -9,13 +9,14 @@
 enum { MAX_RULES = 4096, MAX_PATTERN = 200 };
 enum { LOSS_SCALE_FEATURES = RECIPE_LOSS_SCALE | RECIPE_LOSS_SCALER, DYNAMIC8 = -1 };
 
-static const Choice SCALINGS[] = {{"none", SCALING_NONE},   {"delayed", SCALING_DELAYED},
-                                  {"current", SCALING_CURRENT}, {"block", SCALING_BLOCK},
+static const Choice SCALINGS[] = {{"none", SCALING_NONE},           {"delayed", SCALING_DELAYED},
+                                  {"current", SCALING_CURRENT},     {"block", SCALING_BLOCK},
                                   {"two_level", SCALING_TWO_LEVEL}, {0}};
 static const Choice CAST_ROUNDINGS[] = {{"nearest", false}, {"stochastic", true}, {0}};
 static const Choice UPDATE_ROUNDINGS[] = {
     {"nearest", UPDATE_NEAREST}, {"stochastic", UPDATE_STOCHASTIC}, {"kahan", UPDATE_KAHAN}, {0}};
-static const Choice STORAGE_FORMATS[] = {{"fp32", FORMAT_FP32}, {"fp16", FORMAT_FP16}, {"bf16", FORMAT_BF16}, {0}};
+static const Choice STORAGE_FORMATS[] = {
+    {"fp32", FORMAT_FP32}, {"fp16", FORMAT_FP16}, {"bf16", FORMAT_BF16}, {0}};
 static const Choice MOMENT_FORMATS[] = {
     {"fp32", FORMAT_FP32}, {"fp16", FORMAT_FP16}, {"bf16", FORMAT_BF16}, {"dynamic8", DYNAMIC8}, {0}};
 static const Choice LOSS_SCALINGS[] = {
@@ -133,7 +134,8 @@ static bool read_quantize_rule(RecipeRule *rule, const Reader *r) {
     p->group = group ? json_count(group) : usual_group(p->kind);
     if (p->group != 0 && p->group < SMALLEST_GROUP)
         return REFUSE(r, "\"group\" must be 0, or at least %d", SMALLEST_GROUP);
-    if (p->zero_point && !codes_are_integers(p->kind)) return REFUSE(r, "%s", "\"zero_point\" needs int8 or int4");
+    if (p->zero_point && !codes_are_integers(p->kind))
+        return REFUSE(r, "%s", "\"zero_point\" needs int8 or int4");
     return true;
 }
 
@@ -214,7 +216,8 @@ static bool read_rules(Recipe *recipe, const Reader *top) {
     return true;
 }
 
-// The name becomes part of folder names, and must not pass for a built-in recipe that the file may differ from.
+// The name becomes part of folder names, and must not pass for a built-in recipe that the file may differ
+// from.
 static void name_file(Recipe *recipe, const char *given, const char *path) {
     if (given && *given && !recipe_from_name(given)) {
         snprintf(recipe->name, sizeof recipe->name, "%.40s", given);

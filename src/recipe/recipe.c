@@ -28,7 +28,8 @@ static bool matches(const RecipeRule *rule, const ModelConfig *config, TensorId 
     return pattern_matches(rule->sites, config, site);
 }
 
-static SiteFormats apply(const RecipeRule *rule, SiteFormats before, const ModelConfig *config, TensorId site) {
+static SiteFormats apply(const RecipeRule *rule, SiteFormats before, const ModelConfig *config,
+                         TensorId site) {
     switch (rule->kind) {
     case RULE_STORE: return (SiteFormats){.stored = rule->how.format};
     case RULE_RECIPE: return recipe_site(rule->recipe, config, site);
@@ -47,14 +48,23 @@ SiteFormats recipe_site(const Recipe *recipe, const ModelConfig *config, TensorI
     for (const RecipeRule *rule = recipe->rules; rule < recipe->rules + recipe->rule_count; rule++)
         if (matches(rule, config, site)) formats = apply(rule, formats, config, site);
     // Only the weight gradient's operands are transformed. On a weight the flag stays, and is refused below.
-    if (!(formats.cast_for & MATMUL_GRAD_WEIGHT) && site.role != ROLE_WEIGHT) formats.operand.hadamard = false;
+    if (!(formats.cast_for & MATMUL_GRAD_WEIGHT) && site.role != ROLE_WEIGHT)
+        formats.operand.hadamard = false;
     return formats;
 }
 
-bool site_is_exact(const SiteFormats *f) { return f->stored == FORMAT_FP32 && !f->cast_for && !f->packing.kind; }
+bool site_is_exact(const SiteFormats *f) {
+    return f->stored == FORMAT_FP32 && !f->cast_for && !f->packing.kind;
+}
 
-static bool check_rule(const Recipe *recipe, int index, const ModelConfig *config, SiteList sites, RecipeUse use,
-                       Error *error) {
+bool recipe_rounds_nothing(const Recipe *recipe) {
+    for (const Recipe *r = recipe; r; r = r->base)
+        if (r->rule_count > 0) return false;
+    return recipe->optimizer.weights == FORMAT_FP32;
+}
+
+static bool check_rule(const Recipe *recipe, int index, const ModelConfig *config, SiteList sites,
+                       RecipeUse use, Error *error) {
     const RecipeRule *rule = &recipe->rules[index];
     for (int64_t i = 0; i < sites.count; i++)
         if (matches(rule, config, sites.ids[i])) return true;
@@ -70,7 +80,9 @@ static bool check_rule(const Recipe *recipe, int index, const ModelConfig *confi
     return true;
 }
 
-static bool has_tensor_scale(const SiteFormats *f) { return f->cast_for && operand_has_tensor_scale(&f->operand); }
+static bool has_tensor_scale(const SiteFormats *f) {
+    return f->cast_for && operand_has_tensor_scale(&f->operand);
+}
 
 static bool check_linear(const Recipe *recipe, const ModelConfig *config, Module linear, Error *error) {
     const SiteFormats input = recipe_site(recipe, config, (TensorId){linear, ROLE_INPUT}),
@@ -91,10 +103,12 @@ static bool check_linear(const Recipe *recipe, const ModelConfig *config, Module
     return true;
 }
 
-bool recipe_check(const Recipe *recipe, const ModelConfig *config, SiteList sites, RecipeUse use, Error *error) {
+bool recipe_check(const Recipe *recipe, const ModelConfig *config, SiteList sites, RecipeUse use,
+                  Error *error) {
     for (int i = 0; i < recipe->rule_count; i++)
         if (!check_rule(recipe, i, config, sites, use, error)) return false;
     for (const TensorId *site = sites.ids; site < sites.ids + sites.count; site++)
-        if (site->role == ROLE_ACCUMULATOR && !check_linear(recipe, config, site->module, error)) return false;
+        if (site->role == ROLE_ACCUMULATOR && !check_linear(recipe, config, site->module, error))
+            return false;
     return true;
 }

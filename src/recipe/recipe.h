@@ -77,6 +77,9 @@ SiteFormats recipe_site(const Recipe *, const ModelConfig *, TensorId);
 // Whether the recipe leaves the site in fp32.
 bool site_is_exact(const SiteFormats *);
 
+// Whether it has no rule, in itself or in its base, and keeps the weights in fp32.
+bool recipe_rounds_nothing(const Recipe *);
+
 // The sites of a model, as its plan has listed them.
 typedef struct {
     TensorId *ids;

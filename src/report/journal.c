@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "src/base/file_names.h"
 #include "src/ranks/ranks.h"
 
 static Path file_of(const Journal *j, const char *name) { return path_join(j->summary->dir.text, name); }
@@ -46,7 +47,8 @@ static bool move_tail(const Journal *j, off_t from, Error *error) {
     char piece[4096];
     for (size_t size; written && (size = fread(piece, 1, sizeof piece, j->log)) > 0;)
         written = fwrite(piece, size, 1, undone) == 1;
-    return (fclose(undone) == 0 && written) || write_failed(path.text, error);
+    if (fclose(undone) != 0 || !written) return write_failed(path.text, error);
+    return true;
 }
 
 static bool cut(FILE *stream, off_t length) {
@@ -56,8 +58,9 @@ static bool cut(FILE *stream, off_t length) {
 static bool open_trace(Journal *j, int64_t step, Error *error) {
     const Path path = file_of(j, TRACE_FILE);
     j->trace = fopen(path.text, "a+");
-    return (j->trace && cut(j->trace, read_lines(j->trace, step, NULL, NULL))) ||
-           write_failed(path.text, error);
+    if (!j->trace || !cut(j->trace, read_lines(j->trace, step, NULL, NULL)))
+        return write_failed(path.text, error);
+    return true;
 }
 
 bool journal_open(Journal *j, int64_t step, bool keep_undone, Error *error) {
@@ -72,8 +75,9 @@ bool journal_open(Journal *j, int64_t step, bool keep_undone, Error *error) {
     if (!cut(j->log, kept)) return write_failed(log.text, error);
     if (path_exists(file_of(j, TRACE_FILE).text) && !open_trace(j, step, error)) return false;
     j->events = fopen(events.text, "a+");
-    return (j->events && cut(j->events, read_lines(j->events, INT64_MAX, read_event, j->summary))) ||
-           write_failed(events.text, error);
+    if (!j->events || !cut(j->events, read_lines(j->events, INT64_MAX, read_event, j->summary)))
+        return write_failed(events.text, error);
+    return true;
 }
 
 // Every line has been flushed and checked.
@@ -84,11 +88,16 @@ void journal_close(Journal *j) {
     j->log = j->events = j->trace = NULL;
 }
 
+// Takes the line over.
+static bool write_line(const Journal *j, FILE *stream, const char *name, cJSON *line, Error *error) {
+    if (!json_write_line(stream, line)) return write_failed(file_of(j, name).text, error);
+    return true;
+}
+
 bool journal_step(Journal *j, const StepReport *report, Error *error) {
     if (!ranks_leads()) return true;
     summary_add(j->summary, report);
-    return json_write_line(j->log, step_report_to_json(report)) ||
-           write_failed(file_of(j, LOG_FILE).text, error);
+    return write_line(j, j->log, LOG_FILE, step_report_to_json(report), error);
 }
 
 bool journal_event(Journal *j, Error *error, int64_t step, const char *kind, const char *format, ...) {
@@ -103,27 +112,28 @@ bool journal_event(Journal *j, Error *error, int64_t step, const char *kind, con
     cJSON_AddStringToObject(event, "level", "info");
     cJSON_AddStringToObject(event, "kind", kind);
     cJSON_AddStringToObject(event, "message", message);
-    return json_write_line(j->events, event) || write_failed(file_of(j, EVENTS_FILE).text, error);
+    return write_line(j, j->events, EVENTS_FILE, event, error);
 }
 
 bool journal_alarm(Journal *j, const Alarm *alarm, Error *error) {
     if (!ranks_leads()) return true;
     alarms_add(&j->summary->alarms, alarm);
-    return json_write_line(j->events, alarm_to_json(alarm)) ||
-           write_failed(file_of(j, EVENTS_FILE).text, error);
+    return write_line(j, j->events, EVENTS_FILE, alarm_to_json(alarm), error);
 }
 
-bool journal_trace(Journal *j, cJSON *line, Error *error) {
-    if (ranks_leads() && (j->trace || open_trace(j, 0, error)))
-        return json_write_line(j->trace, line) || write_failed(file_of(j, TRACE_FILE).text, error);
-    cJSON_Delete(line);
-    return !ranks_leads();
+bool journal_trace(Journal *j, cJSON *lines, Error *error) {
+    if (!ranks_leads()) return true;
+    if (!j->trace && !open_trace(j, 0, error)) return false;
+    while (lines->child)
+        if (!write_line(j, j->trace, TRACE_FILE, cJSON_DetachItemFromArray(lines, 0), error)) return false;
+    return true;
 }
 
 bool journal_sync(const char *folder, Error *error) {
     const Path path = path_join(folder, LOG_FILE);
     const int log = open(path.text, O_WRONLY);
-    const bool synced = (log >= 0 && fsync(log) == 0) || write_failed(path.text, error);
+    const bool synced = log >= 0 && fsync(log) == 0;
+    if (!synced) write_failed(path.text, error);
     if (log >= 0) close(log);
     return synced;
 }

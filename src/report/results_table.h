@@ -1,4 +1,4 @@
-// The table that a command ends with, on stdout.
+// Prints the table that `train` and `compare` end with.
 #pragma once
 
 #include "src/report/verdict.h"

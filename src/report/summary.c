@@ -1,25 +1,5 @@
 #include "src/report/summary.h"
 
-#include <time.h>
-
-double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
-
-StepReport step_report(int64_t step, const StepRecord *record, int64_t tokens, int64_t parameters,
-                       double seconds) {
-    return (StepReport){
-        .step = step,
-        .record = *record,
-        .loss = record->loss_sum / (double)tokens,
-        .zero_grad_fraction = (double)record->gradients.zeros / (double)parameters,
-        .tokens = tokens,
-        .seconds = seconds,
-    };
-}
-
 cJSON *step_report_to_json(const StepReport *report) {
     const StepRecord *r = &report->record;
     cJSON *line = cJSON_CreateObject();

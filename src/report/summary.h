@@ -1,23 +1,11 @@
-// A step as the log shows it, and a run as its summary does.
+// Turns a step into a line of the log, and adds up the steps into a run's summary.
 #pragma once
 
-#include "kernels/numerics/step.h"
 #include "src/diagnose/alarm.h"
+#include "src/train/trainer.h"
 
-typedef struct {
-    int64_t step;
-    StepRecord record;
-    double loss, zero_grad_fraction;
-    int64_t tokens, bytes_sent;
-    double seconds;
-    bool counted; // all casts were, and not only the scaled ones
-    bool evaluated;
-    double val_loss;
-} StepReport;
-
-StepReport step_report(int64_t step, const StepRecord *, int64_t tokens, int64_t parameters, double seconds);
 cJSON *step_report_to_json(const StepReport *);
-// As much of it as a summary needs. Its step is -1 if the line has none.
+// Reads as much of a line as a summary needs. The step is -1 if the line has none.
 StepReport step_report_from_json(const cJSON *);
 
 enum { SUMMARY_WINDOW = 50 };
@@ -47,8 +35,5 @@ double summary_zero_fraction(const RunSummary *);
 double summary_tokens_per_s(const RunSummary *);
 cJSON *summary_to_json(const RunSummary *);
 
-// A status as run.json and summary.json name it.
+// Returns the name that run.json and summary.json have for a status.
 const char *ending_name(Status);
-
-// From a clock that only goes forward.
-double seconds_now(void);

@@ -1,13 +1,13 @@
-// How the runs of a comparison fared against fp32. docs/recipes.md states the rule.
+// Judges how the runs of a comparison fared against fp32. docs/recipes.md states the rule.
 #pragma once
 
 #include "src/report/summary.h"
 
 typedef enum { VERDICT_OK, VERDICT_WORSE, VERDICT_DIVERGED, VERDICT_UNCLEAR } Verdict;
 
-// Of one recipe and shrink over its seeds. A figure that they are too few for is NaN.
+// These describe one recipe and shrink over its seeds. A figure is NaN if the seeds are too few for it.
 typedef struct {
-    int seeds; // that have a gap
+    int seeds; // the seeds that have a gap
     double mean_gap;
     double low, high; // its 95% interval
     double spread;    // the standard deviation of fp32's final loss

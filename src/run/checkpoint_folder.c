@@ -41,15 +41,18 @@ int64_t checkpoint_latest(const char *run, int64_t step) { return latest_with_su
 
 int64_t checkpoint_latest_whole(const char *run, int64_t step, int *damaged) {
     Error damage;
-    for (; (step = checkpoint_latest(run, step)) != NO_CHECKPOINT; step--, ++*damaged) {
+    for (step = checkpoint_latest(run, step); step != NO_CHECKPOINT;
+         step = checkpoint_latest(run, step - 1)) {
         if (checkpoint_verify(checkpoint_path(run, step).text, &damage)) break;
         fprintf(stderr, "warning %s\n", error_line(&damage));
+        ++*damaged;
     }
     return step;
 }
 
 static bool remove_file(Path path, Error *error) {
-    return unlink(path.text) == 0 || write_failed(path.text, error);
+    if (unlink(path.text) != 0) return write_failed(path.text, error);
+    return true;
 }
 
 bool checkpoints_prepare(const char *run, Error *error) {
@@ -61,8 +64,11 @@ bool checkpoints_prepare(const char *run, Error *error) {
 }
 
 bool checkpoints_prune(const char *run, int64_t count, Error *error) {
-    for (int64_t step = INT64_MAX; (step = checkpoint_latest(run, step)) != NO_CHECKPOINT; step--)
-        if (count-- <= 0 && !remove_file(checkpoint_path(run, step), error)) return false;
+    int64_t step = checkpoint_latest(run, INT64_MAX);
+    for (int64_t newer = 0; step != NO_CHECKPOINT; newer++) {
+        if (newer >= count && !remove_file(checkpoint_path(run, step), error)) return false;
+        step = checkpoint_latest(run, step - 1);
+    }
     return true;
 }
 

@@ -1,18 +1,17 @@
-// A run's checkpoints/ folder. Only the first rank looks at it.
+// Finds and removes the files in a run's checkpoints/ folder. Only the first rank looks there.
 #pragma once
 
+#include "src/base/file_names.h"
 #include "src/base/files.h"
-
-#define CHECKPOINT_FOLDER "checkpoints"
 
 enum { NO_CHECKPOINT = -1 };
 
 Path checkpoint_path(const char *run, int64_t step);
 
-// The step of the latest checkpoint at or before `step`, or NO_CHECKPOINT.
+// Returns the step of the latest checkpoint at or before `step`, or NO_CHECKPOINT.
 int64_t checkpoint_latest(const char *run, int64_t step);
 
-// The same, but one that is whole. Each damaged one on the way is reported on stderr and counted.
+// This one passes over damaged checkpoints, reports each on stderr, and counts them.
 int64_t checkpoint_latest_whole(const char *run, int64_t step, int *damaged);
 
 // Makes the folder, and clears it of what an interrupted save left.

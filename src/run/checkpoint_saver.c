@@ -37,14 +37,15 @@ static void *write_files(void *saver) {
     Saver *s = saver;
     const char *folder = s->folder.text;
     Error *e = &s->failure;
-    if (agree(s, !ranks_leads() || (journal_sync(folder, e) && checkpoints_prepare(folder, e)), e) &&
+    const bool ready = ranks_leads() ? journal_sync(folder, e) && checkpoints_prepare(folder, e) : true;
+    if (agree(s, ready, e) &&
         agree(s, checkpoint_write(&s->checkpoint, checkpoint_path(folder, s->step).text, e), e))
-        agree(s, !ranks_leads() || checkpoints_prune(folder, s->kept, e), e);
+        agree(s, ranks_leads() ? checkpoints_prune(folder, s->kept, e) : true, e);
     s->ended = true;
     return NULL;
 }
 
-// Ends the save in hand, if there is one, and reports its failure once.
+// Ends the save in progress, if there is one, and reports its failure once.
 static bool finish(Saver *s, Error *error) {
     if (s->pending) pthread_join(s->thread, NULL);
     s->pending = false;
@@ -56,8 +57,9 @@ static bool finish(Saver *s, Error *error) {
     return false;
 }
 
-bool saver_save(Saver *s, const Trainer *t, const char *folder, int64_t kept, SaveMode mode, Error *error) {
-    if (!saver_wait(s, error) || !checkpoint_gather(&s->checkpoint, t, error)) return false;
+bool saver_save(Saver *s, const Trainer *t, const cJSON *settings, const char *folder, int64_t kept,
+                SaveMode mode, Error *error) {
+    if (!saver_wait(s, error) || !checkpoint_gather(&s->checkpoint, t, settings, error)) return false;
     snprintf(s->folder.text, PATH_SIZE, "%s", folder);
     s->step = t->progress.step;
     s->kept = kept;
@@ -73,7 +75,7 @@ bool saver_save(Saver *s, const Trainer *t, const char *folder, int64_t kept, Sa
     return true;
 }
 
-bool saver_check(Saver *s, Error *error) { return !s->ended || finish(s, error); }
+bool saver_check(Saver *s, Error *error) { return s->ended ? finish(s, error) : true; }
 
 bool saver_wait(Saver *s, Error *error) { return ranks_agree(finish(s, error), error); }
 

@@ -10,9 +10,9 @@
 
 // It starts as zeros.
 typedef struct {
-    char *snapshot; // kept for the next save, since fresh pages would take longer than the copy
+    char *snapshot; // It is kept for the next save, since fresh pages would take longer than the copy.
 
-    // The save in hand. The thread owns these until it is joined.
+    // These describe the save in progress. The thread owns them until it is joined.
     Checkpoint checkpoint;
     Path folder;
     int64_t step, kept;
@@ -20,7 +20,7 @@ typedef struct {
     Error failure;
 
     pthread_t thread;
-    bool pending; // the thread has yet to be joined
+    bool pending; // The thread has yet to be joined.
     atomic_bool ended;
 } Saver;
 
@@ -28,10 +28,11 @@ typedef enum { SAVE_NOW, SAVE_BEHIND_TRAINING } SaveMode;
 
 // Collective. Waits for the pending save, saves the trainer's last step, and removes all but the latest
 // `kept`. With SAVE_BEHIND_TRAINING it may return early, and leave a failure to the two functions below.
-bool saver_save(Saver *, const Trainer *, const char *folder, int64_t kept, SaveMode, Error *);
-// False if the pending save has failed by now. It does not wait.
+bool saver_save(Saver *, const Trainer *, const cJSON *settings, const char *folder, int64_t kept, SaveMode,
+                Error *);
+// Returns false if the pending save has failed by now. It does not wait.
 bool saver_check(Saver *, Error *);
-// Collective.
+// Collective. Waits for the pending save.
 bool saver_wait(Saver *, Error *);
 // Collective. Waits, and frees the snapshot.
 bool saver_close(Saver *, Error *);

@@ -1,46 +1,76 @@
-// One run from its first file to its last. The loop in between is in train_gpt.c.
+// A run is one training, from its first file to its last. The loop in between is in train_gpt.c.
 // Every function here is collective, and has the same result on all ranks.
 #pragma once
 
-#include "src/base/progress_bar.h"
 #include "src/diagnose/monitor.h"
 #include "src/report/journal.h"
+#include "src/report/progress_display.h"
 #include "src/run/checkpoint_saver.h"
-#include "src/setup/resume.h"
 
 typedef struct {
-    Trainer trainer;
-    Journal journal;
-    ProgressBar progress;
-    Monitor watch;
-    Saver saver;
-} Run;
+    int64_t eval_every;
+    int64_t max_skips; // So many skipped steps in a row end the run.
+    bool alarms, stop_on_alarm;
+    int64_t checkpoint_every, checkpoint_keep;
+    int64_t max_rewinds;
+    double rewind_lr_factor;
+} RunOptions;
 
-// Trains until the last step, or returns false with the reason for stopping short.
-typedef bool (*TrainingLoop)(Run *, Error *);
-
+// This is what a resumed run's folder holds.
 typedef struct {
-    TrainingLoop loop;
-    const Experiment *experiment;
-    const Settings *settings;
+    Safetensors checkpoint; // It has no header if there is none yet.
+    int damaged;            // So many later checkpoints were passed over.
+    bool had_ended;         // The run had reached its last step, which may be before the one now asked for.
+} ResumePoint;
+
+// A command fills this in, and all that it points at has to outlast the run.
+typedef struct {
+    const Inputs *inputs;
     const Recipe *recipe;
-    const Resume *resume; // or NULL
-    const char *label;
-    int64_t steps_after; // of the runs that will follow this one
+    const TrainOptions *train;
+    const RunOptions *options;
+    const cJSON *record;       // the settings, as run.json and the checkpoints hold them
+    const ResumePoint *resume; // or NULL
+    RunSummary *summary;       // Its `dir` is the run's folder, and the run fills in the rest.
+    const char *label;         // This starts each line of progress.
+    int64_t steps_after;       // The runs that follow this one have so many steps.
 } RunArguments;
 
-// Runs the loop in summary->dir, and leaves the log, the weights and run.json there, however the loop ends.
-bool run_execute(RunSummary *, const RunArguments *, Error *);
+typedef struct {
+    RunArguments arguments;
+    Trainer trainer;
+    Monitor monitor;
+    Journal journal;
+    Saver saver;
+    ProgressDisplay display;
+    bool on_record; // run.json says that it is running.
+    bool started;   // It has weights that are worth saving.
+} Run;
 
-// Sends a step, and any alarm that it raises, to the journal and the progress display. It also fails once a
-// save behind the training has.
+static inline const char *run_folder(const Run *run) { return run->arguments.summary->dir.text; }
+
+// Brings the run to its first step, or to that of its checkpoint. Close it even if this fails.
+bool run_open(Run *, const RunArguments *, Error *);
+// Leaves the log, the weights and run.json in the folder, however the run has ended. `ending` comes in with
+// STATUS_DONE or the reason for stopping short, and a failure to save replaces that. Returns whether it is
+// done.
+bool run_close(Run *, Error *ending);
+
+// Writes the trace of a step that is about to be launched.
+bool run_trace(Run *, int64_t step, Error *);
+// Logs and shows a finished step, has the monitor judge it, and records any new alarm.
+// It also fails once a checkpoint that is being written in the background has failed.
 bool run_report(Run *, const StepReport *, Error *);
+
+// These end a run with STATUS_SAFEGUARD and the reason, so they return false.
+bool run_stop_for_skips(const Run *, const StepReport *last, Error *);
+bool run_stop_for_alarm(Run *, const Alarm *, Error *);
 
 // recovery.c
 
-// Saves the step that was finished last, and then prunes the older checkpoints.
+// Saves the step that was finished last, and then removes the checkpoints that are too old.
 bool run_checkpoint(Run *, SaveMode, Error *);
 // Goes back to the last good checkpoint, or stops the run if the rewinds are used up.
 bool run_rewind(Run *, double bad_loss, Error *);
-// Loads the resumed checkpoint, or the first weights, and brings the folder into line with that step.
-bool run_start(Run *, const Resume *, Error *);
+// Loads the resumed checkpoint or the first weights, and brings the folder into line with that step.
+bool run_load_start(Run *, Error *);

@@ -4,13 +4,13 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "src/ranks/ranks.h"
-#include "src/report/journal.h"
 #include "src/run/checkpoint_folder.h"
 
 #define LOCK_FILE ".lock"
@@ -38,8 +38,8 @@ bool folder_lock(FolderLock *lock, const char *folder, Error *error) {
     lock->descriptor = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     if (lock->descriptor < 0) return write_failed(path.text, error);
     // Some cluster file systems have no locks, which is no reason to refuse them.
-    return flock(lock->descriptor, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK ||
-           BAD_INPUT(error, "%s is in use by another run", folder);
+    if (flock(lock->descriptor, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return true;
+    return BAD_INPUT(error, "%s is in use by another run", folder);
 }
 
 void folder_unlock(FolderLock *lock) {
@@ -48,15 +48,15 @@ void folder_unlock(FolderLock *lock) {
 }
 
 // The weights that this command starts from stay until new ones replace them.
-static bool remove_results(const char *folder, const Experiment *e, Error *error) {
-    const Path init = path_absolute(e->init.path.text),
+static bool remove_results(const char *folder, const char *weights, Error *error) {
+    const Path init = path_absolute(weights),
                checkpoints = path_absolute(path_join(folder, CHECKPOINT_FOLDER).text);
-    if (path_is_folder(checkpoints.text)) { // first, so that no old checkpoint outlives its run.json
+    if (path_is_folder(checkpoints.text)) { // They go first, so that no old checkpoint outlives its run.json.
         if (strncmp(init.text, path_join(checkpoints.text, "").text, strlen(checkpoints.text) + 1) == 0)
             return BAD_INPUT(
                 error, "--overwrite would delete the checkpoint that --init names; choose another --out");
         if (!checkpoints_prepare(folder, error) || !checkpoints_prune(folder, 0, error)) return false;
-        rmdir(checkpoints.text); // only if that left it empty
+        rmdir(checkpoints.text); // This only removes an empty folder.
     }
     for (int i = 0; i < RESULT_COUNT; i++) {
         const Path file = path_join(folder, RESULTS[i]);
@@ -87,7 +87,7 @@ static bool is_compared_run(const char *folder, const char *name) {
 }
 
 // Left behind, an old comparison's runs would be plotted with the new ones.
-static bool remove_compared_runs(const char *folder, const Experiment *e, Error *error) {
+static bool remove_compared_runs(const char *folder, const char *weights, Error *error) {
     DIR *listing = opendir(folder);
     if (!listing) return write_failed(folder, error);
     bool removed = true;
@@ -95,16 +95,16 @@ static bool remove_compared_runs(const char *folder, const Experiment *e, Error 
         const Path run = path_join(folder, entry->d_name);
         if (!is_compared_run(run.text, entry->d_name)) continue;
         FolderLock lock;
-        removed = folder_lock(&lock, run.text, error) && remove_results(run.text, e, error);
+        removed = folder_lock(&lock, run.text, error) && remove_results(run.text, weights, error);
         if (removed) unlink(path_join(run.text, LOCK_FILE).text);
         folder_unlock(&lock);
-        rmdir(run.text); // only if that left it empty
+        rmdir(run.text); // This only removes an empty folder.
     }
     closedir(listing);
     return removed;
 }
 
-static bool clear_folder(const char *folder, bool overwrite, const Experiment *e, Error *error) {
+static bool clear_folder(const char *folder, bool overwrite, const char *weights, Error *error) {
     const char *found = checkpoint_latest(folder, INT64_MAX) != NO_CHECKPOINT ? CHECKPOINT_FOLDER : NULL;
     for (int i = RESULT_COUNT - 1; i >= 0; i--)
         if (path_exists(path_join(folder, RESULTS[i]).text)) found = RESULTS[i];
@@ -113,43 +113,23 @@ static bool clear_folder(const char *folder, bool overwrite, const Experiment *e
         return BAD_INPUT(error,
                          "%s already holds a run (%s); choose another --out, or pass --overwrite or --resume",
                          folder, found);
-    if (path_exists(path_join(folder, COMPARE_FILE).text) && !remove_compared_runs(folder, e, error))
+    if (path_exists(path_join(folder, COMPARE_FILE).text) && !remove_compared_runs(folder, weights, error))
         return false;
-    return remove_results(folder, e, error);
+    return remove_results(folder, weights, error);
 }
 
-bool folder_claim(Path *folder, FolderLock *lock, const Settings *s, const Experiment *e, const char *label,
-                  Error *error) {
-    snprintf(folder->text, PATH_SIZE, "%s", s->out);
-    if (!ON_FIRST_RANK((*s->out ? make_folders(s->out, error) : make_new_folder(folder, label, error)) &&
-                           folder_lock(lock, folder->text, error) &&
-                           clear_folder(folder->text, s->overwrite, e, error),
-                       error))
+static bool claim_here(Path *folder, FolderLock *lock, FolderRequest r, Error *error) {
+    snprintf(folder->text, PATH_SIZE, "%s", r.path);
+    const bool made = *r.path ? make_folders(r.path, error) : make_new_folder(folder, r.label, error);
+    if (!made || !folder_lock(lock, folder->text, error) ||
+        !clear_folder(folder->text, r.overwrite, r.weights, error))
         return false;
     *folder = path_absolute(folder->text);
-    ranks_share(folder, sizeof *folder, 0);
     return true;
 }
 
-bool folder_write_run(const RunSummary *run, const Experiment *e, const Settings *s, const Recipe *recipe,
-                      int64_t steps_done, const Error *ending, Error *error) {
-    const Path copy = path_join(run->dir.text, RECIPE_FILE);
-    if (recipe->from_file && !ending &&
-        !json_write_file(copy.text, cJSON_Duplicate(recipe->json, true), error))
-        return false;
-    cJSON *json = settings_to_json(s, COMMAND_TRAIN, recipe->features),
-          *about = cJSON_AddObjectToObject(json, "about");
-    if (recipe->from_file)
-        cJSON_ReplaceItemInObjectCaseSensitive(json, "recipe", cJSON_CreateString(copy.text));
-    experiment_describe(about, e);
-    cJSON_AddStringToObject(about, "recipe", recipe->name);
-    cJSON_AddStringToObject(about, "ended", ending ? ending_name(ending->status) : "running");
-    if (ending) {
-        cJSON_AddNumberToObject(about, "status", ending->status);
-        cJSON_AddNumberToObject(about, "steps_done", (double)steps_done);
-        cJSON_AddNumberToObject(about, "skipped_steps", (double)run->skipped_steps);
-        cJSON_AddItemToObject(about, "alarms", alarms_to_json(&run->alarms));
-        if (ending->status != STATUS_DONE) cJSON_AddStringToObject(about, "reason", ending->message);
-    }
-    return json_write_file(path_join(run->dir.text, RUN_FILE).text, json, error);
+bool folder_claim(Path *folder, FolderLock *lock, FolderRequest request, Error *error) {
+    const bool claimed = ON_FIRST_RANK(claim_here(folder, lock, request, error), error);
+    ranks_share(folder, sizeof *folder, 0);
+    return claimed;
 }

@@ -1,19 +1,13 @@
-// The folder that a run or a comparison writes.
+// Makes, locks and clears the folder that a run or a comparison writes.
 #pragma once
 
-#include "src/recipe/recipe.h"
-#include "src/report/summary.h"
-#include "src/setup/experiment.h"
+#include "src/base/file_names.h"
+#include "src/base/json.h"
 
-#define RUN_FILE "run.json"
-#define RECIPE_FILE "run.recipe.json"
-#define COMPARE_FILE "compare.json"
-#define SUMMARY_FILE "summary.json"
-
-// The folder of a comparison's run, from its recipe, shrink and seed.
+// Returns the name of the folder that a comparison gives one of its runs.
 Path compared_run_name(const char *recipe, double loss_shrink, int64_t seed);
 
-// Keeps other runs out of a folder until it is unlocked, or the process ends however it does.
+// A lock keeps other runs out of a folder until it is unlocked, or until the process ends in any way.
 typedef struct {
     int descriptor;
 } FolderLock;
@@ -22,11 +16,13 @@ typedef struct {
 bool folder_lock(FolderLock *, const char *folder, Error *);
 void folder_unlock(FolderLock *);
 
-// Collective. Makes and locks the folder of --out, or a new one under out/ named after `label`, and gives its
-// absolute path. One that holds results is refused, or with --overwrite cleared of them; other files are
-// never touched. Unlock it even if this fails.
-bool folder_claim(Path *, FolderLock *, const Settings *, const Experiment *, const char *label, Error *);
+typedef struct {
+    const char *path;    // If this is empty, a new folder is made under out/,
+    const char *label;   // and named after this.
+    bool overwrite;      // A folder that holds results is cleared of them, and not refused.
+    const char *weights; // The command starts from this file, so it is never removed.
+} FolderRequest;
 
-// Writes run.json, and a copy of a recipe that is a file. `ending` is NULL while the run goes on.
-bool folder_write_run(const RunSummary *, const Experiment *, const Settings *, const Recipe *,
-                      int64_t steps_done, const Error *ending, Error *);
+// Collective. Makes and locks the folder, and gives its absolute path. Files that are no results are never
+// touched. Unlock it even if this fails.
+bool folder_claim(Path *, FolderLock *, FolderRequest, Error *);

@@ -1,63 +1,146 @@
-// --help, from the table.
-#include "src/recipe/recipe.h"
+// Prints --help and --help-all from the table.
 #include "src/settings/table.h"
 
-static const char USAGE[] =
-    "Usage: train_gpt [train] [FLAGS]    train one model\n"
-    "       train_gpt compare [FLAGS]    train one per recipe, shrink and seed, and compare them\n"
-    "       train_gpt audit [FLAGS]      measure what recipes do to a trained model's gradients\n"
-    "       train_gpt eval [FLAGS]       a model's loss and perplexity on a file\n"
-    "       train_gpt sample [FLAGS]     continue a prompt\n"
-    "       train_gpt tokenize [FLAGS]   print a text's token ids, or write them as a shard\n"
-    "       train_gpt export [FLAGS]     write a model as a folder that transformers loads\n"
-    "       train_gpt quantize [FLAGS]   pack a model into 4 or 8 bits, or compare the ways to\n"
-    "       train_gpt bench [FLAGS]      time matmuls per format, and a model's steps per recipe\n"
-    "       train_gpt recipes [NAME]     list the recipes, or print one as a file\n"
-    "       train_gpt formats ...        look into number formats; see formats --help\n"
-    "       train_gpt --version\n";
+typedef struct {
+    const char *name, *summary, *examples;
+} Usage;
 
-// The table has those of training.
-static const char *default_of(const Setting *s, Command command) {
-    if (command >= COMMAND_AUDIT && strcmp(s->key, "context") == 0) return "[the model's]";
-    if (command > COMMAND_AUDIT && strcmp(s->key, "recipe") == 0) return "fp32";
-    if (command > COMMAND_AUDIT && strcmp(s->key, "out") == 0)
-        return command == COMMAND_TOKENIZE   ? "[no file]"
-               : command == COMMAND_QUANTIZE ? "[required without --compare]"
-                                             : "[required]";
-    return s->fallback;
+// clang-format off
+static const Usage USAGES[] = {
+    {"train", "train one model; this is the default command",
+     "  train_gpt --recipe fp8 --steps 200 --out out/fp8\n"
+     "  train_gpt --resume out/fp8 --steps 400\n"},
+    {"compare", "train one model per recipe, and compare their losses",
+     "  train_gpt compare --recipes fp32,fp16,bf16 --steps 100\n"},
+    {"audit", "measure what recipes do to a trained model's gradients",
+     "  train_gpt audit --model out/fp8 --recipes fp16,mxfp4\n"},
+    {"eval", "print a model's loss and perplexity on a file",
+     "  train_gpt eval --model out/fp8 --data data/tinyshakespeare.txt\n"},
+    {"sample", "continue a prompt",
+     "  train_gpt sample --model out/fp8 --prompt ROMEO:\n"},
+    {"tokenize", "print a text's token ids, or write them to a token file",
+     "  train_gpt tokenize --model data/gpt2 --data book.txt --out book.bin\n"},
+    {"export", "write a model as a folder that transformers loads",
+     "  train_gpt export --model out/tuned --out tuned-hf\n"},
+    {"quantize", "pack a model into 4 or 8 bits, or compare the ways to do that",
+     "  train_gpt quantize --model out/fp8 --weights int4 --method gptq --out out/int4\n"},
+    {"bench", "time matmuls in each format, and training steps in each recipe",
+     "  train_gpt bench --recipes fp32,bf16,fp8\n"},
+    {"recipes", "list the built-in recipes, or print one as a file", NULL},
+    {"formats", "show what number formats can hold, and how they round", NULL},
+};
+
+// The table describes each flag as training uses it. These rows say what differs for other commands.
+static const struct {
+    unsigned commands;
+    const char *key, *fallback, *placeholder, *help;
+} DIFFERENCES[] = {
+    {COMMAND_AUDIT | COMMAND_EVAL | COMMAND_SAMPLE | COMMAND_QUANTIZE, "context", .fallback = "[the model's]"},
+    {COMMAND_AUDIT, "recipe", .fallback = "[the run's]"},
+    {COMMAND_AUDIT, "recipes", .fallback = "[the run's, or fp16,bf16,fp8]", .help = "several recipes"},
+    {COMMAND_EVAL | COMMAND_SAMPLE, "recipe", .fallback = "fp32"},
+    {COMMAND_TOKENIZE, "data", .help = "the text"},
+    {COMMAND_TOKENIZE, "out", .fallback = "[no file]", .placeholder = "FILE", .help = "the token file to write"},
+    {COMMAND_EXPORT, "out", .fallback = "[required]"},
+    {COMMAND_QUANTIZE, "out", .fallback = "[required without --compare]"},
+};
+// clang-format on
+
+enum { USAGE_COUNT = sizeof USAGES / sizeof *USAGES, FLAG_WIDTH = 24 };
+
+static Field field_for(const Setting *s, Command command) {
+    Field f = s->field;
+    for (size_t i = 0; command != ALL_COMMANDS && i < sizeof DIFFERENCES / sizeof *DIFFERENCES; i++) {
+        if (!(DIFFERENCES[i].commands & command) || strcmp(DIFFERENCES[i].key, f.key) != 0) continue;
+        if (DIFFERENCES[i].fallback) f.fallback = DIFFERENCES[i].fallback;
+        if (DIFFERENCES[i].placeholder) f.placeholder = DIFFERENCES[i].placeholder;
+        if (DIFFERENCES[i].help) f.help = DIFFERENCES[i].help;
+    }
+    return f;
 }
 
-static void print_row(const Setting *s, const char *fallback) {
-    char usage[96];
-    snprintf(usage, sizeof usage, "--%s%s %s", s->kind == KIND_BOOLEAN ? "[no-]" : "",
-             setting_flag(s).text + 2, s->value);
-    const bool bracketed = fallback[0] == '[';
-    const char *gap = strlen(usage) > 26 ? "\n                            " : "";
-    printf("  %-26s%s %s %s%s%s\n", usage, gap, s->help, bracketed ? "" : "[", fallback,
-           bracketed ? "" : "]");
+static void print_flag(Field f) {
+    const Flag flag = field_flag(&f);
+    char usage[2 * sizeof(Flag) + 8];
+    switch (f.kind) {
+    case FIELD_INTEGER: snprintf(usage, sizeof usage, "%s N", flag.text); break;
+    case FIELD_NUMBER: snprintf(usage, sizeof usage, "%s X", flag.text); break;
+    case FIELD_BOOLEAN: snprintf(usage, sizeof usage, "--[no-]%s", flag.text + 2); break;
+    case FIELD_CHOICE: snprintf(usage, sizeof usage, "%s %s", flag.text, choice_list(f.choices).text); break;
+    default: snprintf(usage, sizeof usage, "%s %s", flag.text, f.placeholder);
+    }
+    printf("  %-*s", FLAG_WIDTH, usage);
+    if (strlen(usage) > FLAG_WIDTH) printf("\n  %*s", FLAG_WIDTH, "");
+    printf(f.fallback[0] == '[' ? " %s %s\n" : " %s [%s]\n", f.help, f.fallback);
 }
 
-void settings_print_help(Command command) {
-    printf("%s\nThe flags of %s\n", USAGE, command_name(command));
-    puts("  --config FILE.json         settings as JSON (--loss-shrink is \"loss_shrink\"); flags win over "
-         "it");
+static void print_config_flag(void) {
+    printf("  %-*s %s\n", FLAG_WIDTH, "--config FILE.json",
+           "settings as JSON, such as {\"loss_shrink\": 1e-3}; flags win");
+}
+
+// A flag that training does not take belongs to the command's own job, so it is always shown.
+static void print_common_flags(Command command) {
+    printf("\nCommon flags of %s, with their [defaults]\n", choice_name(COMMANDS, (int)command));
+    EACH_SETTING (s)
+        if ((s->commands & command) && ((s->traits & COMMON) || !(s->commands & COMMAND_TRAIN)))
+            print_flag(field_for(s, command));
+    print_config_flag();
+}
+
+static void print_every_flag(Command command) {
+    puts("\nFlags, with their [defaults]");
+    print_config_flag();
     const char *heading = NULL;
-    bool takes_recipe = false;
-    for (const Setting *s = SETTINGS; s < SETTINGS + SETTING_COUNT; s++) {
+    EACH_SETTING (s) {
         if (s->heading) heading = s->heading;
-        if (!setting_in_command(s, command)) continue;
+        if (!(s->commands & command)) continue;
         if (heading) printf("\n%s\n", heading);
         heading = NULL;
-        Setting row = *s;
-        if (command == COMMAND_TOKENIZE && strcmp(s->key, "data") == 0) row.help = "the text";
-        if (command == COMMAND_TOKENIZE && strcmp(s->key, "out") == 0)
-            row.value = "FILE", row.help = "the shard to write";
-        print_row(&row, default_of(s, command));
-        takes_recipe |= strcmp(s->key, "recipe") == 0;
+        print_flag(field_for(s, command));
     }
-    if (takes_recipe) puts("\nRecipes");
-    for (int i = 0; takes_recipe && i < RECIPE_COUNT; i++)
-        printf("  %-26s %s\n", recipe_builtin(i)->name, recipe_builtin(i)->summary);
-    puts("\nExit status: 0 done, 1 the system failed, 2 bad input, 3 a safeguard stopped the run, 130 "
-         "interrupted.");
+    if (setting_from_key("recipe")->commands & command) {
+        puts("\nRecipes");
+        for (int i = 0; i < RECIPE_COUNT; i++)
+            printf("  %-*s %s\n", FLAG_WIDTH, recipe_builtin(i)->name, recipe_builtin(i)->summary);
+    }
+}
+
+Help take_help_flags(char **arguments) {
+    if (take_flag(arguments, "--help-all")) return HELP_ALL;
+    if (take_flag(arguments, "--help")) return HELP_SHORT;
+    return take_flag(arguments, "-h") ? HELP_SHORT : HELP_NONE;
+}
+
+static const Usage *usage_of(Command command) {
+    const Usage *usage = USAGES;
+    while (strcmp(usage->name, choice_name(COMMANDS, (int)command)) != 0) usage++;
+    return usage;
+}
+
+void settings_print_help(Command command, bool every_flag) {
+    const bool overview = command == ALL_COMMANDS;
+    if (overview) {
+        puts("Usage: train_gpt [COMMAND] [FLAGS]\n\n"
+             "Trains a GPT in a low precision, and says why a run is failing.\n"
+             "A recipe says which tensors are rounded to which number format.\n\nCommands");
+        for (const Usage *u = USAGES; u < USAGES + USAGE_COUNT; u++)
+            printf("  %-10s %s\n", u->name, u->summary);
+    } else {
+        printf("Usage: train_gpt %s [FLAGS]\n  %s\n", usage_of(command)->name, usage_of(command)->summary);
+    }
+    if (every_flag)
+        print_every_flag(command);
+    else
+        print_common_flags(overview ? COMMAND_TRAIN : command);
+
+    printf("\nExamples\n%s", usage_of(overview ? COMMAND_TRAIN : command)->examples);
+    if (overview) printf("%s%s", usage_of(COMMAND_COMPARE)->examples, usage_of(COMMAND_SAMPLE)->examples);
+    if (every_flag)
+        puts("\nExit status: 0 done, 1 the system failed, 2 bad input, 3 a safeguard stopped the run, 130 "
+             "interrupted.");
+    else
+        puts(overview ? "\nCOMMAND --help shows that command's flags, --help-all every flag, and --version "
+                        "the version."
+                      : "\n--help-all shows every flag.");
 }

@@ -2,14 +2,12 @@
 
 #include "src/storage/saved_model.h"
 
-// GPT-2's shapes. Its paper gives no learning rates, so these are GPT-3's for like sizes (arXiv 2005.14165).
-static const struct {
-    const char *name, *json;
-} SHAPES[] = {
-    {"gpt2", "{\"layers\": 12, \"heads\": 12, \"width\": 768, \"lr\": 6e-4}"},
-    {"gpt2-medium", "{\"layers\": 24, \"heads\": 16, \"width\": 1024, \"lr\": 3e-4}"},
-    {"gpt2-large", "{\"layers\": 36, \"heads\": 20, \"width\": 1280, \"lr\": 2.5e-4}"},
-    {"gpt2-xl", "{\"layers\": 48, \"heads\": 25, \"width\": 1600, \"lr\": 2e-4}"},
+// GPT-2's paper gives no learning rates, so these are GPT-3's for like sizes (arXiv 2005.14165).
+static const char *const SHAPES[] = {
+    [PRESET_GPT2] = "{\"layers\": 12, \"heads\": 12, \"width\": 768, \"lr\": 6e-4}",
+    [PRESET_GPT2_MEDIUM] = "{\"layers\": 24, \"heads\": 16, \"width\": 1024, \"lr\": 3e-4}",
+    [PRESET_GPT2_LARGE] = "{\"layers\": 36, \"heads\": 20, \"width\": 1280, \"lr\": 2.5e-4}",
+    [PRESET_GPT2_XL] = "{\"layers\": 48, \"heads\": 25, \"width\": 1600, \"lr\": 2e-4}",
 };
 
 static const char FROM_SCRATCH[] = "{\"context\": 1024, \"vocab_size\": 50257, \"head\": \"tied\", \"gelu\": "
@@ -23,16 +21,18 @@ static const char FINE_TUNING[] = "{\"lr\": 5e-5, \"batch\": 4, \"decay\": \"mat
 enum { STEPS_PER_WARM_UP_STEP = 20, LONGEST_WARM_UP = 700 };
 
 bool presets_apply(Settings *s, Error *error) {
-    if (!*s->preset) {
-        if (*s->init && saved_model_is_gpt2(s->init)) settings_fill(s, FINE_TUNING);
+    const char *start = settings_model_path(s);
+    if (s->preset == PRESET_NONE) {
+        const bool takes_batches = s->command & (RUNS | COMMAND_AUDIT);
+        if (takes_batches && *start && saved_model_is_gpt2(start)) settings_fill(s, FINE_TUNING);
         return true;
     }
-    if (*s->init)
+    if (*start)
         return BAD_INPUT(error, "--preset trains from scratch, and --init brings its own shape; give one");
-    for (size_t i = 0; i < sizeof SHAPES / sizeof *SHAPES; i++)
-        if (strcmp(s->preset, SHAPES[i].name) == 0) settings_fill(s, SHAPES[i].json);
+    settings_fill(s, SHAPES[s->preset]);
     settings_fill(s, FROM_SCRATCH);
-    if (!settings_given(s, &s->warmup))
-        s->warmup = min_i64(LONGEST_WARM_UP, ceil_div(s->steps, STEPS_PER_WARM_UP_STEP));
+    int64_t *warmup = &s->train.optimizer.warmup;
+    if (!settings_given(s, warmup))
+        *warmup = min_i64(LONGEST_WARM_UP, ceil_div(s->train.steps, STEPS_PER_WARM_UP_STEP));
     return true;
 }

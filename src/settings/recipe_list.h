@@ -1,18 +1,18 @@
-// The recipes of a command that takes several.
+// Some commands take several recipes.
 #pragma once
 
-#include "src/recipe/recipe.h"
 #include "src/settings/settings.h"
-
-#define BASELINE "fp32"
 
 enum { MAX_ITEMS = 32 };
 
 typedef struct {
     const Recipe *items[MAX_ITEMS];
     int count;
-    unsigned features; // of any of them
+    unsigned features; // those that any of them has
 } RecipeList;
 
-// From --recipes, or from --recipe, which stands for the baseline and that one.
+bool recipe_list_add(RecipeList *, const char *name, Error *);
+// The names have commas between them.
+bool recipe_list_add_all(RecipeList *, const char *names, Error *);
+// Reads --recipes, or --recipe, which stands for fp32 and that one.
 bool recipe_list_parse(RecipeList *, Settings *, Error *);

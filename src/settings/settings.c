@@ -1,15 +1,13 @@
-// Settings once parsed: how they bear on each other, and their record in run.json.
+// Checks parsed settings against each other, and records them as JSON.
 #include <inttypes.h>
-#include <string.h>
 
 #include "src/ranks/ranks.h"
-#include "src/recipe/recipe.h"
 #include "src/settings/presets.h"
 #include "src/settings/table.h"
 #include "src/train/injection.h"
 
 Source settings_source(const Settings *settings, const void *member) {
-    return settings->sources[setting_of(settings, member) - SETTINGS];
+    return settings->sources[setting_index(setting_of(settings, member))];
 }
 
 bool settings_single_wins(bool *wins, const Settings *s, const void *single, const void *list,
@@ -19,98 +17,101 @@ bool settings_single_wins(bool *wins, const Settings *s, const void *single, con
     return BAD_INPUT(error, "give %s, not both", names);
 }
 
-static bool is_cosine(const Settings *settings) { return strcmp(settings->schedule, "cosine") == 0; }
-
-// What the settings with a certain trait need in order to do anything.
 typedef struct {
-    unsigned trait;
     bool met;
-    Source chosen; // where it was settled
+    const void *decided_by; // the setting that turns it on or off
     const char *text;
-} Need;
+} Condition;
 
-enum { NEEDS = 11 };
-
-static void list_needs(Need *needs, const Settings *s, unsigned features) {
-    const Source one = settings_source(s, s->recipe), several = settings_source(s, s->recipes);
-    const Source recipe = one > several ? one : several;
-    const Need all[NEEDS] = {
-        {NEEDS_LOSS_SCALE, features & RECIPE_LOSS_SCALE, recipe,
-         "a recipe with a loss scaler, such as fp16_scaler or fp16_static"},
-        {NEEDS_SCALER, features & RECIPE_LOSS_SCALER, recipe,
-         "a recipe with a dynamic loss scaler, such as fp16_scaler"},
-        {NEEDS_HISTORY, features & RECIPE_AMAX_HISTORY, recipe, "a recipe with delayed scales, such as fp8"},
-        {NEEDS_BLOCKS, features & RECIPE_BLOCK_SCALES, recipe,
-         "a recipe with a power of two per block, such as mxfp8"},
-        {NEEDS_COSINE, is_cosine(s), settings_source(s, s->schedule), "--schedule cosine"},
-        {NEEDS_REWINDS, s->rewind_on_spike, settings_source(s, &s->rewind_on_spike), "--rewind-on-spike"},
-        {NEEDS_SHARDS, s->zero_stage == 1, settings_source(s, &s->zero_stage), "--zero-stage 1"},
-        {NEEDS_ALARMS, s->alarms, settings_source(s, &s->alarms), "--alarms"},
-        {NEEDS_SPIKES, s->alarms || s->rewind_on_spike, settings_source(s, &s->alarms),
-         "--alarms or --rewind-on-spike"},
-        {NEEDS_SUGGESTION, *s->suggest != 0, settings_source(s, s->suggest), "--suggest"},
-        {NEEDS_TAIL, !*s->val_data, settings_source(s, s->val_data), "a run without --val-data"},
-    };
-    memcpy(needs, all, sizeof all);
+static Condition condition_of(Need need, const Settings *s, unsigned features) {
+    const void *recipe =
+        settings_source(s, s->recipe) > settings_source(s, s->recipes) ? s->recipe : s->recipes;
+    const TrainOptions *t = &s->train;
+    switch (need) {
+    case NEEDS_LOSS_SCALE:
+        return (Condition){features & RECIPE_LOSS_SCALE, recipe,
+                           "a recipe with a loss scaler, such as fp16_scaler or fp16_static"};
+    case NEEDS_SCALER:
+        return (Condition){features & RECIPE_LOSS_SCALER, recipe,
+                           "a recipe with a dynamic loss scaler, such as fp16_scaler"};
+    case NEEDS_HISTORY:
+        return (Condition){features & RECIPE_AMAX_HISTORY, recipe,
+                           "a recipe with delayed scales, such as fp8"};
+    case NEEDS_BLOCKS:
+        return (Condition){features & RECIPE_BLOCK_SCALES, recipe,
+                           "a recipe with a power of two per block, such as mxfp8"};
+    case NEEDS_COSINE:
+        return (Condition){t->optimizer.schedule == SCHEDULE_COSINE, &t->optimizer.schedule,
+                           "--schedule cosine"};
+    case NEEDS_REWINDS: return (Condition){t->spikes.rewind, &t->spikes.rewind, "--rewind-on-spike"};
+    case NEEDS_SHARDS:
+        return (Condition){t->exchange.zero_stage == 1, &t->exchange.zero_stage, "--zero-stage 1"};
+    case NEEDS_ALARMS: return (Condition){s->run.alarms, &s->run.alarms, "--alarms"};
+    case NEEDS_SPIKES:
+        return (Condition){s->run.alarms || t->spikes.rewind, &s->run.alarms,
+                           "--alarms or --rewind-on-spike"};
+    case NEEDS_SUGGESTION: return (Condition){*s->audit.suggest != 0, s->audit.suggest, "--suggest"};
+    case NEEDS_HELD_OUT_TAIL:
+        return (Condition){!*s->data.val_path, s->data.val_path, "a run without --val-data"};
+    default: return (Condition){.met = true};
+    }
 }
 
-// A setting that would do nothing is refused, unless a later source turned off what it belongs to.
+// A setting that would do nothing is refused, unless a later source has turned off what it belongs to.
 static bool check_all_have_effect(const Settings *settings, unsigned features, Error *error) {
-    Need needs[NEEDS];
-    list_needs(needs, settings, features);
-    for (const Setting *s = SETTINGS; s < SETTINGS + SETTING_COUNT; s++) {
-        const Source source = settings->sources[s - SETTINGS];
-        for (const Need *need = needs; source > FROM_SAVED && need < needs + NEEDS; need++)
-            if ((s->traits & need->trait) && !need->met && source >= need->chosen)
-                return BAD_INPUT(error, "%s%s needs %s", setting_flag(s).text,
-                                 source == FROM_FILE ? ", set in the config file," : "", need->text);
+    EACH_SETTING (s) {
+        const Source source = settings->sources[setting_index(s)];
+        const Condition c = condition_of(s->need, settings, features);
+        if (!c.met && source > FROM_SAVED && source >= settings_source(settings, c.decided_by))
+            return BAD_INPUT(error, "%s%s needs %s", field_flag(&s->field).text,
+                             source == FROM_FILE ? ", set in the config file," : "", c.text);
     }
+    return true;
+}
+
+static bool resolve_schedule(Settings *s, Error *error) {
+    OptimizerOptions *o = &s->train.optimizer;
+    if (!settings_given(s, &o->decay_steps)) o->decay_steps = s->train.steps;
+    if (!settings_given(s, &o->min_lr)) o->min_lr = o->lr / 10;
+    if (o->schedule != SCHEDULE_COSINE) return true;
+    if (o->min_lr > o->lr) return BAD_INPUT(error, "--min-lr %g is above --lr %g", o->min_lr, o->lr);
+    if (settings_source(s, &o->decay_steps) == FROM_FLAG && o->decay_steps <= o->warmup)
+        return BAD_INPUT(
+            error, "--decay-steps %" PRId64 " ends the cosine before --warmup %" PRId64 " lets it begin",
+            o->decay_steps, o->warmup);
     return true;
 }
 
 bool settings_resolve(Settings *s, unsigned features, Error *error) {
-    const int rank_count = settings_source(s, s->inject) == FROM_SAVED ? ANY_RANK : ranks.count;
+    const TrainOptions *t = &s->train;
+    const int rank_count = settings_source(s, t->inject) == FROM_SAVED ? ANY_RANK : ranks.count;
     if (!presets_apply(s, error) || !check_all_have_effect(s, features, error) ||
-        !injection_check(s->inject, rank_count, error))
+        !injection_check(t->inject, rank_count, error) || !resolve_schedule(s, error))
         return false;
-    if (s->rewind_on_spike && s->checkpoint_every == 0)
+    if (t->spikes.rewind && s->run.checkpoint_every == 0)
         return BAD_INPUT(error, "--rewind-on-spike needs checkpoints; raise --checkpoint-every");
-    if (s->batch < ranks.count)
-        return BAD_INPUT(error, "--batch %" PRId64 " is fewer sequences than the %d ranks", s->batch,
+    if (t->batch < ranks.count)
+        return BAD_INPUT(error, "--batch %" PRId64 " is fewer sequences than the %d ranks", t->batch,
                          ranks.count);
-    if (!settings_given(s, &s->decay_steps)) s->decay_steps = s->steps;
-    if (!settings_given(s, &s->min_lr)) s->min_lr = s->lr / 10;
-    if (is_cosine(s) && s->min_lr > s->lr)
-        return BAD_INPUT(error, "--min-lr %g is above --lr %g", s->min_lr, s->lr);
-    if (is_cosine(s) && settings_source(s, &s->decay_steps) == FROM_FLAG && s->decay_steps <= s->warmup)
-        return BAD_INPUT(
-            error, "--decay-steps %" PRId64 " ends the cosine before --warmup %" PRId64 " lets it begin",
-            s->decay_steps, s->warmup);
-    if (s->grad_accum > s->batch)
+    if (t->grad_accum > t->batch)
         return BAD_INPUT(error,
                          "--grad-accum %" PRId64 " is more parts than the %" PRId64 " sequences of --batch",
-                         s->grad_accum, s->batch);
+                         t->grad_accum, t->batch);
+    // Inference shares these flags with training.
+    s->inference.model = t->model;
+    s->inference.seed = (uint64_t)t->seed;
+    if (!settings_given(s, &s->quantize.group)) s->quantize.group = USUAL_GROUP;
     return true;
 }
 
-static cJSON *value_to_json(const Setting *s, const void *member) {
-    switch (s->kind) {
-    case KIND_INTEGER: return json_exact_number((double)*(const int64_t *)member);
-    case KIND_NUMBER: return json_exact_number(*(const double *)member);
-    case KIND_BOOLEAN: return cJSON_CreateBool(*(const bool *)member);
-    default: return *(const char *)member ? cJSON_CreateString(member) : cJSON_CreateNull();
-    }
-}
-
 cJSON *settings_to_json(const Settings *settings, Command command, unsigned features) {
-    Need needs[NEEDS];
-    list_needs(needs, settings, features);
-    unsigned left_out = UNRECORDED | (command == COMMAND_COMPARE ? PER_RUN : 0) |
-                        (strcmp(settings->device, "cpu") == 0 ? 0 : CPU_ONLY);
-    for (const Need *need = needs; need < needs + NEEDS; need++) left_out |= need->met ? 0 : need->trait;
+    unsigned left_out = UNRECORDED;
+    if (command == COMMAND_COMPARE) left_out |= PER_RUN;
+    if (settings->device != DEVICE_CPU) left_out |= CPU_ONLY;
     cJSON *json = cJSON_CreateObject();
-    for (const Setting *s = SETTINGS; s < SETTINGS + SETTING_COUNT; s++)
-        if (setting_in_command(s, command) && !(s->traits & left_out))
-            cJSON_AddItemToObject(json, s->key, value_to_json(s, (const char *)settings + s->offset));
+    EACH_SETTING (s)
+        if ((s->commands & command) && !(s->traits & left_out) &&
+            condition_of(s->need, settings, features).met)
+            cJSON_AddItemToObject(json, s->field.key, field_to_json(settings, &s->field));
     return json;
 }

@@ -1,10 +1,13 @@
-// Every setting of the program. Each is a flag, a key of a --config file and a row of one table.
+// Every setting of the program is a flag, a key of a --config file, and a row of the table in table.c.
+// Only setup/ and the commands see the whole. The code below them gets the small structs of options.
 #pragma once
 
-#include <stddef.h>
+#include "src/audit/auditor.h"
+#include "src/infer/predictor.h"
+#include "src/quantize/quantizer.h"
+#include "src/run/run.h"
 
-#include "src/base/json.h"
-
+// These are bits, so that a setting can name the commands that take it.
 typedef enum {
     COMMAND_TRAIN = 1 << 0,
     COMMAND_COMPARE = 1 << 1,
@@ -15,109 +18,101 @@ typedef enum {
     COMMAND_TOKENIZE = 1 << 6,
     COMMAND_EXPORT = 1 << 7,
     COMMAND_QUANTIZE = 1 << 8,
-} Command;
-const char *command_name(Command);
 
-// A later source wins. The third is the run that is being resumed.
+    RUNS = COMMAND_TRAIN | COMMAND_COMPARE,
+    ALL_COMMANDS = 2 * COMMAND_QUANTIZE - 1,
+} Command;
+extern const Choice COMMANDS[];
+
+// This says where a setting got its value. A later source wins. FROM_SAVED is the run that is being resumed.
 typedef enum { FROM_DEFAULT, FROM_PRESET, FROM_SAVED, FROM_FILE, FROM_FLAG } Source;
+
+typedef enum { PRESET_NONE, PRESET_GPT2, PRESET_GPT2_MEDIUM, PRESET_GPT2_LARGE, PRESET_GPT2_XL } Preset;
+typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } DeviceKind;
+typedef enum { ISA_AUTO, ISA_AVX512, ISA_AVX2, ISA_NEON, ISA_PORTABLE } InstructionSet;
+extern const Choice DEVICES[], INSTRUCTION_SETS[];
 
 enum { MAX_SETTINGS = 128 };
 
-typedef char Text[PATH_SIZE];
-
 typedef struct {
-    Text data, data_format, val_data, tokenizer, tokenizer_from, data_order;
-    double val_fraction;
-    int64_t eval_every, eval_windows;
+    Command command;
 
-    int64_t layers, heads, width, context, vocab_size;
-    bool qk_norm, attn_scale;
-    double embed_gain, qk_init_gain;
-    Text preset, head, gelu, weight_init, init;
-
-    int64_t steps, batch, grad_accum, warmup, decay_steps, seed;
-    double lr, min_lr, adam_eps, weight_decay, grad_clip;
-    Text schedule, decay;
-    bool recompute;
-    int64_t logit_rows;
-
-    Text recipe, inject, scale_rounding;
-    int64_t amax_history, amax_margin;
-    double loss_shrink, loss_scale, growth_factor, backoff_factor;
-    int64_t growth_interval, max_skips, count_every;
-
-    bool alarms, stop_on_alarm;
-    int64_t trace_every;
-
-    Text device, isa;
+    // These say what to open.
+    Text model, init, tokenizer_from, resume;
+    Preset preset;
+    ModelConfig config;
+    TokenizerKind tokenizer;
+    DataOptions data;
+    Text recipe;
+    DeviceKind device;
+    InstructionSet isa;
     int64_t threads;
 
-    int64_t checkpoint_every, checkpoint_keep, max_rewinds;
-    bool rewind_on_spike;
-    double spike_factor, rewind_lr_factor;
-    Text resume;
+    // These are handed down.
+    TrainOptions train;
+    RunOptions run;
+    AuditOptions audit;
+    InferenceOptions inference;
+    QuantizeOptions quantize;
 
-    Text reduce_format, gather_format;
-    int64_t zero_stage;
-
+    // The commands use these themselves.
     Text out;
     bool overwrite, json;
-
-    Text recipes, shrinks;
+    Text recipes, shrinks; // compare
     int64_t seeds;
-
-    double seconds, peak_tflops;
+    double seconds, peak_tflops; // bench
     int64_t matmul_size;
-
-    Text model, suggest, format;
-    int64_t batches;
-    bool rank_sites;
-    double budget;
-
-    Text prompt, prompt_file, kv_cache, shard_format;
-    int64_t tokens, top_k;
-    double temperature;
-
-    Text weights, method, activations, embedding;
-    int64_t group, calibration_tokens;
-    bool zero_point, act_order, compare;
-    double damping;
+    Text prompt, prompt_file; // sample
+    int64_t tokens;
+    DataFormat token_format; // tokenize
+    bool compare;            // quantize
 
     Source sources[MAX_SETTINGS]; // by row of the table
 } Settings;
 
-// Where a member of `settings` got its value.
+// Returns where a member of `settings` got its value.
 Source settings_source(const Settings *settings, const void *member);
 static inline bool settings_given(const Settings *settings, const void *member) {
     return settings_source(settings, member) != FROM_DEFAULT;
 }
 
-// Defaults, then the --config files, then the other flags. Each value is checked against its own range.
-// `arguments` ends with NULL.
+// Returns the saved model that the command starts from, or "".
+static inline const char *settings_model_path(const Settings *s) {
+    return s->command & RUNS ? s->init : s->model;
+}
+
+// parse.c
+
+// Applies the defaults, then the --config files, then the other flags. It checks each value against its own
+// range. `arguments` ends with NULL.
 bool settings_parse(Settings *, Command, char **arguments, Error *);
+// Removes a flag from the arguments, and returns whether it was there.
+bool take_flag(char **arguments, const char *flag);
 
-// Fills in what was not given from a resumed run's saved settings, and refuses a change to those that are
-// fixed.
+// Fills in what was not given from a resumed run's settings, and refuses a change to those that are fixed.
 bool settings_adopt(Settings *, const cJSON *saved, const char *path, Error *);
-
 // Takes those values of a preset's JSON that nothing has set.
 void settings_fill(Settings *, const char *json);
+// Parses one item of the list `flag`, within the range of the setting that `like` points at.
+bool settings_parse_item(double *value, const Settings *, const double *like, const char *item,
+                         const char *flag, Error *);
+
+// settings.c
 
 // Checks the settings against each other, and fills in the defaults that depend on others.
 // `features` are the recipe's, or those of any recipe of a comparison.
 bool settings_resolve(Settings *, unsigned features, Error *);
-
-// Whether the setting of a single run stands in for its list. Both from one source is a contradiction.
+// Finds out whether the setting for a single run stands in for its list. It refuses both from one source.
 bool settings_single_wins(bool *wins, const Settings *, const void *single, const void *list,
                           const char *names, Error *);
-
-// Sets a number from one item of a list, within the range of `member`'s row. `flag` is the list's.
-bool settings_set_item(Settings *, double *member, const char *item, const char *flag, Error *);
-
-// The settings that apply, as a config that repeats the command.
+// Returns the settings that apply, as a config that repeats the command.
 cJSON *settings_to_json(const Settings *, Command, unsigned features);
 
-void settings_print_help(Command);
+// help.c
 
-// Copies the next comma-separated item, trimmed, and moves the cursor past it. False when none is left.
-bool list_next(const char **cursor, Text item);
+typedef enum { HELP_NONE, HELP_SHORT, HELP_ALL } Help;
+
+// Removes -h, --help and --help-all from the arguments, and returns what they ask for.
+Help take_help_flags(char **arguments);
+// The command may be ALL_COMMANDS.
+void settings_print_help(Command, bool every_flag);

@@ -2,263 +2,283 @@
 
 #include <assert.h>
 
-#include "kernels/numerics/loss_scaler.h"
-#include "kernels/numerics/scaling.h"
-
-#define ROW(member, kind_, value_, fallback_)                                                                \
-    .key = #member, .offset = offsetof(Settings, member), .kind = (kind_), .value = (value_),                \
-    .fallback = (fallback_)
-#define INTEGER(member, fallback, low, high)                                                                 \
-    ROW(member, KIND_INTEGER, "N", fallback), .min = (low), .max = (high)
-#define NUMBER(member, fallback, low, high)                                                                  \
-    ROW(member, KIND_NUMBER, "X", fallback), .min = (low), .max = (high)
-#define BOOLEAN(member, fallback) ROW(member, KIND_BOOLEAN, "", fallback)
-#define CHOICE(member, choices, fallback) ROW(member, KIND_CHOICE, choices, fallback)
-#define TEXT(member, value, fallback) ROW(member, KIND_TEXT, value, fallback)
-#define LIST(member, value, fallback) ROW(member, KIND_LIST, value, fallback)
-
-#define MANY 999999999999999.0 // every whole number up to it survives JSON's 15 digits
-#define HUGE_FLOAT 1e38
-#define RUNS (COMMAND_TRAIN | COMMAND_COMPARE)
-#define PREDICTIONS (COMMAND_EVAL | COMMAND_SAMPLE)
+#include "src/base/format_names.h"
 
 // clang-format off
-const Setting SETTINGS[] = {
-    {TEXT(model, "DIR", "[required]"), .heading = "Input",
-     .commands = COMMAND_AUDIT | PREDICTIONS | COMMAND_TOKENIZE | COMMAND_EXPORT,
-     .also = COMMAND_QUANTIZE, .help = "a run's folder, a Hugging Face GPT-2 folder, or a weights file"},
+const Choice COMMANDS[] = {
+    {"train", COMMAND_TRAIN}, {"compare", COMMAND_COMPARE}, {"bench", COMMAND_BENCH}, {"audit", COMMAND_AUDIT},
+    {"eval", COMMAND_EVAL}, {"sample", COMMAND_SAMPLE}, {"tokenize", COMMAND_TOKENIZE},
+    {"export", COMMAND_EXPORT}, {"quantize", COMMAND_QUANTIZE}, {0}};
+const Choice DEVICES[] = {{"auto", DEVICE_AUTO}, {"cpu", DEVICE_CPU}, {"cuda", DEVICE_CUDA}, {0}};
+const Choice INSTRUCTION_SETS[] = {
+    {"auto", ISA_AUTO}, {"avx512", ISA_AVX512}, {"avx2", ISA_AVX2}, {"neon", ISA_NEON}, {"portable", ISA_PORTABLE}, {0}};
 
-    {TEXT(data, "FILE", "data/tinyshakespeare.txt"), .heading = "Data", .traits = AUDITED,
-     .commands = RUNS, .also = COMMAND_QUANTIZE | COMMAND_EVAL | COMMAND_TOKENIZE, .help = "the text, or shards: A,B or 'train_*.bin'"},
-    {CHOICE(data_format, "text|llmc|uint16", "text"), .traits = AUDITED | FIXED,
-     .commands = RUNS, .also = COMMAND_QUANTIZE | COMMAND_EVAL, .help = "or token ids: llm.c's shards, or nanoGPT's bare ones"},
-    {CHOICE(tokenizer, "char|bytes|bpe|none", "char"), .traits = FIXED,
-     .commands = RUNS, .help = "the UTF-8 text's characters, or the file's bytes; a model brings its own"},
-    {TEXT(tokenizer_from, "DIR", "[no model]"), .traits = OPTIONAL,
-     .commands = RUNS, .also = COMMAND_QUANTIZE | PREDICTIONS | COMMAND_EXPORT, .help = "take that model's tokenizer, such as GPT-2's BPE"},
-    {CHOICE(data_order, "random|sequential", "random"), .traits = AUDITED | FIXED,
-     .commands = RUNS, .help = "where the rows of a batch start"},
-    {NUMBER(val_fraction, "0.1", 0, 1), .traits = AUDITED | FIXED | BELOW_MAX | NEEDS_TAIL,
-     .commands = RUNS, .also = COMMAND_QUANTIZE, .help = "share of the text, at its end, that is held out"},
-    {TEXT(val_data, "FILE", "[that share]"), .traits = AUDITED | OPTIONAL,
-     .commands = RUNS, .also = COMMAND_QUANTIZE, .help = "validate on this instead, in the same format"},
-    {INTEGER(eval_windows, "256", 1, 1 << 20),
-     .commands = RUNS, .also = COMMAND_QUANTIZE, .help = "the most held-out windows that a validation reads"},
-    {INTEGER(eval_every, "100", 0, MANY),
-     .commands = RUNS, .help = "evaluate on every Nth step and the last; 0 for never"},
+static const Choice DATA_FORMATS[] = {{"text", DATA_TEXT}, {"llmc", DATA_LLMC}, {"uint16", DATA_UINT16}, {0}};
+static const Choice TOKEN_FORMATS[] = {{"llmc", DATA_LLMC}, {"uint16", DATA_UINT16}, {0}};
+static const Choice DATA_ORDERS[] = {{"random", ORDER_RANDOM}, {"sequential", ORDER_SEQUENTIAL}, {0}};
+static const Choice PRESETS[] = {
+    {"gpt2", PRESET_GPT2}, {"gpt2-medium", PRESET_GPT2_MEDIUM}, {"gpt2-large", PRESET_GPT2_LARGE},
+    {"gpt2-xl", PRESET_GPT2_XL}, {0}};
+static const Choice WEIGHT_INITS[] = {{"pytorch", INIT_PYTORCH}, {"gpt2", INIT_GPT2}, {0}};
+static const Choice DECAYS[] = {{"all", DECAY_ALL}, {"matrices", DECAY_MATRICES}, {0}};
+static const Choice SCHEDULES[] = {{"constant", SCHEDULE_CONSTANT}, {"cosine", SCHEDULE_COSINE}, {0}};
+static const Choice SCALE_ROUNDINGS[] = {{"up", SCALE_ROUND_UP}, {"floor", SCALE_ROUND_FLOOR}, {0}};
+static const Choice REDUCE_FORMATS[] = {{"fp32", FORMAT_FP32}, {"bf16", FORMAT_BF16}, {0}};
+static const Choice GATHER_FORMATS[] = {{"fp32", FORMAT_FP32}, {"bf16", FORMAT_BF16}, {"e4m3", FORMAT_E4M3}, {0}};
+static const Choice SUGGESTED_FORMATS[] = {{"e4m3", FORMAT_E4M3}, {"e2m1", FORMAT_E2M1}, {0}};
+static const Choice CACHE_FORMATS[] = {{"fp16", CACHE_FP16}, {"int8", CACHE_INT8}, {"e4m3", CACHE_E4M3}, {0}};
+static const Choice ACTIVATIONS[] = {{"fp32", CODES_NONE}, {"int8", CODES_INT8}, {0}};
 
-    {CHOICE(preset, "gpt2|gpt2-medium|gpt2-large|gpt2-xl", "[none]"), .heading = "Model", .traits = FIXED,
-     .help = "that shape, with GPT-2's first weights, decay and schedule"},
-    {INTEGER(layers, "4", 1, 1 << 14), .traits = FIXED,
-     .help = "transformer blocks"},
-    {INTEGER(heads, "4", 1, 1 << 20), .traits = FIXED,
-     .help = "attention heads; must divide the width"},
-    {INTEGER(width, "128", 1, 1 << 20), .traits = FIXED,
-     .help = "size of the residual stream"},
-    {INTEGER(context, "64", 1, 1 << 24), .traits = AUDITED | FIXED, .also = COMMAND_QUANTIZE | PREDICTIONS,
-     .help = "tokens in a sequence; with a saved model, its own or fewer"},
-    {INTEGER(vocab_size, "[the tokenizer's]", 1, 1 << 24), .traits = FIXED,
-     .help = "a larger vocabulary, for benchmarks of real shapes"},
-    {CHOICE(head, "own|no_bias|tied", "own"), .traits = FIXED,
-     .help = "a matrix with a bias or without, or the token embeddings"},
-    {CHOICE(gelu, "erf|tanh", "erf"), .traits = FIXED,
-     .help = "exact, or GPT-2's approximation"},
-    {BOOLEAN(qk_norm, "off"), .traits = FIXED,
-     .help = "RMS-normalize each head's queries and keys"},
-    {BOOLEAN(attn_scale, "on"), .traits = FIXED,
-     .help = "divide attention scores by sqrt(head size)"},
-    {NUMBER(embed_gain, "1", 0, HUGE_FLOAT), .traits = FIXED | ABOVE_MIN,
-     .help = "multiply the sum of the embeddings"},
-    {NUMBER(qk_init_gain, "1", 0, HUGE_FLOAT), .traits = FIXED | ABOVE_MIN,
-     .commands = RUNS, .help = "multiply the first weights of queries and keys"},
-    {CHOICE(weight_init, "pytorch|gpt2", "pytorch"), .traits = FIXED,
-     .help = "how random weights are drawn"},
-    {TEXT(init, "PATH", "[random weights]"), .traits = OPTIONAL,
-     .commands = RUNS, .help = "start from a run's folder, a Hugging Face GPT-2 folder or a file"},
+// Each of these takes the key, the member of Settings, the default, and then the range or the choices.
+#define INTEGER(key, member, fallback, low, high) INTEGER_FIELD(key, Settings, member, fallback, low, high)
+#define NUMBER(key, member, fallback, low, high) NUMBER_FIELD(key, Settings, member, fallback, low, high)
+#define BOOLEAN(key, member, fallback) BOOLEAN_FIELD(key, Settings, member, fallback)
+#define CHOICE(key, member, fallback, choices) CHOICE_FIELD(key, Settings, member, choices, fallback)
+#define TEXT(key, member, fallback, shown_as) FIELD(key, FIELD_TEXT, Settings, member, fallback), .placeholder = (shown_as)
+#define LIST(key, member, fallback, shown_as) FIELD(key, FIELD_LIST, Settings, member, fallback), .placeholder = (shown_as)
 
-    {INTEGER(steps, "600", 1, MANY), .heading = "Training",
-     .commands = RUNS, .help = "optimizer steps, skipped ones included"},
-    {INTEGER(batch, "32", 1, 1 << 24), .traits = AUDITED | FIXED,
-     .help = "sequences per optimizer step"},
-    {INTEGER(grad_accum, "1", 1, 1 << 24), .traits = AUDITED,
-     .help = "split the batch into N parts, to save memory"},
-    {BOOLEAN(recompute, "off"), .traits = AUDITED,
-     .help = "repeat each layer in the backward pass, to save memory"},
-    {INTEGER(logit_rows, "[2^26 logits]", 0, MANY), .traits = AUDITED, .also = COMMAND_EVAL,
-     .help = "the most tokens whose logits are held at once"},
-    {NUMBER(lr, "3e-3", 0, HUGE_FLOAT),
-     .help = "AdamW's learning rate"},
-    {NUMBER(adam_eps, "1e-8", 1e-37, HUGE_FLOAT),
-     .help = "AdamW's epsilon"},
-    {NUMBER(weight_decay, "0.01", 0, HUGE_FLOAT),
-     .help = "AdamW's decay"},
-    {CHOICE(decay, "all|matrices", "all"),
-     .help = "the parameters that decay"},
-    {INTEGER(warmup, "0", 0, MANY),
-     .help = "updates over which the learning rate rises"},
-    {CHOICE(schedule, "constant|cosine", "constant"),
-     .help = "the learning rate after the warm-up"},
-    {INTEGER(decay_steps, "[--steps]", 1, MANY), .traits = NEEDS_COSINE,
-     .help = "the update at which the cosine ends"},
-    {NUMBER(min_lr, "[lr / 10]", 0, HUGE_FLOAT), .traits = NEEDS_COSINE,
-     .help = "the learning rate at which it ends"},
-    {NUMBER(grad_clip, "0", 0, HUGE_FLOAT),
-     .help = "largest norm of the unscaled gradient; 0 for off"},
-    {INTEGER(seed, "0", 0, MANY), .traits = AUDITED | FIXED, .also = COMMAND_SAMPLE,
-     .help = "of all that is random"},
+#define MANY 999999999999999.0 // Every whole number up to this survives JSON's 15 digits.
 
-    {TEXT(recipe, "NAME", "bf16"), .traits = AUDITED | FIXED | PER_RUN, .heading = "Precision",
-     .also = PREDICTIONS, .help = "one of the recipes below, or a .json file"},
-    {NUMBER(loss_shrink, "1", 1e-38, HUGE_FLOAT), .traits = AUDITED | FIXED | PER_RUN,
-     .help = "multiply the loss, to get a large model's tiny gradients"},
-    {NUMBER(loss_scale, "65536", LOSS_SCALE_MIN, LOSS_SCALE_MAX), .traits = AUDITED | FIXED | NEEDS_LOSS_SCALE,
-     .help = "the loss scale, or the scaler's first one"},
-    {INTEGER(growth_interval, "2000", 1, MANY), .traits = NEEDS_SCALER,
-     .help = "clean steps before the scale grows"},
-    {NUMBER(growth_factor, "2", 1, HUGE_FLOAT), .traits = NEEDS_SCALER | ABOVE_MIN,
-     .help = "on the scale when it grows"},
-    {NUMBER(backoff_factor, "0.5", 0, 1), .traits = NEEDS_SCALER | ABOVE_MIN | BELOW_MAX,
-     .help = "on the scale after an overflow"},
-    {INTEGER(amax_history, "1024", 1, AMAX_HISTORY), .traits = FIXED | NEEDS_HISTORY,
-     .help = "steps whose amaxes a delayed scale remembers"},
-    {INTEGER(amax_margin, "0", 0, 16), .traits = AUDITED | FIXED | NEEDS_HISTORY,
-     .help = "binades that a delayed scale leaves free"},
-    {CHOICE(scale_rounding, "up|floor", "up"), .traits = AUDITED | FIXED | NEEDS_BLOCKS,
-     .also = PREDICTIONS,
-     .help = "of a block's power of two; floor is the OCP standard's, and clips"},
-    {INTEGER(max_skips, "50", 1, MANY),
-     .commands = RUNS, .help = "skipped steps in a row that end the run"},
-    {LIST(inject, "KIND@STEP[,...]", "[none]"), .traits = OPTIONAL,
-     .commands = RUNS, .help = "overflow@STEP[/RANK], spike@STEP or range@STEP"},
-    {INTEGER(count_every, "[CPU 1, GPU 100]", 1, MANY),
-     .help = "count the casts' underflow on steps 1-10, every Nth, and after a bad one"},
+enum {
+    STEPS = RUNS | COMMAND_BENCH,      // These commands take training steps.
+    GRADIENTS = STEPS | COMMAND_AUDIT, // These compute gradients,
+    BATCHES = RUNS | COMMAND_AUDIT,    // and these on real batches.
+    PREDICTIONS = COMMAND_EVAL | COMMAND_SAMPLE,
+    COMPUTES = GRADIENTS | PREDICTIONS | COMMAND_QUANTIZE,
+    WRITES = RUNS | COMMAND_TOKENIZE | COMMAND_EXPORT | COMMAND_QUANTIZE,
+};
 
-    {BOOLEAN(alarms, "on"), .commands = RUNS, .heading = "Diagnosis",
-     .help = "say why the run is failing, and what fixes it"},
-    {BOOLEAN(stop_on_alarm, "off"), .commands = RUNS, .traits = NEEDS_ALARMS,
-     .help = "end the run at a new alarm, with status 3"},
-    {INTEGER(trace_every, "0", 0, MANY), .commands = RUNS,
-     .help = "write tensors.jsonl on step 1 and every Nth; 0 for never"},
+// A row without a key stands for all of MODEL_FIELDS, which are in architecture/config.c.
+static const Setting ROWS[] = {
+    {{TEXT("model", model, "[required]", "DIR"), .help = "a run's folder, a Hugging Face GPT-2 folder, or a weights file"},
+     .commands = ALL_COMMANDS & ~STEPS, .heading = "Input"},
 
-    {INTEGER(checkpoint_every, "200", 0, MANY), .commands = RUNS, .heading = "Faults",
-     .help = "save on every Nth step and the last; 0 only when interrupted"},
-    {INTEGER(checkpoint_keep, "3", 1, MANY), .commands = RUNS,
-     .help = "checkpoints that are kept"},
-    {TEXT(resume, "DIR", "[no]"), .commands = COMMAND_TRAIN, .traits = UNRECORDED,
-     .help = "go on in that folder, with its saved settings"},
-    {BOOLEAN(rewind_on_spike, "off"), .commands = RUNS,
-     .help = "after a jump of the loss, go back to a checkpoint"},
-    {NUMBER(spike_factor, "1.5", 1, HUGE_FLOAT), .commands = RUNS, .traits = NEEDS_SPIKES,
-     .help = "a jump is a loss above X times the usual one, plus 0.25"},
-    {INTEGER(max_rewinds, "3", 0, MANY), .commands = RUNS, .traits = NEEDS_REWINDS,
-     .help = "a jump after that many ends the run"},
-    {NUMBER(rewind_lr_factor, "1", 0, 1), .commands = RUNS, .traits = NEEDS_REWINDS | ABOVE_MIN,
-     .help = "on the learning rate at each rewind"},
+    {{TEXT("data", data.path, "data/tinyshakespeare.txt", "FILE"), .help = "a text, or token files: A,B or 'train_*.bin'"},
+     .commands = BATCHES | COMMAND_QUANTIZE | COMMAND_EVAL | COMMAND_TOKENIZE, .traits = COMMON, .heading = "Data"},
+    {{CHOICE("data_format", data.format, "text", DATA_FORMATS), .help = "text, or token ids as llm.c or nanoGPT stores them"},
+     .commands = BATCHES | COMMAND_QUANTIZE | COMMAND_EVAL, .traits = FIXED},
+    {{CHOICE("tokenizer", tokenizer, "char", TOKENIZERS), .help = "the text's characters, or the file's bytes; a model brings its own"},
+     .commands = RUNS, .traits = FIXED},
+    {{TEXT("tokenizer_from", tokenizer_from, "[no model]", "DIR"), .may_be_empty = true,
+      .help = "take that model's tokenizer, such as GPT-2's BPE"},
+     .commands = RUNS | COMMAND_QUANTIZE | PREDICTIONS | COMMAND_EXPORT},
+    {{CHOICE("data_order", data.order, "random", DATA_ORDERS), .help = "where the rows of a batch start"},
+     .commands = BATCHES, .traits = FIXED},
+    {{NUMBER("val_fraction", data.val_fraction, "0.1", 0, 1), .below_max = true, .help = "share of the text, at its end, that is held out"},
+     .commands = BATCHES | COMMAND_QUANTIZE, .traits = FIXED, .need = NEEDS_HELD_OUT_TAIL},
+    {{TEXT("val_data", data.val_path, "[that share]", "FILE"), .may_be_empty = true, .help = "validate on this instead, in the same format"},
+     .commands = BATCHES | COMMAND_QUANTIZE},
+    {{INTEGER("eval_windows", data.eval_windows, "256", 1, 1 << 20), .help = "the most held-out sequences that a validation reads"},
+     .commands = RUNS | COMMAND_QUANTIZE},
+    {{INTEGER("eval_every", run.eval_every, "100", 0, MANY), .help = "validate on every Nth step and the last; 0 for never"},
+     .commands = RUNS},
 
-    {CHOICE(reduce_format, "fp32|bf16", "fp32"), .heading = "Ranks",
-     .help = "of the gradients on the wire; they are summed in fp32"},
-    {INTEGER(zero_stage, "0", 0, 1),
-     .help = "1 gives each rank a shard of the master weights and moments"},
-    {CHOICE(gather_format, "fp32|bf16|e4m3", "fp32"), .traits = NEEDS_SHARDS,
-     .help = "of the new weights on the wire"},
+    {{CHOICE("preset", preset, "[none]", PRESETS), .help = "that shape, with GPT-2's first weights, decay and schedule"},
+     .commands = STEPS, .traits = FIXED, .heading = "Model"},
+    {.commands = STEPS, .traits = FIXED},
+    {{NUMBER("qk_init_gain", train.qk_init_gain, "1", 0, HUGE_FLOAT), .above_min = true, .help = "multiply the first weights of queries and keys"},
+     .commands = RUNS, .traits = FIXED},
+    {{CHOICE("weight_init", train.weight_init, "pytorch", WEIGHT_INITS), .help = "how random weights are drawn"},
+     .commands = STEPS, .traits = FIXED},
+    {{TEXT("init", init, "[random weights]", "PATH"), .may_be_empty = true, .help = "start from a run's or a Hugging Face GPT-2 folder"},
+     .commands = RUNS, .traits = COMMON},
 
-    {CHOICE(device, "auto|cpu|cuda", "auto"), .heading = "Machine", .traits = AUDITED, .also = COMMAND_QUANTIZE | PREDICTIONS,
-     .help = "where to compute"},
-    {INTEGER(threads, "[its share of the cores]", 1, 1024), .traits = AUDITED | CPU_ONLY, .also = COMMAND_QUANTIZE | PREDICTIONS,
-     .help = "CPU threads; the results do not depend on it"},
-    {CHOICE(isa, "auto|avx512|avx2|neon|portable", "auto"), .traits = AUDITED | CPU_ONLY, .also = COMMAND_QUANTIZE | PREDICTIONS,
-     .help = "the CPU's instruction set"},
+    {{INTEGER("steps", train.steps, "600", 1, MANY), .help = "optimizer steps, skipped ones included"},
+     .commands = RUNS, .traits = COMMON, .heading = "Training"},
+    {{INTEGER("batch", train.batch, "32", 1, 1 << 24), .help = "sequences per optimizer step"},
+     .commands = GRADIENTS, .traits = COMMON | FIXED},
+    {{INTEGER("grad_accum", train.grad_accum, "1", 1, 1 << 24), .help = "split the batch into N micro-batches, to save memory"},
+     .commands = GRADIENTS},
+    {{BOOLEAN("recompute", train.model.recompute, "off"), .help = "repeat each layer in the backward pass, to save memory"},
+     .commands = GRADIENTS},
+    {{INTEGER("logit_rows", train.model.logit_rows, "[2^26 logits]", 0, MANY), .help = "the most tokens whose logits are held at once"},
+     .commands = GRADIENTS | COMMAND_EVAL},
+    {{NUMBER("lr", train.optimizer.lr, "3e-3", 0, HUGE_FLOAT), .help = "AdamW's learning rate"},
+     .commands = STEPS, .traits = COMMON},
+    {{NUMBER("adam_eps", train.optimizer.adam_eps, "1e-8", 1e-37, HUGE_FLOAT), .help = "AdamW's epsilon"},
+     .commands = STEPS},
+    {{NUMBER("weight_decay", train.optimizer.weight_decay, "0.01", 0, HUGE_FLOAT), .help = "AdamW's weight decay"},
+     .commands = STEPS},
+    {{CHOICE("decay", train.optimizer.decay, "all", DECAYS), .help = "the parameters that decay"},
+     .commands = STEPS},
+    {{INTEGER("warmup", train.optimizer.warmup, "0", 0, MANY), .help = "updates over which the learning rate rises"},
+     .commands = STEPS},
+    {{CHOICE("schedule", train.optimizer.schedule, "constant", SCHEDULES), .help = "the learning rate after the warm-up"},
+     .commands = STEPS},
+    {{INTEGER("decay_steps", train.optimizer.decay_steps, "[--steps]", 1, MANY), .help = "the update at which the cosine ends"},
+     .commands = STEPS, .need = NEEDS_COSINE},
+    {{NUMBER("min_lr", train.optimizer.min_lr, "[lr / 10]", 0, HUGE_FLOAT), .help = "the learning rate at which the cosine ends"},
+     .commands = STEPS, .need = NEEDS_COSINE},
+    {{NUMBER("grad_clip", train.optimizer.grad_clip, "0", 0, HUGE_FLOAT), .help = "largest norm of the unscaled gradient; 0 for off"},
+     .commands = STEPS},
+    {{INTEGER("seed", train.seed, "0", 0, MANY), .help = "seed of all that is random"},
+     .commands = GRADIENTS | COMMAND_SAMPLE, .traits = COMMON | FIXED},
 
-    {TEXT(out, "DIR", "[a new folder under out/]"), .traits = UNRECORDED, .heading = "Output",
-     .commands = RUNS, .also = COMMAND_QUANTIZE | COMMAND_TOKENIZE | COMMAND_EXPORT, .help = "where the results go"},
-    {BOOLEAN(overwrite, "off"), .traits = AUDITED | UNRECORDED,
-     .commands = RUNS, .also = COMMAND_QUANTIZE | COMMAND_TOKENIZE | COMMAND_EXPORT, .help = "replace the results that are already there"},
-    {BOOLEAN(json, "off"), .traits = AUDITED | UNRECORDED, .also = COMMAND_QUANTIZE | PREDICTIONS | COMMAND_TOKENIZE,
-     .help = "print JSON"},
-    {CHOICE(shard_format, "llmc|uint16", "llmc"), .commands = COMMAND_TOKENIZE,
-     .help = "of the file that --out names"},
+    {{TEXT("recipe", recipe, "bf16", "NAME"), .help = "a name that `train_gpt recipes` lists, or a .json file"},
+     .commands = GRADIENTS | PREDICTIONS, .traits = COMMON | FIXED | PER_RUN, .heading = "Precision"},
+    {{NUMBER("loss_shrink", train.loss_shrink, "1", 1e-38, HUGE_FLOAT), .help = "multiply the loss, to get a large model's tiny gradients"},
+     .commands = GRADIENTS, .traits = COMMON | FIXED | PER_RUN},
+    {{NUMBER("loss_scale", train.loss_scale.initial, "65536", LOSS_SCALE_MIN, LOSS_SCALE_MAX), .help = "the loss scale, or the scaler's first one"},
+     .commands = GRADIENTS, .traits = COMMON | FIXED, .need = NEEDS_LOSS_SCALE},
+    {{INTEGER("growth_interval", train.loss_scale.growth_interval, "2000", 1, MANY), .help = "steps without overflow before the loss scale grows"},
+     .commands = STEPS, .need = NEEDS_SCALER},
+    {{NUMBER("growth_factor", train.loss_scale.growth_factor, "2", 1, HUGE_FLOAT), .above_min = true, .help = "factor on the loss scale when it grows"},
+     .commands = STEPS, .need = NEEDS_SCALER},
+    {{NUMBER("backoff_factor", train.loss_scale.backoff_factor, "0.5", 0, 1), .above_min = true, .below_max = true,
+      .help = "factor on the loss scale after an overflow"},
+     .commands = STEPS, .need = NEEDS_SCALER},
+    {{INTEGER("amax_history", train.model.amax_history, "1024", 1, AMAX_HISTORY), .help = "steps whose amaxes a delayed scale remembers"},
+     .commands = STEPS, .traits = FIXED, .need = NEEDS_HISTORY},
+    {{INTEGER("amax_margin", train.model.amax_margin, "0", 0, 16), .help = "halve each delayed scale N times, to leave room"},
+     .commands = GRADIENTS, .traits = FIXED, .need = NEEDS_HISTORY},
+    {{CHOICE("scale_rounding", train.model.scale_rounding, "up", SCALE_ROUNDINGS),
+      .help = "how a block scale becomes a power of two; floor is OCP's, and clips"},
+     .commands = GRADIENTS | PREDICTIONS, .traits = FIXED, .need = NEEDS_BLOCKS},
+    {{INTEGER("max_skips", run.max_skips, "50", 1, MANY), .help = "skipped steps in a row that end the run"},
+     .commands = RUNS},
+    {{LIST("inject", train.inject, "[none]", "KIND@STEP[,...]"), .may_be_empty = true, .help = "cause a fault: overflow@STEP[/RANK], spike@STEP or range@STEP"},
+     .commands = RUNS},
+    {{INTEGER("count_every", train.count_every, "[CPU 1, GPU 100]", 1, MANY),
+      .help = "count what the casts lose on steps 1-10, every Nth, and after a bad one"},
+     .commands = STEPS},
 
-    {LIST(recipes, "A,B", "fp32,fp16,fp16_scaler,bf16,fp8"), .heading = "Comparison", .traits = AUDITED,
-     .commands = COMMAND_COMPARE | COMMAND_BENCH,
-     .help = "with --recipe NAME instead, fp32 and that one"},
-    {LIST(shrinks, "X,Y", "1,1e-3"), .commands = COMMAND_COMPARE,
-     .help = "with --loss-shrink X instead, only that one"},
-    {INTEGER(seeds, "1", 1, 1000), .commands = COMMAND_COMPARE,
-     .help = "seeds, counting up from --seed"},
+    {{BOOLEAN("alarms", run.alarms, "on"), .help = "say why the run is failing, and what fixes it"},
+     .commands = RUNS, .heading = "Diagnosis"},
+    {{BOOLEAN("stop_on_alarm", run.stop_on_alarm, "off"), .help = "end the run at a new alarm, with status 3"},
+     .commands = RUNS, .need = NEEDS_ALARMS},
+    {{INTEGER("trace_every", train.trace_every, "0", 0, MANY), .help = "write each tensor's histogram on every Nth step"},
+     .commands = RUNS, .traits = COMMON},
 
-    {NUMBER(seconds, "2", 0, 3600), .commands = COMMAND_BENCH, .heading = "Benchmark",
-     .help = "the least time that each measurement takes"},
-    {INTEGER(matmul_size, "[by the speed, up to 8192]", 16, 1 << 15), .commands = COMMAND_BENCH,
-     .help = "of the square matrices"},
-    {NUMBER(peak_tflops, "[the measured matmul]", 0, HUGE_FLOAT), .traits = ABOVE_MIN,
-     .commands = COMMAND_BENCH, .help = "the rate that counts as 100% utilization"},
+    {{INTEGER("checkpoint_every", run.checkpoint_every, "200", 0, MANY), .help = "save on every Nth step and the last; 0 only when interrupted"},
+     .commands = RUNS, .heading = "Saving and resuming"},
+    {{INTEGER("checkpoint_keep", run.checkpoint_keep, "3", 1, MANY), .help = "checkpoints that are kept"},
+     .commands = RUNS},
+    {{TEXT("resume", resume, "[no]", "DIR"), .help = "continue the run in that folder, with its settings"},
+     .commands = COMMAND_TRAIN, .traits = COMMON | UNRECORDED},
+    {{BOOLEAN("rewind_on_spike", train.spikes.rewind, "off"), .help = "after a spike of the loss, go back to a checkpoint"},
+     .commands = RUNS},
+    {{NUMBER("spike_factor", train.spikes.factor, "1.5", 1, HUGE_FLOAT), .help = "a spike is a loss above X times the usual one, plus 0.25"},
+     .commands = RUNS, .need = NEEDS_SPIKES},
+    {{INTEGER("max_rewinds", run.max_rewinds, "3", 0, MANY), .help = "a spike after that many rewinds ends the run"},
+     .commands = RUNS, .need = NEEDS_REWINDS},
+    {{NUMBER("rewind_lr_factor", run.rewind_lr_factor, "1", 0, 1), .above_min = true, .help = "factor on the learning rate at each rewind"},
+     .commands = RUNS, .need = NEEDS_REWINDS},
 
-    {INTEGER(batches, "4", 1, 64), .commands = COMMAND_AUDIT, .heading = "Audit",
-     .help = "batches that the gradients are measured on"},
-    {BOOLEAN(rank_sites, "on"), .commands = COMMAND_AUDIT,
-     .help = "measure the error of each site alone, at one pass a site"},
-    {TEXT(suggest, "FILE.json", "[none]"), .commands = COMMAND_AUDIT,
-     .help = "write the recipe with the most work in --format, within --budget"},
-    {CHOICE(format, "e4m3|e2m1", "e4m3"), .commands = COMMAND_AUDIT, .traits = NEEDS_SUGGESTION,
-     .help = "of the suggested recipe's matmuls"},
-    {NUMBER(budget, "0.1", 0, 10), .commands = COMMAND_AUDIT, .traits = NEEDS_SUGGESTION | ABOVE_MIN,
-     .help = "the relative error that its whole gradient may have"},
+    {{CHOICE("reduce_format", train.exchange.reduce_format, "fp32", REDUCE_FORMATS), .help = "the format in which gradients are sent; they are summed in fp32"},
+     .commands = STEPS, .heading = "Ranks"},
+    {{INTEGER("zero_stage", train.exchange.zero_stage, "0", 0, 1), .help = "1 gives each rank a shard of the master weights and moments"},
+     .commands = STEPS},
+    {{CHOICE("gather_format", train.exchange.gather_format, "fp32", GATHER_FORMATS), .help = "the format in which a shard's new weights are sent"},
+     .commands = STEPS, .need = NEEDS_SHARDS},
 
-    {TEXT(prompt, "TEXT", "[none]"), .commands = COMMAND_SAMPLE, .traits = OPTIONAL, .heading = "Inference",
-     .help = "the text to continue"},
-    {TEXT(prompt_file, "FILE", "[none]"), .commands = COMMAND_SAMPLE,
-     .help = "the same from a file, of up to 1 MB"},
-    {INTEGER(tokens, "200", 0, MANY), .commands = COMMAND_SAMPLE,
-     .help = "how many to add"},
-    {NUMBER(temperature, "1", 0, HUGE_FLOAT), .commands = COMMAND_SAMPLE,
-     .help = "divides the logits; 0 always takes the likeliest"},
-    {INTEGER(top_k, "0", 0, MANY), .commands = COMMAND_SAMPLE,
-     .help = "choose among the N likeliest; 0 for all"},
-    {CHOICE(kv_cache, "fp16|int8|e4m3", "[as the recipe has them]"), .commands = PREDICTIONS,
-     .help = "how the keys and values of earlier tokens are kept"},
+    {{CHOICE("device", device, "auto", DEVICES), .help = "where to compute"},
+     .commands = COMPUTES, .traits = COMMON, .heading = "Machine"},
+    {{INTEGER("threads", threads, "[its share of the cores]", 1, 1024), .help = "CPU threads; the results do not depend on it"},
+     .commands = COMPUTES, .traits = CPU_ONLY},
+    {{CHOICE("isa", isa, "auto", INSTRUCTION_SETS), .help = "the CPU's instruction set"},
+     .commands = COMPUTES, .traits = CPU_ONLY},
 
-    {CHOICE(weights, "int8|int4|e2m1|e4m3", "int8"), .commands = COMMAND_QUANTIZE, .heading = "Quantization",
-     .help = "the format of the blocks' matrices"},
-    {INTEGER(group, "[128 for 4 bits, else 0]", 0, 1 << 24), .commands = COMMAND_QUANTIZE,
-     .help = "inputs that share a scale; 0 for a whole output channel"},
-    {BOOLEAN(zero_point, "off"), .commands = COMMAND_QUANTIZE,
-     .help = "integers span each group's own range, not a symmetric one"},
-    {CHOICE(method, "rtn|gptq|awq", "rtn"), .commands = COMMAND_QUANTIZE,
-     .help = "round to nearest, or calibrate on --data"},
-    {CHOICE(activations, "fp32|int8", "fp32"), .commands = COMMAND_QUANTIZE,
-     .help = "of the blocks' matmuls; int8 has a scale per token"},
-    {CHOICE(embedding, "int8|int4|e2m1|e4m3|fp32", "int8"), .commands = COMMAND_QUANTIZE,
-     .help = "the format of the token embeddings and the head"},
-    {INTEGER(calibration_tokens, "16384", 1, 1 << 20), .commands = COMMAND_QUANTIZE,
-     .help = "in windows that are evenly spaced over --data"},
-    {NUMBER(damping, "0.01", 0, 1e6), .commands = COMMAND_QUANTIZE,
-     .help = "GPTQ adds that share of the Hessian's mean diagonal"},
-    {BOOLEAN(act_order, "on"), .commands = COMMAND_QUANTIZE,
-     .help = "GPTQ rounds the largest inputs' weights first"},
-    {BOOLEAN(compare, "off"), .commands = COMMAND_QUANTIZE,
-     .help = "print a table of formats and methods; --out keeps their folders"},
+    {{TEXT("out", out, "[a new folder under out/]", "DIR"), .help = "where the results go"},
+     .commands = WRITES, .traits = COMMON | UNRECORDED, .heading = "Output"},
+    {{BOOLEAN("overwrite", overwrite, "off"), .help = "replace the results that are already there"},
+     .commands = WRITES | COMMAND_AUDIT, .traits = COMMON | UNRECORDED},
+    {{BOOLEAN("json", json, "off"), .help = "print JSON"},
+     .commands = COMPUTES | COMMAND_TOKENIZE, .traits = COMMON | UNRECORDED},
+    {{CHOICE("shard_format", token_format, "llmc", TOKEN_FORMATS), .help = "the format of the token file that `tokenize` writes"},
+     .commands = COMMAND_TOKENIZE},
+
+    {{LIST("recipes", recipes, "fp32,fp16,fp16_scaler,bf16,fp8", "A,B"), .help = "the recipes; --recipe NAME means fp32 and that one"},
+     .commands = COMMAND_COMPARE | COMMAND_BENCH | COMMAND_AUDIT, .heading = "Comparison"},
+    {{LIST("shrinks", shrinks, "1,1e-3", "X,Y"), .help = "the loss shrinks; --loss-shrink X means only that one"},
+     .commands = COMMAND_COMPARE},
+    {{INTEGER("seeds", seeds, "1", 1, 1000), .help = "how many seeds, counting up from --seed"},
+     .commands = COMMAND_COMPARE},
+
+    {{NUMBER("seconds", seconds, "2", 0, 3600), .help = "the least time that each measurement takes"},
+     .commands = COMMAND_BENCH, .heading = "Benchmark"},
+    {{INTEGER("matmul_size", matmul_size, "[by the speed, up to 8192]", 16, 1 << 15), .help = "the size of the square matrices"},
+     .commands = COMMAND_BENCH},
+    {{NUMBER("peak_tflops", peak_tflops, "[the measured matmul]", 0, HUGE_FLOAT), .above_min = true, .help = "the rate that counts as 100% utilization"},
+     .commands = COMMAND_BENCH},
+
+    {{INTEGER("batches", audit.batches, "4", 1, 64), .help = "batches that the gradients are measured on"},
+     .commands = COMMAND_AUDIT, .heading = "Audit"},
+    {{BOOLEAN("rank_sites", audit.rank_sites, "on"), .help = "measure the error of each rounding alone, at one pass each"},
+     .commands = COMMAND_AUDIT},
+    {{TEXT("suggest", audit.suggest, "[none]", "FILE.json"), .help = "write the recipe with the most work in --format, within --budget"},
+     .commands = COMMAND_AUDIT},
+    {{CHOICE("format", audit.format, "e4m3", SUGGESTED_FORMATS), .help = "the format of the suggested recipe's matmuls"},
+     .commands = COMMAND_AUDIT, .need = NEEDS_SUGGESTION},
+    {{NUMBER("budget", audit.budget, "0.1", 0, 10), .above_min = true, .help = "the relative error that its whole gradient may have"},
+     .commands = COMMAND_AUDIT, .need = NEEDS_SUGGESTION},
+
+    {{TEXT("prompt", prompt, "[none]", "TEXT"), .may_be_empty = true, .help = "the text to continue"},
+     .commands = COMMAND_SAMPLE, .heading = "Inference"},
+    {{TEXT("prompt_file", prompt_file, "[none]", "FILE"), .help = "a file with that text, of up to 1 MB"},
+     .commands = COMMAND_SAMPLE},
+    {{INTEGER("tokens", tokens, "200", 0, MANY), .help = "how many tokens to add"},
+     .commands = COMMAND_SAMPLE},
+    {{NUMBER("temperature", inference.temperature, "1", 0, HUGE_FLOAT), .help = "divides the logits; 0 always takes the likeliest"},
+     .commands = COMMAND_SAMPLE},
+    {{INTEGER("top_k", inference.top_k, "0", 0, MANY), .help = "choose among the N likeliest; 0 for all"},
+     .commands = COMMAND_SAMPLE},
+    {{CHOICE("kv_cache", inference.kv_cache, "[as the recipe has them]", CACHE_FORMATS), .help = "the format of the cached keys and values"},
+     .commands = PREDICTIONS},
+
+    {{CHOICE("weights", quantize.weights, "int8", PACKED_FORMATS), .help = "the format of the layers' matrices"},
+     .commands = COMMAND_QUANTIZE, .heading = "Quantization"},
+    {{INTEGER("group", quantize.group, "[128 for 4 bits, else 0]", 0, 1 << 24), .help = "inputs that share a scale; 0 for a whole output channel"},
+     .commands = COMMAND_QUANTIZE},
+    {{BOOLEAN("zero_point", quantize.zero_point, "off"), .help = "integers span each group's own range, not a symmetric one"},
+     .commands = COMMAND_QUANTIZE},
+    {{CHOICE("method", quantize.method, "rtn", METHODS), .help = "round to nearest, or calibrate on --data"},
+     .commands = COMMAND_QUANTIZE},
+    {{CHOICE("activations", quantize.activations, "fp32", ACTIVATIONS), .help = "the format of the matmuls' inputs; int8 has a scale per token"},
+     .commands = COMMAND_QUANTIZE},
+    {{CHOICE("embedding", quantize.embedding, "int8", PACKED_FORMATS_OR_FP32), .help = "the format of the token embeddings and the head"},
+     .commands = COMMAND_QUANTIZE},
+    {{INTEGER("calibration_tokens", quantize.calibration_tokens, "16384", 1, 1 << 20), .help = "tokens to calibrate on, evenly spaced over --data"},
+     .commands = COMMAND_QUANTIZE},
+    {{NUMBER("damping", quantize.damping, "0.01", 0, 1e6), .help = "GPTQ adds that share of the Hessian's mean diagonal"},
+     .commands = COMMAND_QUANTIZE},
+    {{BOOLEAN("act_order", quantize.act_order, "on"), .help = "GPTQ rounds the largest inputs' weights first"},
+     .commands = COMMAND_QUANTIZE},
+    {{BOOLEAN("compare", compare, "off"), .help = "print a table of formats and methods; --out keeps their folders"},
+     .commands = COMMAND_QUANTIZE},
 };
 // clang-format on
-const int SETTING_COUNT = sizeof SETTINGS / sizeof *SETTINGS;
-static_assert(sizeof SETTINGS / sizeof *SETTINGS <= MAX_SETTINGS, "Settings.sources is too short");
 
-Flag setting_flag(const Setting *setting) {
-    Flag flag;
-    snprintf(flag.text, sizeof flag.text, "--%s", setting->key);
-    for (char *c = flag.text; *c; c++)
-        if (*c == '_') *c = '-';
-    return flag;
+static Setting model_setting(Setting shared, const ModelField *f) {
+    Setting s = shared;
+    s.field = f->field;
+    s.field.offset += offsetof(Settings, config);
+    if (f->saved == SAVED_MAY_SHRINK) s.commands = COMPUTES; // It also has a use with a saved model.
+    if (f->common) s.traits |= COMMON;
+    return s;
+}
+
+SettingTable setting_table(void) {
+    static Setting rows[MAX_SETTINGS];
+    static int count;
+    const bool is_built = count > 0;
+    for (size_t i = 0; !is_built && i < sizeof ROWS / sizeof *ROWS; i++) {
+        for (int k = 0; k < (ROWS[i].field.key ? 1 : MODEL_FIELD_COUNT); k++) {
+            assert(count < MAX_SETTINGS);
+            rows[count++] = ROWS[i].field.key ? ROWS[i] : model_setting(ROWS[i], &MODEL_FIELDS[k]);
+        }
+    }
+    return (SettingTable){rows, rows + count};
 }
 
 const Setting *setting_of(const Settings *settings, const void *member) {
-    const Setting *row = SETTINGS;
-    while (row < SETTINGS + SETTING_COUNT - 1 && (const char *)settings + row->offset != member) row++;
-    assert((const char *)settings + row->offset == member);
-    return row;
+    EACH_SETTING (s)
+        if ((const char *)settings + s->field.offset == member) return s;
+    assert(!"the member has no row in the table");
+    return NULL;
 }
 
-const char *command_name(Command command) {
-    static const char *const NAMES[] = {"train",  "compare",  "bench",  "audit",   "eval",
-                                        "sample", "tokenize", "export", "quantize"};
-    return NAMES[__builtin_ctz(command)];
+const Setting *setting_from_key(const char *key) {
+    EACH_SETTING (s)
+        if (strcmp(s->field.key, key) == 0) return s;
+    return NULL;
 }

@@ -1,58 +1,50 @@
-// The table behind parsing, --help, validation and run.json.
+// One table drives the flags, the config files, --help and run.json.
 #pragma once
 
 #include "src/settings/settings.h"
 
-typedef enum { KIND_INTEGER, KIND_NUMBER, KIND_BOOLEAN, KIND_CHOICE, KIND_TEXT, KIND_LIST } Kind;
+// A setting is refused if what it needs is missing, since it would do nothing.
+typedef enum {
+    NEEDS_NOTHING,
+    NEEDS_LOSS_SCALE,
+    NEEDS_SCALER,
+    NEEDS_HISTORY,
+    NEEDS_BLOCKS,
+    NEEDS_COSINE,
+    NEEDS_REWINDS,
+    NEEDS_SHARDS,
+    NEEDS_ALARMS,
+    NEEDS_SPIKES,
+    NEEDS_SUGGESTION,
+    NEEDS_HELD_OUT_TAIL,
+} Need;
 
 enum {
-    ABOVE_MIN = 1 << 0, // the bound itself is outside the range
-    BELOW_MAX = 1 << 1,
-    NEEDS_SCALER = 1 << 2,
-    NEEDS_COSINE = 1 << 3,
+    COMMON = 1 << 0,     // The short --help shows it.
+    FIXED = 1 << 1,      // A resumed run cannot change it.
+    UNRECORDED = 1 << 2, // It is about the output, so run.json leaves it out.
+    PER_RUN = 1 << 3,    // A comparison varies it, so compare.json leaves it out.
     CPU_ONLY = 1 << 4,
-    PER_RUN = 1 << 5,    // a comparison varies it, so its own config leaves it out
-    UNRECORDED = 1 << 6, // about the output, not the run
-    OPTIONAL = 1 << 7,   // text that may be empty
-    NEEDS_REWINDS = 1 << 8,
-    NEEDS_SHARDS = 1 << 9,
-    FIXED = 1 << 10, // a resumed run keeps it
-    NEEDS_LOSS_SCALE = 1 << 11,
-    NEEDS_HISTORY = 1 << 12,
-    NEEDS_BLOCKS = 1 << 13,
-    NEEDS_ALARMS = 1 << 14,
-    NEEDS_SUGGESTION = 1 << 15,
-    NEEDS_SPIKES = 1 << 16,
-    NEEDS_TAIL = 1 << 17,
-    AUDITED = 1 << 18, // it bears on the gradients, so `audit` takes it too
 };
 
 typedef struct {
-    const char *key;
-    size_t offset;
-    Kind kind;
-    uint32_t traits;
-    uint32_t commands;    // that take it; 0 for those that run steps
-    uint32_t also;        // further commands, of those that train nothing
-    const char *value;    // its name in --help; for a choice, the choices
-    const char *fallback; // the default; in brackets, a description of one that is worked out later
-    double min, max;
-    const char *help;
-    const char *heading; // of the --help section that starts here
+    Field field;
+    unsigned commands; // These take it.
+    unsigned traits;
+    Need need;
+    const char *heading; // A section of --help starts here.
 } Setting;
 
-extern const Setting SETTINGS[];
-extern const int SETTING_COUNT;
-
-// "--loss-shrink" for loss_shrink.
 typedef struct {
-    char text[48];
-} Flag;
-Flag setting_flag(const Setting *);
+    const Setting *begin, *end;
+} SettingTable;
 
+// The rows include one for each of MODEL_FIELDS.
+SettingTable setting_table(void);
+#define EACH_SETTING(s) for (const Setting *s = setting_table().begin; (s) < setting_table().end; (s)++)
+
+static inline int64_t setting_index(const Setting *s) { return s - setting_table().begin; }
+// Returns the row of a member of `settings`.
 const Setting *setting_of(const Settings *, const void *member);
-
-static inline bool setting_in_command(const Setting *s, Command command) {
-    const uint32_t commands = s->commands ? s->commands : COMMAND_TRAIN | COMMAND_COMPARE | COMMAND_BENCH;
-    return (commands | s->also | (s->traits & AUDITED ? COMMAND_AUDIT : 0)) & command;
-}
+// Returns NULL if no setting has that key.
+const Setting *setting_from_key(const char *key);

@@ -5,12 +5,6 @@
 #include "kernels/host/machine.h"
 #include "src/ranks/ranks.h"
 
-static int64_t given_threads; // by --threads
-
-int host_threads(void) {
-    return (int)(given_threads ? given_threads : max_i64(1, machine_cores() / ranks.core_sharers));
-}
-
 static bool open_gpu(Backend **backend, Error *error) {
     if (ranks_agree(cuda_backend_open(backend, ranks.local_rank, error), error)) return true;
     if (*backend) (*backend)->close(*backend);
@@ -28,38 +22,43 @@ static bool try_gpu(Backend **backend) {
     return false;
 }
 
-static bool open_cpu(Backend **backend, const Settings *s, Error *error) {
-    if (!ranks_agree(cpu_backend_open(backend, s->isa, host_threads(), error), error)) return false;
-    (*backend)->memory_bytes /= ranks.local_count;
+static bool open_cpu(Inputs *in, Error *error) {
+    if (!ranks_agree(cpu_backend_open(&in->backend, in->host_isa, in->host_threads, error), error))
+        return false;
+    in->backend->memory_bytes /= ranks.local_count;
     return true;
 }
 
 // `auto` takes GPUs if every rank has one, unless the CPU's instruction set is named.
-static bool open_backend(Backend **backend, const Settings *s, Error *error) {
-    const bool names_isa = strcmp(s->isa, "auto") != 0;
-    if (strcmp(s->device, "cuda") == 0) {
-        if (names_isa && settings_source(s, s->isa) >= settings_source(s, s->device) &&
-            settings_source(s, s->isa) != FROM_SAVED)
-            return BAD_INPUT(error, "--isa %s is the CPU's, and has no use with --device cuda", s->isa);
-        return open_gpu(backend, error);
-    }
-    const bool wants_isa = names_isa && settings_source(s, s->isa) >= settings_source(s, s->device);
-    return (strcmp(s->device, "auto") == 0 && !wants_isa && try_gpu(backend)) || open_cpu(backend, s, error);
+static bool open_backend(Inputs *in, const Settings *s, Error *error) {
+    const Source isa = settings_source(s, &s->isa);
+    const bool wants_isa = s->isa != ISA_AUTO && isa >= settings_source(s, &s->device);
+    if (s->device == DEVICE_CUDA && wants_isa && isa != FROM_SAVED)
+        return BAD_INPUT(error, "--isa %s is the CPU's, and has no use with --device cuda", in->host_isa);
+    if (s->device == DEVICE_CUDA) return open_gpu(&in->backend, error);
+    if (s->device == DEVICE_AUTO && !wants_isa && try_gpu(&in->backend)) return true;
+    return open_cpu(in, error);
 }
 
-bool device_open(Backend **opened, Settings *s, Error *error) {
-    *opened = NULL;
-    given_threads = s->threads;
-    if (!open_backend(opened, s, error)) return false;
-    Backend *backend = *opened;
+// A saved count that was only the other device's default does not carry over.
+static bool wants_default_counting(const Settings *s) {
+    const Source source = settings_source(s, &s->train.count_every);
+    if (source == FROM_SAVED)
+        return settings_source(s, &s->device) != FROM_SAVED && s->train.count_every == 1;
+    return source == FROM_DEFAULT;
+}
+
+bool device_open(Inputs *in, Settings *s, Error *error) {
+    in->host_threads = (int)(s->threads ? s->threads : max_i64(1, machine_cores() / ranks.core_sharers));
+    in->host_isa = choice_name(INSTRUCTION_SETS, s->isa);
+    if (!open_backend(in, s, error)) return false;
+    Backend *backend = in->backend;
     if (ranks.host && !backend->connect(backend, ranks.host, error)) return ranks_abort(error);
-    // A count that was only the other device's default does not carry over.
-    if (!settings_given(s, &s->count_every) ||
-        (settings_source(s, &s->count_every) == FROM_SAVED && settings_source(s, s->device) != FROM_SAVED &&
-         s->count_every == 1))
-        s->count_every = backend->count_every;
-    snprintf(s->device, sizeof s->device, "%s", backend->device);
-    snprintf(s->isa, sizeof s->isa, "%s", backend->isa);
-    s->threads = backend->threads;
+    if (wants_default_counting(s)) s->train.count_every = backend->count_every;
+    s->device = (DeviceKind)choice_find(DEVICES, backend->device)->value;
+    s->isa = s->device == DEVICE_CPU ? (InstructionSet)choice_find(INSTRUCTION_SETS, backend->isa)->value
+                                     : ISA_AUTO;
+    s->threads = in->host_threads;
+    in->host_isa = choice_name(INSTRUCTION_SETS, s->isa);
     return true;
 }

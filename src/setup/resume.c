@@ -20,12 +20,11 @@ static bool check_flags(const Settings *s, Error *error) {
 
 // Starting over would wipe the log of a run that may yet be rescued.
 static bool find_checkpoint(Resume *r, int64_t *step, const char *folder, Error *error) {
-    *step = checkpoint_latest_whole(folder, INT64_MAX, &r->damaged);
-    return *step != NO_CHECKPOINT || r->damaged == 0 ||
-           BAD_INPUT(error,
-                     "every checkpoint in %s is damaged; remove its " CHECKPOINT_FOLDER
-                     " folder to start over",
-                     folder);
+    *step = checkpoint_latest_whole(folder, INT64_MAX, &r->point.damaged);
+    if (*step != NO_CHECKPOINT || r->point.damaged == 0) return true;
+    return BAD_INPUT(
+        error, "every checkpoint in %s is damaged; remove its " CHECKPOINT_FOLDER " folder to start over",
+        folder);
 }
 
 // Takes `saved` over.
@@ -54,17 +53,18 @@ static bool adopt_saved_settings(Resume *r, Settings *s, Error *error) {
         const bool done = ended && strcmp(ended, ending_name(STATUS_DONE)) == 0;
         const int64_t steps_done = json_count(json_member(about, "steps_done"));
         if (!adopt(r, s, run, path.text, error)) return false;
-        r->had_ended = done;
-        r->finished = done && steps_done >= s->steps &&
-                      (steps_done > s->steps || !r->checkpoint.header ||
+        r->point.had_ended = done;
+        r->finished = done && steps_done >= s->train.steps &&
+                      (steps_done > s->train.steps || !r->point.checkpoint.header ||
                        path_exists(path_join(s->resume, WEIGHTS_FILE).text));
-    } else if (!r->checkpoint.header) {
+    } else if (!r->point.checkpoint.header) {
         return false;
     }
-    if (!r->checkpoint.header) return true;
-    cJSON *saved = checkpoint_settings(&r->checkpoint);
-    if (!saved) return BAD_INPUT(error, "%s is damaged: its settings are not valid", r->checkpoint.path.text);
-    return adopt(r, s, saved, r->checkpoint.path.text, error);
+    if (!r->point.checkpoint.header) return true;
+    cJSON *saved = checkpoint_settings(&r->point.checkpoint);
+    if (!saved)
+        return BAD_INPUT(error, "%s is damaged: its settings are not valid", r->point.checkpoint.path.text);
+    return adopt(r, s, saved, r->point.checkpoint.path.text, error);
 }
 
 bool resume_open(Resume *r, Settings *s, Error *error) {
@@ -75,28 +75,29 @@ bool resume_open(Resume *r, Settings *s, Error *error) {
                        error))
         return false;
     ranks_share(&step, sizeof step, 0);
-    return ranks_agree((step == NO_CHECKPOINT ||
-                        checkpoint_open(&r->checkpoint, checkpoint_path(s->resume, step).text, error)) &&
-                           adopt_saved_settings(r, s, error),
-                       error);
+    const bool opened = step == NO_CHECKPOINT ? true
+                                              : checkpoint_open(&r->point.checkpoint,
+                                                                checkpoint_path(s->resume, step).text, error);
+    return ranks_agree(opened && adopt_saved_settings(r, s, error), error);
 }
 
 bool resume_recipe(const Recipe **recipe, const Resume *r, Settings *s, Error *error) {
     if (!r->recipe_was_file) return recipe_find(recipe, s->recipe, error);
     const Path copy = path_join(path_absolute(s->resume).text, RECIPE_FILE);
-    const char *saved = r->checkpoint.header ? checkpoint_recipe(&r->checkpoint) : NULL;
-    if (!(saved ? recipe_from_json(recipe, cJSON_Parse(saved), r->checkpoint.path.text, error)
-                : recipe_find(recipe, copy.text, error)))
-        return false;
+    const char *saved = r->point.checkpoint.header ? checkpoint_recipe(&r->point.checkpoint) : NULL;
+    const bool found =
+        saved ? recipe_from_json(recipe, cJSON_Parse(saved), r->point.checkpoint.path.text, error)
+              : recipe_find(recipe, copy.text, error);
+    if (!found) return false;
     const Recipe *given = *recipe;
     if (settings_given(s, s->recipe) && !recipe_find(&given, s->recipe, error)) return false;
     snprintf(s->recipe, sizeof s->recipe, "%s", copy.text);
-    return cJSON_Compare(given->json, (*recipe)->json, true) ||
-           BAD_INPUT(error, "--recipe differs from the run's %s, and a resumed run cannot change it",
+    if (cJSON_Compare(given->json, (*recipe)->json, true)) return true;
+    return BAD_INPUT(error, "--recipe differs from the run's %s, and a resumed run cannot change it",
                      copy.text);
 }
 
 void resume_close(Resume *r) {
-    safetensors_close(&r->checkpoint);
+    safetensors_close(&r->point.checkpoint);
     folder_unlock(&r->lock);
 }

@@ -3,8 +3,6 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 
-#define PREFIX "transformer."
-
 bool hf_model_is_at(const char *path) {
     const Path file = path_join(path_is_folder(path) ? path : path_parent(path).text, HF_CONFIG_FILE);
     cJSON *config;
@@ -15,65 +13,67 @@ bool hf_model_is_at(const char *path) {
     return named;
 }
 
-// A key that is missing has the default of transformers' GPT2Config.
-static int64_t size_of(const cJSON *config, const char *key, int64_t fallback) {
-    const cJSON *value = json_member(config, key);
-    return value && !cJSON_IsNull(value) ? json_count(value) : fallback;
-}
-
-static bool is_tanh_gelu(const char *activation) {
-    return strcmp(activation, "gelu_new") == 0 || strcmp(activation, "gelu_pytorch_tanh") == 0 ||
-           strcmp(activation, "gelu_fast") == 0;
-}
-
-// The key that makes it another model than ours, or NULL.
-static const char *unsupported_key(const cJSON *config, const ModelConfig *c) {
-    const cJSON *epsilon = json_member(config, "layer_norm_epsilon"),
-                *pruned = json_member(config, "pruned_heads");
-    if (!c->tanh_gelu && strcmp(json_text_or(config, "activation_function", ""), "gelu") != 0)
-        return "activation_function";
-    if (size_of(config, "n_inner", 4 * c->width) != 4 * c->width) return "n_inner";
-    if (epsilon && (float)cJSON_GetNumberValue(epsilon) != LAYERNORM_EPSILON) return "layer_norm_epsilon";
-    if (cJSON_IsTrue(json_member(config, "scale_attn_by_inverse_layer_idx")))
-        return "scale_attn_by_inverse_layer_idx";
-    if (cJSON_IsTrue(json_member(config, "add_cross_attention"))) return "add_cross_attention";
-    if (cJSON_GetArraySize(pruned) > 0) return "pruned_heads";
-    return cJSON_IsObject(json_member(config, "quantization_config")) ? "quantization_config" : NULL;
-}
-
-static bool parse_config(ModelConfig *c, const cJSON *config, const char *path, Error *error) {
-    const char *type = json_text_or(config, "model_type", "gpt2"),
-               *architecture =
-                   cJSON_GetStringValue(cJSON_GetArrayItem(json_member(config, "architectures"), 0));
-    if (strcmp(type, "gpt2") != 0 || (architecture && strstr(architecture, "For")))
-        return BAD_INPUT(
-            error,
-            "%s describes a \"%.50s\" model (%.80s), and this program runs only GPT-2's language model", path,
-            type, architecture ? architecture : "its model_type");
-    *c = (ModelConfig){
-        .layers = size_of(config, "n_layer", 12),
-        .heads = size_of(config, "n_head", 12),
-        .width = size_of(config, "n_embd", 768),
-        .vocab = size_of(config, "vocab_size", 50257),
-        .positions = size_of(config, "n_positions", 1024),
-        .attn_scale = !cJSON_IsFalse(json_member(config, "scale_attn_weights")),
-        .tanh_gelu = is_tanh_gelu(json_text_or(config, "activation_function", "gelu_new")),
-        .head = cJSON_IsFalse(json_member(config, "tie_word_embeddings")) ? HEAD_NO_BIAS : HEAD_TIED,
-        .embed_gain = 1,
-    };
-    c->context = c->positions;
-    if (c->layers < 1 || c->heads < 1 || c->width < 1 || c->vocab < 1 || c->positions < 1)
-        return BAD_INPUT(
-            error,
-            "%s is damaged: n_layer, n_head, n_embd, n_positions and vocab_size must be whole numbers from 1",
-            path);
-    const char *key = unsupported_key(config, c);
-    if (!key) return true;
+static bool refuse_value(const cJSON *config, const char *key, const char *path, Error *error) {
     char *value = cJSON_PrintUnformatted(json_member(config, key));
     error_set(error, STATUS_BAD_INPUT, "%s has \"%s\": %.80s, and this program runs only GPT-2's own", path,
               key, value ? value : "");
     cJSON_free(value);
     return false;
+}
+
+static bool set_field(ModelConfig *c, const ModelField *f, const cJSON *value, Error *cause) {
+    if (!f->hf_choices) return field_set_json(c, &f->field, value, f->hf_key, cause);
+    char *text = cJSON_PrintUnformatted(value);
+    const Choice *choice = choice_find(f->hf_choices, text);
+    cJSON_free(text);
+    return choice &&
+           field_set_text(c, &f->field, choice_name(f->field.choices, choice->value), f->hf_key, cause);
+}
+
+// A key that is missing or null has the default of transformers' GPT2Config.
+static bool read_field(ModelConfig *c, const ModelField *f, const cJSON *config, const char *path,
+                       Error *error) {
+    const cJSON *given = json_member(config, f->hf_key);
+    cJSON *fallback = cJSON_Parse(f->hf_default);
+    Error cause;
+    const bool valid = set_field(c, f, given && !cJSON_IsNull(given) ? given : fallback, &cause);
+    cJSON_Delete(fallback);
+    if (valid) return true;
+    if (f->hf_choices) return refuse_value(config, f->hf_key, path, error);
+    return BAD_INPUT(error, "%s is damaged: %.200s", path, cause.message);
+}
+
+// Returns a key that makes it another model than ours, or NULL.
+static const char *unsupported_key(const cJSON *config, const ModelConfig *c) {
+    const cJSON *inner = json_member(config, "n_inner"), *epsilon = json_member(config, "layer_norm_epsilon");
+    if (inner && !cJSON_IsNull(inner) && json_count(inner) != config_mlp_width(c)) return "n_inner";
+    if (epsilon && (float)cJSON_GetNumberValue(epsilon) != LAYERNORM_EPSILON) return "layer_norm_epsilon";
+    if (cJSON_IsTrue(json_member(config, "scale_attn_by_inverse_layer_idx")))
+        return "scale_attn_by_inverse_layer_idx";
+    if (cJSON_IsTrue(json_member(config, "add_cross_attention"))) return "add_cross_attention";
+    if (cJSON_GetArraySize(json_member(config, "pruned_heads")) > 0) return "pruned_heads";
+    return cJSON_IsObject(json_member(config, "quantization_config")) ? "quantization_config" : NULL;
+}
+
+static bool parse_config(ModelConfig *c, const cJSON *config, const char *path, Error *error) {
+    const char *type = json_text_or(config, "model_type", "gpt2");
+    const char *architecture =
+        cJSON_GetStringValue(cJSON_GetArrayItem(json_member(config, "architectures"), 0));
+    if (strcmp(type, "gpt2") != 0 || (architecture && strstr(architecture, "For")))
+        return BAD_INPUT(
+            error,
+            "%s describes a \"%.50s\" model (%.80s), and this program runs only GPT-2's language model", path,
+            type, architecture ? architecture : "its model_type");
+    *c = (ModelConfig){0};
+    for (const ModelField *f = MODEL_FIELDS; f < MODEL_FIELDS + MODEL_FIELD_COUNT; f++) {
+        if (!f->hf_key)
+            field_set_default(c, &f->field);
+        else if (!read_field(c, f, config, path, error))
+            return false;
+    }
+    c->positions = c->context;
+    const char *key = unsupported_key(config, c);
+    return key ? refuse_value(config, key, path, error) : true;
 }
 
 bool hf_read_config(ModelConfig *c, const char *folder, Error *error) {
@@ -89,8 +89,8 @@ void hf_rename_tensors(Safetensors *file, const ModelConfig *config) {
     for (cJSON *entry = file->header->child, *next; entry; entry = next) {
         next = entry->next;
         char *name = entry->string;
-        if (strncmp(name, PREFIX, strlen(PREFIX)) == 0)
-            memmove(name, name + strlen(PREFIX), strlen(name) - strlen(PREFIX) + 1);
+        if (strncmp(name, HF_PREFIX, strlen(HF_PREFIX)) == 0)
+            memmove(name, name + strlen(HF_PREFIX), strlen(name) - strlen(HF_PREFIX) + 1);
         if (fnmatch("h.*.attn.bias", name, 0) == 0 || fnmatch("h.*.attn.masked_bias", name, 0) == 0)
             cJSON_Delete(cJSON_DetachItemViaPointer(file->header, entry));
     }

@@ -2,35 +2,49 @@
 #include "src/storage/huggingface.h"
 #include "src/storage/tensor_writer.h"
 
-const char *hf_obstacle(const ModelConfig *c) {
-    return c->head == HEAD_OWN  ? "its head has a bias; train with --head tied or --head no_bias"
-           : c->qk_norm         ? "it has --qk-norm"
-           : c->embed_gain != 1 ? "it has an --embed-gain"
-                                : NULL;
+// Returns the field's value as config.json spells it, or NULL if transformers has no such value.
+static cJSON *hf_value(const ModelConfig *c, const ModelField *f) {
+    cJSON *ours = field_to_json(c, &f->field);
+    if (!f->hf_choices) return ours;
+    const Choice *choice = choice_find(f->field.choices, cJSON_GetStringValue(ours));
+    cJSON_Delete(ours);
+    return cJSON_Parse(choice_name(f->hf_choices, choice->value));
+}
+
+static bool is_exportable(const ModelConfig *c, const ModelField *f) {
+    ModelConfig usual = *c;
+    field_set_default(&usual, &f->field);
+    cJSON *value = hf_value(c, f);
+    const bool exportable = f->hf_key ? value != NULL : field_equal(c, &usual, &f->field);
+    cJSON_Delete(value);
+    return exportable;
+}
+
+bool hf_check_exportable(const ModelConfig *c, const char *name, Error *error) {
+    if (c->head == HEAD_OWN) // This is the default, so it gets advice of its own.
+        return BAD_INPUT(error,
+                         "%s is not of GPT-2's architecture: its head has a bias; train with --head tied or "
+                         "--head no_bias",
+                         name);
+    for (const ModelField *f = MODEL_FIELDS; f < MODEL_FIELDS + MODEL_FIELD_COUNT; f++)
+        if (!is_exportable(c, f))
+            return BAD_INPUT(error, "%s is not of GPT-2's architecture: it has %s", name,
+                             field_flag_with_value(c, &f->field).text);
+    return true;
 }
 
 static bool write_config(const char *folder, const ModelConfig *c, const Vocabulary *vocabulary,
                          Error *error) {
-    static const char *const DROPOUTS[] = {"attn_pdrop", "embd_pdrop", "resid_pdrop"}, *const ENDS[] = {
-                                                                                           "bos_token_id",
-                                                                                           "eos_token_id"};
-    cJSON *json = cJSON_CreateObject();
-    cJSON_AddStringToObject(json, "model_type", "gpt2");
-    cJSON_AddItemToObject(json, "architectures",
-                          cJSON_CreateStringArray((const char *[]){"GPT2LMHeadModel"}, 1));
-    cJSON_AddNumberToObject(json, "n_layer", (double)c->layers);
-    cJSON_AddNumberToObject(json, "n_head", (double)c->heads);
-    cJSON_AddNumberToObject(json, "n_embd", (double)c->width);
-    cJSON_AddNumberToObject(json, "n_positions", (double)c->positions);
-    cJSON_AddNumberToObject(json, "vocab_size", (double)c->vocab);
-    cJSON_AddStringToObject(json, "activation_function", c->tanh_gelu ? "gelu_new" : "gelu");
-    cJSON_AddNumberToObject(json, "layer_norm_epsilon", 1e-5);
-    cJSON_AddBoolToObject(json, "scale_attn_weights", c->attn_scale);
-    cJSON_AddBoolToObject(json, "tie_word_embeddings", c->head == HEAD_TIED);
-    for (int i = 0; i < 3; i++) cJSON_AddNumberToObject(json, DROPOUTS[i], 0);
+    cJSON *json = cJSON_Parse(
+        "{\"model_type\": \"gpt2\", \"architectures\": [\"GPT2LMHeadModel\"], \"layer_norm_epsilon\": 1e-5, "
+        "\"attn_pdrop\": 0, \"embd_pdrop\": 0, \"resid_pdrop\": 0}");
+    ModelConfig whole = *c;
+    whole.context = c->positions;
+    for (const ModelField *f = MODEL_FIELDS; f < MODEL_FIELDS + MODEL_FIELD_COUNT; f++)
+        if (f->hf_key) cJSON_AddItemToObject(json, f->hf_key, hf_value(&whole, f));
     const int32_t end = vocabulary_end_of_text(vocabulary);
-    for (int i = 0; i < 2; i++)
-        cJSON_AddItemToObject(json, ENDS[i], end < 0 ? cJSON_CreateNull() : cJSON_CreateNumber(end));
+    cJSON_AddItemToObject(json, "bos_token_id", end < 0 ? cJSON_CreateNull() : cJSON_CreateNumber(end));
+    cJSON_AddItemToObject(json, "eos_token_id", end < 0 ? cJSON_CreateNull() : cJSON_CreateNumber(end));
     return json_write_file(path_join(folder, HF_CONFIG_FILE).text, json, error);
 }
 
@@ -42,13 +56,12 @@ static bool write_weights(const char *folder, const Safetensors *weights, const 
     if (vocabulary->kind == TOKENIZER_CHAR) weights_add_description(header, config, vocabulary);
     int64_t bytes = 0;
     for (Parameter p = {0}; parameter_next(&p, config);) {
-        char name[96];
-        snprintf(name, sizeof name, "%s%s", strcmp(p.prefix, "lm_head") == 0 ? "" : "transformer.", p.name);
-        safetensors_describe(header, &bytes, name, "F32", p.rank, p.rows, p.cols);
+        const StoredName name = prefixed_name(p.id.module.id == MODULE_HEAD ? "" : HF_PREFIX, &p.name);
+        safetensors_describe(header, &bytes, name.text, "F32", p.rank, p.rows, p.cols);
     }
     TensorWriter writer;
     tensor_writer_open(&writer, path_join(folder, WEIGHTS_FILE).text, header, bytes, false);
-    for (Parameter p = {0}; parameter_next(&p, config);) tensor_writer_copy(&writer, weights, p.name);
+    for (Parameter p = {0}; parameter_next(&p, config);) tensor_writer_copy(&writer, weights, p.name.text);
     return tensor_writer_close(&writer, error);
 }
 
@@ -66,8 +79,8 @@ static cJSON *plain_vocab(const Vocabulary *v) {
 
 static cJSON *tokenizer_json(const Vocabulary *v) {
     static const char BYTE_LEVEL[] =
-        "{\"type\": \"ByteLevel\", \"add_prefix_space\": false, \"trim_offsets\": true}",
-                      ADDED[] = "{\"single_word\": false, \"lstrip\": false, \"rstrip\": false, "
+        "{\"type\": \"ByteLevel\", \"add_prefix_space\": false, \"trim_offsets\": true}";
+    static const char ADDED[] = "{\"single_word\": false, \"lstrip\": false, \"rstrip\": false, "
                                 "\"normalized\": false, \"special\": true}";
     const bool of_bytes = v->kind != TOKENIZER_CHAR;
     cJSON *json = cJSON_CreateObject();

@@ -1,51 +1,33 @@
 #include "src/storage/quantized_file.h"
 
+#include "src/base/format_names.h"
+
 #define FORMAT_VERSION "1"
 #define VERSION_KEY "ampc_quantization_version"
 #define PACKING_KEY "ampc_quantization"
 
-const char *const CODE_NAMES[CODE_KINDS] = {"fp32", "int8", "int4", "e4m3", "e2m1"};
-
-CodeKind codes_called(const char *name) {
-    CodeKind kind = CODES_NONE;
-    while (kind < CODE_KINDS && strcmp(CODE_NAMES[kind], name) != 0) kind++;
-    return kind;
-}
-
-PackedMatrix packed_plan(const ModelConfig *config, const Parameter *p, Arena *arena) {
-    const bool in_block = parameter_in_block(p);
-    PackedMatrix m = {.inputs = in_block ? p->rows : p->cols,
-                      .outputs = in_block ? p->cols : p->rows,
-                      .kind = p->packing.kind,
-                      .integer_inputs = in_block && config->integer_inputs};
-    m.group = p->packing.group ? min_i64(p->packing.group, m.inputs) : m.inputs;
-    m.words = ARENA_ARRAY(arena, uint32_t, packed_word_count(&m));
-    m.scales = ARENA_ARRAY(arena, uint16_t, packed_level_count(&m));
-    if (p->packing.zero_point) m.zeros = ARENA_ARRAY(arena, uint8_t, packed_level_count(&m));
-    m.input_scales = ARENA_ARRAY(arena, float, m.inputs);
-    return m;
-}
-
 static void describe_packing(cJSON *json, const Packing *p) {
-    cJSON_AddStringToObject(json, "format", CODE_NAMES[p->kind]);
+    cJSON_AddStringToObject(json, "format", choice_name(PACKED_FORMATS_OR_FP32, p->kind));
     cJSON_AddNumberToObject(json, "group", (double)p->group);
     cJSON_AddBoolToObject(json, "zero_point", p->zero_point);
 }
 
 void packed_describe_model(cJSON *header, const ModelConfig *config) {
     cJSON *json = cJSON_CreateObject();
-    describe_packing(cJSON_AddObjectToObject(json, "blocks"), &config->blocks);
-    describe_packing(cJSON_AddObjectToObject(json, "embedding"), &config->embedding);
+    describe_packing(cJSON_AddObjectToObject(json, "blocks"), &config->block_packing);
+    describe_packing(cJSON_AddObjectToObject(json, "embedding"), &config->embedding_packing);
     cJSON_AddStringToObject(json, "activations", config->integer_inputs ? "int8" : "fp32");
     cJSON_AddStringToObject(json_member(header, METADATA_KEY), VERSION_KEY, FORMAT_VERSION);
     safetensors_add_json(header, PACKING_KEY, json);
 }
 
 static bool parse_packing(Packing *p, const cJSON *json) {
-    *p = (Packing){codes_called(json_text_or(json, "format", "")), json_count(json_member(json, "group")),
-                   cJSON_IsTrue(json_member(json, "zero_point"))};
-    return p->kind < CODE_KINDS && (p->group == 0 || p->group >= SMALLEST_GROUP) &&
-           (!p->zero_point || codes_are_integers(p->kind));
+    const Choice *kind = choice_find(PACKED_FORMATS_OR_FP32, json_text(json, "format"));
+    if (!kind) return false;
+    *p = (Packing){.kind = (CodeKind)kind->value,
+                   .group = json_count(json_member(json, "group")),
+                   .zero_point = cJSON_IsTrue(json_member(json, "zero_point"))};
+    return (p->group == 0 || p->group >= SMALLEST_GROUP) && (!p->zero_point || codes_are_integers(p->kind));
 }
 
 bool packed_read_description(ModelConfig *c, const Safetensors *file, Error *error) {
@@ -56,18 +38,21 @@ bool packed_read_description(ModelConfig *c, const Safetensors *file, Error *err
                          "%s has quantization format %.20s, and this program reads format " FORMAT_VERSION,
                          path, version);
     cJSON *json = cJSON_Parse(safetensors_metadata(file, PACKING_KEY));
-    c->integer_inputs = strcmp(json_text_or(json, "activations", ""), "int8") == 0;
-    const bool valid =
-        parse_packing(&c->blocks, json_member(json, "blocks")) &&
-        parse_packing(&c->embedding, json_member(json, "embedding")) && c->blocks.kind != CODES_NONE &&
-        (!c->integer_inputs || (c->blocks.kind == CODES_INT8 && c->width <= MOST_INTEGER_INPUTS / 4));
+    c->integer_inputs = strcmp(json_text(json, "activations"), "int8") == 0;
+    const bool valid = parse_packing(&c->block_packing, json_member(json, "blocks")) &&
+                       parse_packing(&c->embedding_packing, json_member(json, "embedding")) &&
+                       c->block_packing.kind != CODES_NONE &&
+                       (!c->integer_inputs ||
+                        (c->block_packing.kind == CODES_INT8 && config_mlp_width(c) <= MOST_INTEGER_INPUTS));
     cJSON_Delete(json);
     if (!json_member(file->header, CHECKSUM_TENSOR))
         return BAD_INPUT(error, "%s is damaged: it has no checksum", path);
-    return valid || BAD_INPUT(error, "%s is damaged: its description of the quantization is not valid", path);
+    if (!valid)
+        return BAD_INPUT(error, "%s is damaged: its description of the quantization is not valid", path);
+    return true;
 }
 
-// One of a matrix's tensors.
+// A packed matrix is stored as several tensors, its parts.
 typedef struct {
     char name[96];
     const char *dtype;
@@ -80,14 +65,21 @@ static const char *const PART_NAMES[PARTS] = {"codes", "scales", "input_scales",
 
 // Returns how many there are. `m` may be NULL.
 static int list_parts(Part *parts, const ModelConfig *config, const Parameter *p, const PackedMatrix *m) {
-    const PackedMatrix shape = m ? *m : packed_plan(config, p, &(Arena){0});
+    const PackedMatrix shape = m ? *m : parameter_plan_packed(p, config, &(Arena){0});
     const int64_t words = packed_word_count(&shape), levels = packed_level_count(&shape);
-    parts[0] = (Part){"", "U32", words / PANEL, PANEL, 4 * words, shape.words};
-    parts[1] = (Part){"", "BF16", levels / PANEL, PANEL, 2 * levels, shape.scales};
-    parts[2] = (Part){"", "F32", 1, shape.inputs, 4 * shape.inputs, shape.input_scales};
-    parts[3] = (Part){"", "U8", levels / PANEL, PANEL, levels, shape.zeros};
+    parts[0] =
+        (Part){.dtype = "U32", .rows = words / PANEL, .cols = PANEL, .bytes = 4 * words, .data = shape.words};
+    parts[1] = (Part){
+        .dtype = "BF16", .rows = levels / PANEL, .cols = PANEL, .bytes = 2 * levels, .data = shape.scales};
+    parts[2] = (Part){.dtype = "F32",
+                      .rows = 1,
+                      .cols = shape.inputs,
+                      .bytes = 4 * shape.inputs,
+                      .data = shape.input_scales};
+    parts[3] =
+        (Part){.dtype = "U8", .rows = levels / PANEL, .cols = PANEL, .bytes = levels, .data = shape.zeros};
     for (int i = 0; i < PARTS; i++)
-        snprintf(parts[i].name, sizeof parts[i].name, "%s.%s", p->name, PART_NAMES[i]);
+        snprintf(parts[i].name, sizeof parts[i].name, "%s.%s", p->name.text, PART_NAMES[i]);
     return PARTS - !p->packing.zero_point;
 }
 
@@ -105,9 +97,9 @@ void packed_write(TensorWriter *writer, const ModelConfig *config, const Paramet
 }
 
 bool packed_owns(const Parameter *p, const char *tensor) {
-    const size_t length = strlen(p->name);
+    const size_t length = strlen(p->name.text);
     for (int i = 0; p->packing.kind && i < PARTS - !p->packing.zero_point; i++)
-        if (strncmp(tensor, p->name, length) == 0 && tensor[length] == '.' &&
+        if (strncmp(tensor, p->name.text, length) == 0 && tensor[length] == '.' &&
             strcmp(tensor + length + 1, PART_NAMES[i]) == 0)
             return true;
     return false;
@@ -115,7 +107,7 @@ bool packed_owns(const Parameter *p, const char *tensor) {
 
 bool packed_load(Backend *backend, const PackedMatrix *m, const ModelConfig *config, const Parameter *p,
                  const Safetensors *file, Error *error) {
-    enum { PIECE = 4 << 20 }; // of the file that is resident at a time
+    enum { PIECE = 4 << 20 }; // So much of the file is resident at a time.
     Part parts[PARTS];
     for (const Part *part = parts, *end = parts + list_parts(parts, config, p, m); part < end; part++) {
         const char *stored;

@@ -8,6 +8,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "src/base/choice.h"
+
 enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000 };
 
 #define DAMAGED(file, error, format, ...)                                                                    \
@@ -23,7 +25,8 @@ static bool map_file(Safetensors *file, const char *path, Error *error) {
     close(descriptor);
     if (mapping != MAP_FAILED) file->mapping = mapping;
     if (file->size < LENGTH_BYTES) return DAMAGED(file, error, "it has only %zu bytes", file->size);
-    return file->mapping || FAIL(error, STATUS_SYSTEM, "cannot map %s: %s", path, strerror(cause));
+    if (!file->mapping) return FAIL(error, STATUS_SYSTEM, "cannot map %s: %s", path, strerror(cause));
+    return true;
 }
 
 // The tensors must cover the data exactly, which is what shows a truncated or overlapping file.
@@ -41,8 +44,8 @@ static bool check_extents(const Safetensors *file, Error *error) {
             return DAMAGED(file, error, "it is truncated: tensor %.100s runs past its end", entry->string);
         covered += (uint64_t)(end - begin);
     }
-    return covered == file->data_size ||
-           DAMAGED(file, error, "its tensors do not add up to its %zu bytes of data", file->data_size);
+    if (covered == file->data_size) return true;
+    return DAMAGED(file, error, "its tensors do not add up to its %zu bytes of data", file->data_size);
 }
 
 bool safetensors_open(Safetensors *file, const char *path, Error *error) {
@@ -73,28 +76,20 @@ bool safetensors_verify(const Safetensors *file, Error *error) {
     unsigned char digest[CHECKSUM_BYTES];
     const unsigned char *bytes = file->mapping;
     const size_t covered = file->size - CHECKSUM_BYTES;
-    return (file->data_size >= CHECKSUM_BYTES &&
-            memcmp(SHA256(bytes, covered, digest), bytes + covered, sizeof digest) == 0) ||
-           BAD_INPUT(error, "%s is damaged: its checksum does not match", file->path.text);
+    if (file->data_size >= CHECKSUM_BYTES &&
+        memcmp(SHA256(bytes, covered, digest), bytes + covered, sizeof digest) == 0)
+        return true;
+    return BAD_INPUT(error, "%s is damaged: its checksum does not match", file->path.text);
 }
 
-static bool find_format(Format *format, const char *dtype) {
-    static const struct {
-        const char *dtype;
-        Format format;
-    } DTYPES[] = {{"F32", FORMAT_FP32}, {"F16", FORMAT_FP16}, {"BF16", FORMAT_BF16}};
-    for (size_t i = 0; dtype && i < sizeof DTYPES / sizeof *DTYPES; i++) {
-        *format = DTYPES[i].format;
-        if (strcmp(dtype, DTYPES[i].dtype) == 0) return true;
-    }
-    return false;
-}
+static const Choice FLOAT_DTYPES[] = {{"F32", FORMAT_FP32}, {"F16", FORMAT_FP16}, {"BF16", FORMAT_BF16}, {0}};
 
 bool safetensors_find(StoredTensor *tensor, const Safetensors *file, const char *name, Error *error) {
     const cJSON *entry = json_member(file->header, name);
     if (!entry) return BAD_INPUT(error, "%s has no tensor %s", file->path.text, name);
-    if (!find_format(&tensor->format, cJSON_GetStringValue(json_member(entry, "dtype"))))
-        return BAD_INPUT(error, "%s: tensor %s is not F32, F16 or BF16", file->path.text, name);
+    const Choice *dtype = choice_find(FLOAT_DTYPES, json_text(entry, "dtype"));
+    if (!dtype) return BAD_INPUT(error, "%s: tensor %s is not F32, F16 or BF16", file->path.text, name);
+    tensor->format = (Format)dtype->value;
 
     const cJSON *shape = json_member(entry, "shape");
     tensor->rank = cJSON_GetArraySize(shape);
@@ -121,8 +116,8 @@ bool safetensors_find_bytes(const char **data, const Safetensors *file, const ch
     const int64_t begin = json_count(cJSON_GetArrayItem(offsets, 0)),
                   end = json_count(cJSON_GetArrayItem(offsets, 1));
     *data = file->data + begin;
-    return (strcmp(json_text_or(entry, "dtype", ""), dtype) == 0 && end - begin == bytes) ||
-           BAD_INPUT(error, "%s is damaged: tensor %s is not %lld bytes of %s", file->path.text, name,
+    if (strcmp(json_text(entry, "dtype"), dtype) == 0 && end - begin == bytes) return true;
+    return BAD_INPUT(error, "%s is damaged: tensor %s is not %lld bytes of %s", file->path.text, name,
                      (long long)bytes, dtype);
 }
 

@@ -22,7 +22,7 @@ typedef struct {
     size_t data_size;
 } Safetensors;
 
-// A tensor of one or two dimensions. Its data lies inside the file, at any alignment.
+// A stored tensor has one or two dimensions. Its data lies inside the file, at any alignment.
 typedef struct {
     Format format;
     int rank;
@@ -39,12 +39,12 @@ void safetensors_release(const Safetensors *);
 bool safetensors_verify(const Safetensors *, Error *);
 
 bool safetensors_find(StoredTensor *, const Safetensors *, const char *name, Error *);
-// A tensor of any type, which must have that size.
+// Finds a tensor of any type, which must have that size.
 bool safetensors_find_bytes(const char **data, const Safetensors *, const char *name, const char *dtype,
                             int64_t bytes, Error *);
-// NULL if there is no such text.
+// Returns NULL if there is no such text.
 const char *safetensors_metadata(const Safetensors *, const char *key);
-// Elements `first` to `first + count - 1`, as fp32.
+// Reads elements `first` to `first + count - 1`, as fp32.
 void stored_tensor_read(float *values, const StoredTensor *, int64_t first, int64_t count);
 
 // Adds a tensor to a header, at `*offset` bytes into the data, and moves the offset past it.

@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include "src/run/run_folder.h"
 #include "src/storage/huggingface.h"
 
 static bool read_hf_tokenizer(Vocabulary *vocabulary, const char *folder, Error *error) {
@@ -25,51 +24,52 @@ static bool check_has_weights(const char *folder, Error *error) {
                          : "");
 }
 
-bool saved_model_open(Safetensors *file, ModelConfig *config, Vocabulary *vocabulary, const char *path,
-                      Error *error) {
-    *config = (ModelConfig){0};
+bool saved_model_open(ModelSource *m, const char *path, Error *error) {
+    *m = (ModelSource){.vocabulary = vocabulary_of(TOKENIZER_NONE)};
+    snprintf(m->path.text, PATH_SIZE, "%s", path);
     const bool is_folder = path_is_folder(path);
-    const Path folder = is_folder ? path_join(path, ".") : path_parent(path);
-    const char *place = is_folder ? path : folder.text;
-    // The architecture comes first: it is the cause of anything else that is wrong with another kind of
-    // model.
-    if (hf_model_is_at(path) && !hf_read_config(config, place, error)) return false;
-    if ((is_folder && !check_has_weights(path, error)) ||
-        !safetensors_open(file, is_folder ? path_join(path, WEIGHTS_FILE).text : path, error) ||
-        (json_member(file->header, CHECKSUM_TENSOR) && !safetensors_verify(file, error)))
+    const Path folder = is_folder ? m->path : path_parent(path);
+    // The architecture comes first, since another kind of model would fail every later check too.
+    if (hf_model_is_at(path) && !hf_read_config(&m->config, folder.text, error)) return false;
+    if (is_folder && !check_has_weights(path, error)) return false;
+    if (!safetensors_open(&m->file, is_folder ? path_join(path, WEIGHTS_FILE).text : path, error))
         return false;
-    if (weights_have_description(file)) {
-        if (config->layers) hf_rename_tensors(file, config); // an export of ours
-        return weights_read_description(config, vocabulary, file, error);
+    if (json_member(m->file.header, CHECKSUM_TENSOR) && !safetensors_verify(&m->file, error)) return false;
+
+    const bool has_hf_config = m->config.layers > 0;
+    if (weights_have_description(&m->file)) {
+        if (has_hf_config) hf_rename_tensors(&m->file, &m->config); // This is one of our exports.
+        return weights_read_description(&m->config, &m->vocabulary, &m->file, error);
     }
-    if (!config->layers && !(is_folder && path_exists(path_join(path, HF_CONFIG_FILE).text))) return true;
-    if (!hf_read_config(config, place, error)) return false;
-    hf_rename_tensors(file, config);
-    return read_hf_tokenizer(vocabulary, place, error);
+    if (!has_hf_config && !(is_folder && path_exists(path_join(path, HF_CONFIG_FILE).text))) return true;
+    if (!hf_read_config(&m->config, folder.text, error)) return false;
+    hf_rename_tensors(&m->file, &m->config);
+    return read_hf_tokenizer(&m->vocabulary, folder.text, error);
+}
+
+void model_source_close(ModelSource *m) {
+    safetensors_close(&m->file);
+    vocabulary_free(&m->vocabulary);
 }
 
 bool saved_model_is_gpt2(const char *path) {
-    Safetensors file = {0};
-    ModelConfig config = {0};
-    Vocabulary vocabulary = {0};
+    if (hf_model_is_at(path)) return true;
+    ModelSource m;
     Error reported_later;
-    const bool is_gpt2 =
-        hf_model_is_at(path) ||
-        (saved_model_open(&file, &config, &vocabulary, path, &reported_later) && config.tanh_gelu);
-    safetensors_close(&file);
-    vocabulary_free(&vocabulary);
+    const bool is_gpt2 = saved_model_open(&m, path, &reported_later) && m.config.gelu == GELU_TANH;
+    model_source_close(&m);
     return is_gpt2;
 }
 
 bool saved_tokenizer_read(Vocabulary *vocabulary, const char *path, Error *error) {
-    *vocabulary = vocabulary_of(TOKENIZER_NONE);
     if (bpe_in_folder(path) && !path_exists(path_join(path, WEIGHTS_FILE).text))
         return read_hf_tokenizer(vocabulary, path, error);
-    Safetensors file = {0};
-    ModelConfig config;
-    const bool opened = saved_model_open(&file, &config, vocabulary, path, error);
-    safetensors_close(&file);
-    return opened && (vocabulary->kind != TOKENIZER_NONE || BAD_INPUT(error, "%s has no tokenizer", path));
+    ModelSource m;
+    const bool opened = saved_model_open(&m, path, error);
+    safetensors_close(&m.file);
+    *vocabulary = m.vocabulary;
+    if (opened && vocabulary->kind == TOKENIZER_NONE) return BAD_INPUT(error, "%s has no tokenizer", path);
+    return opened;
 }
 
 bool saved_model_claim(const char *folder, const Safetensors *source, bool overwrite, Error *error) {
@@ -85,8 +85,8 @@ bool saved_model_claim(const char *folder, const Safetensors *source, bool overw
             return BAD_INPUT(error,
                              "%s already holds a model (%s); choose another --out, or pass --overwrite",
                              folder, FILES[i]);
-        if (i > 0 && unlink(file.text) != 0)
-            return write_failed(file.text, error); // the weights stay until new ones replace them
+        // The weights stay until new ones replace them.
+        if (i > 0 && unlink(file.text) != 0) return write_failed(file.text, error);
     }
     return make_folders(folder, error);
 }

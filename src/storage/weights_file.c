@@ -4,28 +4,24 @@
 #include <stdlib.h>
 
 #include "kernels/host/pool.h"
-#include "src/setup/device.h"
 #include "src/storage/quantized_file.h"
 
 #define FORMAT_VERSION "1"
 #define VERSION_KEY "ampc_version"
 #define MODEL_KEY "ampc_model"
 
-enum { DRAWS_PER_TASK = 1 << 12, DRAWS_PER_THREAD = 1 << 16 }; // the second at least
+enum {
+    DRAWS_PER_TASK = 1 << 12,
+    DRAWS_PER_THREAD = 1 << 16
+}; // A thread is only worth starting for the second.
 
 static cJSON *describe_model(const ModelConfig *config, const Vocabulary *vocabulary) {
     cJSON *model = cJSON_CreateObject();
-    cJSON_AddNumberToObject(model, "layers", (double)config->layers);
-    cJSON_AddNumberToObject(model, "heads", (double)config->heads);
-    cJSON_AddNumberToObject(model, "width", (double)config->width);
-    cJSON_AddNumberToObject(model, "context", (double)config->positions);
-    cJSON_AddNumberToObject(model, "vocab_size", (double)config->vocab);
-    cJSON_AddBoolToObject(model, "qk_norm", config->qk_norm);
-    cJSON_AddBoolToObject(model, "attn_scale", config->attn_scale);
-    cJSON_AddItemToObject(model, "embed_gain", json_exact_number(config->embed_gain));
-    cJSON_AddStringToObject(model, "gelu", config->tanh_gelu ? "tanh" : "erf");
-    cJSON_AddStringToObject(model, "head", HEAD_NAMES[config->head]);
-    cJSON_AddStringToObject(model, "tokenizer", TOKENIZER_NAMES[vocabulary->kind]);
+    ModelConfig whole = *config;
+    whole.context = config->positions; // A file keeps every position, whatever the run's context.
+    for (const ModelField *f = MODEL_FIELDS; f < MODEL_FIELDS + MODEL_FIELD_COUNT; f++)
+        cJSON_AddItemToObject(model, f->field.key, field_to_json(&whole, &f->field));
+    cJSON_AddStringToObject(model, "tokenizer", choice_name(TOKENIZERS, vocabulary->kind));
     if (vocabulary->bpe) cJSON_AddItemReferenceToObject(model, "bpe", vocabulary->bpe->json);
     if (vocabulary->kind == TOKENIZER_CHAR)
         cJSON_AddItemToObject(
@@ -34,14 +30,10 @@ static cJSON *describe_model(const ModelConfig *config, const Vocabulary *vocabu
     return model;
 }
 
-typedef struct {
-    char text[96];
-} Name;
-
-static Name name_of(const char *prefix, const Parameter *p) {
-    Name name;
-    snprintf(name.text, sizeof name.text, "%s%s", prefix, p->name);
-    return name;
+StoredName prefixed_name(const char *prefix, const Name *name) {
+    StoredName whole;
+    snprintf(whole.text, sizeof whole.text, "%s%s", prefix, name->text);
+    return whole;
 }
 
 void weights_describe(cJSON *header, int64_t *bytes, const ModelConfig *config, const char *prefix) {
@@ -49,14 +41,15 @@ void weights_describe(cJSON *header, int64_t *bytes, const ModelConfig *config, 
         if (p.packing.kind)
             packed_describe(header, bytes, config, &p);
         else
-            safetensors_describe(header, bytes, name_of(prefix, &p).text, "F32", p.rank, p.rows, p.cols);
+            safetensors_describe(header, bytes, prefixed_name(prefix, &p.name).text, "F32", p.rank, p.rows,
+                                 p.cols);
     }
 }
 
 void weights_add_description(cJSON *header, const ModelConfig *config, const Vocabulary *vocabulary) {
     cJSON_AddStringToObject(json_member(header, METADATA_KEY), VERSION_KEY, FORMAT_VERSION);
     safetensors_add_json(header, MODEL_KEY, describe_model(config, vocabulary));
-    if (config->blocks.kind) packed_describe_model(header, config);
+    if (config_is_quantized(config)) packed_describe_model(header, config);
 }
 
 cJSON *weights_header(int64_t *bytes, const ModelConfig *config, const Vocabulary *vocabulary) {
@@ -83,8 +76,9 @@ bool weights_have_description(const Safetensors *file) {
 }
 
 static bool parse_vocabulary(Vocabulary *vocabulary, cJSON *model) {
-    const TokenizerKind kind = tokenizer_called(cJSON_GetStringValue(json_member(model, "tokenizer")));
-    if (kind == TOKENIZER_KINDS) return false;
+    const Choice *tokenizer = choice_find(TOKENIZERS, json_text(model, "tokenizer"));
+    if (!tokenizer) return false;
+    const TokenizerKind kind = (TokenizerKind)tokenizer->value;
     *vocabulary = vocabulary_of(kind);
     if (kind == TOKENIZER_BPE) {
         Error unused;
@@ -108,25 +102,17 @@ static bool parse_vocabulary(Vocabulary *vocabulary, cJSON *model) {
     return true;
 }
 
-static bool parse_config(ModelConfig *c, const cJSON *model) {
-    const char *gelu = json_text_or(model, "gelu", "erf");
-    *c = (ModelConfig){
-        .layers = json_count(json_member(model, "layers")),
-        .heads = json_count(json_member(model, "heads")),
-        .width = json_count(json_member(model, "width")),
-        .context = json_count(json_member(model, "context")),
-        .positions = json_count(json_member(model, "context")),
-        .tanh_gelu = strcmp(gelu, "tanh") == 0,
-        .head = head_called(json_text_or(model, "head", "own")),
-        .vocab = json_count(json_member(model, "vocab_size")),
-        .qk_norm = cJSON_IsTrue(json_member(model, "qk_norm")),
-        .attn_scale = cJSON_IsTrue(json_member(model, "attn_scale")),
-        .embed_gain = cJSON_GetNumberValue(json_member(model, "embed_gain")),
-    };
-    return c->layers > 0 && c->heads > 0 && c->width > 0 && c->context > 0 && c->vocab > 0 &&
-           c->head < HEAD_KINDS && (c->tanh_gelu || strcmp(gelu, "erf") == 0) && c->embed_gain > 0 &&
-           c->embed_gain <= FLT_MAX && cJSON_IsBool(json_member(model, "qk_norm")) &&
-           cJSON_IsBool(json_member(model, "attn_scale"));
+static bool parse_config(ModelConfig *c, const cJSON *model, Error *cause) {
+    *c = (ModelConfig){0};
+    for (const ModelField *f = MODEL_FIELDS; f < MODEL_FIELDS + MODEL_FIELD_COUNT; f++) {
+        const cJSON *value = json_member(model, f->field.key);
+        if (!value && !f->in_every_file)
+            field_set_default(c, &f->field);
+        else if (!field_set_json(c, &f->field, value, f->field.key, cause))
+            return false;
+    }
+    c->positions = c->context;
+    return true;
 }
 
 bool weights_read_description(ModelConfig *config, Vocabulary *vocabulary, const Safetensors *file,
@@ -136,11 +122,12 @@ bool weights_read_description(ModelConfig *config, Vocabulary *vocabulary, const
         return BAD_INPUT(error, "%s has format version %.20s, and this program reads version " FORMAT_VERSION,
                          file->path.text, version);
     cJSON *model = cJSON_Parse(safetensors_metadata(file, MODEL_KEY));
-    const bool parsed = parse_config(config, model) && parse_vocabulary(vocabulary, model);
+    Error cause = {.message = "the tokenizer cannot be read"};
+    const bool parsed = parse_config(config, model, &cause) && parse_vocabulary(vocabulary, model);
     cJSON_Delete(model);
-    return parsed ? packed_read_description(config, file, error)
-                  : BAD_INPUT(error, "%s is damaged: its description of the model is not valid",
-                              file->path.text);
+    if (parsed) return packed_read_description(config, file, error);
+    return BAD_INPUT(error, "%s is damaged: its description of the model is not valid: %.200s",
+                     file->path.text, cause.message);
 }
 
 typedef struct {
@@ -158,10 +145,10 @@ static ShapeText shape_text(int rank, int64_t rows, int64_t cols) {
 
 static bool find_tensor(StoredTensor *t, const Safetensors *file, const char *prefix, const Parameter *p,
                         Error *error) {
-    const Name name = name_of(prefix, p);
+    const StoredName name = prefixed_name(prefix, &p->name);
     if (!safetensors_find(t, file, name.text, error)) return false;
-    return (t->rank == p->rank && t->rows == p->rows && t->cols == p->cols) ||
-           BAD_INPUT(error,
+    if (t->rank == p->rank && t->rows == p->rows && t->cols == p->cols) return true;
+    return BAD_INPUT(error,
                      "%s: tensor %s is %s, and this model's is %s; check the size flags and the vocabulary",
                      file->path.text, name.text, shape_text(t->rank, t->rows, t->cols).text,
                      shape_text(p->rank, p->rows, p->cols).text);
@@ -181,7 +168,7 @@ static bool check_tensor(const Safetensors *file, const Parameter *p, Error *err
                     error,
                     "%s: element %" PRId64
                     " of tensor %s is not finite; if its run diverged, take an earlier checkpoint",
-                    file->path.text, at + i, p->name);
+                    file->path.text, at + i, p->name.text);
     }
     safetensors_release(file);
     return true;
@@ -189,15 +176,16 @@ static bool check_tensor(const Safetensors *file, const Parameter *p, Error *err
 
 static bool is_parameter(const char *name, const ModelConfig *config) {
     for (Parameter p = {0}; parameter_next(&p, config);)
-        if (p.packing.kind ? packed_owns(&p, name) : strcmp(p.name, name) == 0) return true;
+        if (p.packing.kind ? packed_owns(&p, name) : strcmp(p.name.text, name) == 0) return true;
     return false;
 }
 
 bool weights_check(const Safetensors *file, const ModelConfig *config, Error *error) {
-    for (Parameter p = {0}; parameter_next(&p, config);)
-        if (p.packing.kind ? !packed_load(NULL, NULL, config, &p, file, error)
-                           : !check_tensor(file, &p, error))
-            return false;
+    for (Parameter p = {0}; parameter_next(&p, config);) {
+        const bool valid =
+            p.packing.kind ? packed_load(NULL, NULL, config, &p, file, error) : check_tensor(file, &p, error);
+        if (!valid) return false;
+    }
     const cJSON *entry;
     cJSON_ArrayForEach (entry, file->header) {
         if (strcmp(entry->string, METADATA_KEY) != 0 &&
@@ -212,7 +200,7 @@ bool weights_check(const Safetensors *file, const ModelConfig *config, Error *er
 // Fills `values` with `count` elements of a parameter, from `first` on.
 typedef bool (*Reader)(void *source, float *values, const Parameter *, int64_t first, int64_t count, Error *);
 
-// The pieces ignore the parameters' ends, and so keep blocks whole.
+// The pieces run across the parameters' ends, so that they never split a block of 8-bit moments.
 static bool fill_array(const ParameterArray *array, const ModelConfig *config, Reader read, void *source,
                        Error *error) {
     float *piece = allocate((size_t)min_i64(HOST_PIECE, parameter_total(config)), sizeof *piece);
@@ -222,9 +210,11 @@ static bool fill_array(const ParameterArray *array, const ModelConfig *config, R
         for (int64_t at = 0, count; done && !p.packing.kind && at < parameter_size(&p); at += count) {
             count = min_i64(HOST_PIECE - filled, parameter_size(&p) - at);
             done = read(source, piece + filled, &p, at, count, error);
-            if ((filled += count) < HOST_PIECE) continue;
+            filled += count;
+            if (filled < HOST_PIECE) continue;
             parameter_array_write(array, first, piece, HOST_PIECE);
-            first += HOST_PIECE, filled = 0;
+            first += HOST_PIECE;
+            filled = 0;
         }
     }
     if (done) parameter_array_write(array, first, piece, filled);
@@ -235,7 +225,7 @@ static bool fill_array(const ParameterArray *array, const ModelConfig *config, R
 typedef struct {
     const Safetensors *file;
     const char *prefix;
-    StoredTensor tensor; // that is being read
+    StoredTensor tensor; // the one that is being read
 } FileSource;
 
 static bool read_from_file(void *source, float *values, const Parameter *p, int64_t first, int64_t count,
@@ -255,7 +245,8 @@ bool weights_load(const ParameterArray *array, const ModelConfig *config, const 
 typedef struct {
     Pool *pool; // NULL if the system has refused the threads
     const ModelConfig *config;
-    InitStyle style;
+    WeightInit init;
+    uint64_t seed;
 } RandomSource;
 
 typedef struct {
@@ -270,7 +261,7 @@ static void draw_task(const void *job, int64_t index, int thread) {
     const Draw *d = job;
     const int64_t at = index * DRAWS_PER_TASK;
     parameter_initialize(d->values + at, d->parameter, d->source->config, d->first + at,
-                         min_i64(DRAWS_PER_TASK, d->count - at), d->source->style);
+                         min_i64(DRAWS_PER_TASK, d->count - at), d->source->init, d->source->seed);
 }
 
 // A value depends only on the seed and its place, so any number of threads draws the same bits.
@@ -279,15 +270,19 @@ static bool draw(void *source, float *values, const Parameter *p, int64_t first,
     (void)error;
     const RandomSource *s = source;
     if (s->pool)
-        pool_run(s->pool, draw_task, &(Draw){s, p, values, first, count}, ceil_div(count, DRAWS_PER_TASK));
+        pool_run(s->pool, draw_task,
+                 &(Draw){.source = s, .parameter = p, .values = values, .first = first, .count = count},
+                 ceil_div(count, DRAWS_PER_TASK));
     else
-        parameter_initialize(values, p, s->config, first, count, s->style);
+        parameter_initialize(values, p, s->config, first, count, s->init, s->seed);
     return true;
 }
 
-void weights_randomize(const ParameterArray *array, const ModelConfig *config, InitStyle style) {
+void weights_randomize(const ParameterArray *array, const ModelConfig *config, WeightInit init, uint64_t seed,
+                       int threads) {
     const int64_t worthwhile = ceil_div(parameter_total(config), DRAWS_PER_THREAD);
-    RandomSource source = {pool_create((int)min_i64(host_threads(), worthwhile)), config, style};
+    RandomSource source = {
+        .pool = pool_create((int)min_i64(threads, worthwhile)), .config = config, .init = init, .seed = seed};
     fill_array(array, config, draw, &source, NULL);
     if (source.pool) pool_destroy(source.pool);
 }

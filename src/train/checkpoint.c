@@ -11,38 +11,32 @@
 #define RECIPE_KEY "ampc_recipe"
 #define STATE_KEY "ampc_state"
 #define UNDERFLOWING_KEY "underflowing_steps"
-#define FIRST_MOMENT STATE_PREFIX "adam_m."
-#define SECOND_MOMENT STATE_PREFIX "adam_v."
-#define LOST STATE_PREFIX "kahan."
 #define AMAXES STATE_PREFIX "amax_history."
 #define SCALE STATE_PREFIX "scale."
 
-typedef struct {
-    char text[128];
-} Name;
-
-static Name name_of(const char *prefix, const char *site) {
-    Name name;
-    snprintf(name.text, sizeof name.text, "%s%s", prefix, site);
-    return name;
+// The optimizer's tensors are called state.adam_m.wte.weight and so on.
+static Name prefix_of(const OptimizerState *state) {
+    Name prefix;
+    snprintf(prefix.text, sizeof prefix.text, STATE_PREFIX "%s.", state->name);
+    return prefix;
 }
 
-// The whole numbers of the state, for writing and for reading.
+// One list of the state's whole numbers serves both writing and reading.
 typedef struct {
     const char *key;
     int64_t *value;
 } Counter;
 enum { COUNTERS = 7 };
 
-static void list_counters(Counter *list, TrainingProgress *c, StepState *state) {
+static void list_counters(Counter *list, TrainingProgress *p, StepState *state) {
     const Counter all[COUNTERS] = {
-        {"step", &c->step},
+        {"step", &p->step},
         {"updates", &state->updates},
         {"clean_steps", &state->scaler.clean_steps},
-        {"skips_in_a_row", &c->skips_in_a_row},
-        {"rewinds", &c->rewinds},
-        {"rewound_from", &c->rewound_from},
-        {"bad_losses", &c->bad_losses},
+        {"skips_in_a_row", &p->skips_in_a_row},
+        {"rewinds", &p->rewinds},
+        {"rewound_from", &p->rewound_from},
+        {"bad_losses", &p->bad_losses},
     };
     memcpy(list, all, sizeof all);
 }
@@ -57,7 +51,7 @@ static cJSON *describe_state(const Trainer *t, StepState state) {
     cJSON_AddItemToObject(json, "loss_scale", json_exact_number(state.scaler.scale));
     cJSON_AddItemToObject(json, "lr_factor", json_exact_number(state.lr_factor));
     cJSON_AddItemToObject(json, "usual_loss", json_exact_number(progress.usual_loss));
-    if (t->underflowing_steps > 0 && t->settings->count_every > 1) // it decides which steps are counted
+    if (t->underflowing_steps > 0 && t->options->count_every > 1) // It decides which steps are counted.
         cJSON_AddNumberToObject(json, UNDERFLOWING_KEY, (double)t->underflowing_steps);
     return json;
 }
@@ -65,8 +59,10 @@ static cJSON *describe_state(const Trainer *t, StepState state) {
 static bool parse_state(TrainingProgress *progress, StepState *state, const cJSON *json) {
     Counter counters[COUNTERS];
     list_counters(counters, progress, state);
-    for (int i = 0; i < COUNTERS; i++)
-        if ((*counters[i].value = json_count(json_member(json, counters[i].key))) < 0) return false;
+    for (int i = 0; i < COUNTERS; i++) {
+        *counters[i].value = json_count(json_member(json, counters[i].key));
+        if (*counters[i].value < 0) return false;
+    }
     const double scale = cJSON_GetNumberValue(json_member(json, "loss_scale"));
     if (!(scale >= LOSS_SCALE_MIN && scale <= LOSS_SCALE_MAX)) return false;
     state->scaler.scale = (float)scale;
@@ -76,24 +72,21 @@ static bool parse_state(TrainingProgress *progress, StepState *state, const cJSO
     return state->lr_factor >= 0 && state->lr_factor <= 1 && progress->updates <= progress->step;
 }
 
-static cJSON *make_header(int64_t *bytes, const Trainer *t, const StepState *state) {
+static cJSON *make_header(int64_t *bytes, const Trainer *t, const cJSON *settings, const StepState *state) {
     const Model *m = &t->model;
-    cJSON *header = weights_header(bytes, &m->config, &t->experiment->vocabulary);
-    cJSON *settings = settings_to_json(t->settings, COMMAND_TRAIN, m->recipe->features);
-    experiment_describe(cJSON_AddObjectToObject(settings, "about"), t->experiment);
+    cJSON *header = weights_header(bytes, &m->config, &t->inputs->model.vocabulary);
     cJSON_AddStringToObject(json_member(header, METADATA_KEY), VERSION_KEY, FORMAT_VERSION);
-    safetensors_add_json(header, SETTINGS_KEY, settings);
+    safetensors_add_json(header, SETTINGS_KEY, cJSON_Duplicate(settings, true));
     safetensors_add_json(header, STATE_KEY, describe_state(t, *state));
-    weights_describe(header, bytes, &m->config, FIRST_MOMENT);
-    weights_describe(header, bytes, &m->config, SECOND_MOMENT);
-    if (t->lost.data) weights_describe(header, bytes, &m->config, LOST);
+    for (int i = 0; i < t->optimizer.state_count; i++)
+        weights_describe(header, bytes, &m->config, prefix_of(&t->optimizer.state[i]).text);
     if (m->recipe->from_file)
         safetensors_add_json(header, RECIPE_KEY, cJSON_Duplicate(m->recipe->json, true));
     for (int64_t i = 0; i < m->scale_count; i++) {
-        if (!*m->scaled_sites[i]) continue;
-        safetensors_describe(header, bytes, name_of(AMAXES, m->scaled_sites[i]).text, "F32", 1, 1,
+        if (!*m->scale_names[i].text) continue;
+        safetensors_describe(header, bytes, prefixed_name(AMAXES, &m->scale_names[i]).text, "F32", 1, 1,
                              AMAX_HISTORY);
-        safetensors_describe(header, bytes, name_of(SCALE, m->scaled_sites[i]).text, "F32", 1, 1, 1);
+        safetensors_describe(header, bytes, prefixed_name(SCALE, &m->scale_names[i]).text, "F32", 1, 1, 1);
     }
     return header;
 }
@@ -105,7 +98,7 @@ static bool gather_scales(Checkpoint *c, const Trainer *t, Error *error) {
     const bool read =
         t->backend->download(t->backend, all, m->state.scales, m->scale_count * (int64_t)sizeof *all, error);
     for (int64_t i = 0; read && i < m->scale_count; i++) {
-        if (!*m->scaled_sites[i]) continue;
+        if (!*m->scale_names[i].text) continue;
         const DelayedScale *s = &all[i];
         SavedScale *saved = &c->scales[c->scale_count++];
         for (int k = 0; k < s->length; k++)
@@ -116,17 +109,16 @@ static bool gather_scales(Checkpoint *c, const Trainer *t, Error *error) {
     return read;
 }
 
-bool checkpoint_gather(Checkpoint *c, const Trainer *t, Error *error) {
+bool checkpoint_gather(Checkpoint *c, const Trainer *t, const cJSON *settings, Error *error) {
     *c = (Checkpoint){
-        .parameter_count = t->model.parameter_count,
-        .arrays = {t->master, t->adam_m, t->adam_v, t->lost},
-        .array_count = CHECKPOINT_ARRAYS - !t->lost.data,
-    };
+        .parameter_count = t->model.parameter_count, .arrays = {t->optimizer.master}, .array_count = 1};
+    for (int i = 0; i < t->optimizer.state_count; i++)
+        c->arrays[c->array_count++] = t->optimizer.state[i].values;
     StepState state;
     if (!t->backend->download(t->backend, &state, t->model.state.step, sizeof state, error) ||
         (t->model.scale_count > 0 && !gather_scales(c, t, error)))
         return ranks_abort(error);
-    c->header = make_header(&c->data_bytes, t, &state);
+    c->header = make_header(&c->data_bytes, t, settings, &state);
     return true;
 }
 
@@ -172,8 +164,8 @@ bool checkpoint_open(Safetensors *file, const char *path, Error *error) {
     if (!safetensors_open(file, path, error)) return false;
     const char *version = safetensors_metadata(file, VERSION_KEY);
     if (!version || !weights_have_description(file)) return BAD_INPUT(error, "%s is not a checkpoint", path);
-    return strcmp(version, FORMAT_VERSION) == 0 ||
-           BAD_INPUT(error, "%s has checkpoint format %.20s, and this program reads format " FORMAT_VERSION,
+    if (strcmp(version, FORMAT_VERSION) == 0) return true;
+    return BAD_INPUT(error, "%s has checkpoint format %.20s, and this program reads format " FORMAT_VERSION,
                      path, version);
 }
 
@@ -186,24 +178,26 @@ cJSON *checkpoint_settings(const Safetensors *file) {
 
 const char *checkpoint_recipe(const Safetensors *file) { return safetensors_metadata(file, RECIPE_KEY); }
 
-// Values that are finite and not negative.
-static bool read_magnitudes(float *values, int64_t count, const Safetensors *file, Name name, Error *error) {
+// Reads values that have to be finite and not negative.
+static bool read_magnitudes(float *values, int64_t count, const Safetensors *file, StoredName name,
+                            Error *error) {
     StoredTensor stored;
     if (!safetensors_find(&stored, file, name.text, error)) return false;
     bool valid = stored.rank == 1 && stored.cols == count;
     if (valid) stored_tensor_read(values, &stored, 0, count);
     for (int64_t i = 0; valid && i < count; i++) valid = float_bits(values[i]) < F32_INFINITY;
-    return valid || BAD_INPUT(error, "%s is damaged: tensor %s is not valid", file->path.text, name.text);
+    if (valid) return true;
+    return BAD_INPUT(error, "%s is damaged: tensor %s is not valid", file->path.text, name.text);
 }
 
 static bool load_scale(const Trainer *t, int64_t index, const Safetensors *file, Error *error) {
-    const char *site = t->model.scaled_sites[index];
+    const Name *site = &t->model.scale_names[index];
     DelayedScale s;
     if (!t->backend->download(t->backend, &s, &t->model.state.scales[index], sizeof s, error)) return false;
     float amaxes[AMAX_HISTORY];
-    if (!read_magnitudes(amaxes, AMAX_HISTORY, file, name_of(AMAXES, site), error)) return false;
+    if (!read_magnitudes(amaxes, AMAX_HISTORY, file, prefixed_name(AMAXES, site), error)) return false;
     for (int i = 0; i < AMAX_HISTORY; i++) delayed_scale_record(&s, float_bits(amaxes[i]));
-    if (!read_magnitudes(&s.scale, 1, file, name_of(SCALE, site), error)) return false;
+    if (!read_magnitudes(&s.scale, 1, file, prefixed_name(SCALE, site), error)) return false;
     t->backend->upload(t->backend, &t->model.state.scales[index], &s, sizeof s);
     return true;
 }
@@ -218,13 +212,27 @@ static bool load_here(Trainer *t, const Safetensors *file, Error *error) {
     if (!parsed) return BAD_INPUT(error, "%s is damaged: its step state is not valid", file->path.text);
     t->backend->upload(t->backend, m->state.step, &state, sizeof state);
     for (int64_t i = 0; i < m->scale_count; i++)
-        if (*m->scaled_sites[i] && !load_scale(t, i, file, error)) return false;
-    return weights_load(&t->master, &m->config, file, "", error) &&
-           weights_load(&t->adam_m, &m->config, file, FIRST_MOMENT, error) &&
-           weights_load(&t->adam_v, &m->config, file, SECOND_MOMENT, error) &&
-           (!t->lost.data || weights_load(&t->lost, &m->config, file, LOST, error));
+        if (*m->scale_names[i].text && !load_scale(t, i, file, error)) return false;
+    const Optimizer *o = &t->optimizer;
+    for (const OptimizerState *s = o->state; s < o->state + o->state_count; s++)
+        if (!weights_load(&s->values, &m->config, file, prefix_of(s).text, error)) return false;
+    return weights_load(&o->master, &m->config, file, "", error);
 }
 
 bool checkpoint_load(Trainer *t, const Safetensors *file, Error *error) {
     return ranks_agree(load_here(t, file, error), error) && trainer_refresh_weights(t, error);
+}
+
+bool checkpoint_rewind(Trainer *t, const Safetensors *file, double slowdown, double *lr_factor,
+                       Error *error) {
+    const TrainingProgress before = t->progress;
+    double *on_device = &t->model.state.step->lr_factor;
+    if (!t->backend->download(t->backend, lr_factor, on_device, sizeof *lr_factor, error))
+        return ranks_abort(error);
+    if (!checkpoint_load(t, file, error)) return false;
+    *lr_factor *= slowdown;
+    t->backend->upload(t->backend, on_device, lr_factor, sizeof *lr_factor);
+    t->progress.rewinds = before.rewinds + 1;
+    t->progress.rewound_from = max_i64(before.step, before.rewound_from);
+    return true;
 }

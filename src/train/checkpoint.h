@@ -1,47 +1,49 @@
-// A checkpoint: everything that the next step depends on, in one safetensors file.
-// It is the same whatever the device, the ranks and the sharding. docs/checkpoints.md gives the format.
+// A checkpoint is one safetensors file with everything that the next step depends on.
+// It is the same whatever the device, the ranks and the sharding. docs/settings-and-logs.md gives the format.
 #pragma once
 
 #include "src/train/trainer.h"
-
-enum { CHECKPOINT_ARRAYS = 4 };
 
 typedef struct {
     uint32_t amaxes[AMAX_HISTORY]; // oldest first
     float scale;
 } SavedScale;
 
-// What a file is written from.
+// The file is written from this.
 typedef struct {
     cJSON *header;
     int64_t data_bytes, parameter_count;
-    ParameterArray arrays[CHECKPOINT_ARRAYS]; // the trainer's own, until a snapshot takes their place
+    // These are the master weights and the optimizer's state, until a snapshot takes their place.
+    ParameterArray arrays[1 + MAX_OPTIMIZER_STATES];
     int array_count;
     SavedScale *scales;
     int64_t scale_count;
 } Checkpoint;
 
-// Reads all of the trainer's state but the arrays. Free the checkpoint even if this fails.
-bool checkpoint_gather(Checkpoint *, const Trainer *, Error *);
+// Reads all of the trainer's state but the arrays. `settings` is the run's record, as in run.json.
+// Free the checkpoint even if this fails.
+bool checkpoint_gather(Checkpoint *, const Trainer *, const cJSON *settings, Error *);
 void checkpoint_free(Checkpoint *);
 
 int64_t checkpoint_snapshot_bytes(const Checkpoint *);
 // Collective. Copies the arrays into `memory`, which only the first rank has. Training may then go on.
 bool checkpoint_take_snapshot(Checkpoint *, char *memory, Error *);
 
-// Once. Without a snapshot it is collective, though the result is this rank's alone.
+// Call it only once. Without a snapshot it is collective, though the result is this rank's alone.
 bool checkpoint_write(Checkpoint *, const char *path, Error *);
 
 // Whether the file is whole. Otherwise the error says what is wrong with it.
 bool checkpoint_verify(const char *path, Error *);
 
-// Of a file that has been verified. Close it even if this fails.
+// Opens a file that has been verified. Close it even if this fails.
 bool checkpoint_open(Safetensors *, const char *path, Error *);
-// The settings that it was saved under, as run.json has them; the caller deletes them. NULL if they are
-// damaged.
+// Returns the settings that it was saved under, or NULL if they are damaged. The caller deletes them.
 cJSON *checkpoint_settings(const Safetensors *);
-// The JSON of its recipe if that came from a file, or NULL.
+// Returns the JSON of its recipe if that came from a file, or NULL.
 const char *checkpoint_recipe(const Safetensors *);
 
-// Collective. The trainer must be of the checkpoint's model and recipe.
+// Collective. The trainer must have the checkpoint's model and recipe.
 bool checkpoint_load(Trainer *, const Safetensors *, Error *);
+// Loads an earlier checkpoint of the same run as a rewind, which also multiplies the learning rate by
+// `slowdown`. `lr_factor` gets the product of all rewinds' slowdowns.
+bool checkpoint_rewind(Trainer *, const Safetensors *, double slowdown, double *lr_factor, Error *);

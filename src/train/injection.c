@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "src/settings/settings.h"
+#include "src/base/text.h"
 
 static const char *const PREFIXES[INJECT_KINDS] = {"overflow@", "spike@", "range@"};
 
@@ -22,7 +22,8 @@ static bool parse_item(Injection *i, const char *item) {
         break;
     }
     char *end;
-    i->first = i->last = strtoll(item, &end, 10);
+    i->first = strtoll(item, &end, 10);
+    i->last = i->first;
     i->rank = ANY_RANK;
     if (end[0] == '-' && isdigit((unsigned char)end[1])) i->last = strtoll(end + 1, &end, 10);
     if (end[0] == '/' && isdigit((unsigned char)end[1]) && i->kind == INJECT_OVERFLOW)

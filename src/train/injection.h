@@ -1,6 +1,5 @@
-// --inject: faults on purpose, to show and test the safeguards.
-// A list of KIND@STEP, KIND@FIRST-LAST or overflow@STEP/RANK. An item without a kind has that of the one
-// before.
+// --inject causes faults on purpose, to show and test the safeguards. It takes a list of KIND@STEP,
+// KIND@FIRST-LAST or overflow@STEP/RANK. An item without a kind has that of the item before.
 #pragma once
 
 #include <stdint.h>

@@ -9,23 +9,23 @@ enum { NON_FINITE_TRIES = 3 };
 
 TrainingProgress progress_begin(void) { return (TrainingProgress){.usual_loss = NAN}; }
 
-bool loss_is_spike(const Settings *s, double loss, double usual_loss) {
-    return loss > s->spike_factor * usual_loss + SPIKE_MARGIN;
+bool loss_is_spike(const SpikeOptions *spikes, double loss, double usual_loss) {
+    return loss > spikes->factor * usual_loss + SPIKE_MARGIN;
 }
 
-void progress_advance(TrainingProgress *c, const Settings *s, double loss, bool skipped) {
-    c->step++;
-    c->updates += !skipped;
-    c->skips_in_a_row = skipped ? c->skips_in_a_row + 1 : 0;
-    const bool spike = s->rewind_on_spike && loss_is_spike(s, loss, c->usual_loss);
-    c->bad_losses = spike || !isfinite(loss) ? c->bad_losses + 1 : 0;
-    if (c->bad_losses == 0)
-        c->usual_loss =
-            isnan(c->usual_loss) ? loss : c->usual_loss + NEW_LOSS_WEIGHT * (loss - c->usual_loss);
+void progress_advance(TrainingProgress *p, const SpikeOptions *spikes, double loss, bool skipped) {
+    p->step++;
+    p->updates += !skipped;
+    p->skips_in_a_row = skipped ? p->skips_in_a_row + 1 : 0;
+    const bool spike = spikes->rewind && loss_is_spike(spikes, loss, p->usual_loss);
+    p->bad_losses = spike || !isfinite(loss) ? p->bad_losses + 1 : 0;
+    if (p->bad_losses == 0)
+        p->usual_loss =
+            isnan(p->usual_loss) ? loss : p->usual_loss + NEW_LOSS_WEIGHT * (loss - p->usual_loss);
 }
 
-bool progress_needs_rewind(const TrainingProgress *c, double loss) {
-    return c->bad_losses >= (isfinite(loss) ? 1 : NON_FINITE_TRIES);
+bool progress_needs_rewind(const TrainingProgress *p, double loss) {
+    return p->bad_losses >= (isfinite(loss) ? 1 : NON_FINITE_TRIES);
 }
 
-int64_t progress_last_good_step(const TrainingProgress *c) { return c->step - c->bad_losses - 1; }
+int64_t progress_last_good_step(const TrainingProgress *p) { return p->step - p->bad_losses - 1; }

@@ -1,7 +1,7 @@
 #include "src/train/throughput.h"
 
 #include "kernels/numerics/random.h"
-#include "src/report/summary.h"
+#include "src/base/clock.h"
 
 // Zeros would flatter a GPU, which draws less power on them and so runs at a higher clock.
 static Operand random_operand(Backend *backend, Arena *arena, Format format, int64_t size) {
@@ -30,7 +30,8 @@ static Operand random_operand(Backend *backend, Arena *arena, Format format, int
 
 static Matmul plan_matmul(Backend *backend, Arena *arena, Format format, int64_t size) {
     const int64_t bytes = format_bytes(format);
-    Matmul m = {.product.format = bytes == 4 ? FORMAT_FP32 : bytes == 2 ? format : FORMAT_BF16};
+    Matmul m = {.product.format = bytes == 4 ? FORMAT_FP32 : format};
+    if (bytes == 1) m.product.format = FORMAT_BF16;
     m.a = random_operand(backend, arena, format, size);
     m.b = random_operand(backend, arena, format, size);
     m.out = tensor_of(arena_take(arena, size * size, format_bytes(m.product.format)), size, size, m.product);
@@ -40,8 +41,7 @@ static Matmul plan_matmul(Backend *backend, Arena *arena, Format format, int64_t
 static bool time_matmuls(double *elapsed, Backend *backend, const Matmul *m, int64_t count, Error *error) {
     const double start = seconds_now();
     for (int64_t i = 0; i < count; i++) backend->matmul(backend, m);
-    char first_byte;
-    const bool done = backend->download(backend, &first_byte, m->out.data, 1, error);
+    const bool done = backend->synchronize(backend, error);
     *elapsed = seconds_now() - start;
     return done;
 }
@@ -77,10 +77,10 @@ bool throughput_choose_size(int64_t *size, Backend *backend, Error *error) {
     return true;
 }
 
-// The first step after that one which is counted, or which is not.
+// Returns the first step after that one which is counted, or which is not.
 static int64_t next_step(const Trainer *t, int64_t step, bool counted) {
     step++;
-    if (counted && !trainer_counts(t, step)) return round_up(step, t->settings->count_every);
+    if (counted && !trainer_counts(t, step)) return round_up(step, t->options->count_every);
     while (trainer_counts(t, step) != counted) step++;
     return step;
 }
@@ -89,7 +89,7 @@ typedef struct {
     Trainer *trainer;
     int64_t step; // the last one run
     bool diverged;
-    double mean_seconds; // of the last series
+    double mean_seconds; // in the last series
 } Stopwatch;
 
 // Runs steps of one kind, `least` of them or more, until `seconds` have passed. As in training, a step is
@@ -99,9 +99,11 @@ static bool time_series(Stopwatch *w, bool counted, int64_t least, double second
     const double start = seconds_now();
     int64_t done = 0;
     for (bool more = true, queued = false; more;) {
-        const int64_t step = w->step = next_step(t, w->step, counted);
+        const int64_t step = next_step(t, w->step, counted);
+        w->step = step;
+        done++;
         if (!queued) trainer_launch(t, step);
-        more = ++done < least || (seconds_now() - start < seconds && !w->diverged);
+        more = done < least || (seconds_now() - start < seconds && !w->diverged);
         queued = more && next_step(t, step, counted) == step + 1;
         if (queued) trainer_launch(t, step + 1);
         StepRecord record;
@@ -118,7 +120,7 @@ static bool time_kind(Stopwatch *w, bool counted, double seconds, Error *error) 
 }
 
 bool throughput_of_steps(double *step_seconds, Trainer *t, double seconds, Error *error) {
-    const double counted_share = 1 / (double)t->settings->count_every;
+    const double counted_share = 1 / (double)t->options->count_every;
     Stopwatch w = {.trainer = t};
     // The first step is of a kind of its own, since delayed scales have no history yet.
     if (!time_series(&w, true, 1, 0, error) || !time_kind(&w, true, counted_share * seconds, error))
@@ -133,6 +135,8 @@ bool throughput_of_steps(double *step_seconds, Trainer *t, double seconds, Error
 }
 
 double model_flops_per_token(const ModelConfig *c) {
-    const double layers = (double)c->layers, width = (double)c->width;
-    return 6 * (12 * layers * width + (double)c->vocab) * width + 12 * layers * width * (double)c->context;
+    double matrix_weights = (double)c->vocab * (double)c->width; // The head has so many, even if it is tied.
+    for (Parameter p = {0}; parameter_next(&p, c);)
+        matrix_weights += is_block_matrix(&p) ? (double)parameter_size(&p) : 0;
+    return 6 * matrix_weights + 12 * (double)c->layers * (double)c->width * (double)c->context;
 }

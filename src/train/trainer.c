@@ -1,41 +1,15 @@
-// A step and an evaluation.
+// One training step, from its batch to its update, and one evaluation.
 #include "src/train/trainer.h"
 
 #include "src/ranks/ranks.h"
 #include "src/train/injection.h"
 
-static int64_t own_tokens(const Trainer *t) { return t->sequences * t->settings->context; }
-
-static int64_t part_start(const Trainer *t, int64_t part) { return t->sequences * part / t->parts; }
-
-static Batch host_batch(const Trainer *t, int64_t rows) {
-    return (Batch){t->host_feed, t->host_feed + own_tokens(t), rows};
-}
-
-static void send_feed(Trainer *t) {
-    t->backend->upload(t->backend, t->feed, t->host_feed, trainer_feed_length(t) * (int64_t)sizeof *t->feed);
-}
-
-// A forward-only pass over `count` sequences of the feed.
-static Pass pass_over(const Trainer *t, int64_t first, int64_t count, double *loss_sum) {
-    const int32_t *inputs = t->feed + first * t->settings->context;
-    return (Pass){
-        .backend = t->backend,
-        .model = &t->model,
-        .inputs = inputs,
-        .targets = inputs + own_tokens(t),
-        .order = inputs + 2 * own_tokens(t),
-        .rows = count * t->settings->context,
-        .loss_sum = loss_sum,
-    };
-}
-
 bool trainer_always_counts(const Trainer *t, int64_t step) {
-    return step <= ALWAYS_COUNTED_STEPS || step % t->settings->count_every == 0;
+    return step <= ALWAYS_COUNTED_STEPS || step % t->options->count_every == 0;
 }
 
 bool trainer_counts(const Trainer *t, int64_t step) {
-    return trainer_always_counts(t, step) || (t->settings->alarms && t->underflowing_steps > 0);
+    return trainer_always_counts(t, step) || t->underflowing_steps > 0;
 }
 
 bool trainer_asks_for_amaxes(const Trainer *t) {
@@ -43,87 +17,100 @@ bool trainer_asks_for_amaxes(const Trainer *t) {
            t->progress.updates == 0;
 }
 
+// This is a range of the sequences on this rank.
+typedef struct {
+    int64_t first, count;
+} Sequences;
+
+static Sequences micro_batch(const Trainer *t, int64_t index) {
+    const int64_t first = t->sequences * index / t->micro_batches;
+    return (Sequences){first, t->sequences * (index + 1) / t->micro_batches - first};
+}
+
+static Batch host_batch(const Trainer *t, int64_t rows) {
+    return (Batch){t->host_feed.inputs, t->host_feed.targets, rows};
+}
+
+static void send_feed(Trainer *t) {
+    t->backend->upload(t->backend, t->feed.inputs, t->host_feed.inputs,
+                       trainer_feed_length(t) * (int64_t)sizeof(int32_t));
+}
+
 void trainer_feed(Trainer *t, int64_t step) {
-    const Settings *s = t->settings;
+    const TrainOptions *o = t->options;
+    const int64_t context = t->model.config.context;
     t->counting = trainer_counts(t, step);
-    const uint64_t first_row = (uint64_t)(step - 1) * (uint64_t)s->batch + (uint64_t)t->first_sequence;
-    dataset_train_batch(host_batch(t, t->sequences), &t->experiment->data, s, first_row, t->progress.rewinds);
-    for (int64_t part = 0; part < t->parts; part++) {
-        int32_t *inputs = t->host_feed + part_start(t, part) * s->context;
-        sort_by_token(inputs + 2 * own_tokens(t), inputs,
-                      (part_start(t, part + 1) - part_start(t, part)) * s->context, t->model.config.vocab);
+    const uint64_t first_row = (uint64_t)(step - 1) * (uint64_t)o->batch + (uint64_t)t->first_sequence;
+    dataset_train_batch(host_batch(t, t->sequences), &t->inputs->data, (uint64_t)o->seed, first_row,
+                        t->progress.rewinds);
+    for (int64_t i = 0; i < t->micro_batches; i++) {
+        const Sequences part = micro_batch(t, i);
+        sort_by_token(t->host_feed.order + part.first * context, t->host_feed.inputs + part.first * context,
+                      part.count * context, t->model.config.vocab);
     }
-    t->host_feed[3 * own_tokens(t)] = injection_hits(s->inject, INJECT_OVERFLOW, step, ranks.rank);
+    *t->host_feed.inject_overflow = injection_hits(o->inject, INJECT_OVERFLOW, step, ranks.rank);
     send_feed(t);
 }
 
-// Counting needs a cast of its own, and a shard's update cannot write whole copies.
-static bool adamw_writes_copies(const Trainer *t) {
-    return t->settings->count_every > 1 && !t->exchange.sharded &&
-           optimizer_is_plain(&t->model.recipe->optimizer);
+static Pass forward_pass(const Trainer *t, Sequences part, double *loss_sum) {
+    const int64_t context = t->model.config.context;
+    return (Pass){.backend = t->backend,
+                  .model = &t->model,
+                  .inputs = t->feed.inputs + part.first * context,
+                  .targets = t->feed.targets + part.first * context,
+                  .rows = part.count * context,
+                  .loss_sum = loss_sum};
 }
 
-// A probe's passes count everything, and keep to this rank.
-static void run_passes(Trainer *t, bool probing, bool wide) {
-    Model *m = &t->model;
-    for (int64_t part = 0; part < t->parts; part++) {
-        const int64_t first = part_start(t, part), end = part_start(t, part + 1);
-        Pass pass = pass_over(t, first, end - first, &m->state.step->loss_sum);
-        pass.training = true;
-        pass.overwrites = part == 0;
-        pass.scales_are_ready = !t->measuring && !probing;
-        pass.counting = t->counting || probing;
-        pass.counts_fp32_sites = wide;
-        pass.gradient_factor = (float)(t->settings->loss_shrink / (double)t->batch_tokens);
-        if (part == 0) model_cast_weights(&pass, adamw_writes_copies(t) && !pass.counting);
-        if (t->backend->collectives && !probing) pass.amaxes_to = &t->exchange;
-        pass.histories_are_empty = trainer_asks_for_amaxes(t);
-        pass.salt = (uint64_t)(t->first_sequence + first);
-        if (t->exchange.active && part == t->parts - 1 && !probing) pass.gradients_to = &t->exchange;
-        model_run(&pass);
-    }
+static Pass training_pass(const Trainer *t, int64_t index, Counting counting) {
+    const Sequences part = micro_batch(t, index);
+    Pass pass = forward_pass(t, part, &t->model.state.step->loss_sum);
+    pass.training = true;
+    pass.counting = counting;
+    pass.order = t->feed.order + part.first * t->model.config.context;
+    pass.overwrites = index == 0;
+    pass.gradient_factor = (float)(t->options->loss_shrink / (double)t->batch_tokens);
+    pass.salt = (uint64_t)(t->first_sequence + part.first);
+    return pass;
 }
 
-void trainer_probe_passes(Trainer *t, bool wide) { run_passes(t, true, wide); }
+// If every step is counted, the copies are made again in any case, by casts that count.
+static bool update_writes_copies(const Trainer *t) {
+    return t->options->count_every > 1 && optimizer_can_write_copies(&t->optimizer);
+}
 
 void trainer_compute_gradients(Trainer *t) {
-    const Settings *s = t->settings;
-    const Model *m = &t->model;
-    run_passes(t, false, false);
-    if (*s->inject) t->backend->inject_overflow(t->backend, m->gradients, t->feed + 3 * own_tokens(t));
+    for (int64_t i = 0; i < t->micro_batches; i++) {
+        Pass pass = training_pass(t, i, t->counting ? COUNT_ROUNDINGS : COUNT_NEEDED);
+        pass.scales_are_ready = !t->measuring;
+        pass.histories_are_empty = trainer_asks_for_amaxes(t);
+        if (t->backend->collectives) pass.amaxes_to = &t->exchange;
+        if (t->exchange.active && i == t->micro_batches - 1) pass.gradients_to = &t->exchange;
+        if (i == 0) model_cast_weights(&pass, update_writes_copies(t) && !t->counting);
+        model_run(&pass); // Forward, loss and backward: see model/model.c.
+    }
+    if (*t->options->inject)
+        t->backend->inject_overflow(t->backend, t->model.gradients, t->feed.inject_overflow);
     if (t->exchange.active) exchange_finish_gradients(&t->exchange);
 }
 
-static void apply_adamw(const Trainer *t, const float *gradients, int64_t count) {
-    const Model *m = &t->model;
-    void *weights = t->master.data, *first = t->adam_m.data, *second = t->adam_v.data;
-    if (count == 0) return;
-    if (optimizer_is_plain(&m->recipe->optimizer)) {
-        const int64_t copy_count = adamw_writes_copies(t) ? m->copy_count : 0;
-        t->backend->adamw(t->backend, &(AdamW){weights, first, second, gradients, count, m->state.step,
-                                               m->copies, copy_count, t->no_decay_mask});
-        return;
-    }
-    // Whole copies must round alike on all ranks, and shards independently.
-    const uint64_t key = random_key(random_key((uint64_t)t->settings->seed, STREAM_ROUNDING),
-                                    t->exchange.sharded ? (uint64_t)ranks.rank : 0);
-    t->backend->low_precision_adamw(
-        t->backend, &(LowPrecisionAdamW){weights, first, second, t->lost.data, gradients, count,
-                                         m->state.step, m->recipe->optimizer, key, t->no_decay_mask});
-}
-
-// Each rank counts its shard of the gradients. All decide from the same totals, and so decide alike.
 void trainer_update(Trainer *t) {
     Backend *backend = t->backend;
     Model *m = &t->model;
     const Exchange *x = &t->exchange;
+    // Each rank looks for infinities and NaNs in its shard of the gradients, and then all share their counts.
     const float *own = x->active ? x->reduced : m->gradients;
     const int64_t own_count = x->active ? shard_real_count(&x->sharding) : m->parameter_count;
     if (own_count > 0) backend->gradient_stats(backend, &m->state.step->gradients, own, own_count);
-    const StepBlock block = x->active ? exchange_state(x, m->state, model_state_bytes(m)) : m->state;
-    backend->finish_step(backend, &block, &t->rules);
-    apply_adamw(t, x->sharded ? own : m->gradients, x->sharded ? own_count : m->parameter_count);
-    if (x->sharded) exchange_weights(x, m->weights.data, t->master.data);
+    const StepBlock totals = x->active ? exchange_state(x, m->state, model_state_bytes(m)) : m->state;
+
+    // The step is skipped here if a gradient is not finite, and the loss scale backs off or grows.
+    // The back end decides that by itself, in `step_decide` of kernels/numerics/step.h, so a GPU never waits.
+    backend->finish_step(backend, &totals, &t->rules);
+
+    optimizer_step(&t->optimizer, x->sharded ? own : m->gradients,
+                   x->sharded ? own_count : m->parameter_count, update_writes_copies(t));
+    if (x->sharded) exchange_weights(x, m->weights.data, t->optimizer.master.data);
 }
 
 static void compute_and_update(void *trainer) {
@@ -133,10 +120,12 @@ static void compute_and_update(void *trainer) {
 
 void trainer_launch(Trainer *t, int64_t step) {
     trainer_feed(t, step);
+    // A GPU records each of the four kinds of step as a CUDA graph, and replays that. The CPU just runs it.
+    const int kind = t->counting + 2 * t->measuring;
     if (trainer_asks_for_amaxes(t))
         compute_and_update(t);
     else
-        t->backend->replay(t->backend, t->counting + 2 * t->measuring, compute_and_update, t);
+        t->backend->replay(t->backend, kind, compute_and_update, t);
     t->backend->post(t->backend, (int)(step % MAILBOXES), &t->model.state.step->record);
 }
 
@@ -147,19 +136,38 @@ bool trainer_collect(Trainer *t, int64_t step, StepRecord *record, Error *error)
 }
 
 bool trainer_wait(Trainer *t, Error *error) {
-    return t->backend->synchronize(t->backend, error) || ranks_abort(error);
+    if (!t->backend->synchronize(t->backend, error)) return ranks_abort(error);
+    return true;
+}
+
+bool trainer_finish_step(StepReport *report, Trainer *t, Error *error) {
+    const int64_t step = t->progress.step + 1;
+    StepRecord record;
+    if (!trainer_collect(t, step, &record, error)) return false;
+    *report = (StepReport){
+        .step = step,
+        .record = record,
+        .loss = record.loss_sum / (double)t->batch_tokens,
+        .zero_grad_fraction = (double)record.gradients.zeros / (double)t->model.parameter_count,
+        .tokens = t->batch_tokens,
+        .bytes_sent = exchange_bytes_sent(&t->exchange, model_state_bytes(&t->model)),
+        .counted = trainer_counts(t, step),
+    };
+    progress_advance(&t->progress, &t->options->spikes, report->loss, record.skipped);
+    return true;
 }
 
 bool trainer_evaluate(Trainer *t, double *loss, Error *error) {
-    const Dataset *data = &t->experiment->data;
-    const int64_t windows = dataset_validation_windows(data), at_once = t->model.max_rows / data->context;
+    const Dataset *data = &t->inputs->data;
+    const int64_t windows = dataset_validation_windows(data),
+                  at_once = t->model.setup.max_rows / data->context;
     const int64_t begin = windows * ranks.rank / ranks.count, end = windows * (ranks.rank + 1) / ranks.count;
     t->backend->zero(t->backend, t->validation_loss_sum, sizeof(double));
     for (int64_t first = begin; first < end; first += at_once) {
         const int64_t count = min_i64(at_once, end - first);
         dataset_validation_batch(host_batch(t, count), data, first);
         send_feed(t);
-        const Pass pass = pass_over(t, 0, count, t->validation_loss_sum);
+        const Pass pass = forward_pass(t, (Sequences){0, count}, t->validation_loss_sum);
         if (first == begin) model_cast_weights(&pass, false);
         model_run(&pass);
     }
@@ -167,4 +175,19 @@ bool trainer_evaluate(Trainer *t, double *loss, Error *error) {
         return ranks_abort(error);
     *loss = ranks_sum(*loss) / (double)(windows * data->context);
     return true;
+}
+
+void trainer_probe_passes(Trainer *t, Counting counting) {
+    for (int64_t i = 0; i < t->micro_batches; i++) {
+        const Pass pass = training_pass(t, i, counting);
+        if (i == 0) model_cast_weights(&pass, false);
+        model_run(&pass);
+    }
+}
+
+int64_t trainer_head_chunks(const Trainer *t) {
+    int64_t chunks = 0;
+    for (int64_t i = 0; i < t->micro_batches; i++)
+        chunks += model_head_chunks(&t->model, t->backend, micro_batch(t, i).count * t->model.config.context);
+    return chunks;
 }

@@ -1,93 +1,137 @@
-// A model with its optimizer, in a back end's memory: one step, or one evaluation, at a time.
-// Under mpirun each rank has one, and makes the same calls.
+// A trainer is a model with its optimizer, in a back end's memory. It runs one step or one evaluation at a
+// time. Under mpirun each rank has one, and all make the same calls.
 #pragma once
 
-#include "src/model/model.h"
-#include "src/setup/experiment.h"
+#include "src/storage/inputs.h"
+#include "src/train/optimizer.h"
 #include "src/train/progress.h"
+
+// These are GradScaler's arguments.
+typedef struct {
+    double initial, growth_factor, backoff_factor;
+    int64_t growth_interval;
+} LossScaleOptions;
+
+typedef struct {
+    int64_t steps, batch, grad_accum, seed;
+    double loss_shrink;
+    WeightInit weight_init;
+    double qk_init_gain;
+    int64_t count_every, trace_every;
+    Text inject; // See injection.h.
+
+    ModelOptions model;
+    OptimizerOptions optimizer;
+    LossScaleOptions loss_scale;
+    ExchangeOptions exchange;
+    SpikeOptions spikes;
+} TrainOptions;
 
 enum { ALWAYS_COUNTED_STEPS = 10 };
 
+// The host sends this for each step, in one piece. N is this rank's number of tokens.
 typedef struct {
-    const Experiment *experiment;
-    const Settings *settings;
+    int32_t *inputs, *targets; // [N]
+    int32_t *order;            // [N]: each micro-batch's rows, sorted by their inputs
+    int32_t *inject_overflow;  // [1]
+} Feed;
+
+typedef struct {
+    const Inputs *inputs;
+    const TrainOptions *options;
     Backend *backend;
     Model model;
+    Optimizer optimizer;
     Exchange exchange;
     StepRules rules;
     TrainingProgress progress;
-    // Counted steps in a row whose gradients underflowed, while the watch has yet to decide on the alarm.
-    int64_t underflowing_steps;
-    // Shards if the exchange says so; else `master` is the model's own weights. `lost` is Kahan's, or has no
-    // data.
-    ParameterArray master, adam_m, adam_v, lost;
-    uint8_t *no_decay_mask; // a bit for each of `master`, with --decay matrices
-    double *validation_loss_sum;
-    HistogramBin *histograms; // [sites, HISTOGRAM_BINS], with --trace-every
 
-    int64_t batch_tokens;              // of all ranks
-    int64_t first_sequence, sequences; // this rank's share of a batch
-    int64_t parts;                     // of that share, as many on every rank
-    // What the host sends for a step: the inputs, the targets, each part's rows in the order of their inputs,
-    // and whether to inject an overflow.
-    int32_t *feed, *host_feed;
-    bool counting;  // in the step that was fed last
-    bool measuring; // until a step reports that all delayed scales are ready
-    int64_t bytes;  // all that the run takes of the back end's memory
+    int64_t batch_tokens;              // on all ranks together
+    int64_t first_sequence, sequences; // this rank's part of a batch
+    int64_t micro_batches;             // Every rank splits its part into so many.
+    Feed feed, host_feed;
+    double *validation_loss_sum;
+    HistogramBin *histograms; // [sites, HISTOGRAM_BINS], if the run is traced
+    int64_t bytes;            // all that the run takes of the back end's memory
+
+    bool counting;  // The step that was fed last counts all its casts.
+    bool measuring; // No step has reported yet that all delayed scales are ready.
+    // So many counted steps in a row have underflowed. Every step is counted until the alarm is decided.
+    int64_t underflowing_steps;
 } Trainer;
 
-static inline int64_t trainer_feed_length(const Trainer *t) {
-    return 3 * t->sequences * t->settings->context + 1;
-}
+static inline int64_t trainer_tokens(const Trainer *t) { return t->sequences * t->model.config.context; }
+static inline int64_t trainer_feed_length(const Trainer *t) { return 3 * trainer_tokens(t) + 1; }
 
-// trainer_memory.c
+// trainer_setup.c
 
-// Refuses a run that would not fit, without allocating for it.
-bool trainer_check_memory(const Experiment *, const Settings *, const Recipe *, Error *);
-// Sets the run up at step 0, without weights. Close the trainer even if this fails.
-bool trainer_open(Trainer *, const Experiment *, const Settings *, const Recipe *, Error *);
+// Collective. Refuses a run that would not fit, without allocating for it.
+bool trainer_check_memory(const Inputs *, const TrainOptions *, const Recipe *, Error *);
+// Collective. Checks the recipe against the model's sites, and then the memory.
+bool trainer_check(const Inputs *, const TrainOptions *, const Recipe *, RecipeUse, Error *);
+// Sets the run up at step 0, without weights. The trainer must not move. Close it even if this fails.
+bool trainer_open(Trainer *, const Inputs *, const TrainOptions *, const Recipe *, Error *);
 void trainer_close(Trainer *);
-// Of all that grows with the parameters, on this rank.
+// Returns this rank's bytes per parameter, for all the memory that grows with the parameters.
 double trainer_bytes_per_parameter(const Trainer *);
 // Says on stderr what each kind of state costs, and whether the matmuls are emulated.
 void trainer_announce(const Trainer *);
 
-// From --init, or at random.
+// Loads the inputs' weights, or draws random ones.
 bool trainer_initialize_weights(Trainer *, Error *);
 // Brings all copies of the weights up to date with the master, and waits for the back end.
 bool trainer_refresh_weights(Trainer *, Error *);
 
 // trainer.c
 
-// Draws the batch of `step`, from 1, and sends it to the back end.
+// Draws the batch of `step`, which counts from 1, and sends it to the back end.
 void trainer_feed(Trainer *, int64_t step);
-// Forward and backward over the batch, leaving the loss and the gradients in the model.
+// Runs the batch forward and backward, and leaves the loss and the gradients in the model.
 void trainer_compute_gradients(Trainer *);
-// The same for a probe; see probe.h.
-void trainer_probe_passes(Trainer *, bool wide);
-// Counts the gradients, and updates the weights unless one of them is not finite.
+// Decides whether to skip the step, adjusts the scales, and updates the weights.
 void trainer_update(Trainer *);
 
-// The three above, as one piece of work. On an asynchronous back end it returns before the step has run, and
+// Does the three above as one piece of work. An asynchronous back end returns before the step has run, and
 // the next step may be launched before this one is collected.
 void trainer_launch(Trainer *, int64_t step);
+// Waits for a step that has been launched.
 bool trainer_collect(Trainer *, int64_t step, StepRecord *, Error *);
 bool trainer_wait(Trainer *, Error *);
 
-// Whether all of that step's casts count what they do, which never changes the training's bits. They do on
-// the steps of --count-every, and after one that has underflowed.
-bool trainer_counts(const Trainer *, int64_t step);
-// The first of those two reasons alone.
-bool trainer_always_counts(const Trainer *, int64_t step);
-// Until the first update, delayed scales ask the other ranks for their amax, which makes those steps
-// different.
-bool trainer_asks_for_amaxes(const Trainer *);
+typedef struct {
+    int64_t step;
+    StepRecord record;
+    double loss, zero_grad_fraction;
+    int64_t tokens, bytes_sent;
+    bool counted; // Every cast was counted, and not only the scaled ones.
+    // The training loop fills in the rest.
+    double seconds;
+    bool evaluated;
+    double val_loss;
+} StepReport;
 
-// The mean loss on the held-out windows. It leaves no trace in the training.
+// Collects the step after the last finished one, and advances the progress.
+bool trainer_finish_step(StepReport *, Trainer *, Error *);
+
+// Returns the mean loss on the held-out windows. This leaves no trace in the training.
 bool trainer_evaluate(Trainer *, double *loss, Error *);
 
-// tampering.c: what --inject does to the weights before that step, if anything.
+// Runs the fed batch forward and backward on this rank alone, for a probe. See diagnose/probe.h.
+void trainer_probe_passes(Trainer *, Counting);
+// Returns the number of chunks in which the head takes this rank's part of a batch.
+int64_t trainer_head_chunks(const Trainer *);
+
+// Whether that step counts all its casts. The first steps do, and every `count_every`-th.
+bool trainer_always_counts(const Trainer *, int64_t step);
+// This also includes the steps after one that has underflowed.
+bool trainer_counts(const Trainer *, int64_t step);
+// Until the first update, delayed scales ask the other ranks for their amaxes, so such a step is no graph.
+bool trainer_asks_for_amaxes(const Trainer *);
+
+// weight_faults.c
+
+// --inject can change the weights before a step.
 bool trainer_injects_weight_fault(const Trainer *, int64_t step);
 bool trainer_inject_weight_fault(Trainer *, int64_t step, Error *);
-// --qk-init-gain, on the master weights.
+// Applies --qk-init-gain to the master weights.
 bool trainer_apply_qk_gain(Trainer *, Error *);

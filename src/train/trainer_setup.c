@@ -1,134 +1,133 @@
-// A trainer's memory: its plan, its size and its first contents.
+// Plans a trainer's memory, says how large it is, and gives it its first contents.
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "src/ranks/ranks.h"
 #include "src/train/trainer.h"
 
-static int64_t optimizer_count(const Trainer *t) {
-    return t->exchange.sharded ? shard_size(&t->exchange.sharding) : t->model.parameter_count;
-}
-
-static ParameterArray array_of(const Trainer *t, Format format, Coding coding) {
-    return (ParameterArray){t->backend, NULL, t->exchange.sharded ? &t->exchange.sharding : NULL, format,
-                            coding};
-}
-
-static int64_t bytes_of(const Trainer *t, const ParameterArray *array) {
-    return parameter_array_bytes(array, optimizer_count(t));
+static Feed feed_at(int32_t *memory, int64_t tokens) {
+    if (!memory) return (Feed){0};
+    return (Feed){.inputs = memory,
+                  .targets = memory + tokens,
+                  .order = memory + 2 * tokens,
+                  .inject_overflow = memory + 3 * tokens};
 }
 
 static void plan(Trainer *t, Arena *arena) {
     Model *m = &t->model;
-    const OptimizerKind *kind = &m->recipe->optimizer;
+    Exchange *x = &t->exchange;
     model_plan(m, arena, t->backend);
-    if (t->exchange.active) exchange_plan(&t->exchange, arena, m->gradients, model_state_bytes(m));
-    t->master = t->lost = array_of(t, kind->weights, CODING_NONE);
-    t->adam_m = array_of(t, kind->moments, kind->coded_moments ? CODING_SIGNED : CODING_NONE);
-    t->adam_v = array_of(t, kind->moments, kind->coded_moments ? CODING_UNSIGNED : CODING_NONE);
-    t->master.data = t->exchange.sharded ? arena_take(arena, bytes_of(t, &t->master), 1) : m->weights.data;
-    t->adam_m.data = arena_take(arena, bytes_of(t, &t->adam_m), 1);
-    t->adam_v.data = arena_take(arena, bytes_of(t, &t->adam_v), 1);
-    if (kind->rounding == UPDATE_KAHAN) t->lost.data = arena_take(arena, bytes_of(t, &t->lost), 1);
-    if (strcmp(t->settings->decay, "matrices") == 0)
-        t->no_decay_mask = ARENA_ARRAY(arena, uint8_t, ceil_div(optimizer_count(t), 8) + 1);
+    if (x->active) exchange_plan(x, arena, m->gradients, model_state_bytes(m));
+    optimizer_plan(&t->optimizer, arena, &t->options->optimizer, m, t->backend,
+                   x->sharded ? &x->sharding : NULL);
     t->validation_loss_sum = ARENA_ARRAY(arena, double, 1);
-    if (t->settings->trace_every > 0)
+    if (t->options->trace_every > 0)
         t->histograms = ARENA_ARRAY(arena, HistogramBin, m->state.site_count * HISTOGRAM_BINS);
-    t->feed = ARENA_ARRAY(arena, int32_t, trainer_feed_length(t));
+    t->feed = feed_at(ARENA_ARRAY(arena, int32_t, trainer_feed_length(t)), trainer_tokens(t));
 }
 
-// Sets up the host's side and measures the rest. `arena_bytes` leaves out the back end's scratch.
-static bool measure(Trainer *t, int64_t *arena_bytes, const Experiment *e, const Settings *s,
-                    const Recipe *recipe, Error *error) {
+// Sets up the host's side, and measures the rest. Returns the arena's size, without the back end's scratch
+// memory.
+static int64_t measure(Trainer *t, const Inputs *inputs, const TrainOptions *o, const Recipe *recipe) {
+    const ModelConfig *config = &inputs->model.config;
     *t = (Trainer){
-        .experiment = e,
-        .settings = s,
-        .backend = e->backend,
-        .exchange = exchange_of(e->backend, s, parameter_total(&e->config), recipe->optimizer.weights),
+        .inputs = inputs,
+        .options = o,
+        .backend = inputs->backend,
+        .exchange =
+            exchange_of(inputs->backend, &o->exchange, parameter_total(config), recipe->optimizer.weights),
         .progress = progress_begin(),
-        .batch_tokens = s->batch * s->context,
-        .first_sequence = s->batch * ranks.rank / ranks.count,
-        .parts = min_i64(s->grad_accum, s->batch / ranks.count),
+        .batch_tokens = o->batch * config->context,
+        .first_sequence = o->batch * ranks.rank / ranks.count,
+        .micro_batches = min_i64(o->grad_accum, o->batch / ranks.count),
     };
-    t->sequences = s->batch * (ranks.rank + 1) / ranks.count - t->first_sequence;
-    ModelOptions options = model_options_of(s, ceil_div(t->sequences, t->parts) * s->context);
-    options.weights_format = exchange_weights_format(&t->exchange);
-    options.padded_count = t->exchange.sharding.padded;
-    model_create(&t->model, &e->config, recipe, &options);
+    t->sequences = o->batch * (ranks.rank + 1) / ranks.count - t->first_sequence;
+    const ModelSetup setup = {.max_rows = ceil_div(t->sequences, t->micro_batches) * config->context,
+                              .weights_format = exchange_weights_format(&t->exchange),
+                              .padded_count = t->exchange.sharding.padded,
+                              .seed = (uint64_t)o->seed};
+    model_create(&t->model, config, recipe, &o->model, &setup);
     Arena arena = {0};
     plan(t, &arena);
     const Extents extents = model_extents(&t->model);
-    *arena_bytes = arena.used;
     t->bytes = saturating_add(arena.used, t->backend->scratch_bytes(t->backend, &extents));
+    return arena.used;
+}
+
+static const char *memory_advice(const Trainer *t) {
+    if (t->model.parameter_count < t->backend->memory_bytes / 16) // The activations are what does not fit.
+        return "raise --grad-accum, add --recompute, or lower --batch or --context";
+    if (ranks.count > 1 && !t->exchange.sharded) return "try --zero-stage 1, or lower --width or --layers";
+    return "lower --width or --layers";
+}
+
+static bool check_fits(const Trainer *t, Error *error) {
     if (t->bytes <= t->backend->memory_bytes) return true;
-    const bool parameters_fit = t->model.parameter_count < t->backend->memory_bytes / 16;
     return BAD_INPUT(error,
                      "a model of %" PRId64 " parameters needs %s%" PRId64
                      " bytes (%.1f GiB) of memory in %s, and --device %s has %.1f GiB%s; %s",
                      t->model.parameter_count, t->bytes == INT64_MAX ? "more than " : "", t->bytes,
-                     (double)t->bytes / 0x1p30, recipe->name, t->backend->device,
+                     (double)t->bytes / 0x1p30, t->model.recipe->name, t->backend->device,
                      (double)t->backend->memory_bytes / 0x1p30, ranks.count > 1 ? " a rank" : "",
-                     parameters_fit ? "raise --grad-accum, add --recompute, or lower --batch or --context"
-                     : ranks.count > 1 && !t->exchange.sharded
-                         ? "try --zero-stage 1, or lower --width or --layers"
-                         : "lower --width or --layers");
+                     memory_advice(t));
 }
 
-bool trainer_check_memory(const Experiment *e, const Settings *s, const Recipe *recipe, Error *error) {
-    if (!recipe_check(recipe, &e->config, error)) return false;
+bool trainer_check_memory(const Inputs *inputs, const TrainOptions *o, const Recipe *recipe, Error *error) {
     Trainer t;
-    int64_t arena_bytes;
-    const bool fits = measure(&t, &arena_bytes, e, s, recipe, error);
+    measure(&t, inputs, o, recipe);
+    const bool fits = check_fits(&t, error);
     model_destroy(&t.model);
     return ranks_agree(fits, error);
 }
 
-static StepRules rules_of(const Settings *s, const Recipe *recipe) {
+bool trainer_check(const Inputs *inputs, const TrainOptions *o, const Recipe *recipe, RecipeUse use,
+                   Error *error) {
+    return model_check_recipe(&inputs->model.config, recipe, use, inputs->backend, error) &&
+           trainer_check_memory(inputs, o, recipe, error);
+}
+
+static StepRules rules_of(const TrainOptions *options, const Recipe *recipe) {
+    const OptimizerOptions *o = &options->optimizer;
+    const LossScaleOptions *scale = &options->loss_scale;
     return (StepRules){
-        .schedule = {s->lr, s->min_lr, s->warmup, s->decay_steps, strcmp(s->schedule, "cosine") == 0},
-        .scaler = {recipe->features & RECIPE_LOSS_SCALER, (float)s->growth_factor, (float)s->backoff_factor,
-                   s->growth_interval},
-        .weight_decay = s->weight_decay,
-        .adam_epsilon = s->adam_eps,
-        .clip_norm = s->grad_clip,
+        .schedule = {.lr = o->lr,
+                     .min_lr = o->min_lr,
+                     .warmup = o->warmup,
+                     .decay_steps = o->decay_steps,
+                     .cosine = o->schedule == SCHEDULE_COSINE},
+        .scaler = {.dynamic = recipe->features & RECIPE_LOSS_SCALER,
+                   .growth_factor = (float)scale->growth_factor,
+                   .backoff_factor = (float)scale->backoff_factor,
+                   .growth_interval = scale->growth_interval},
+        .weight_decay = o->weight_decay,
+        .adam_epsilon = o->adam_eps,
+        .clip_norm = o->grad_clip,
     };
 }
 
-static void exempt_vectors_from_decay(const Trainer *t) {
-    const int64_t bytes = ceil_div(optimizer_count(t), 8);
-    uint8_t *mask = allocate((size_t)bytes, 1);
-    for (Parameter p = {0}; parameter_next(&p, &t->model.config);) {
-        for (int64_t i = 0; p.rank == 1 && i < p.cols; i++) {
-            const int64_t at = shard_place(t->master.sharding, p.offset + i);
-            if (at >= 0) mask[at / 8] |= (uint8_t)(1 << at % 8);
-        }
-    }
-    t->backend->upload(t->backend, t->no_decay_mask, mask, bytes);
-    free(mask);
-}
-
-bool trainer_open(Trainer *t, const Experiment *e, const Settings *s, const Recipe *recipe, Error *error) {
-    int64_t arena_bytes;
-    const bool fits = measure(t, &arena_bytes, e, s, recipe, error);
+bool trainer_open(Trainer *t, const Inputs *inputs, const TrainOptions *o, const Recipe *recipe,
+                  Error *error) {
+    const int64_t arena_bytes = measure(t, inputs, o, recipe);
     const Extents extents = model_extents(&t->model);
     void *memory = NULL;
-    if (!ranks_agree(fits && t->backend->reserve(t->backend, &memory, arena_bytes, &extents, error), error))
-        return false;
+    const bool reserved =
+        check_fits(t, error) && t->backend->reserve(t->backend, &memory, arena_bytes, &extents, error);
+    if (!ranks_agree(reserved, error)) return false;
     plan(t, &(Arena){.base = memory});
-    t->host_feed = allocate((size_t)trainer_feed_length(t), sizeof *t->host_feed);
-    if (t->no_decay_mask) exempt_vectors_from_decay(t);
-    t->rules = rules_of(s, recipe);
-    const StepState first = {.scaler.scale = recipe->features & RECIPE_LOSS_SCALE ? (float)s->loss_scale : 1,
+    t->host_feed = feed_at(allocate((size_t)trainer_feed_length(t), sizeof(int32_t)), trainer_tokens(t));
+    optimizer_begin(&t->optimizer);
+    t->rules = rules_of(o, recipe);
+    const StepState first = {.scaler.scale =
+                                 recipe->features & RECIPE_LOSS_SCALE ? (float)o->loss_scale.initial : 1,
                              .lr_factor = 1};
     t->backend->upload(t->backend, t->model.state.step, &first, sizeof first);
     return true;
 }
 
 void trainer_close(Trainer *t) {
-    t->backend->release(t->backend);
+    if (t->backend) t->backend->release(t->backend);
     model_destroy(&t->model);
-    free(t->host_feed);
+    free(t->host_feed.inputs);
 }
 
 typedef struct {
@@ -141,10 +140,10 @@ static BytesPerParameter bytes_by_kind(const Trainer *t) {
     const double count = (double)m->parameter_count;
     const int64_t gathered_bytes = x->sharded ? m->weights.cols * format_bytes(m->weights.cast.format) : 0;
     return (BytesPerParameter){
-        .master = (double)((t->lost.data ? 2 : 1) * bytes_of(t, &t->master)) / count,
-        .moments = 2 * (double)bytes_of(t, &t->adam_m) / count,
+        .master = (double)optimizer_bytes(&t->optimizer, true) / count,
+        .moments = (double)optimizer_bytes(&t->optimizer, false) / count,
         .gradients = 4 * (double)(m->weights.cols + (x->active ? shard_size(&x->sharding) : 0)) / count,
-        .copies = (double)(m->cast_bytes + gathered_bytes) / count,
+        .copies = (double)(m->weight_cast_bytes + gathered_bytes) / count,
     };
 }
 
@@ -165,15 +164,19 @@ void trainer_announce(const Trainer *t) {
 }
 
 bool trainer_initialize_weights(Trainer *t, Error *error) {
-    const Experiment *e = t->experiment;
-    const InitStyle style = {(uint64_t)t->settings->seed, strcmp(t->settings->weight_init, "gpt2") == 0};
-    if (!e->init.header) weights_randomize(&t->master, &e->config, style);
-    return ranks_agree(!e->init.header || weights_load(&t->master, &e->config, &e->init, "", error), error) &&
-           trainer_apply_qk_gain(t, error) && trainer_refresh_weights(t, error);
+    const ModelSource *source = &t->inputs->model;
+    const ParameterArray *master = &t->optimizer.master;
+    bool loaded = true;
+    if (source->file.header)
+        loaded = weights_load(master, &source->config, &source->file, "", error);
+    else
+        weights_randomize(master, &source->config, t->options->weight_init, (uint64_t)t->options->seed,
+                          t->inputs->host_threads);
+    return ranks_agree(loaded, error) && trainer_apply_qk_gain(t, error) && trainer_refresh_weights(t, error);
 }
 
 bool trainer_refresh_weights(Trainer *t, Error *error) {
-    if (t->exchange.sharded) exchange_weights(&t->exchange, t->model.weights.data, t->master.data);
+    if (t->exchange.sharded) exchange_weights(&t->exchange, t->model.weights.data, t->optimizer.master.data);
     t->measuring = t->model.recipe->features & RECIPE_AMAX_HISTORY;
     model_cast_weights(&(Pass){.backend = t->backend, .model = &t->model}, false);
     return trainer_wait(t, error);

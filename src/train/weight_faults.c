@@ -1,4 +1,4 @@
-// The faults on purpose that change weights, before the first step or between two.
+// Changes weights on purpose, before the first step or between two, to provoke a failure.
 #include <stdlib.h>
 
 #include "src/ranks/ranks.h"
@@ -9,49 +9,56 @@
 #define RANGE_FACTOR 16.0f
 
 static bool hits(const Trainer *t, InjectionKind kind, int64_t step) {
-    return step > t->progress.rewound_from && injection_hits(t->settings->inject, kind, step, ANY_RANK);
+    return step > t->progress.rewound_from && injection_hits(t->options->inject, kind, step, ANY_RANK);
 }
 
 bool trainer_injects_weight_fault(const Trainer *t, int64_t step) {
     return hits(t, INJECT_SPIKE, step) || hits(t, INJECT_RANGE, step);
 }
 
-// Rows of `stride` parameters whose gradients start at `gradients`: the first `cols` of each.
-static bool multiply_columns(Trainer *t, const float *gradients, int64_t rows, int64_t cols, int64_t stride,
-                             float factor, Error *error) {
-    const int64_t first = gradients - t->model.gradients, count = rows * stride;
+// Multiplies the first `cols` columns of a parameter's master weights.
+static bool multiply_columns(Trainer *t, Parameter p, int64_t cols, float factor, Error *error) {
+    const int64_t count = parameter_size(&p);
     float *weights = allocate((size_t)count, sizeof *weights);
     const bool read =
-        trainer_wait(t, error) && parameter_array_read(&t->master, first, weights, count, error);
+        trainer_wait(t, error) && parameter_array_read(&t->optimizer.master, p.offset, weights, count, error);
     ranks_share(weights, count * (int64_t)sizeof *weights, 0);
-    for (int64_t i = 0; i < count; i++) weights[i] *= i % stride < cols ? factor : 1;
-    parameter_array_write(&t->master, first, weights, count);
+    for (int64_t i = 0; i < count; i++) weights[i] *= i % p.cols < cols ? factor : 1;
+    parameter_array_write(&t->optimizer.master, p.offset, weights, count);
     free(weights);
     return read;
 }
 
-static bool multiply(Trainer *t, const float *gradients, int64_t count, float factor, Error *error) {
-    return multiply_columns(t, gradients, 1, count, count, factor, error);
+static bool multiply(Trainer *t, Module module, Role role, float factor, Error *error) {
+    const Parameter p = parameter_of(&t->model.config, module, role);
+    return multiply_columns(t, p, p.cols, factor, error);
 }
 
 bool trainer_apply_qk_gain(Trainer *t, Error *error) {
-    const Model *m = &t->model;
-    const int64_t D = m->config.width;
-    const float gain = (float)t->settings->qk_init_gain;
-    for (const Layer *l = m->layers; l < m->layers + m->config.layers && gain != 1; l++)
-        if (!multiply_columns(t, l->qkv.dweight, D, 2 * D, 3 * D, gain, error)) return false;
+    const ModelConfig *c = &t->model.config;
+    const float gain = (float)t->options->qk_init_gain;
+    for (int layer = 0; gain != 1 && layer < c->layers; layer++) {
+        const Parameter qkv = parameter_of(c, (Module){MODULE_QKV, layer}, ROLE_WEIGHT);
+        if (!multiply_columns(t, qkv, 2 * c->width, gain, error)) return false;
+    }
     return true;
 }
 
-// A spike wrecks the last norm, as one very bad update might. A jump of the range moves a factor from each
-// MLP's norm into its first matrix, so that in exact arithmetic the model computes what it did.
+// Moves a factor from the MLP's norm into its first matrix. In exact arithmetic, the model computes what it
+// did.
+static bool shift_range(Trainer *t, int layer, Error *error) {
+    const Module norm = {MODULE_MLP_NORM, layer};
+    return multiply(t, norm, ROLE_WEIGHT, 1 / RANGE_FACTOR, error) &&
+           multiply(t, norm, ROLE_BIAS, 1 / RANGE_FACTOR, error) &&
+           multiply(t, (Module){MODULE_FC, layer}, ROLE_WEIGHT, RANGE_FACTOR, error);
+}
+
 bool trainer_inject_weight_fault(Trainer *t, int64_t step, Error *error) {
-    const Model *m = &t->model;
-    const int64_t D = m->config.width;
-    if (hits(t, INJECT_SPIKE, step) && !multiply(t, m->ln_f.dweight, D, SPIKE_FACTOR, error)) return false;
-    for (const Layer *l = m->layers; l < m->layers + m->config.layers && hits(t, INJECT_RANGE, step); l++)
-        if (!multiply(t, l->ln_2.dweight, 2 * D, 1 / RANGE_FACTOR, error) ||
-            !multiply(t, l->fc.dweight, 4 * D * D, RANGE_FACTOR, error))
-            return false;
+    // A spike wrecks the last norm, as one very bad update might.
+    if (hits(t, INJECT_SPIKE, step) &&
+        !multiply(t, top_module(MODULE_FINAL_NORM), ROLE_WEIGHT, SPIKE_FACTOR, error))
+        return false;
+    for (int layer = 0; hits(t, INJECT_RANGE, step) && layer < t->model.config.layers; layer++)
+        if (!shift_range(t, layer, error)) return false;
     return trainer_refresh_weights(t, error);
 }

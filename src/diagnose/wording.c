@@ -1,0 +1,205 @@
+// Every sentence of every alarm is here. A remedy is written so that it can be pasted into the command.
+#include "src/base/format_names.h"
+#include "src/diagnose/finding.h"
+
+typedef struct {
+    Alarm alarm;
+    const Finding *finding;
+    const Trainer *trainer;
+    const Recipe *recipe;
+    const Alarms *earlier;
+} Draft;
+
+#define WRITE(text, ...) snprintf(text, sizeof(text), __VA_ARGS__)
+#define MESSAGE(d, ...) WRITE((d)->alarm.message, __VA_ARGS__)
+#define REMEDY(d, ...) WRITE((d)->alarm.remedy, __VA_ARGS__)
+
+// This is for a recipe that has no dynamic loss scale.
+static void recommend_a_scaler(Draft *d, const char *about_bf16) {
+    const Finding *f = d->finding;
+    if (d->recipe->from_file || format_exponent_bits(f->site->format) == 8)
+        REMEDY(d, "put \"loss_scaling\": \"dynamic\" into a recipe file, and start with --loss-scale %.15g",
+               f->better_scale);
+    else
+        REMEDY(d, "train with --recipe fp16_scaler --loss-scale %.15g, or with --recipe bf16%s",
+               f->better_scale, about_bf16);
+}
+
+static void word_underflow(Draft *d) {
+    const Finding *f = d->finding;
+    char extent[80];
+    WRITE(extent,
+          f->cause == CAUSE_TAIL_UNDERFLOWS ? "and a larger loss scale changes the gradient by %.0f%%"
+                                            : "as do %.0f%% in the whole backward pass",
+          100 * f->other);
+    MESSAGE(d, "%.0f%% of the non-zero gradients in %s are too small for %s and become zero, %s",
+            100 * f->value, d->alarm.tensor, format_name(f->site->format).text, extent);
+    if (f->better_scale == 0)
+        REMEDY(
+            d,
+            "give %s block scales or a format with more range in a recipe file, or train with --recipe bf16",
+            d->alarm.tensor);
+    else if (d->recipe->features & RECIPE_LOSS_SCALER)
+        REMEDY(d,
+               "start with --loss-scale %.15g, or let the scale grow sooner with a lower --growth-interval",
+               f->better_scale);
+    else
+        recommend_a_scaler(d, ", which needs no scale");
+}
+
+static void describe_overflow(Draft *d, const char *outlook) {
+    const Finding *f = d->finding;
+    char place[32] = "", what[96] = "that are infinite or NaN";
+    if (f->tensor.module.layer != NO_LAYER) WRITE(place, " in layer %d", f->tensor.module.layer);
+    if (f->counts.overflowed)
+        WRITE(what, "of up to %.3g, past %s's largest of %.6g", float_from_bits(f->counts.amax_bits),
+              format_name(f->site->format).text, format_largest(f->site->format));
+    MESSAGE(d, "%s%s is the first to overflow: %s has %.0f values %s; %s", tensor_operation(f->tensor), place,
+            d->alarm.tensor, f->value, what, outlook);
+}
+
+static const char *forward_remedy(const Draft *d) {
+    const Finding *f = d->finding;
+    const bool lacks_range = f->counts.overflowed && format_exponent_bits(f->site->format) < 8;
+    if (lacks_range && f->tensor.role == ROLE_SCORES && !d->trainer->model.config.qk_norm)
+        return "add --qk-norm, which bounds the scores, or train with --recipe bf16";
+    if (lacks_range) return "train with --recipe bf16, which has fp32's range, or lower --lr";
+    if (alarms_have(d->earlier, ALARM_OPTIMIZER_UNDERFLOW))
+        return "the optimizer has spoiled the weights; see the optimizer_underflow alarm";
+    return "the weights or activations have blown up; lower --lr, or add --grad-clip 1";
+}
+
+static void word_forward_overflow(Draft *d) {
+    describe_overflow(d, "that is the forward pass, so no loss scale can help");
+    REMEDY(d, "%s", forward_remedy(d));
+}
+
+static void word_backward_overflow(Draft *d) {
+    const double scale = d->finding->better_scale;
+    describe_overflow(d,
+                      scale > 0 ? "a lower loss scale helps" : "even the smallest loss scale is too large");
+    if (scale == 0)
+        REMEDY(d, "lower --loss-shrink or --lr, or train with --recipe bf16");
+    else if (d->recipe->features & RECIPE_LOSS_SCALE)
+        REMEDY(d, "lower the scale with --loss-scale %.15g, or let --recipe fp16_scaler find it", scale);
+    else
+        recommend_a_scaler(d, "");
+}
+
+static void word_collapse(Draft *d) {
+    const Finding *f = d->finding;
+    char cause[160];
+    if (!f->site) {
+        WRITE(cause, "both passes are finite, so the infinity gets into the gradients after them");
+        REMEDY(d, "leave out --inject, if it is on; else suspect the hardware or the network");
+    } else if (!ROLES[f->tensor.role].is_gradient) {
+        WRITE(cause, "%s overflows in the forward pass, which the scale never reaches", d->alarm.tensor);
+        REMEDY(d, "%s", forward_remedy(d));
+    } else {
+        WRITE(cause, "%s still overflows", d->alarm.tensor);
+        REMEDY(d, "%s, or train with --recipe bf16",
+               d->trainer->progress.updates == 0
+                   ? "the first gradients are too large even with no scale; lower --loss-shrink"
+                   : "the gradients are exploding; lower --lr or --loss-shrink");
+    }
+    MESSAGE(d, "the loss scale has fallen from %.10g to %.10g and steps are still skipped: %s", f->other,
+            f->value, cause);
+}
+
+static void word_saturation(Draft *d) {
+    const Finding *f = d->finding;
+    const bool delayed = f->site->scaling == SCALING_DELAYED;
+    MESSAGE(d, "%.1f%% of %s is clipped: its values are over %g times what %s holds%s", 100 * f->value,
+            d->alarm.tensor, SATURATION_OVERSHOOT, format_name(f->site->format).text,
+            delayed ? " under the scale from earlier steps" : "");
+    if (f->site->scaling == SCALING_NONE && ROLES[f->tensor.role].is_gradient && f->loss_scale > 1)
+        REMEDY(d, "lower --loss-scale, or give that site \"scaling\": \"current\" in the recipe file");
+    else if (!delayed || d->recipe->from_file)
+        REMEDY(d, "give that site \"scaling\": \"current\" in the recipe file");
+    else
+        REMEDY(
+            d,
+            "train with --recipe fp8_current, which measures each tensor, or leave room with --amax-margin");
+}
+
+static void word_zero_moments(Draft *d) {
+    const OptimizerKind *kind = &d->recipe->optimizer;
+    char epsilon[96] = "epsilon alone divides those updates";
+    if (optimizer_loses_epsilon(&d->trainer->optimizer))
+        WRITE(epsilon, "its epsilon of %g is 0 in %s, so those updates divide by zero",
+              d->trainer->options->optimizer.adam_eps, format_name(kind->arithmetic).text);
+    MESSAGE(
+        d,
+        "Adam's second moment is zero for %.0f%% of the weights that have a gradient, most of them in %s; %s",
+        100 * d->finding->value, d->alarm.tensor, epsilon);
+    if (kind->moments == FORMAT_FP16 || kind->arithmetic == FORMAT_FP16)
+        REMEDY(
+            d,
+            "keep Adam in fp32, as --recipe fp16_scaler does; a larger --adam-eps only puts the failure off");
+    else
+        REMEDY(d, "the squares of these gradients are below even fp32's range; raise --loss-shrink");
+}
+
+static void word_lost_updates(Draft *d) {
+    const Format format = d->recipe->optimizer.weights;
+    MESSAGE(
+        d,
+        "%.0f%% of the updates are below half a ULP of their %s weights and round away, most of them in %s",
+        100 * d->finding->value, format_name(format).text, d->alarm.tensor);
+    if (format == FORMAT_FP32)
+        REMEDY(d, "raise --lr");
+    else
+        REMEDY(d, "train with --recipe bf16_kahan or --recipe bf16_sr, which keep small updates in 16-bit "
+                  "weights, or with fp32 master weights");
+}
+
+static void word_stall(Draft *d) {
+    const bool overflowed = d->finding->cause == CAUSE_MOMENTS_OVERFLOW;
+    MESSAGE(d, "%.0f%% of the updates are below a thousandth of the learning rate, most of them in %s: %s",
+            100 * d->finding->value, d->alarm.tensor,
+            overflowed ? "Adam's second moment has overflowed" : "Adam's epsilon swamps their gradients");
+    if (overflowed)
+        REMEDY(d, "add --grad-clip 1, or lower the loss shrink");
+    else
+        REMEDY(d, "lower epsilon with --adam-eps %g",
+               fmax(1e-37, d->trainer->options->optimizer.adam_eps * 1e-8));
+}
+
+static void word_spike(Draft *d) {
+    const Finding *f = d->finding;
+    char cause[128] = "no parameter has grown much, so look at the learning rate and at this batch";
+    if (f->growth > 0) WRITE(cause, "%s has lately grown %.3g times", d->alarm.tensor, f->growth);
+    MESSAGE(d, "the loss jumped to %.4g from about %.4g; %s", f->value, f->other, cause);
+    REMEDY(d, "lower --lr, or add --warmup 100 or --grad-clip 1%s",
+           d->trainer->options->spikes.rewind ? "" : "; --rewind-on-spike goes back by itself");
+}
+
+static const struct {
+    AlarmKind kind;
+    void (*word)(Draft *);
+} WORDINGS[CAUSES] = {
+    [CAUSE_GRADIENTS_UNDERFLOW] = {ALARM_UNDERFLOW, word_underflow},
+    [CAUSE_TAIL_UNDERFLOWS] = {ALARM_UNDERFLOW, word_underflow},
+    [CAUSE_FORWARD_OVERFLOW] = {ALARM_OVERFLOW_FORWARD, word_forward_overflow},
+    [CAUSE_BACKWARD_OVERFLOW] = {ALARM_OVERFLOW_BACKWARD, word_backward_overflow},
+    [CAUSE_SCALE_COLLAPSE] = {ALARM_SCALE_COLLAPSE, word_collapse},
+    [CAUSE_SATURATION] = {ALARM_SATURATION, word_saturation},
+    [CAUSE_ZERO_MOMENTS] = {ALARM_OPTIMIZER_UNDERFLOW, word_zero_moments},
+    [CAUSE_UPDATES_ROUND_AWAY] = {ALARM_STAGNATION, word_lost_updates},
+    [CAUSE_EPSILON_SWAMPS] = {ALARM_STAGNATION, word_stall},
+    [CAUSE_MOMENTS_OVERFLOW] = {ALARM_STAGNATION, word_stall},
+    [CAUSE_LOSS_SPIKE] = {ALARM_SPIKE, word_spike},
+};
+
+AlarmKind cause_alarm_kind(Cause cause) { return WORDINGS[cause].kind; }
+
+Alarm finding_to_alarm(const Finding *f, int64_t step, const Trainer *t, const Alarms *earlier) {
+    Draft d = {.alarm = {.kind = cause_alarm_kind(f->cause), .step = step, .value = f->value},
+               .finding = f,
+               .trainer = t,
+               .recipe = t->model.recipe,
+               .earlier = earlier};
+    WRITE(d.alarm.tensor, "%s", tensor_name(f->tensor).text);
+    WORDINGS[f->cause].word(&d);
+    return d.alarm;
+}

@@ -1,0 +1,166 @@
+#include "src/model/layers.h"
+
+#include "src/model/model.h"
+
+static const Tensor NO_TENSOR = {0};
+static const Byproducts NO_BYPRODUCTS = {0};
+
+static Operand activation_operand(const Pass *pass, const MatmulInput *input, SummedAxis axis) {
+    return (Operand){pass_tensor(pass, input->along[axis]), axis};
+}
+
+static Operand weight_operand(const Linear *l, bool summed_over_inputs) {
+    const SummedAxis axis = l->out_major == summed_over_inputs ? SUM_OVER_COLS : SUM_OVER_ROWS;
+    return (Operand){l->weight.along[axis], axis};
+}
+
+static void multiply(const Pass *pass, const Linear *l, Matmul m) {
+    m.out = pass_tensor(pass, m.out);
+    m.aux = pass_tensor(pass, m.aux);
+    m.accumulator = l->accumulator;
+    m.tanh_gelu = pass->model->config.gelu == GELU_TANH;
+    pass->backend->matmul(pass->backend, &m);
+}
+
+void linear_forward(const Pass *pass, const Linear *l, Matmul epilogue) {
+    operands_make(pass, &l->input);
+    Matmul m = epilogue;
+    m.a = activation_operand(pass, &l->input, SUM_OVER_COLS); // [R, in]
+    m.b = weight_operand(l, true);                            // [in, out]
+    m.packed = l->packed;
+    m.bias = l->bias;
+    m.product = pass_cast(pass, l->output.cast);
+    multiply(pass, l, m);
+}
+
+typedef struct {
+    Backend *backend;
+    Matmul matmul;
+} SideMatmul;
+
+static void run_side_matmul(void *argument) {
+    const SideMatmul *work = argument;
+    work->backend->matmul(work->backend, &work->matmul);
+}
+
+static void weight_gradient(const Pass *pass, const Linear *l) {
+    const Tensor dweight = fp32_tensor(l->dweight, l->weight.source.rows, l->weight.source.cols);
+    const Matmul m = {
+        .a = activation_operand(pass, l->out_major ? &l->grad_output : &l->input, SUM_OVER_ROWS),
+        .b = activation_operand(pass, l->out_major ? &l->input : &l->grad_output, SUM_OVER_ROWS),
+        .accumulator = l->accumulator,
+        .product = pass_cast(pass, l->grad_weight), // The weight's gradient is rounded here,
+        .epilogue = EPILOGUE_ADD,                   // and then added in fp32.
+        .aux = pass->overwrites ? NO_TENSOR : dweight,
+        .out = dweight,
+    };
+    SideMatmul work = {pass->backend, m};
+    // The side stream cannot read the residual stream's gradient, since the next norm adds to that.
+    if (pass->model->uses_side_stream && l->grad_output.along[SUM_OVER_ROWS].data != pass->model->dresidual)
+        pass->backend->on_side_stream(pass->backend, run_side_matmul, &work);
+    else
+        run_side_matmul(&work);
+}
+
+void linear_backward(const Pass *pass, const Linear *l, Matmul epilogue) {
+    operands_make(pass, &l->grad_output); // A recipe such as fp8 casts the output's gradient here.
+    weight_gradient(pass, l);
+    Matmul m = epilogue;
+    m.a = activation_operand(pass, &l->grad_output, SUM_OVER_COLS); // [R, out]
+    m.b = weight_operand(l, false);                                 // [out, in]
+    m.product = pass_cast(pass, l->grad_input.cast);                // The input's gradient is rounded here.
+    multiply(pass, l, m);
+}
+
+Byproducts input_byproducts(const Pass *pass, const Linear *l) {
+    return (Byproducts){.fp8 = operands_byproduct(pass, &l->input)};
+}
+
+Byproducts gradient_byproducts(const Pass *pass, const Linear *l) {
+    const ColumnSums dbias = {.data = l->dbias,
+                              .count = l->out_major ? l->weight.source.rows : l->weight.source.cols,
+                              .cast = pass_cast(pass, l->grad_bias),
+                              .overwrite = pass->overwrites};
+    return (Byproducts){.fp8 = operands_byproduct(pass, &l->grad_output), .sums = dbias};
+}
+
+static void make_byproducts(const Pass *pass, Byproducts wanted, const MatmulInput *from) {
+    const Tensor source = pass_tensor(pass, from->source);
+    pass->backend->byproducts(pass->backend, &wanted, &source);
+}
+
+void make_input_byproducts(const Pass *pass, const Linear *l) {
+    make_byproducts(pass, input_byproducts(pass, l), &l->input);
+}
+
+void make_gradient_byproducts(const Pass *pass, const Linear *l) {
+    make_byproducts(pass, gradient_byproducts(pass, l), &l->grad_output);
+}
+
+static Tensor residual_tensor(const Pass *pass, float *stream) {
+    return fp32_tensor(stream, pass->rows, pass->model->config.width);
+}
+
+static bool rounds_or_counts(const Pass *pass, Cast cast) {
+    return pass_cast(pass, cast).format != FORMAT_FP32;
+}
+
+void round_residual(const Pass *pass, float *stream, Cast cast) {
+    if (!rounds_or_counts(pass, cast)) return;
+    Tensor t = residual_tensor(pass, stream);
+    t.cast = pass_cast(pass, (Cast){format_in_fp32(cast.format), cast.counts});
+    pass->backend->cast_tensor(pass->backend, &t, &t);
+}
+
+static LayerNorm describe_norm(const Pass *pass, const Norm *norm) {
+    const bool feeds_head = norm->feeds == &pass->model->head; // The head casts its input a chunk at a time.
+    return (LayerNorm){
+        .out = pass_tensor(pass, norm->feeds->input.source),
+        .mean = norm->mean,
+        .rstd = norm->rstd,
+        .input = norm->input,
+        .weight = norm->weight,
+        .bias = norm->bias,
+        .also = feeds_head ? NO_BYPRODUCTS : input_byproducts(pass, norm->feeds),
+    };
+}
+
+void norm_forward(const Pass *pass, const Norm *norm) {
+    const LayerNorm op = describe_norm(pass, norm);
+    pass->backend->layernorm_forward(pass->backend, &op);
+}
+
+void end_branch(const Pass *pass, const Linear *last, const Norm *next) {
+    const LayerNorm norm = describe_norm(pass, next);
+    const bool fused = !rounds_or_counts(pass, next->residual);
+    linear_forward(pass, last,
+                   (Matmul){.epilogue = EPILOGUE_ADD,
+                            .aux = residual_tensor(pass, next->previous->input),
+                            .out = residual_tensor(pass, next->input),
+                            .norm = fused ? &norm : NULL});
+    if (fused) return;
+    round_residual(pass, next->input, next->residual);
+    norm_forward(pass, next);
+}
+
+void norm_backward(const Pass *pass, const Norm *norm) {
+    const Model *m = pass->model;
+    const Linear *earlier = norm->follows;
+    const bool has_copy = earlier && earlier->grad_output.source.data != m->dresidual;
+    const bool fused = has_copy || !rounds_or_counts(pass, norm->grad_residual);
+    const LayerNorm op = describe_norm(pass, norm);
+    const LayerNormGradients gradients = {
+        .dout = pass_tensor(pass, norm->feeds->grad_input),
+        .dresidual = m->dresidual,
+        .accumulate = norm != &m->ln_f, // The stream ends at the last norm.
+        .rounded_copy = has_copy ? pass_tensor(pass, earlier->grad_output.source) : NO_TENSOR,
+        .dweight = norm->dweight,
+        .dbias = norm->dbias,
+        .overwrite = pass->overwrites,
+        .also = earlier && fused ? gradient_byproducts(pass, earlier) : NO_BYPRODUCTS,
+    };
+    pass->backend->layernorm_backward(pass->backend, &gradients, &op);
+    round_residual(pass, m->dresidual, norm->grad_residual);
+    if (earlier && !has_copy) round_residual(pass, m->dresidual, earlier->grad_output.source.cast);
+    if (earlier && !fused) make_gradient_byproducts(pass, earlier);
+}

@@ -1,0 +1,59 @@
+// These are the parts that the model is built from: linear layers, and the norms on the residual stream.
+// Each Tensor and each Cast carries the format that the recipe gave its site. An operation rounds to that
+// format as it writes, so no code here asks which recipe is running.
+#pragma once
+
+#include "src/model/operands.h"
+
+typedef struct {
+    MatmulInput input;   // [R, in]
+    MatmulInput weight;  // Its source lies in the model's `weights`.
+    bool out_major;      // The weight is [out, in], not [in, out].
+    PackedMatrix packed; // A quantized model has this in place of the weight.
+    Tensor bias;         // [1, out], or absent
+    Tensor output;       // [R, out]; it has no data if it goes straight into the residual stream
+    Format accumulator;  // the format of the three matmuls' running sums; 0 for fp32
+
+    MatmulInput grad_output;     // [R, out]
+    Tensor grad_input;           // [R, in]; it has no data if it goes straight through GELU's derivative
+    Cast grad_weight, grad_bias; // These round the gradients before they are added, in fp32, to
+    float *dweight, *dbias;      // these, which lie in the model's `gradients`.
+} Linear;
+
+typedef struct Norm Norm;
+struct Norm {
+    float *input; // [R, D]: the residual stream, as it reaches this norm
+    // The stream and its gradient always lie in fp32 arrays. A recipe can still round them there.
+    Cast residual, grad_residual;
+    float *mean, *rstd;         // [R]
+    const float *weight, *bias; // [D]
+    float *dweight, *dbias;     // [D]
+
+    const Linear *feeds;   // The norm's output is this layer's input.
+    const Norm *previous;  // A branch left the stream at this norm,
+    const Linear *follows; // and ended in this layer. The first norm has neither.
+};
+
+// output = input . weight + bias. `epilogue` says what becomes of the output, and has the tensors for that.
+void linear_forward(const Pass *, const Linear *, Matmul epilogue);
+// dweight += input^T . grad_output, and grad_input = grad_output . weight^T, which goes to the `epilogue`.
+void linear_backward(const Pass *, const Linear *, Matmul epilogue);
+
+// An operation can do part of the next linear layer's work, while it has the values at hand.
+// For that layer's input, it makes the fp8 cast.
+Byproducts input_byproducts(const Pass *, const Linear *);
+// For the gradient of that layer's output, it makes the fp8 cast and the bias's gradient.
+Byproducts gradient_byproducts(const Pass *, const Linear *);
+// These do the same work after an operation that cannot.
+void make_input_byproducts(const Pass *, const Linear *);
+void make_gradient_byproducts(const Pass *, const Linear *);
+
+// Rounds the residual stream or its gradient in place, if the recipe has it in a low precision.
+void round_residual(const Pass *, float *stream, Cast);
+
+void norm_forward(const Pass *, const Norm *);
+// Runs the last linear layer of a branch, adds its output to the residual stream, and applies the `next`
+// norm. A back end does the three in one operation.
+void end_branch(const Pass *, const Linear *last, const Norm *next);
+// Adds the norm's input gradient to that of the residual stream, which is also the grad_output of `follows`.
+void norm_backward(const Pass *, const Norm *);

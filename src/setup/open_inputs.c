@@ -1,0 +1,148 @@
+#include "src/setup/open_inputs.h"
+
+#include <inttypes.h>
+
+#include "src/base/version.h"
+#include "src/ranks/ranks.h"
+#include "src/setup/device.h"
+#include "src/setup/model_source.h"
+#include "src/storage/huggingface.h"
+
+// This lets run.json repeat the run from any folder. Files in a list or a pattern are relative to the present
+// one.
+static void make_absolute(Text paths) {
+    Text item, all = "";
+    if (!*paths) return;
+    if (path_exists(paths)) snprintf(all, sizeof all, "%s", path_absolute(paths).text);
+    for (const char *cursor = *all ? NULL : paths; list_next(&cursor, item);) {
+        const size_t used = strlen(all);
+        const Path whole = *item == '/' ? path_join("", item + 1) : path_join(path_absolute(".").text, item);
+        if (snprintf(all + used, sizeof all - used, "%s%s", used ? "," : "", whole.text) >=
+            (int)(sizeof all - used))
+            return;
+    }
+    memcpy(paths, all, sizeof all);
+}
+
+bool check_default_data(const Settings *s, Error *error) {
+    if (s->data.format != DATA_TEXT || settings_given(s, s->data.path) || path_exists(s->data.path))
+        return true;
+    return BAD_INPUT(error,
+                     "%s is missing: pass --data FILE, or download it with `make data` (once installed, "
+                     "with share/amp.c/data/get_tinyshakespeare.sh)",
+                     s->data.path);
+}
+
+bool inputs_open_data(Inputs *in, const Settings *s, Error *error) {
+    return check_default_data(s, error) && dataset_open(&in->data, &in->model.vocabulary, &s->data,
+                                                        s->config.context, s->config.vocab, error);
+}
+
+// Other data is reported as such, since that is the cause of anything else that is wrong with it.
+static bool open_expected_data(Inputs *in, const Settings *s, const char *sha256, Error *error) {
+    const bool opened = inputs_open_data(in, s, error);
+    if (!*sha256 || !*in->data.sha256 || strcmp(sha256, in->data.sha256) == 0) return opened;
+    return BAD_INPUT(error,
+                     "%s is not the data that the run was started on: its SHA-256 is %.12s..., not %.12s...",
+                     s->data.path, in->data.sha256, sha256);
+}
+
+static bool open_files(Inputs *in, Settings *s, const Resume *resume, Error *error) {
+    if (path_is_folder(s->out) && hf_model_is_at(s->out))
+        return BAD_INPUT(error, "%s holds a Hugging Face model; choose another --out", s->out);
+    const Safetensors *checkpoint =
+        resume && resume->point.checkpoint.header ? &resume->point.checkpoint : NULL;
+    if (!model_source_begin(&in->model, s, checkpoint, error) ||
+        !model_source_check_unquantized(&in->model, error) ||
+        !open_expected_data(in, s, resume ? resume->data_sha256 : "", error))
+        return false;
+    const int64_t largest_id = max_i64(in->data.tokens.vocab, in->data.validation.vocab) - 1;
+    if (!model_source_finish(&in->model, s, largest_id, error)) return false;
+    make_absolute(s->data.path);
+    make_absolute(s->data.val_path);
+    make_absolute(s->tokenizer_from);
+    if (in->model.file.header) make_absolute(s->init);
+    return true;
+}
+
+// Each rank reads the file for itself, and on another machine the same path may hold other text.
+static bool check_same_data(const Inputs *in, const Settings *s, Error *error) {
+    char first[sizeof in->data.sha256];
+    memcpy(first, in->data.sha256, sizeof first);
+    ranks_share(first, sizeof first, 0);
+    const bool same = strcmp(first, in->data.sha256) == 0;
+    if (!same) error_set(error, STATUS_BAD_INPUT, "%s differs from rank 0's", s->data.path);
+    return ranks_agree(same, error);
+}
+
+bool inputs_open_for_training(Inputs *in, Settings *s, const Resume *resume, Error *error) {
+    *in = (Inputs){0};
+    return device_open(in, s, error) && ranks_agree(open_files(in, s, resume, error), error) &&
+           check_same_data(in, s, error);
+}
+
+bool inputs_open_random(Inputs *in, Settings *s, Error *error) {
+    enum { TINY_SHAKESPEARE_CHARACTERS = 65 };
+    *in = (Inputs){0};
+    if (!model_source_begin(&in->model, s, NULL, error) ||
+        !model_source_finish(&in->model, s, TINY_SHAKESPEARE_CHARACTERS - 1, error))
+        return false;
+    dataset_make_random(&in->data, s->config.vocab, s->config.context);
+    return device_open(in, s, error);
+}
+
+bool inputs_open_model(Inputs *in, Settings *s, Error *error) {
+    *in = (Inputs){0};
+    return model_source_open(&in->model, s, error) && device_open(in, s, error);
+}
+
+void inputs_close(Inputs *in) {
+    if (in->backend) in->backend->close(in->backend);
+    dataset_close(&in->data);
+    model_source_close(&in->model);
+}
+
+cJSON *inputs_record(const Inputs *in, const Settings *s, const Recipe *recipe) {
+    cJSON *record = settings_to_json(s, COMMAND_TRAIN, recipe->features),
+          *about = cJSON_AddObjectToObject(record, "about");
+    cJSON_AddStringToObject(about, "version", AMPC_VERSION);
+    cJSON_AddStringToObject(about, "data_sha256", in->data.sha256);
+    cJSON_AddStringToObject(about, "device", in->backend->device);
+    cJSON_AddStringToObject(about, "isa", in->backend->isa);
+    cJSON_AddNumberToObject(about, "ranks", ranks.count);
+    cJSON_AddNumberToObject(about, "parameters", (double)parameter_total(&in->model.config));
+    return record;
+}
+
+FolderRequest folder_request(const Inputs *in, const Settings *s, const char *label) {
+    return (FolderRequest){
+        .path = s->out, .label = label, .overwrite = s->overwrite, .weights = in->model.file.path.text};
+}
+
+static void announce_surprises(const Inputs *in, const Settings *s) {
+    if (s->data.val_fraction > 0 && s->run.eval_every > 0 && dataset_validation_windows(&in->data) == 0)
+        fprintf(stderr, "note    no validation loss: the held-out text is shorter than one context; raise "
+                        "--val-fraction\n");
+    if (*s->init && settings_source(s, &s->train.optimizer.lr) == FROM_PRESET)
+        fprintf(stderr, "note    fine-tuning at --lr %g, with --batch %" PRId64 "\n", s->train.optimizer.lr,
+                s->train.batch);
+    if (s->preset && in->model.vocabulary.kind == TOKENIZER_CHAR)
+        fprintf(stderr,
+                "note    the tokens are characters; for GPT-2's, add --tokenizer-from with its folder\n");
+}
+
+void inputs_announce(const Inputs *in, const Settings *s, const char *folder) {
+    if (!ranks_leads()) return;
+    const ModelConfig *c = &in->model.config;
+    fprintf(stderr, ranks.count > 1 ? "device  %s, on each of %d ranks\n" : "device  %s\n",
+            in->backend->description, ranks.count);
+    if (*in->data.sha256)
+        fprintf(stderr, "data    %s: %" PRId64 " tokens to train on, %" PRId64 " held out\n", s->data.path,
+                in->data.train_count, dataset_held_out(&in->data));
+    fprintf(stderr,
+            "model   %" PRId64 " parameters: %" PRId64 " layers, %" PRId64 " heads, width %" PRId64
+            ", context %" PRId64 ", vocabulary %" PRId64 "\n",
+            parameter_total(c), c->layers, c->heads, c->width, c->context, c->vocab);
+    if (s->command & RUNS) announce_surprises(in, s);
+    if (folder) fprintf(stderr, "out     %s\n", folder);
+}

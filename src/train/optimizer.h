@@ -1,0 +1,69 @@
+// The optimizer is AdamW. It owns the master weights and its state, in the formats that the recipe gives
+// them. Checkpoints and alarms ask it for that state, and know nothing of Adam.
+#pragma once
+
+#include "src/model/model.h"
+
+typedef enum { SCHEDULE_CONSTANT, SCHEDULE_COSINE } ScheduleKind;
+typedef enum { DECAY_ALL, DECAY_MATRICES } DecayKind;
+
+typedef struct {
+    double lr, min_lr;
+    int64_t warmup, decay_steps;
+    ScheduleKind schedule;
+    double adam_eps, weight_decay;
+    DecayKind decay;
+    double grad_clip; // 0 for no clipping
+} OptimizerOptions;
+
+// This is one array of the state, with an element per parameter.
+typedef struct {
+    const char *name; // as a checkpoint has it
+    ParameterArray values;
+    bool extends_weights; // It holds bits of the weights, and not statistics of the gradients.
+} OptimizerState;
+
+enum { MAX_OPTIMIZER_STATES = 3 };
+
+typedef struct {
+    const OptimizerOptions *options;
+    const Model *model;
+    Backend *backend;
+    int64_t count;         // the elements of each array on this rank
+    ParameterArray master; // This is a shard, or else the model's own weights.
+    OptimizerState state[MAX_OPTIMIZER_STATES];
+    int state_count;
+    uint8_t *no_decay_mask; // a bit per element, or NULL if all decay
+} Optimizer;
+
+// Call this after the model's plan, both times. `sharding` is NULL if every rank has the whole state.
+void optimizer_plan(Optimizer *, Arena *, const OptimizerOptions *, const Model *, Backend *,
+                    const Sharding *);
+// Call this once the plan has memory.
+void optimizer_begin(const Optimizer *);
+
+// Whether an update can write the weights' 16-bit working copies as it goes.
+bool optimizer_can_write_copies(const Optimizer *);
+// Updates the master weights from this rank's `count` gradients. The back end does nothing on a skipped step.
+void optimizer_step(const Optimizer *, const float *gradients, int64_t count, bool write_copies);
+
+// Returns the bytes on this rank, either of the master weights and what extends them, or of the moments.
+int64_t optimizer_bytes(const Optimizer *, bool of_weights);
+// Whether the optimizer's arithmetic rounds its epsilon to zero.
+bool optimizer_loses_epsilon(const Optimizer *);
+
+// This says what the next update would do to one weight.
+typedef struct {
+    float weight;
+    bool has_gradient;
+    bool wanted;                       // The change is more than a thousandth of the learning rate,
+    bool rounds_away;                  // and the weight's format loses it.
+    bool zero_moment, infinite_moment; // These describe the second moment.
+    bool stalled;                      // No gradient of its usual size would move the weight.
+} WeightUpdate;
+
+enum { UPDATE_SAMPLE = 2 * MOMENT_BLOCK };
+
+// Collective. Looks at up to UPDATE_SAMPLE weights from the middle of a parameter, for the first rank.
+bool optimizer_sample(WeightUpdate *sample, int64_t *count, const Optimizer *, const Parameter *,
+                      int64_t updates, double lr, Error *);
