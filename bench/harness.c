@@ -30,16 +30,17 @@ void observe_step(Trainer *t, void (*observer)(void *context, const Launch *), v
     gpu->other_stream = other_stream;
 }
 
-// Has a low bit set if the matrix, or any of its rows, starts at an address that has.
-static uintptr_t address_bits(const void *data, int64_t stride, Format format) {
-    return (uintptr_t)data | (uintptr_t)(stride * format_bits(format) / 8);
+// Has a low bit set if any row of the matrix starts or ends at an address that has.
+static uintptr_t address_bits(const void *data, int64_t stride, int64_t length, Format format) {
+    return (uintptr_t)data | (uintptr_t)((stride | length) * format_bits(format) / 8);
 }
 
 cJSON *gemm_to_json(const Gemm *g) {
-    const uintptr_t bits = address_bits(g->a.data, g->a.stride, g->a.format) |
-                           address_bits(g->b.data, g->b.stride, g->b.format) |
-                           address_bits(g->out, g->out_stride, g->out_format) | (uintptr_t)g->addend |
-                           (uintptr_t)g->bias | ARENA_ALIGNMENT;
+    const uintptr_t bits =
+        address_bits(g->a.data, g->a.stride, g->a.axis == SUM_OVER_COLS ? g->K : g->M, g->a.format) |
+        address_bits(g->b.data, g->b.stride, g->b.axis == SUM_OVER_COLS ? g->K : g->N, g->b.format) |
+        address_bits(g->out, g->out_stride, g->N, g->out_format) | (uintptr_t)g->addend | (uintptr_t)g->bias |
+        ARENA_ALIGNMENT;
     // As BLAS names it, whose first operand is our second.
     const char layout[] = {g->b.axis == SUM_OVER_COLS ? 'T' : 'N', g->a.axis == SUM_OVER_COLS ? 'N' : 'T', 0};
     cJSON *json = cJSON_CreateObject();

@@ -58,6 +58,14 @@ static void take_codes(const Gpu *gpu, const Matmul *m, Gemm *g) {
     g->K = a.depth;
 }
 
+// The fastest tensor-core kernels need each contiguous extent to be a multiple of 16 bytes, and a weight
+// gradient's rows are contiguous in its first operand. If that operand's stride is such a multiple, the
+// library may go on into its padding. The extra rows of the product are never read.
+static int64_t aligned_rows(const BlasOperand *a, int64_t rows) {
+    const int64_t unit = 16 / format_bytes(a->format);
+    return a->axis == SUM_OVER_ROWS && a->stride % unit == 0 ? round_up(rows, unit) : rows;
+}
+
 // Describes the matmul as one call of the library, with the output pointer still unset.
 static Gemm gemm_of(const Gpu *gpu, const Matmul *m) {
     const Format format = m->product.format;
@@ -73,6 +81,7 @@ static Gemm gemm_of(const Gpu *gpu, const Matmul *m) {
         .bias_format = m->bias.cast.format,
     };
     if (multiplies_codes(gpu, m)) take_codes(gpu, m, &g);
+    if (m->epilogue == EPILOGUE_ADD) g.M = aligned_rows(&g.a, g.M);
     return g;
 }
 
@@ -140,6 +149,7 @@ static bool sum_slice(Gpu *gpu, const Matmul *m, const ProductSlice *slice, Way 
     g.K = round_up(operand_depth(&m->a), unit);
     g.a = prepared(gpu, &m->a, way, a_format, slice->first, slice->rows, g.M, gpu->scratch.staged_a);
     g.b = prepared(gpu, &m->b, way, b_format, 0, m->out.cols, g.N, gpu->scratch.staged_b);
+    g.M = aligned_rows(&g.a, g.M);
     if (way != BY_OWN_KERNEL) return blas_gemm(gpu, &g);
     gpu_own_gemm(gpu, &g, m->accumulator ? m->accumulator : FORMAT_FP32);
     return true;
@@ -167,7 +177,7 @@ static void go_in_slices(Gpu *gpu, const Matmul *m, bool count_only) {
 
 // Returns where the library can write the rounded product, or NULL if no place is large and aligned enough.
 static void *direct_target(const Gpu *gpu, const Matmul *m, const Gemm *g) {
-    const bool adds = m->epilogue == EPILOGUE_ADD && g->out_format == FORMAT_FP32;
+    const bool adds = m->epilogue == EPILOGUE_ADD && g->out_format == FORMAT_FP32 && g->M == m->out.rows;
     if (m->epilogue == EPILOGUE_STORE || m->epilogue == EPILOGUE_GELU || adds) {
         void *target = m->epilogue == EPILOGUE_GELU ? m->aux.data : m->out.data;
         return !is_fp8(g->a.format) || (is_aligned(target) && is_aligned(m->aux.data)) ? target : NULL;
@@ -175,12 +185,7 @@ static void *direct_target(const Gpu *gpu, const Matmul *m, const Gemm *g) {
     return g->M * g->N <= gpu->scratch.matrix_floats ? gpu->scratch.product : NULL;
 }
 
-void gpu_matmul(Backend *backend, const Matmul *m) {
-    Gpu *gpu = as_gpu(backend);
-    if (m->packed.words) {
-        gpu_packed_matmul(gpu, m);
-        return;
-    }
+static void multiply(Gpu *gpu, const Matmul *m) {
     Gemm g = gemm_of(gpu, m);
     g.out = can_go_directly(gpu, m, &g) ? direct_target(gpu, m, &g) : NULL;
     if (!g.out) {
@@ -194,7 +199,7 @@ void gpu_matmul(Backend *backend, const Matmul *m) {
             probed.product.counts = NULL;
             go_in_slices(gpu, &probed, false);
         } else if (g.out != m->out.data) {
-            const Tensor product = tensor_of(g.out, g.M, g.N, m->product);
+            const Tensor product = tensor_of(g.out, m->out.rows, g.N, m->product);
             if (m->norm && g.N <= WIDEST_FUSED_NORM) {
                 gpu_residual_layernorm(gpu, m->norm, m->out.data, m->aux.data, &product);
                 return;
@@ -202,5 +207,40 @@ void gpu_matmul(Backend *backend, const Matmul *m) {
             gpu_finish_product(gpu, m, &product);
         }
     }
-    if (m->norm) gpu_layernorm_forward(backend, m->norm);
+    if (m->norm) gpu_layernorm_forward(&gpu->base, m->norm);
+}
+
+// Returns a part of a matmul whose first operand is summed over its rows.
+static Matmul rows_of(const Matmul *m, int64_t first, int64_t rows) {
+    Matmul part = *m;
+    part.a.tensor.data = tensor_at(&m->a.tensor, 0, first);
+    part.out.data = tensor_at(&m->out, first, 0);
+    if (m->aux.data) part.aux.data = tensor_at(&m->aux, first, 0);
+    part.out.rows = part.aux.rows = rows;
+    return part;
+}
+
+// The output has no room for the extra rows of an aligned product, which therefore goes through scratch
+// memory. To spare most rows that detour, this returns how many the library should add in place first.
+static int64_t body_rows(const Gpu *gpu, const Matmul *m) {
+    const Gemm g = gemm_of(gpu, m);
+    const bool splits =
+        g.M > m->out.rows && g.out_format == FORMAT_FP32 && !m->norm && can_go_directly(gpu, m, &g);
+    return splits ? m->out.rows / NATIVE_TILE * NATIVE_TILE : 0;
+}
+
+void gpu_matmul(Backend *backend, const Matmul *m) {
+    Gpu *gpu = as_gpu(backend);
+    if (m->packed.words) {
+        gpu_packed_matmul(gpu, m);
+        return;
+    }
+    const int64_t body = body_rows(gpu, m);
+    if (body == 0) {
+        multiply(gpu, m);
+        return;
+    }
+    const Matmul parts[] = {rows_of(m, 0, body), rows_of(m, body, m->out.rows - body)};
+    multiply(gpu, &parts[0]);
+    multiply(gpu, &parts[1]);
 }

@@ -170,6 +170,41 @@ TEST(a_product_of_many_slices) {
                         EPILOGUE_STORE, false});
 }
 
+// The head's weight gradient has fewer rows than its first operand has columns. The others hold NaN here.
+static void check_padded_gradient(int64_t M, int64_t stride, Format f, Format product, bool overwrites) {
+    enum { N = 24, K = 5 };
+    double *a = grid_values(K * stride, f), *want = overwrites ? host_zeros(M * N) : grid_values(M * N, f);
+    const double *b = grid_values(K * N, f);
+    for (int64_t i = 0; i < K * stride; i++) a[i] = i % stride < M ? a[i] : NAN;
+    Matmul m = {.out = device_tensor(overwrites ? NULL : want, M, N, FORMAT_FP32),
+                .a = {device_tensor(a, K, stride, f), SUM_OVER_ROWS},
+                .b = {device_tensor(b, K, N, f), SUM_OVER_ROWS},
+                .product = counted_cast(product),
+                .epilogue = EPILOGUE_ADD};
+    if (!overwrites) m.aux = m.out;
+    backend->matmul(backend, &m);
+    uint64_t nonzero = 0;
+    for (int64_t i = 0; i < M * N; i++) {
+        double sum = 0;
+        for (int64_t k = 0; k < K; k++) sum += a[k * stride + i / N] * b[k * N + i % N];
+        want[i] = (float)(want[i] + rounded(product, sum));
+        nonzero += sum != 0;
+    }
+    assert_tensor_near("dweight", &m.out, want, 0);
+    if (product != FORMAT_FP32) assert_int_equal(counts_of(m.product).nonzero, nonzero);
+    rig_reset();
+}
+
+TEST(a_weight_gradient_ignores_the_padding_of_its_operand) {
+    static const int64_t SHAPES[][2] = {{65, 128}, {257, 264}, {339, 384}, {131, 133}};
+    for (int i = 0; i < 2 * LENGTH(SHAPES); i++) {
+        const int64_t M = SHAPES[i / 2][0], stride = SHAPES[i / 2][1];
+        check_padded_gradient(M, stride, FORMAT_BF16, FORMAT_FP32, i % 2);
+        check_padded_gradient(M, stride, FORMAT_FP16, FORMAT_FP16, i % 2);
+        check_padded_gradient(M, stride, FORMAT_TF32, FORMAT_FP32, i % 2);
+    }
+}
+
 // Only the simulator heeds SIMULATED_REFUSAL. A shape's answer is cached, so each setting has its own shapes.
 TEST(products_that_the_library_has_no_algorithm_for) {
     static const char *const REFUSALS[] = {"1", "2", "3"};
@@ -178,6 +213,7 @@ TEST(products_that_the_library_has_no_algorithm_for) {
         check_linear(21 + i, 12, 18, FORMAT_FP32, FORMAT_FP32, FORMAT_FP32);
         check_linear(21 + i, 12, 18, FORMAT_FP16, FORMAT_FP16, FORMAT_FP16);
         check_linear(21 + i, 16, 32, FORMAT_E4M3, FORMAT_E5M2, FORMAT_BF16);
+        check_padded_gradient(137, 144 + 8 * i, FORMAT_BF16, FORMAT_FP32, false);
     }
     unsetenv("SIMULATED_REFUSAL");
 }
@@ -360,6 +396,7 @@ int main(void) {
         RIG_TEST(one_row_in_several_tasks),
         RIG_TEST(sizes_past_the_cache_blocks),
         RIG_TEST(a_product_of_many_slices),
+        RIG_TEST(a_weight_gradient_ignores_the_padding_of_its_operand),
         RIG_TEST(products_that_the_library_has_no_algorithm_for),
         RIG_TEST(depths_that_a_split_sum_could_cut_short),
         RIG_TEST(operands_of_unlike_formats),
