@@ -34,7 +34,7 @@ KERNEL(BLOCK) encode(CommBlock *blocks, const float *values, int64_t count) {
 
 void gpu_encode_comm_blocks(Backend *backend, CommBlock *blocks, const float *values, int64_t count) {
     Gpu *gpu = as_gpu(backend);
-    launch(gpu, {"encode wire", count * (int64_t)(sizeof *blocks + COMM_BLOCK * sizeof *values)}, encode,
+    launch(gpu, {"quantize to fp8", count * (int64_t)(sizeof *blocks + COMM_BLOCK * sizeof *values)}, encode,
            grid_for(gpu, count, BLOCK_WARPS), blocks, values, count);
 }
 
@@ -46,6 +46,6 @@ KERNEL(BLOCK) decode(uint16_t *bf16, const CommBlock *blocks, int64_t count) {
 
 void gpu_decode_comm_blocks(Backend *backend, uint16_t *bf16, const CommBlock *blocks, int64_t count) {
     Gpu *gpu = as_gpu(backend);
-    launch(gpu, {"decode wire", count * (int64_t)(sizeof *blocks + COMM_BLOCK * sizeof *bf16)}, decode,
-           grid_for(gpu, count, BLOCK_WARPS), bf16, blocks, count);
+    launch(gpu, {"dequantize from fp8", count * (int64_t)(sizeof *blocks + COMM_BLOCK * sizeof *bf16)},
+           decode, grid_for(gpu, count, BLOCK_WARPS), bf16, blocks, count);
 }

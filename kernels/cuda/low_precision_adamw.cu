@@ -131,6 +131,6 @@ void gpu_low_precision_adamw(Backend *backend, const LowPrecisionAdamW *op) {
     const auto kernel = kind.weights == FORMAT_BF16   ? update<FORMAT_BF16>
                         : kind.weights == FORMAT_FP16 ? update<FORMAT_FP16>
                                                       : update<FORMAT_FP32>;
-    launch(gpu, {"narrow adamw", op->count * (int64_t)sizeof(float) + 2 * (weights + 2 * moment)}, kernel,
-           grid_for(gpu, op->count, BLOCK * PACK), *op);
+    launch(gpu, {"low-precision AdamW", op->count * (int64_t)sizeof(float) + 2 * (weights + 2 * moment)},
+           kernel, grid_for(gpu, op->count, BLOCK * PACK), *op);
 }

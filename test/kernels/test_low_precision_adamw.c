@@ -235,5 +235,5 @@ int main(void) {
         RIG_TEST(every_kind_is_adamw_and_gives_the_bits_of_the_scalar_definition),
         RIG_TEST(moment_codes_ascend_and_encode_to_themselves),
     };
-    return rig_run("narrow adamw", tests, LENGTH(tests));
+    return rig_run("low-precision AdamW", tests, LENGTH(tests));
 }
