@@ -1,7 +1,7 @@
 """Prints what a training step launches on a GPU, by kernel and by matmul shape.
 
-Without a GPU the launches are recorded and never run: the counts are facts, and the roofline is an estimate.
-With --timed, the program is the one built for a real GPU, and measured times stand beside the plan.
+It needs no GPU: it records the launches without running them, and estimates their times from a roofline.
+With --timed and a program built for a real GPU, it also runs each launch and prints its measured time.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 from gpu.launches import MODELS, Json, Total, headline, step_tables
@@ -33,6 +34,8 @@ def record(program: Path, flags: list[str], timed: bool = False) -> Json:
     done = subprocess.run(command, stdout=subprocess.PIPE, env=environment)
     if done.returncode:
         sys.exit(f"gpu_plan: {' '.join(command)} ended with status {done.returncode}")
+    if len(done.stdout.splitlines()) > 1:
+        sys.exit("gpu_plan: a plan has one recipe; name several plans, such as 124m_bf16 124m_fp8")
     return dict(json.loads(done.stdout))
 
 
@@ -43,16 +46,33 @@ def summary(plan: Json, detailed: bool) -> Json:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="It also takes `train_gpt bench` flags.")
-    parser.add_argument("plans", nargs="*", default=PLANS, help=f"MODEL_RECIPE; [{' '.join(PLANS)}]")
+def parse_arguments() -> tuple[argparse.Namespace, list[str], list[str]]:
+    """Returns this script's own options, the plans' names, and the flags to pass on."""
+    parser = argparse.ArgumentParser(
+        usage="%(prog)s --program PROGRAM [PLAN ...] [OPTION ...] [BENCH_FLAG ...]",
+        description=__doc__,
+        epilog=f"A PLAN is MODEL_RECIPE, where MODEL is one of {', '.join(MODELS)}. The default plans are "
+        f"{', '.join(PLANS)}. After the plans, any flag of `train_gpt bench` changes them all, "
+        "such as --batch 16.",
+        allow_abbrev=False,
+    )
     parser.add_argument("--program", type=Path, required=True, help="the program built from bench/launches.c")
     parser.add_argument("--timed", action="store_true", help="run the launches, and time them")
     parser.add_argument("--counted", action="store_true", help="show a step that also counts underflow")
     parser.add_argument("--out", type=Path, default=Path("out/gpu-plan.json"))
-    args, flags = parser.parse_known_args()
+    args, rest = parser.parse_known_args()
+    # argparse would take the value of a flag that it does not know for a plan.
+    names = list(takewhile(lambda word: not word.startswith("-"), rest))
+    flags = rest[len(names) :]
+    if any(flag.partition("=")[0] in ("--recipe", "--recipes") for flag in flags):
+        parser.error("a plan's name gives its recipe; name one plan for each, such as 124m_bf16 124m_fp8")
+    return args, names or list(PLANS), flags
+
+
+def main() -> None:
+    args, names, flags = parse_arguments()
     plans = {}
-    for name in args.plans:
+    for name in names:
         plan = record(args.program, [*flags_of(name), "--seconds=1", *flags], args.timed)
         plans[name] = summary(plan, args.timed)
         tables = step_tables(plan["counted" if args.counted else "plain"]["launches"])

@@ -14,10 +14,14 @@ MOST_LAUNCHES = {"124m_bf16": 380, "1558m_fp8": 1900, "default_bf16": 110}
 MOST_BYTES = {"124m_bf16": 97e9, "1558m_fp8": 225e9, "1558m_fp8_block": 300e9}
 
 
+def gpu_plan(out, *flags, check=True):
+    command = [sys.executable, ROOT / "scripts/gpu_plan.py", "--program", LAUNCHES, "--out", out, *flags]
+    return subprocess.run(command, check=check, capture_output=True, text=True)
+
+
 def test_the_plan_keeps_its_budgets(tmp_path):
     out = tmp_path / "gpu-plan.json"
-    command = [sys.executable, ROOT / "scripts/gpu_plan.py", "--program", LAUNCHES, "--out", out]
-    assert "An estimate" in subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert "An estimate" in gpu_plan(out).stdout
     plans = json.loads(out.read_text())
     for name, most in MOST_LAUNCHES.items():
         assert plans[name]["launches"] <= most, name
@@ -47,3 +51,32 @@ def test_all_three_products_of_every_linear_layer_take_fp8_codes(name):
         {launch["product"]["a"], launch["product"]["b"]} for launch in launches if "product" in launch
     ]
     assert sum(formats <= {"e4m3", "e5m2"} for formats in operands) == 48 * 4 * 3
+
+
+@pytest.mark.parametrize("name", ["124m_bf16", "124m_fp16_scaler"])
+def test_the_head_s_weight_gradient_is_aligned_in_counted_steps_too(name):
+    plan = record(LAUNCHES, [*flags_of(name), "--layers=1"])
+    for step in (plan["plain"], plan["counted"]):
+        assert min(launch["product"]["alignment"] for launch in step["launches"] if "product" in launch) >= 16
+
+
+def test_optional_launches_have_the_field_s_names():
+    def names(plan, *flags):
+        return {launch["name"] for launch in record(LAUNCHES, [*flags_of(plan), *flags])["plain"]["launches"]}
+
+    assert "low-precision AdamW" in names("default_bf16_adam8")
+    gathered = names("default_bf16", "--zero-stage=1", "--gather-format=e4m3")
+    assert {"quantize to fp8", "dequantize from fp8"} <= gathered
+
+
+def test_a_flag_with_a_value_changes_the_named_plans_or_the_default_ones(tmp_path):
+    out = tmp_path / "gpu-plan.json"
+    assert "default_fp8: 192 tokens" in gpu_plan(out, "default_fp8", "--batch", "3", "--counted").stdout
+    assert "124m_bf16: 16384 tokens" in gpu_plan(out, "--batch", "16", "--layers", "1").stdout
+    assert len(json.loads(out.read_text())) == 4
+
+
+@pytest.mark.parametrize("flags", ["default_bf16 --recipes=bf16,fp8", "--recipe fp8", "default_bf16,fp8"])
+def test_a_second_recipe_is_refused_with_the_way_to_ask_for_it(tmp_path, flags):
+    done = gpu_plan(tmp_path / "gpu-plan.json", *flags.split(), check=False)
+    assert done.returncode and "such as 124m_bf16 124m_fp8" in done.stderr.splitlines()[-1]
