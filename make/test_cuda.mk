@@ -3,7 +3,9 @@
 
 OPERATION_TESTS := $(filter-out test_numerics,$(notdir $(KERNEL_TESTS))) $(basename $(notdir $(wildcard test/cuda/test_*.c)))
 .SECONDEXPANSION:
-TEST_OBJECTS := $$(patsubst %.c,$(BUILD)/%.o,$$(wildcard test/kernels/$$(@F).c test/cuda/$$(@F).c)) $(BUILD)/test/kernels/rig.o
+TEST_OBJECTS := $$(patsubst %.c,$(BUILD)/%.o,$$(wildcard test/kernels/$$(@F).c test/cuda/$$(@F).c)) \
+                $(BUILD)/test/kernels/rig.o $(BUILD)/test/cuda/gpu_probes.o
+$(BUILD)/test/cuda/gpu_probes.o: FILE_CFLAGS = $(CUDA_INCLUDE)
 
 # The same sources, for a C++ compiler and the simulator.
 SIMULATOR_FLAGS = -std=c++17 -I. $(CUDA_INCLUDE) $(MPI_CFLAGS) -DOMPI_SKIP_MPICXX \
@@ -47,9 +49,9 @@ test-cuda: ## the CUDA back end without a GPU: nvcc's build, and the simulator u
 test-cuda-simulated:
 	@$(MAKE) $(SANITIZED) run-simulated-tests
 
-# With WERROR, a register spill is an error.
+# With WERROR, a register spill is an error. The programs of gpu-check and gpu-bench are linked, but not run.
 test-cuda-compiles:
-	@$(MAKE) BUILD=build/cuda CUDA=1 WERROR=1 CFLAGS=-O1 build/cuda/train_gpt run-kernel-tests
+	@$(MAKE) BUILD=build/cuda CUDA=1 WERROR=1 CFLAGS=-O1 gpu-test-programs gpu-bench-programs run-kernel-tests
 	@! ldd build/cuda/train_gpt | grep -q libboost && ldd build/cuda/train_gpt | grep -q libnccl
 	@TRAIN_GPT=build/cuda/train_gpt $(PYTHON) -m pytest -q $(PYTEST_PARALLEL) test/cuda/test_without_driver.py test/cuda/test_machine_code.py
 

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "kernels/cuda/path.cuh"
+#include "kernels/cuda/tile_height.h"
 
 enum {
     LARGEST_TEAM = 512,
@@ -33,11 +34,10 @@ static inline Tiling tiling_of(const Tensor &shape, int team, int teams, int til
 }
 
 // This tiling is for an element-wise kernel, with blocks of BLOCK threads.
-enum { ELEMENTWISE_BLOCKS = 3 }; // blocks per multiprocessor
 static inline Tiling elementwise_tiling(const Gpu *gpu, const Tensor &shape) {
-    const int64_t resident = ELEMENTWISE_BLOCKS * gpu->multiprocessors;
-    const bool is_large = shape.rows * shape.cols >= 4 * resident * 64 * WARP * PACK;
-    return tiling_of(shape, WARP, BLOCK_WARPS, is_large ? 64 : 32, resident);
+    static_assert(ELEMENTWISE_TILE_COLS == WARP * PACK, "a team is one warp");
+    const int rows = shape.rows * shape.cols >= tall_tiles_from(gpu) ? TALL_TILE_ROWS : SHORT_TILE_ROWS;
+    return tiling_of(shape, WARP, BLOCK_WARPS, rows, ELEMENTWISE_BLOCKS * gpu->multiprocessors);
 }
 
 struct Output {

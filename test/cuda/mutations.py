@@ -22,7 +22,7 @@ TESTS = {
     "blas.c": "matmul",
     "cached_attention.cu": "cached_attention",
     "column_sums.cu": "byproducts layers",
-    "counter.cuh": "casts byproducts operands matmul",
+    "counter.cuh": "byproducts casts",
     "cross_entropy.cu": "layers",
     "flash_tiles.cuh": "attention",
     "grid.cuh": "optimizer",
@@ -47,9 +47,12 @@ EDITS = [
     ("matmul.c", "t->transposed, padded_depth(t->rows)", "t->transposed, t->rows"),
     ("matmul.c", "&t->scale->inverse_scale", "&t->scale->scale"),
     ("matmul.c", "g->M <= FEW_ROWS", "false"),
+    ("matmul.c", " && g->M == m->out.rows;", ";"),
+    ("matmul.c", "tensor_at(&m->a.tensor, 0, first)", "m->a.tensor.data"),
     ("tensor_scale.cuh", "state->inverse_scale = 1 / scale", "state->inverse_scale = scale"),
     ("transfers.c", "if (!wait_for(gpu, sent)) return;", ""),
     ("transfers.c", "if (!wait_for(gpu, gpu->slot_sent[piece % STAGING_SLOTS])) break;", ""),
+    ("transfers.c", "wait_for(gpu, gpu->handover);", "(void)0;"),
     ("writer.cuh", "to.fp8.scale->inverse_scale = 1 / scale", "to.fp8.scale->inverse_scale = scale"),
 ]
 

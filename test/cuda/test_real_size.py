@@ -38,7 +38,7 @@ def test_every_gradient_is_as_near_to_fp32_s_as_the_cpu_s_is(train, recipe):
 
     A factor of two leaves room for a second rounding of every value, which gives the root of two.
     """
-    flags = f"{GPT2} --layers 2 --batch 2 --logit-rows 1280 --steps 2 {SHRUNK}"
+    flags = f"{GPT2} --layers 2 --batch 3 --logit-rows 1280 --steps 4 {SHRUNK}"
     gpu = train(f"{flags} --device cuda --recipe {recipe}", model="")
     cpu, exact = (train(f"{flags} --device cpu --recipe {name}", model="") for name in (recipe, "fp32"))
     wanted = mean_gradients(exact)
@@ -58,8 +58,11 @@ def test_every_gradient_is_as_near_to_fp32_s_as_the_cpu_s_is(train, recipe):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_124m_has_the_same_bits_again_and_when_every_step_counts(train, recipe):
-    """Of the uncounted steps, 11 runs as it is, 12 is captured and 13 is replayed."""
-    flags = f"{GPT2} --device cuda --recipe {recipe} --batch 8 --steps 13 --checkpoint-every 0 {SHRUNK}"
+    """Of the uncounted steps, 11 runs as it is, 12 is captured and 13 is replayed.
+
+    At this batch, the GELU kernels take their tall tiles on up to 160 multiprocessors.
+    """
+    flags = f"{GPT2} --device cuda --recipe {recipe} --batch 10 --steps 13 --checkpoint-every 0 {SHRUNK}"
     first, second, counting = (train(flags, "--count-every", every, model="") for every in (100, 100, 1))
     assert not any(first.column("skipped"))
     assert TINY or first.log[-1]["loss"] < first.log[0]["loss"] - 0.5

@@ -21,3 +21,8 @@ bool test_backend_open(int index, Backend **opened, const char **name) {
     if (!cpu_backend_open(opened, *name, 3, &error)) *opened = NULL;
     return true;
 }
+
+// A CPU treats all sizes alike, and this one gives each thread work.
+int64_t test_backend_large_tensor(void) { return 200000; }
+
+bool test_backend_is_idle(void) { return !backend->asynchronous; }

@@ -10,7 +10,7 @@
 
 #include "kernels/numerics/random.h"
 
-enum { ARENA_BYTES = 48 << 20, GUARD = ARENA_ALIGNMENT, GUARD_BYTE = 0xA5, MAX_BLOCKS = 512 };
+enum { GUARD = ARENA_ALIGNMENT, GUARD_BYTE = 0xA5, MAX_BLOCKS = 512 };
 
 Backend *backend;
 
@@ -23,6 +23,9 @@ static struct {
     uint64_t draws;
     int index; // the index of the back end under test
 } rig;
+
+// The second term is for a test with several tensors of the back end's large size.
+static int64_t arena_bytes(void) { return (48 << 20) + 18 * test_backend_large_tensor(); }
 
 static void *host_bytes(int64_t bytes) {
     assert_true(rig.host_count < MAX_BLOCKS);
@@ -53,7 +56,7 @@ static void place_guard(char *at) {
 void *device_copy(const void *host, int64_t bytes) {
     char *block = rig.arena + rig.used + GUARD;
     rig.used += round_up(bytes, ARENA_ALIGNMENT) + 2 * GUARD;
-    assert_true(rig.used <= ARENA_BYTES);
+    assert_true(rig.used <= arena_bytes());
     place_guard(block - GUARD);
     place_guard(block + bytes);
     backend->upload(backend, block, host, bytes);
@@ -145,7 +148,7 @@ static bool reserve_arena(void) {
     const Extents extents = {
         .rows = 2100, .context = 200, .width = 320, .heads = 2, .vocab = 1500, .widest_layer = 1100};
     Error error;
-    if (backend->reserve(backend, (void **)&rig.arena, ARENA_BYTES, &extents, &error)) return true;
+    if (backend->reserve(backend, (void **)&rig.arena, arena_bytes(), &extents, &error)) return true;
     puts(error.message);
     return false;
 }

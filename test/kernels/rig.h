@@ -47,6 +47,12 @@ static inline double rounded(Format f, double value) { return format_round(f, (f
 static const Format STORAGE_FORMATS[] = {FORMAT_FP32, FORMAT_FP16, FORMAT_BF16};
 static const Format LOW_PRECISION_FORMATS[] = {FORMAT_FP16, FORMAT_BF16, FORMAT_E4M3, FORMAT_E5M2};
 
-// Opens back end number `index`, or returns false past the last. The file that a test is linked with defines
-// this function. A back end that this machine cannot run comes back as NULL, with its name.
+// The files that a test is linked with define the functions below.
+
+// Opens back end number `index`, or returns false past the last.
+// A back end that this machine cannot run comes back as NULL, with its name.
 bool test_backend_open(int index, Backend **, const char **name);
+// Returns the number of elements from which the back end's element-wise kernels take their largest tiles.
+int64_t test_backend_large_tensor(void);
+// Returns, without waiting, whether all operations so far have run.
+bool test_backend_is_idle(void);

@@ -106,6 +106,10 @@ static Tensor fp8_tensor(Case c, float scale) {
     return t;
 }
 
+static void assert_same_counts(CastCounts got, CastCounts want) {
+    assert_memory_equal(&got, &want, offsetof(CastCounts, amax_bits) + sizeof want.amax_bits);
+}
+
 static void check_codes(const Tensor *fp8, const double *values, float scale) {
     const int64_t R = fp8->rows, D = fp8->cols, stride = padded_depth(R);
     double *want = host_zeros(R * D), *transposed = host_zeros(D * stride);
@@ -118,8 +122,7 @@ static void check_codes(const Tensor *fp8, const double *values, float scale) {
     assert_tensor_near("codes", fp8, want, 0);
     const Tensor copy = tensor_of(fp8->transposed, D, stride, fp8->cast);
     if (copy.data) assert_tensor_near("transposed codes", &copy, transposed, 0);
-    const CastCounts got = counts_of(fp8->cast);
-    assert_memory_equal(&got, &counts, offsetof(CastCounts, amax_bits) + sizeof counts.amax_bits);
+    assert_same_counts(counts_of(fp8->cast), counts);
     float inverse_scale;
     device_read(&inverse_scale, &fp8->scale->inverse_scale, sizeof inverse_scale);
     assert_exactly(inverse_scale, 1 / scale);
@@ -151,7 +154,8 @@ static void check_producer(Producer produce, Case c) {
             check_codes(&also.fp8, values, scale);
         else
             assert_tensor_near("result", &result, values, 0);
-        if (counts) assert_int_equal(counts_of(result.cast).nonzero, counts_of(plain.cast).nonzero);
+        // The same kernel counts the codes, which are far more often flushed. None of that may show here.
+        if (counts) assert_same_counts(counts_of(result.cast), counts_of(plain.cast));
     }
     // Each of R additions rounds a sum of about sqrt(R) values.
     assert_floats_near("sums", sums[0], summed, want, 0x1p-24 * size * (double)c.R);
@@ -172,9 +176,11 @@ TEST(each_operation_makes_the_codes_and_sums_of_its_rounded_result) {
         check_producer(PRODUCERS[i / LENGTH(CASES)], CASES[i % LENGTH(CASES)]);
 }
 
-// A GPU with few multiprocessors takes 64 rows at a time at this size.
+// The size at which a GPU takes 64 rows at a time grows with its multiprocessors. The last tile is not whole.
 TEST(tall_tiles_are_transposed_too) {
-    check_producer(standing_alone, (Case){790, 256, FORMAT_BF16, FORMAT_E4M3});
+    const int64_t cols = 256, rows = test_backend_large_tensor() / cols + 22;
+    printf("the tall tensor has %d rows\n", (int)rows);
+    check_producer(standing_alone, (Case){rows, cols, FORMAT_BF16, FORMAT_E4M3});
 }
 
 TEST(sums_may_wait_in_any_number_and_twice_for_one_place) {

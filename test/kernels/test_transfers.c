@@ -36,11 +36,22 @@ TEST(each_replay_runs_once_and_each_record_arrives) {
     }
 }
 
+// A GPU is still busy with these fills when the host has queued them.
+TEST(synchronize_returns_only_when_all_work_has_run) {
+    enum { COUNT = 5000000, FILLS = 50 };
+    float *array = device_floats(NULL, COUNT);
+    for (int i = 0; i < FILLS; i++) backend->zero(backend, array, COUNT * sizeof *array);
+    Error error;
+    assert_true(backend->synchronize(backend, &error));
+    assert_true(test_backend_is_idle());
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         RIG_TEST(an_upload_is_taken_at_once_however_many_are_queued),
         RIG_TEST(an_upload_of_many_megabytes),
         RIG_TEST(each_replay_runs_once_and_each_record_arrives),
+        RIG_TEST(synchronize_returns_only_when_all_work_has_run),
     };
     return rig_run("transfers", tests, LENGTH(tests));
 }

@@ -113,7 +113,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *prop, int device) {
     snprintf(prop->name, sizeof prop->name, "simulated GPU %d", device);
     prop->major = capability() / 10;
     prop->minor = capability() % 10;
-    prop->multiProcessorCount = dry() ? 132 : 1;
+    prop->multiProcessorCount = (int)simulator::setting("SIMULATED_MULTIPROCESSORS", dry() ? 132 : 1);
     prop->sharedMemPerBlockOptin = shared_memory_limit();
     return cudaSuccess;
 }

@@ -5,6 +5,7 @@
 // The environment describes the machine:
 //   SIMULATED_SM       compute capability [90]
 //   SIMULATED_GPUS     how many [1]
+//   SIMULATED_MULTIPROCESSORS how many each has [1]
 //   SIMULATED_MEMORY   bytes that cudaMalloc can give [all that it reports]
 //   SIMULATED_REVERSE  1 runs blocks, warps, lanes and streams in the opposite order [0]
 //   SIMULATED_FAILURE  the number of the library call that fails, from 1 [none]

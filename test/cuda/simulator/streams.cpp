@@ -122,6 +122,10 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     return wait_for(stream->last);
 }
 
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    return !stream->last || stream->last->done ? cudaSuccess : cudaErrorNotReady;
+}
+
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
     MAY_FAIL();
     const bool captured = event->node && event->node->graph;
