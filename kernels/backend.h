@@ -300,7 +300,7 @@ struct Backend {
 
 // Opens the CPU back end. `isa` is "auto" or an instruction set's name.
 bool cpu_backend_open(Backend **, const char *isa, int threads, Error *);
-// Returns whether an NVIDIA driver is installed. It is false in a build without CUDA.
+// Returns whether an NVIDIA driver is installed, even in a build without CUDA.
 bool cuda_driver_present(void);
 // Opens the CUDA back end on visible GPU number `index`.
 bool cuda_backend_open(Backend **, int index, Error *);
