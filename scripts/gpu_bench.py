@@ -16,7 +16,7 @@ from pathlib import Path
 
 from gpu.launches import MODELS, Json
 from gpu.measurements import ALL_METRICS, Measurements
-from gpu.stages import ROOT, Machine, Stage, argument_parser, lacking, python_with, visit
+from gpu.stages import ROOT, Machine, Stage, argument_parser, lacking, python_with, toolkit_program, visit
 
 COMPILING = "PyTorch compiles"
 OTHER_SETTINGS = ("--logit-rows=4096", "--logit-rows=16384", "--logit-rows=32768", "--batch=16", "--batch=64")
@@ -31,7 +31,9 @@ def with_sensors(command: list[str]) -> list[str]:
 
 def stages(data: Path, scratch: Path, machine: Machine, measured: Measurements) -> list[Stage]:
     """Lists the stages with the most valuable first, because the deadline cuts off the last ones."""
-    python, no_torch = python_with("torch")
+    python, absent = python_with("torch")
+    no_torch = "".join(absent)
+    profiler = toolkit_program("ncu")
     tiny = machine.shrunk("--seconds=0", "--count-every=2", "--matmul-size=16")
 
     def timed(
@@ -65,10 +67,10 @@ def stages(data: Path, scratch: Path, machine: Machine, measured: Measurements) 
 
     def counters(model: str, recipe: str) -> Stage:
         """Profiles the first launch of each kernel, in a model of two layers."""
-        ncu = ["ncu", "--clock-control", "none", "--kernel-name-base", "demangled", "--kernel-id", ":::1"]
+        ncu = [profiler, "--clock-control", "none", "--kernel-name-base", "demangled", "--kernel-id", ":::1"]
         ncu += ["--csv", "--page", "raw", "--print-units", "base", "--metrics", ",".join(ALL_METRICS)]
         command = [*ncu, *measure("launches", model, recipe, "--layers=2", "--seconds=0")]
-        name, lacks = f"counters: {model}_{recipe}", lacking("ncu")
+        name, lacks = f"counters: {model}_{recipe}", lacking(profiler)
         return Stage(
             name,
             command,

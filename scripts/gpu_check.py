@@ -19,8 +19,10 @@ from gpu.stages import (
     argument_parser,
     check,
     gpu_count,
+    has_package,
     lacking,
     python_with,
+    toolkit_program,
     visit,
 )
 
@@ -29,23 +31,31 @@ __all__ = ["Stage", "check", "stages"]
 OPERATIONS = sorted(
     {path.stem.removeprefix("test_") for path in ROOT.glob("test/kernels/test_*.c")} - {"numerics"}
 )
-SHARE_MEMORY = ("attention", "layers", "casts")  # These kernels use shared memory, so racecheck applies.
+# These kernels use shared memory, so racecheck applies.
+SHARE_MEMORY = ("attention", "layers", "casts", "byproducts", "operands")
+TEST_PACKAGES = ("pytest", "numpy", "safetensors")
 WHOLE_RUNS = ("device", "diagnosis", "inference")
 LIBRARY_KERNELS = ("cublas", "cutlass", "nvjet", "xmma")  # memcheck reports false errors in these.
 OPERATION_LANES = 4
 
 
-def pytest_stage(name: str, files: list[str], workers: int, seconds: float, *flags: str) -> Stage:
-    python, lacks = python_with("pytest")
+def pytest_stage(
+    name: str, files: list[str], workers: int, seconds: float, *flags: str, tokenizers: bool = False
+) -> Stage:
+    """Runs either the files' tests that need the tokenizers package, or all their other tests."""
+    python, missing = python_with(*TEST_PACKAGES, *(["tokenizers"] if tokenizers else []))
     command = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *flags]
-    if workers > 1 and python_with("xdist") == (python, ""):
+    command += ["-m", "tokenizers" if tokenizers else "not tokenizers"]
+    if workers > 1 and has_package(python, "xdist"):
         command += ["-p", "xdist.plugin", f"--numprocesses={min(workers, os.cpu_count() or 1)}"]
     command += [f"test/cuda/test_{file}.py" for file in files]
     environment = {
         "CUBLASLT_LOG_FILE": "/dev/stderr",  # the tests parse standard output
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # unrelated plugins would slow each worker's start
     }
-    return Stage(name, command, seconds, lacks, lane=name, after=("build",), environment=environment)
+    return Stage(
+        name, command, seconds, lane=name, after=("build",), environment=environment, missing_packages=missing
+    )
 
 
 def stages(data: Path | str, scratch: Path, machine: Machine | None = None) -> list[Stage]:
@@ -63,7 +73,8 @@ def stages(data: Path | str, scratch: Path, machine: Machine | None = None) -> l
     # The simulator's own tests run these, so a rehearsal only collects them.
     found_only = ["--collect-only"] if machine.simulated else []
     all_ranks = pytest_stage("NCCL on every GPU", ["nccl"], 1, 90, *found_only)
-    sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no", "--print-limit=10"]
+    sanitizer = [toolkit_program("compute-sanitizer")]
+    sanitizer += ["--error-exitcode=1", "--report-api-errors=no", "--print-limit=10"]
     for text in LIBRARY_KERNELS:
         sanitizer += ["--kernel-name-exclude", f"kns={text}"]
 
@@ -82,8 +93,9 @@ def stages(data: Path | str, scratch: Path, machine: Machine | None = None) -> l
         ),
         pytest_stage("runs beside the CPU's", list(WHOLE_RUNS), 8, 180, *found_only),
         pytest_stage("runs at a real size", ["real_size"], 1 if machine.simulated else 4, 180),
+        pytest_stage("runs from a GPT-2 folder", list(WHOLE_RUNS), 2, 90, *found_only, tokenizers=True),
         Stage("NCCL on one rank", [machine.program("test_one_rank")], 60, lane="NCCL", after=("build",)),
-        replace(all_ranks, lane="NCCL", lacks=all_ranks.lacks or lacking("mpirun") or lacking("mpicc")),
+        replace(all_ranks, lane="NCCL", lacks=lacking("mpirun") or lacking("mpicc")),
         Stage("the comparison", compare, 150),
         Stage(
             "the comparison's conclusions",
@@ -96,7 +108,7 @@ def stages(data: Path | str, scratch: Path, machine: Machine | None = None) -> l
                 f"{tool}: {name}",
                 [*sanitizer, f"--tool={tool}", machine.program(f"test_{name}")],
                 90,
-                lacking("compute-sanitizer"),
+                lacking(sanitizer[0]),
                 lane=f"{tool}: {name}",
                 after=("build", "operations", "runs beside", "the comparison"),
             )

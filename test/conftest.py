@@ -23,7 +23,11 @@ def is_for_sanitizers(item):
     return not item.get_closest_marker("release_only") and recipe not in REPEATED_RECIPES
 
 
+@pytest.hookimpl(tryfirst=True)  # The marks must be there before -m selects by them.
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "gpt2" in item.fixturenames:
+            item.add_marker("tokenizers")
     if config.getoption("--sanitized"):
         items[:] = filter(is_for_sanitizers, items)
 

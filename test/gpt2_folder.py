@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from program import sample_text
 
@@ -25,6 +24,9 @@ AWKWARD = (
 
 
 def make_tokenizer():
+    # Only a few tests need this package, and a GPU machine may lack it.
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -1,7 +1,7 @@
 """Runs the stages of `make gpu-check` and `make gpu-bench`, and keeps their report.
 
 Each stage has a time limit, and a failure never stops the later ones: one short session shows every fault.
-A rehearsal runs the same stages at tiny sizes on the CUDA simulator, and needs no GPU.
+A rehearsal runs the stages at tiny sizes on the CUDA simulator. It needs no GPU, and builds nothing.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ ROOT = Path(__file__).resolve().parents[2]  # The stages run in this folder.
 BUILD = "build/gpu-check"
 PROGRAM = f"{BUILD}/train_gpt"
 TINY_MODEL = ["--layers=1", "--width=32", "--heads=1", "--context=24", "--batch=1", "--vocab-size=67"]
+INTERPRETERS = (sys.executable, ".venv/bin/python")
 PRINTED_LINES, TAIL_LINES = 20, 60
 GRACE_SECONDS = 5
 REHEARSAL_SECONDS = 1800
@@ -43,6 +44,8 @@ class Stage:
     environment: Mapping[str, str] = field(default_factory=dict)
     # This turns the stage's output and duration into text for the report. Its first paragraph is printed.
     digest: Callable[[str, float], str] | None = None
+    # Missing Python packages skip the stage too, but they are not optional: the command then fails.
+    missing_packages: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -78,17 +81,34 @@ class Machine:
         return Stage("build", ["make", "-k", *only_say, "CUDA=1", f"BUILD={BUILD}", target], 180)
 
 
-def python_with(package: str) -> tuple[str, str]:
-    """Returns an interpreter that has the package, and the package's name if no interpreter has it."""
-    for python in filter(shutil.which, (sys.executable, ".venv/bin/python")):
-        probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec('{package}'))"
-        if subprocess.run([python, "-c", probe]).returncode == 0:
-            return python, ""
-    return sys.executable, package
+@functools.cache
+def has_package(python: str, package: str) -> bool:
+    probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec('{package}'))"
+    return subprocess.run([python, "-c", probe]).returncode == 0
+
+
+def python_with(*packages: str) -> tuple[str, tuple[str, ...]]:
+    """Returns the interpreter that lacks the fewest of the packages, and those that it lacks."""
+    choices = [
+        (python, tuple(package for package in packages if not has_package(python, package)))
+        for python in filter(shutil.which, INTERPRETERS)
+    ]
+    return min(choices, key=lambda choice: len(choice[1]))
 
 
 def lacking(program: str) -> str:
     return "" if shutil.which(program) else program
+
+
+def find_nvcc() -> str | None:
+    return shutil.which(os.environ.get("NVCC", "nvcc")) or shutil.which("/usr/local/cuda/bin/nvcc")
+
+
+def toolkit_program(name: str) -> str:
+    """Returns the path of a program on PATH or beside nvcc, or its bare name if it is in neither place."""
+    nvcc = find_nvcc()
+    beside = [str(path.with_name(name)) for path in (Path(nvcc), Path(nvcc).resolve())] if nvcc else []
+    return next(filter(None, map(shutil.which, [name, *beside])), name)
 
 
 @functools.cache
@@ -134,8 +154,8 @@ def digested(outcome: Outcome, text: str) -> Outcome:
 
 def run(stage: Stage, seconds_left: float, interrupted: threading.Event | None = None) -> Outcome:
     interrupted = interrupted or threading.Event()
-    if stage.lacks:
-        return Outcome(stage, f"skipped: no {stage.lacks}")
+    if lacks := stage.lacks or ", ".join(stage.missing_packages):
+        return Outcome(stage, f"skipped: no {lacks}")
     if seconds_left <= 0 or interrupted.is_set():
         return Outcome(stage, "FAILED: no time was left")
     started = time.monotonic()
@@ -213,6 +233,9 @@ def check(all_stages: list[Stage], path: Path, seconds: float, title: str = "GPU
             interrupted.set()
     for thread in threads:
         thread.join()
+    for _, outcome in sorted(outcomes.items()):
+        if outcome.result.startswith("skipped"):
+            print(f"Skipped: {outcome.stage.name} ({outcome.result.removeprefix('skipped: ')})")
     failures = [outcomes[n].stage.name for n in sorted(outcomes) if outcomes[n].failed]
     print(f"FAILED: {'; '.join(failures)}" if failures else "No stage failed.", f"Report: {path}", sep="\n")
     return not failures
@@ -226,7 +249,7 @@ def missing_inputs(machine: Machine, chosen: list[Stage], data: Path, headers: l
         return missing
     if not subprocess.getoutput("nvidia-smi --list-gpus").startswith("GPU "):
         missing.append("a GPU: nvidia-smi lists none")
-    if lacking(os.environ.get("NVCC", "nvcc")) and lacking("/usr/local/cuda/bin/nvcc"):
+    if not find_nvcc():
         missing.append("nvcc: install the CUDA toolkit, or give NVCC=PATH")
     compiler = f"{os.environ.get('CC', 'cc')} -isystem .offline/include -DPCRE2_CODE_UNIT_WIDTH=8 $CPPFLAGS"
     for header in ["cjson/cJSON.h", "openssl/sha.h", "pcre2.h", *headers]:
@@ -271,6 +294,9 @@ def visit(
         f"a stage named '{text}'; see --list" for text in only if all(text not in s.name for s in chosen)
     ]
     missing += missing_inputs(Machine(args.rehearse), chosen, args.data, headers)
+    packages = " ".join(sorted({package for stage in chosen for package in stage.missing_packages}))
+    if packages:  # The stages that need none of them still run.
+        print(f"{title}: missing Python packages: run `make setup`, or install {packages}", file=sys.stderr)
     if missing:
         print(*(f"{title}: missing {what}" for what in missing), sep="\n", file=sys.stderr)
         return 2
@@ -280,4 +306,7 @@ def visit(
             REHEARSAL_SECONDS,
         )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    return 0 if check(chosen, path, args.seconds, title) else 1
+    passed = check(chosen, path, args.seconds, title)
+    if packages:
+        print(f"INCOMPLETE: stages were skipped for want of {packages}")
+    return 1 if not passed else 2 if packages else 0

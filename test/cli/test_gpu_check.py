@@ -1,12 +1,30 @@
 """The driver of `make gpu-check`, with stages of its own."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 
+import gpu_bench
+import gpu_check
+from gpu import stages as driver
 from gpu_check import Stage, check
-from program import ROOT
+from program import PROGRAM, ROOT
+
+
+def write_script(path, text=""):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+def hide_packages(folder, *packages):
+    """Returns a folder that, as PYTHONPATH, makes the packages look as if they were not installed."""
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({packages}))\n")
+    return str(folder)
 
 
 def test_it_goes_on_past_every_kind_of_failure(tmp_path):
@@ -75,3 +93,70 @@ def test_missing_inputs_are_named_before_anything_is_built(script, tmp_path):
     )
     assert done.returncode == 2 and not done.stdout and not list(tmp_path.iterdir())
     assert "absent: bring tiny Shakespeare" in done.stderr and "missing a stage named" in done.stderr
+
+
+@pytest.mark.parametrize("package", ["pytest", "numpy", "safetensors", "tokenizers"])
+def test_a_missing_package_is_named_first_and_fails_the_command_after_the_other_stages(package, tmp_path):
+    for program in ("make", "test_one_rank"):
+        write_script(tmp_path / "bin" / program)
+    environment = os.environ | {
+        "PATH": f"{tmp_path}/bin:{os.environ['PATH']}",
+        "PYTHONPATH": hide_packages(tmp_path / "site", package),
+    }
+
+    def run(*only):
+        flags = ["--rehearse", tmp_path / "bin", "--results", tmp_path, "--only", *only]
+        command = [sys.executable, ROOT / "scripts/gpu_check.py", *flags]
+        done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        return done.returncode, done.stdout.decode().splitlines()
+
+    status, lines = run("one rank", "runs beside", "GPT-2 folder")
+    assert status == 2 and "missing Python packages" in lines[0] and lines[0].endswith(package)
+    skipped = ["runs beside the CPU's"] * (package != "tokenizers") + ["runs from a GPT-2 folder"]
+    assert lines[-3 - len(skipped) : -3] == [f"Skipped: {name} (no {package})" for name in skipped]
+    assert lines[-1].startswith("INCOMPLETE")
+    report = (tmp_path / "gpu-check.md").read_text()
+    assert "| NCCL on one rank | passed |" in report
+    assert ("| runs beside the CPU's | passed |" in report) == (package == "tokenizers")
+    assert run("one rank")[0] == 0
+
+
+def test_the_interpreter_with_all_the_packages_is_preferred(tmp_path, monkeypatch):
+    hidden = hide_packages(tmp_path / "site", "numpy")
+    partial = write_script(tmp_path / "python", f'PYTHONPATH={hidden} exec {sys.executable} "$@"')
+    monkeypatch.setattr(driver, "INTERPRETERS", (partial, sys.executable))
+    assert driver.python_with("pytest") == (partial, ())
+    assert driver.python_with("pytest", "numpy") == (sys.executable, ())
+
+
+def test_nvidia_s_tools_are_found_beside_nvcc(tmp_path, monkeypatch):
+    toolkit = {name: write_script(tmp_path / "cuda" / name) for name in ("nvcc", "compute-sanitizer", "ncu")}
+    (tmp_path / "nvcc").symlink_to(toolkit["nvcc"])
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("NVCC", raising=False)
+    plan = gpu_check.stages(tmp_path, tmp_path)
+    plan += gpu_bench.stages(tmp_path, tmp_path, driver.Machine(), gpu_bench.Measurements(tmp_path))
+    found = {(s.command[0], s.lacks) for s in plan if s.name.startswith(("racecheck", "counters"))}
+    assert found == {(toolkit["compute-sanitizer"], ""), (toolkit["ncu"], "")}
+
+
+@pytest.mark.release_only
+@pytest.mark.skipif(sys.platform != "linux", reason="it preloads a library")
+def test_auto_warns_on_a_machine_with_a_driver_even_in_a_build_without_cuda(train, tmp_path):
+    if b"cublasLt" in PROGRAM.read_bytes():
+        pytest.skip("this build has CUDA")
+    source, library = tmp_path / "driver.c", tmp_path / "driver.so"
+    source.write_text("""
+        #include <fcntl.h>
+        #include <stdlib.h>
+        #include <string.h>
+        #include <unistd.h>
+        int access(const char *path, int mode) {
+            if (strcmp(path, "/proc/driver/nvidia/version") == 0) return getenv("HAS_DRIVER") ? 0 : -1;
+            return faccessat(AT_FDCWD, path, mode, 0);
+        }""")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    environment = os.environ | {"LD_PRELOAD": str(library), "CUDA_VISIBLE_DEVICES": "0"}
+    assert "takes the CPU" not in train("--steps 1", env=environment).stderr
+    stderr = train("--steps 1", env=environment | {"HAS_DRIVER": "1"}).stderr
+    assert "warning --device auto takes the CPU: no usable GPU: this program was built without CUDA" in stderr

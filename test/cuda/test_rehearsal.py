@@ -48,7 +48,8 @@ def rehearse(tmp_path, text):
 def test_gpu_check(rehearse):
     report, results = rehearse("check")
     assert [name for name in results if results[name] != "passed"] == ["the comparison's conclusions"]
-    assert {"operations: matmul", "NCCL on one rank", "racecheck: attention"} <= results.keys()
+    assert {"operations: matmul", "NCCL on one rank", "runs from a GPT-2 folder"} <= results.keys()
+    assert {f"racecheck: {name}" for name in ("attention", "byproducts", "operands")} <= results.keys()
     assert "2 passed" in report.partition("## runs at a real size")[2].partition("##")[0]
 
 
@@ -71,6 +72,14 @@ def test_gpu_bench(rehearse, tmp_path):
     with (tmp_path / "results/gpu-kernels.csv").open() as file:
         assert [row["recipe"] for row in csv.DictReader(file)] == ["bf16", "fp8"]
     assert re.search(r"update<1, 2>\(AdamW\) +12.5 ", report)
+
+
+def test_the_tall_tensor_grows_with_the_multiprocessors():
+    environment = os.environ | {"SIMULATED_MULTIPROCESSORS": "2", "ONLY_TESTS": "tall_*"}
+    program = PROGRAM.with_name("test_byproducts")
+    done = subprocess.run([program], env=environment, capture_output=True, text=True, check=True)
+    # Two multiprocessors run six blocks, and each block needs four tiles of 64 rows.
+    assert int(re.search(r"has (\d+) rows", done.stdout)[1]) > 6 * 4 * 64
 
 
 def test_after_a_failure_of_the_gpu_the_next_test_gets_a_new_back_end():
