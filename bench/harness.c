@@ -32,7 +32,8 @@ void observe_step(Trainer *t, void (*observer)(void *context, const Launch *), v
 
 // Has a low bit set if any row of the matrix starts or ends at an address that has.
 static uintptr_t address_bits(const void *data, int64_t stride, int64_t length, Format format) {
-    return (uintptr_t)data | (uintptr_t)((stride | length) * format_bits(format) / 8);
+    const int64_t counts = stride | length;
+    return (uintptr_t)data | (uintptr_t)(format == FORMAT_E2M1 ? counts / 2 : counts * format_bytes(format));
 }
 
 cJSON *gemm_to_json(const Gemm *g) {

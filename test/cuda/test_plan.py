@@ -60,6 +60,12 @@ def test_the_head_s_weight_gradient_is_aligned_in_counted_steps_too(name):
         assert min(launch["product"]["alignment"] for launch in step["launches"] if "product" in launch) >= 16
 
 
+def test_an_unpadded_head_shows_as_unaligned_in_all_three_products():
+    launches = record(LAUNCHES, [*flags_of("124m_tf32"), "--layers=1"])["plain"]["launches"]
+    products = [launch["product"] for launch in launches if "product" in launch]
+    assert {p["layout"] for p in products if p["alignment"] == 4} == {"TN", "NN", "NT"}
+
+
 def test_optional_launches_have_the_field_s_names():
     def names(plan, *flags):
         return {launch["name"] for launch in record(LAUNCHES, [*flags_of(plan), *flags])["plain"]["launches"]}
