@@ -116,7 +116,7 @@ void gpu_adamw(Backend *backend, const AdamW *op) {
     Gpu *gpu = as_gpu(backend);
     const Grid grid = grid_for(gpu, op->count, BLOCK * PACK);
     // The byte count assumes that every weight has a 16-bit copy.
-    const int64_t bytes_each = 7 * sizeof(float) + (op->copy_count ? 2 : 0);
+    const int64_t bytes_each = 7 * (int64_t)sizeof(float) + (op->copy_count ? 2 : 0);
     launch(gpu, {"AdamW", op->count * bytes_each}, adamw, grid, *op,
            round_up(ceil_div(op->count, grid.blocks.x), BLOCK * PACK));
 }
