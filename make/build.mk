@@ -31,7 +31,8 @@ endif
 $(BUILD)/src/ranks_mpi.o: FILE_CFLAGS = $(MPI_CFLAGS)
 
 ifneq ($(wildcard .offline),)
-export CPPFLAGS += -isystem .offline/include
+# A nested make inherits the flag, and a second copy of it would rebuild everything.
+export CPPFLAGS := $(strip $(CPPFLAGS) $(if $(filter .offline/include,$(CPPFLAGS)),,-isystem .offline/include))
 PROJECT_LDFLAGS += -L.offline/lib -Wl,-rpath,$(CURDIR)/.offline/lib
 endif
 
