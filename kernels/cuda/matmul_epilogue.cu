@@ -22,8 +22,8 @@ DEVICE void finish_product(const Output &to, const Tensor &product, const Tensor
     Writer<Path>(to).template write<ROWS>([&](const RowPack<Path>(&packs)[ROWS], Pack(&p)[ROWS]) {
         Pack other[ROWS] = {};
         EACH(k, ROWS) p[k] = Path::load(product, packs[k].at, packs[k].n);
-        if (EPILOGUE != EPILOGUE_GELU)
-            EACH(k, ROWS) other[k] = Path::load(aux, packs[k].at, aux.data ? packs[k].n : 0);
+        if (EPILOGUE == EPILOGUE_GELU_BACKWARD || (EPILOGUE == EPILOGUE_ADD && aux.data))
+            EACH(k, ROWS) other[k] = Path::load(aux, packs[k].at, packs[k].n);
         EACH(k, ROWS) p[k] = apply_epilogue(EPILOGUE, by_tanh, p[k], other[k]);
     });
 }

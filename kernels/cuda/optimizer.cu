@@ -116,7 +116,7 @@ KERNEL(BLOCK) adamw(AdamW op, int64_t stretch) {
 void gpu_adamw(Backend *backend, const AdamW *op) {
     Gpu *gpu = as_gpu(backend);
     const Grid grid = grid_for(gpu, op->count, BLOCK * PACK);
-    const int64_t bytes_each = 7 * sizeof(float) + (op->copy_count ? 2 : 0); // as if all had a copy
+    const int64_t bytes_each = 7 * (int64_t)sizeof(float) + (op->copy_count ? 2 : 0); // as if all had a copy
     launch(gpu, {"AdamW", op->count * bytes_each}, adamw, grid, *op,
            round_up(ceil_div(op->count, grid.blocks.x), BLOCK * PACK));
 }

@@ -61,4 +61,5 @@ struct PathChoice {
         return format == FORMAT_FP16 && !fp8 ? of_path(Path<FORMAT_FP16>()) : of_path(Path<ANY_FORMAT>());
     }
 };
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is a template.
 #define KERNEL_FOR(choice, name) (choice).kernel([](auto path) { return &name<decltype(path)>; })
