@@ -101,8 +101,8 @@ static bool reach_steady_state(Trainer *t, Error *error) {
     return FAIL(error, STATUS_SAFEGUARD, "the delayed scales were not ready after %d steps", MOST_STEPS);
 }
 
-static bool measure_recipe(const Inputs *inputs, const Settings *s, const Recipe *recipe,
-                           Measurement *measurement, bool timed, Error *error) {
+static bool measure_recipe(const Inputs *inputs, const Settings *s, const Recipe *recipe, Measurer *measurer,
+                           bool timed, Error *error) {
     if (!model_check_recipe(&inputs->model.config, recipe, FOR_NEW_RUN, inputs->backend, error)) return false;
     Trainer t;
     bool done = trainer_open(&t, inputs, &s->train, recipe, error);
@@ -115,7 +115,7 @@ static bool measure_recipe(const Inputs *inputs, const Settings *s, const Recipe
         cJSON_AddNumberToObject(line, "tokens", (double)t.batch_tokens);
         cJSON_AddNumberToObject(line, "memory_bytes", (double)t.bytes);
         cJSON_AddNumberToObject(line, "count_every", (double)s->train.count_every);
-        measurement(line, &t, s->seconds);
+        measurer(line, &t, s->seconds);
         done =
             json_write_line(stdout, line) ? trainer_wait(&t, error) : write_failed("standard output", error);
     }
@@ -123,7 +123,7 @@ static bool measure_recipe(const Inputs *inputs, const Settings *s, const Recipe
     return done;
 }
 
-static bool measure_all(char **arguments, Measurement *measurement, bool timed, Error *error) {
+static bool measure_all(char **arguments, Measurer *measurer, bool timed, Error *error) {
     Settings s;
     RecipeList recipes;
     if (!settings_parse(&s, COMMAND_BENCH, arguments, error) || !recipe_list_parse(&recipes, &s, error))
@@ -135,14 +135,14 @@ static bool measure_all(char **arguments, Measurement *measurement, bool timed, 
     if (done && s.train.count_every == 1)
         done = BAD_INPUT(error, "--count-every 1 leaves no uncounted step to measure");
     for (int i = 0; done && i < recipes.count; i++)
-        done = measure_recipe(&inputs, &s, recipes.items[i], measurement, timed, error);
+        done = measure_recipe(&inputs, &s, recipes.items[i], measurer, timed, error);
     inputs_close(&inputs);
     return done;
 }
 
-int measure_recipes(char **arguments, Measurement *measurement, bool timed) {
+int measure_recipes(char **arguments, Measurer *measurer, bool timed) {
     Error error;
-    if (measure_all(arguments, measurement, timed, &error)) return STATUS_DONE;
+    if (measure_all(arguments, measurer, timed, &error)) return STATUS_DONE;
     fprintf(stderr, "%s\n", error_line(&error));
     return (int)error.status;
 }

@@ -6,9 +6,9 @@
 #include "src/train/trainer.h"
 
 // Adds what it finds to the line. A failure of the GPU is reported for it.
-typedef void Measurement(cJSON *line, Trainer *, double seconds);
+typedef void Measurer(cJSON *line, Trainer *, double seconds);
 // Returns the exit status. Unless it is `timed`, the trainer gets no weights and has taken no step.
-int measure_recipes(char **arguments, Measurement *, bool timed);
+int measure_recipes(char **arguments, Measurer *, bool timed);
 
 // Feeds a step that is counted, or one that is not. The two below run that step, as often as they are called.
 void choose_step(Trainer *, bool counted);

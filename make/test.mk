@@ -62,9 +62,10 @@ test-exhaustive: $(BUILD)/test/kernels/test_casts ## the vector casts on all 2^3
 
 C_FILES = $(shell find train_gpt.* kernels src bench test -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 
-lint: ## clang-format, clang-tidy, shellcheck, ruff and mypy
+lint: ## the order of includes, clang-format, clang-tidy, shellcheck, ruff and mypy
 	@scripts/setup.sh build plot test lint simulator
 	@clang-format --dry-run --Werror $(C_FILES)
+	$(PYTHON) test/check_sources.py
 	shellcheck .ci/run scripts/*.sh data/*.sh
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .

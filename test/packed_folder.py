@@ -1,4 +1,4 @@
-"""Reads a quantized model as docs/quantization.md describes it, and rounds weights in plain NumPy."""
+"""Reads a quantized model as docs/settings-and-logs.md describes it, and rounds weights in plain NumPy."""
 
 import json
 

@@ -39,7 +39,7 @@ static int64_t edits_between(const Words *a, const Words *b) {
 double name_distance(const char *typed, const char *key) {
     const Words a = words_of(typed), b = words_of(key);
     const int64_t edits = edits_between(&a, &b), letters = min_i64(a.length, b.length) - 2;
-    const bool is_typo = edits <= (letters + 2) / 5;
+    const bool is_typo = edits <= (letters + 3) / 5;
     const bool has_the_words = strstr(a.text, b.text) || strstr(b.text, a.text); // batch_size has batch
     return is_typo || (has_the_words && edits <= 2 * letters) ? (double)edits : INFINITY;
 }

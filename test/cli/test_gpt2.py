@@ -83,7 +83,7 @@ def test_16_bit_tensors_and_a_head_of_its_own(gpt2, short_text, tmp_path):
         ({"n_inner": 100}, "n_inner"),
         ({"n_layer": 3}, "has no tensor h.2.ln_1.weight"),
         ({"n_layer": 1}, "is not part of this model"),
-        ({"n_head": "3"}, "whole numbers"),
+        ({"n_head": "3"}, "n_head must be a number"),
     ],
 )
 def test_another_model_is_refused_by_name(gpt2, short_text, tmp_path, config, cause):

@@ -1,6 +1,8 @@
 """Every built-in recipe, and recipes as files."""
 
+import hashlib
 import json
+import re
 
 import numpy as np
 import pytest
@@ -234,3 +236,24 @@ def test_files_in_a_comparison_keep_their_own_names(train, recipe_file):
         in execute(["--resume", rows[1]["dir"], "--steps", 7, "--recipe", odd], None, 2).stderr
     )
     execute(["--resume", rows[1]["dir"], "--steps", 7, "--recipe", named], None)
+
+
+def test_a_rule_for_a_bias_that_the_head_lacks_refuses_a_new_run_but_not_a_stored_one(
+    train, refused, recipe_file
+):
+    unused = recipe_file("bf16", {"sites": "lm_head.bias", "format": "bf16"}, name="unused")
+    assert '"lm_head.bias" matches no site' in refused("--head tied --recipe", unused)
+    assert "matches no site" in refused("--head tied --recipe", unused, command="compare")
+
+    # This rule changes nothing, and its pattern is as long as the other, so it can be swapped in a checkpoint.
+    harmless = recipe_file("bf16", {"sites": "lm_head.inp*", "format": "bf16"})
+    whole, stored = (train(f"--head tied --steps {steps} --recipe", harmless) for steps in (6, 3))
+    for path in [stored.out / "run.recipe.json", *stored.checkpoints]:
+        content = path.read_bytes().replace(b"lm_head.inp*", b"lm_head.bias")
+        if path.suffix == ".safetensors":
+            content = content[:-32] + hashlib.sha256(content[:-32]).digest()
+        path.write_bytes(content)
+    resumed = resume(stored, "--steps 6")
+    assert re.search(r'^warning .*"lm_head.bias" matches no site', resumed.stderr, re.MULTILINE)
+    assert resumed.weights == whole.weights
+    assert "warning" in execute(["audit", "--model", stored.out, "--no-rank-sites"], None).stderr

@@ -15,6 +15,11 @@ from program import ODD_MODEL, ROOT, execute
         ("--loss-shrnk 1", "did you mean --loss-shrink"),
         ("--loss_shrink 1", "did you mean --loss-shrink"),
         ("--no-qknorm", "did you mean --no-qk-norm"),
+        ("--stpes 1", "did you mean --steps"),
+        ("--lrr 1", "did you mean --lr"),
+        ("--batch-size 1", "did you mean --batch?"),
+        ("--beta2 0.9", "unknown flag --beta2; --help-all"),
+        ("--dtype bf16", "unknown flag --dtype; --help-all"),
         ("--confg x", "did you mean --config"),
         ("stray", "unexpected argument"),
         ("--lr", "--lr needs a value"),
@@ -106,7 +111,9 @@ def test_help_run_json_and_the_manual_list_the_same_settings(train, tmp_path):
     (tmp_path / "all.json").write_text(json.dumps({"base": "fp16_scaler", "rules": rules}))
 
     def flags_of(command):
-        return set(re.findall(r"^  --(?:\[no-\])?([a-z-]+)", execute([command, "--help"], None).stdout, re.M))
+        return set(
+            re.findall(r"^  --(?:\[no-\])?([a-z-]+)", execute([command, "--help-all"], None).stdout, re.M)
+        )
 
     recorded = train("--recipe all.json --schedule cosine --rewind-on-spike --zero-stage 1").json(
         "run.json"
@@ -123,13 +130,34 @@ def test_help_run_json_and_the_manual_list_the_same_settings(train, tmp_path):
     assert [flag for command in commands for flag in flags_of(command) if f"`--{flag}" not in manual] == []
 
 
+def test_help_is_short_and_help_all_has_every_command_s_flags():
+    def flags_in(*arguments):
+        text = execute(arguments, None).stdout
+        assert len(text.splitlines()) <= 50 or "--help-all" in arguments
+        return set(re.findall(r"^  --(?:\[no-\])?([a-z-]+)", text, re.M))
+
+    overview = execute(["--help"], None).stdout
+    commands = re.findall(r"^  ([a-z]+)  ", overview, re.M)
+    assert len(commands) == 11 and {"recipe", "steps", "out"} <= flags_in("--help")
+    every = {command: flags_in(command, "--help-all") for command in commands}
+    assert flags_in("--help-all") == set().union(*every.values())
+    for command in commands:
+        assert every[command] - every["train"] <= flags_in(command, "--help") <= every[command]
+
+
 @pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.json")))
 @pytest.mark.release_only
 def test_the_shipped_configs_run(train, gpt2, tmp_path, config):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/distilgpt2").symlink_to(gpt2.folder)
     command = "compare" if config == "compare.json" else "train"
-    assert train("--steps 1 --config", ROOT / "configs" / config, command=command).stdout
+    result = train("--steps 1 --config", ROOT / "configs" / config, command=command)
+    recorded = result.json("compare.json" if command == "compare" else "run.json")
+    wanted = json.loads((ROOT / "configs" / config).read_text())
+    by_flags = {"about", "steps", "data", "init", "layers", "width", "heads", "context", "batch"}
+    for key in wanted.keys() - by_flags:
+        value = wanted[key]
+        assert recorded[key] == (",".join(map(str, value)) if isinstance(value, list) else value), key
 
 
 def test_a_run_is_replaced_only_on_request_and_never_by_bad_input(train):

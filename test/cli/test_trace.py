@@ -68,3 +68,11 @@ def test_a_resume_and_a_rewind_leave_each_step_once(train):
     assert resume(cut, "--steps 9").trace == whole.trace
     assert list(train(f"{flags} --rewind-on-spike --inject spike@6").trace) == [1, 2, 4, 6, 8]
     assert not (train("--overwrite", out=whole.out).out / "tensors.jsonl").exists()
+
+
+@pytest.mark.parametrize(("flags", "ranks"), [("", 0), ("--grad-accum 2", 0), ("--grad-accum 2", 2)])
+def test_the_head_s_gradients_count_once_for_each_chunk_of_logits(train, flags, ranks):
+    sites = train(f"--recipe fp32 --steps 1 --trace-every 1 --logit-rows 13 {flags}", ranks=ranks).trace[1]
+    for name in ("lm_head.grad_weight", "lm_head.grad_bias", "h.0.mlp.c_fc.grad_weight"):
+        assert sites[name]["count"] == sum(sites[name]["histogram"].values()), name
+    assert sites["lm_head.grad_weight"]["count"] >= 7 * sites["lm_head.weight"]["count"]

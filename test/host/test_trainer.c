@@ -5,38 +5,60 @@
 #include "src/train/trainer.h"
 #include "test/unit.h"
 
-// Any text will do, and the tests run in the repository's root.
-#define ODD_MODEL                                                                                            \
-    "--data LICENSE --device cpu --layers 2 --width 36 --heads 3 --context 17 --batch 5 --vocab-size 65 "
+enum { ODD_BATCH = 5 };
+
+static ModelConfig odd_model(void) {
+    return (ModelConfig){.layers = 2,
+                         .width = 36,
+                         .heads = 3,
+                         .context = 17,
+                         .positions = 17,
+                         .vocab = 65,
+                         .attn_scale = true,
+                         .embed_gain = 1};
+}
+
+static TrainOptions usual_options(void) {
+    return (TrainOptions){
+        .batch = ODD_BATCH,
+        .grad_accum = 1,
+        .loss_shrink = 1,
+        .qk_init_gain = 1,
+        .count_every = 1,
+        .model.amax_history = AMAX_HISTORY,
+        .optimizer = {.lr = 3e-3, .adam_eps = 1e-8, .weight_decay = 0.01},
+        .loss_scale = {.initial = 65536, .growth_factor = 2, .backoff_factor = 0.5, .growth_interval = 2000},
+        .exchange = {.reduce_format = FORMAT_FP32, .gather_format = FORMAT_FP32},
+    };
+}
 
 typedef struct {
-    Settings settings;
-    Experiment experiment;
+    TrainOptions options;
+    Inputs inputs;
     Trainer trainer;
     int64_t count;
 } Fixture;
 
-static Fixture *open_fixture(const char *recipe_name, const char *flags) {
-    char line[512], *arguments[64] = {0};
-    snprintf(line, sizeof line, ODD_MODEL "%s", flags);
-    for (int i = 0; (arguments[i] = strtok(i ? NULL : line, " ")); i++) continue;
+static Fixture *open_fixture(const char *recipe, ModelConfig config, TrainOptions options) {
     Fixture *f = allocate(1, sizeof *f);
-    const Recipe *recipe;
+    f->options = options;
+    f->inputs = (Inputs){.model.config = config, .host_threads = 3};
+    dataset_make_random(&f->inputs.data, config.vocab, config.context);
     Error error;
-    if (!recipe_find(&recipe, recipe_name, &error) ||
-        !settings_parse(&f->settings, COMMAND_TRAIN, arguments, &error) ||
-        !settings_resolve(&f->settings, recipe->features, &error) ||
-        !experiment_open(&f->experiment, &f->settings, NULL, &error) ||
-        !trainer_open(&f->trainer, &f->experiment, &f->settings, recipe, &error) ||
+    if (!cpu_backend_open(&f->inputs.backend, "auto", 2, &error) ||
+        !trainer_open(&f->trainer, &f->inputs, &f->options, recipe_from_name(recipe), &error) ||
         !trainer_initialize_weights(&f->trainer, &error))
         fail_msg("%s", error.message);
     f->count = f->trainer.model.parameter_count;
     return f;
 }
 
+static Fixture *open_usual(const char *recipe) { return open_fixture(recipe, odd_model(), usual_options()); }
+
 static void close_fixture(Fixture *f) {
     trainer_close(&f->trainer);
-    experiment_close(&f->experiment);
+    f->inputs.backend->close(f->inputs.backend);
+    dataset_close(&f->inputs.data);
     free(f);
 }
 
@@ -58,13 +80,13 @@ static double loss_and_gradients(Fixture *f) {
 }
 
 // Along each tensor's own gradient, and along a random direction, which would show a part that is missing.
-static void check_finite_differences(const char *flags) {
-    Fixture *f = open_fixture("fp32", flags);
-    float *weights = f->trainer.master.data;
+static void check_finite_differences(ModelConfig config, TrainOptions options) {
+    Fixture *f = open_fixture("fp32", config, options);
+    float *weights = f->trainer.optimizer.master.data;
     trainer_feed(&f->trainer, 1);
     loss_and_gradients(f);
     float *start = copy_of(f, weights), *gradients = copy_of(f, f->trainer.model.gradients);
-    for (Parameter p = {0}; parameter_next(&p, &f->experiment.config);) {
+    for (Parameter p = {0}; parameter_next(&p, &f->inputs.model.config);) {
         const int64_t end = p.offset + parameter_size(&p);
         double norm = 0;
         for (int64_t i = p.offset; i < end; i++) norm = hypot(norm, gradients[i]);
@@ -83,7 +105,8 @@ static void check_finite_differences(const char *flags) {
             }
             // The second term is the rounding noise of the loss.
             if (!(fabs(measured - predicted) <= 0.003 * fabs(predicted) + 2e-7))
-                fail_msg("%s: the loss moved by %g, and its gradient says %g", p.name, measured, predicted);
+                fail_msg("%s: the loss moved by %g, and its gradient says %g", p.name.text, measured,
+                         predicted);
         }
         memcpy(weights, start, (size_t)f->count * sizeof *weights);
     }
@@ -93,26 +116,42 @@ static void check_finite_differences(const char *flags) {
 }
 
 TEST(threads_draw_the_first_weights_that_one_pass_draws) {
-    Fixture *f = open_fixture("fp32", "--width 213 --threads 3 --seed 5");
+    ModelConfig wide = odd_model();
+    wide.width = 213;
+    TrainOptions options = usual_options();
+    options.seed = 5;
+    Fixture *f = open_fixture("fp32", wide, options);
     assert_true(f->count > HOST_PIECE);
-    const ModelConfig *config = &f->experiment.config;
+    const ModelConfig *config = &f->inputs.model.config;
     float *want = allocate((size_t)f->count, sizeof *want);
     for (Parameter p = {0}; parameter_next(&p, config);)
-        parameter_initialize(want + p.offset, &p, config, 0, parameter_size(&p), (InitStyle){.seed = 5});
-    assert_memory_equal(f->trainer.master.data, want, (size_t)f->count * sizeof *want);
+        parameter_initialize(want + p.offset, &p, config, 0, parameter_size(&p), INIT_PYTORCH, 5);
+    assert_memory_equal(f->trainer.optimizer.master.data, want, (size_t)f->count * sizeof *want);
     free(want);
     close_fixture(f);
 }
 
-TEST(gradients_match_finite_differences) { check_finite_differences(""); }
+TEST(gradients_match_finite_differences) { check_finite_differences(odd_model(), usual_options()); }
 
 TEST(gradients_match_finite_differences_with_every_switch) {
-    check_finite_differences("--qk-norm --no-attn-scale --embed-gain 0.7 --grad-accum 2");
-    check_finite_differences(
-        "--head tied --gelu tanh --embed-gain 4 --weight-init gpt2 --logit-rows 20 --recompute");
+    ModelConfig normed = odd_model(), tied = odd_model();
+    TrainOptions accumulating = usual_options(), frugal = usual_options();
+    normed.qk_norm = true;
+    normed.attn_scale = false;
+    normed.embed_gain = 0.7;
+    accumulating.grad_accum = 2;
+    check_finite_differences(normed, accumulating);
+
+    tied.head = HEAD_TIED;
+    tied.gelu = GELU_TANH;
+    tied.embed_gain = 4;
+    frugal.weight_init = INIT_GPT2;
+    frugal.model.logit_rows = 20;
+    frugal.model.recompute = true;
+    check_finite_differences(tied, frugal);
 }
 
-// Of the gradients after one step, unscaled, relative to `want`'s.
+// Returns the error of the unscaled gradients after one step, relative to `want`'s.
 static double gradient_error(Fixture *got, const Fixture *want) {
     const double scale = take_step(got, 1).loss_scale;
     double error = 0, norm = 0;
@@ -131,11 +170,14 @@ TEST(each_recipe_is_as_far_from_fp32_as_its_mantissa_says) {
         Format narrowest;
     } CASES[] = {
         {"fp16", FORMAT_FP16}, {"fp16_scaler", FORMAT_FP16}, {"bf16", FORMAT_BF16}, {"fp8", FORMAT_E5M2}};
-    Fixture *exact = open_fixture("fp32", "--qk-norm");
+    ModelConfig config = odd_model();
+    config.qk_norm = true;
+    Fixture *exact = open_fixture("fp32", config, usual_options());
     take_step(exact, 1);
     for (int i = 0; i < LENGTH(CASES); i++) {
-        const double epsilons = ldexp(gradient_error(open_fixture(CASES[i].recipe, "--qk-norm"), exact),
-                                      format_mantissa_bits(CASES[i].narrowest));
+        const double epsilons =
+            ldexp(gradient_error(open_fixture(CASES[i].recipe, config, usual_options()), exact),
+                  format_mantissa_bits(CASES[i].narrowest));
         if (!(epsilons > 0.1 && epsilons < 1.5))
             fail_msg("%s is %g epsilons from fp32", CASES[i].recipe, epsilons);
     }
@@ -144,33 +186,41 @@ TEST(each_recipe_is_as_far_from_fp32_as_its_mantissa_says) {
 
 // Added up in bf16, 200 parts would be off by a few percent.
 TEST(uneven_micro_batches_add_up_in_fp32) {
-    Fixture *whole = open_fixture("bf16", "--batch 301");
+    TrainOptions options = usual_options();
+    options.batch = 301;
+    Fixture *whole = open_fixture("bf16", odd_model(), options);
+    options.grad_accum = 200;
     take_step(whole, 1);
-    assert_true(gradient_error(open_fixture("bf16", "--batch 301 --grad-accum 200"), whole) < 1e-6);
+    assert_true(gradient_error(open_fixture("bf16", odd_model(), options), whole) < 1e-6);
     close_fixture(whole);
 }
 
 TEST(fp16_rounds_its_weight_gradients_and_bf16_does_not) {
     for (int bf16 = 0; bf16 < 2; bf16++) {
-        Fixture *f = open_fixture(bf16 ? "bf16" : "fp16", "");
+        Fixture *f = open_usual(bf16 ? "bf16" : "fp16");
         take_step(f, 1);
         const Linear *fc = &f->trainer.model.layers[1].fc;
         const Format format = bf16 ? FORMAT_BF16 : FORMAT_FP16;
-        int narrow = 0;
+        int rounded = 0;
         for (int i = 0; i < 144; i++)
-            narrow += (format_round(format, fc->dweight[i], false) == fc->dweight[i]) +
-                      (format_round(format, fc->dbias[i], false) == fc->dbias[i]);
-        assert_true(bf16 ? narrow < 20 : narrow == 288);
+            rounded += (format_round(format, fc->dweight[i], false) == fc->dweight[i]) +
+                       (format_round(format, fc->dbias[i], false) == fc->dbias[i]);
+        assert_true(bf16 ? rounded < 20 : rounded == 288);
         close_fixture(f);
     }
 }
 
 TEST(a_step_with_an_infinity_or_a_nan_changes_no_bit) {
+    TrainOptions options = usual_options();
+    snprintf(options.inject, sizeof options.inject, "overflow@2");
+    options.optimizer.adam_eps = 1e-4;
     for (int r = 0; r < RECIPE_COUNT; r++) {
-        Fixture *f = open_fixture(recipe_builtin(r)->name, "--inject overflow@2 --adam-eps 1e-4");
+        Fixture *f = open_fixture(recipe_builtin(r)->name, odd_model(), options);
         Trainer *t = &f->trainer;
+        const Optimizer *o = &t->optimizer;
         assert_false(take_step(f, 1).skipped);
-        const ParameterArray arrays[] = {t->master, t->adam_m, t->adam_v, t->lost.data ? t->lost : t->master};
+        const ParameterArray arrays[] = {o->master, o->state[0].values, o->state[1].values,
+                                         o->state[o->state_count - 1].values};
         void *before[LENGTH(arrays)];
         for (int i = 0; i < LENGTH(arrays); i++) {
             const size_t bytes = (size_t)parameter_array_bytes(&arrays[i], f->count);
@@ -181,10 +231,10 @@ TEST(a_step_with_an_infinity_or_a_nan_changes_no_bit) {
         const int64_t position = t->model.dwpe - t->model.gradients;
         float kept;
         Error error;
-        assert_true(parameter_array_read(&t->master, position, &kept, 1, &error));
-        parameter_array_write(&t->master, position, &(float){NAN}, 1);
+        assert_true(parameter_array_read(&o->master, position, &kept, 1, &error));
+        parameter_array_write(&o->master, position, &(float){NAN}, 1);
         const StepRecord record = take_step(f, 3);
-        parameter_array_write(&t->master, position, &kept, 1);
+        parameter_array_write(&o->master, position, &kept, 1);
         assert_true(record.skipped && record.gradients.nans > 0);
         for (int i = 0; i < LENGTH(arrays); i++) {
             assert_memory_equal(arrays[i].data, before[i],
@@ -198,7 +248,9 @@ TEST(a_step_with_an_infinity_or_a_nan_changes_no_bit) {
 }
 
 TEST(the_logged_zeros_equal_a_recount) {
-    Fixture *f = open_fixture("fp16", "--loss-shrink 1e-4");
+    TrainOptions options = usual_options();
+    options.loss_shrink = 1e-4;
+    Fixture *f = open_fixture("fp16", odd_model(), options);
     const StepRecord record = take_step(f, 1);
     uint64_t zeros = 0;
     for (int64_t i = 0; i < f->count; i++) zeros += f->trainer.model.gradients[i] == 0;
@@ -209,9 +261,10 @@ TEST(the_logged_zeros_equal_a_recount) {
 }
 
 TEST(fp8_clips_nothing_at_first_and_clips_when_a_range_jumps) {
-    Fixture *f = open_fixture("fp8", "");
+    Fixture *f = open_usual("fp8");
     for (int64_t step = 1; step <= 2; step++) {
-        for (int64_t i = 0; i < f->count; i++) ((float *)f->trainer.master.data)[i] *= step == 1 ? 100 : 2;
+        for (int64_t i = 0; i < f->count; i++)
+            ((float *)f->trainer.optimizer.master.data)[i] *= step == 1 ? 100 : 2;
         const StepRecord record = take_step(f, step);
         assert_false(record.skipped);
         assert_int_equal(record.saturations > 0, step == 2);
@@ -229,11 +282,13 @@ TEST(sequential_rows_follow_each_other_and_wrap) {
     uint16_t ids[14];
     for (int i = 0; i < LENGTH(ids); i++) ids[i] = (uint16_t)i;
     Segment segments[] = {{.ids = ids, .count = 7}, {.ids = ids + 7, .first = 7, .count = 7}};
-    const Dataset data = {
-        .tokens = {segments, 2, 14, 14}, .train_count = 10, .context = 3, .most_windows = 256};
-    static const Settings settings = {.data_order = "sequential"};
+    const Dataset data = {.tokens = {segments, 2, 14, 14},
+                          .train_count = 10,
+                          .context = 3,
+                          .eval_windows = 256,
+                          .order = ORDER_SEQUENTIAL};
     int32_t inputs[6], targets[6];
-    dataset_train_batch((Batch){inputs, targets, 2}, &data, &settings, 2, 0);
+    dataset_train_batch((Batch){inputs, targets, 2}, &data, 0, 2, 0);
     assert_memory_equal(inputs, ((int32_t[]){6, 7, 8, 9, 0, 1}), sizeof inputs);
     assert_memory_equal(targets, ((int32_t[]){7, 8, 9, 0, 1, 2}), sizeof targets);
     assert_int_equal(dataset_validation_windows(&data), 1);
@@ -246,11 +301,10 @@ TEST(random_rows_reach_all_of_the_training_text_and_none_of_the_rest) {
     for (int i = 0; i < LENGTH(ids); i++) ids[i] = (uint16_t)i;
     Segment segments[] = {{.ids = ids, .count = 7}, {.ids = ids + 7, .first = 7, .count = 7}};
     const Dataset data = {
-        .tokens = {segments, 2, 14, 14}, .train_count = 10, .context = 3, .most_windows = 256};
-    static const Settings settings = {.data_order = "random"};
+        .tokens = {segments, 2, 14, 14}, .train_count = 10, .context = 3, .eval_windows = 256};
     int32_t inputs[3], targets[3], seen = 0;
     for (int index = 0; index < 200; index++) {
-        dataset_train_batch((Batch){inputs, targets, 1}, &data, &settings, (uint64_t)index, 0);
+        dataset_train_batch((Batch){inputs, targets, 1}, &data, 0, (uint64_t)index, 0);
         assert_int_equal(targets[2], inputs[0] + 3);
         seen |= 1 << inputs[0];
     }
