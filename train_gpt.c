@@ -58,8 +58,8 @@ static bool training_loop(Run *run, Error *error) {
             started = seconds_now();
         }
 
-        // Run forward and backward in the recipe's formats. Then skip the step if a gradient is not finite,
-        // or apply AdamW.
+        // Run forward and backward in the recipe's formats.
+        // Then skip the step if a gradient is not finite, or apply AdamW.
         if (launched < step) trainer_launch(t, ++launched);
         if (!interrupted && may_run_ahead(run, step)) trainer_launch(t, ++launched);
         StepReport report;
@@ -149,7 +149,7 @@ static bool dispatch(char **arguments, Error *error) {
     if (strcmp(name, "recipes") == 0) return ON_FIRST_RANK(command_recipes(arguments, error), error);
     if (strcmp(name, "formats") == 0) return ON_FIRST_RANK(command_formats(arguments, error), error);
     const Choice *command = choice_find(COMMANDS, name);
-    if (!command) return BAD_INPUT(error, "unknown command '%s'; --help lists the commands", name);
+    if (!command) return refuse_command(name, error);
 
     const Help help = take_help_flags(arguments);
     if (help != HELP_NONE) {

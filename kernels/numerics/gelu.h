@@ -1,6 +1,6 @@
-// The exact GELU, x Phi(x), is computed from the normal distribution's tail. That keeps its relative accuracy
-// for negative x, where 1 + erf cancels. This file has only the constants: the arithmetic is in
-// cpu/vector/vmath.h and cuda/gelu.cuh.
+// The exact GELU, x Phi(x), is computed from the normal distribution's tail.
+// That keeps its relative accuracy for negative x, where 1 + erf cancels.
+// This file has only the constants: the arithmetic is in cpu/vector/vmath.h and cuda/gelu.cuh.
 #pragma once
 
 #include "kernels/numerics/scalar.h"

@@ -22,13 +22,13 @@ typedef struct {
     HeadKind head;
 
     // Only a quantized model has these.
-    Packing block_packing;     // how the layers' matrices are packed
+    Packing layer_packing;     // how the layers' matrices are packed
     Packing embedding_packing; // how the token embeddings and the head are packed
-    bool integer_inputs;       // The blocks' matmuls round their inputs to int8.
+    bool integer_inputs;       // The layers' matmuls round their inputs to int8.
 } ModelConfig;
 
 static inline int64_t config_mlp_width(const ModelConfig *c) { return 4 * c->width; }
-static inline bool config_is_quantized(const ModelConfig *c) { return c->block_packing.kind != CODES_NONE; }
+static inline bool config_is_quantized(const ModelConfig *c) { return c->layer_packing.kind != CODES_NONE; }
 
 // What a flag may do to a field of a model that was saved.
 typedef enum {

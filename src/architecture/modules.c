@@ -80,7 +80,7 @@ Name tensor_name(TensorId id) {
 
 const char *tensor_operation(TensorId id) {
     const ModuleInfo *module = &MODULES[id.module.id];
-    if (id.role == ROLE_RESIDUAL && id.module.id == FIRST_IN_BLOCK && id.module.layer == 0)
+    if (id.role == ROLE_RESIDUAL && id.module.id == FIRST_IN_LAYER && id.module.layer == 0)
         return "the embedded input";
     switch (id.role) {
     case ROLE_INPUT: return module->input_from;

@@ -24,8 +24,8 @@ typedef enum {
     MODULE_HEAD,
     MODULE_COUNT,
 
-    FIRST_IN_BLOCK = MODULE_ATTN_NORM,
-    LAST_IN_BLOCK = MODULE_MLP_PROJ,
+    FIRST_IN_LAYER = MODULE_ATTN_NORM,
+    LAST_IN_LAYER = MODULE_MLP_PROJ,
 } ModuleId;
 
 typedef enum { KIND_EMBEDDING, KIND_NORM, KIND_LINEAR, KIND_NO_PARAMETERS } ModuleKind;
@@ -46,10 +46,10 @@ enum { NO_LAYER = -1 };
 
 typedef struct {
     ModuleId id;
-    int layer; // NO_LAYER outside the blocks
+    int layer; // NO_LAYER for the embeddings, the final norm and the head
 } Module;
 
-static inline bool module_in_block(ModuleId id) { return id >= FIRST_IN_BLOCK && id <= LAST_IN_BLOCK; }
+static inline bool module_in_layer(ModuleId id) { return id >= FIRST_IN_LAYER && id <= LAST_IN_LAYER; }
 static inline Module top_module(ModuleId id) { return (Module){id, NO_LAYER}; }
 
 int64_t dimension_size(Dimension, const ModelConfig *);
@@ -97,6 +97,10 @@ typedef struct {
     Role role;
 } TensorId;
 
+static inline bool same_tensor(TensorId a, TensorId b) {
+    return a.module.id == b.module.id && a.module.layer == b.module.layer && a.role == b.role;
+}
+
 typedef struct {
     char text[64];
 } Name;
@@ -113,8 +117,9 @@ typedef struct {
     TensorId id;
     Format format;
     Scaling scaling;
-    bool second;      // This is a further cast of the site before it, which only matmuls read.
-    double per_token; // values that it sees for each token
-    double per_cast;  // values that it sees each time that it runs, whatever the tokens
-    Tensor parameter; // has data if the passes read the master weights as they are, so that no cast runs
+    bool second;          // This is an operand cast: it rounds the site's values again, for matmuls alone.
+    int64_t described_by; // the index of the site's first operand cast, or its own if it has none
+    double per_token;     // values that it sees for each token
+    double per_cast;      // values that it sees each time that it runs, whatever the tokens
+    Tensor parameter;     // has data if the passes read the master weights as they are, so that no cast runs
 } Site;

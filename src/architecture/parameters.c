@@ -18,7 +18,7 @@ static Parameter shape_of(const ModelConfig *c, ModuleId module, Role role) {
         return (Parameter){.rank = 1, .rows = 1, .cols = outputs};
     Parameter p = {
         .rank = 2, .rows = info->out_major ? outputs : inputs, .cols = info->out_major ? inputs : outputs};
-    if (module_in_block(module)) p.packing = c->block_packing;
+    if (module_in_layer(module)) p.packing = c->layer_packing;
     if (info->outputs == DIM_VOCAB) p.packing = c->embedding_packing;
     return p;
 }
@@ -34,7 +34,7 @@ static Totals totals_before(const ModelConfig *c, TensorId end) {
         for (Role role = ROLE_WEIGHT; role <= ROLE_BIAS; role++) {
             if (!parameter_exists(c, module, role)) continue;
             int64_t copies = module < end.module.id || (module == end.module.id && role < end.role);
-            if (module_in_block(module))
+            if (module_in_layer(module))
                 copies = end.module.layer == NO_LAYER ? copies * c->layers : copies + end.module.layer;
             const Parameter p = shape_of(c, module, role);
             sum.tensors += copies;
@@ -58,9 +58,9 @@ Parameter parameter_of(const ModelConfig *c, Module module, Role role) {
 static TensorId successor(TensorId id, const ModelConfig *c) {
     if (id.role == ROLE_WEIGHT) return (TensorId){id.module, ROLE_BIAS};
     Module next = {id.module.id + 1, id.module.layer};
-    if (next.id == FIRST_IN_BLOCK) next.layer = 0;
-    if (id.module.id == LAST_IN_BLOCK)
-        next = next.layer + 1 < c->layers ? (Module){FIRST_IN_BLOCK, next.layer + 1} : top_module(next.id);
+    if (next.id == FIRST_IN_LAYER) next.layer = 0;
+    if (id.module.id == LAST_IN_LAYER)
+        next = next.layer + 1 < c->layers ? (Module){FIRST_IN_LAYER, next.layer + 1} : top_module(next.id);
     return (TensorId){next, ROLE_WEIGHT};
 }
 
@@ -83,7 +83,7 @@ PackedMatrix parameter_plan_packed(const Parameter *p, const ModelConfig *c, Are
     PackedMatrix m = {.inputs = dimension_size(parameter_module(p)->inputs, c),
                       .outputs = dimension_size(parameter_module(p)->outputs, c),
                       .kind = p->packing.kind,
-                      .integer_inputs = is_block_matrix(p) && c->integer_inputs};
+                      .integer_inputs = is_layer_matrix(p) && c->integer_inputs};
     m.group = p->packing.group ? min_i64(p->packing.group, m.inputs) : m.inputs;
     m.words = ARENA_ARRAY(arena, uint32_t, packed_word_count(&m));
     m.scales = ARENA_ARRAY(arena, uint16_t, packed_level_count(&m));

@@ -17,8 +17,8 @@ typedef struct {
 
 static inline const ModuleInfo *parameter_module(const Parameter *p) { return &MODULES[p->id.module.id]; }
 static inline int64_t parameter_size(const Parameter *p) { return p->rows * p->cols; }
-static inline bool is_block_matrix(const Parameter *p) {
-    return p->rank == 2 && module_in_block(p->id.module.id);
+static inline bool is_layer_matrix(const Parameter *p) {
+    return p->rank == 2 && module_in_layer(p->id.module.id);
 }
 
 bool parameter_exists(const ModelConfig *, ModuleId, Role);

@@ -1,5 +1,5 @@
-// An audit runs the same batches through fp32 and through other recipes, from the same weights, and compares
-// the gradients.
+// An audit runs the same batches through fp32 and through other recipes,
+// from the same weights, and compares the gradients.
 #pragma once
 
 #include "src/diagnose/probe.h"

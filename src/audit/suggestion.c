@@ -41,7 +41,7 @@ static void list_candidates(Search *s) {
     s->linears = allocate((size_t)parameter_tensors(config), sizeof *s->linears);
     s->candidates = allocate(3 * (size_t)parameter_tensors(config), sizeof *s->candidates);
     for (Parameter p = {0}; parameter_next(&p, config);) {
-        if (!is_block_matrix(&p)) continue;
+        if (!is_layer_matrix(&p)) continue;
         LinearPlan *linear = &s->linears[s->linear_count++];
         *linear = (LinearPlan){.module = p.id.module, .work = (double)parameter_size(&p)};
         for (const Choice *m = MATMULS; m->name; m++)

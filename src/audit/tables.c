@@ -1,5 +1,5 @@
-// Prints an audit's report for a person. The long lists are cut to their worst rows, and --json has them
-// whole.
+// Prints an audit's report for a person.
+// The long lists are cut to their worst rows, and --json has them whole.
 #include "src/audit/auditor.h"
 #include "src/base/table.h"
 

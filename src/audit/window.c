@@ -24,8 +24,8 @@ static bool try_scale(Scan *s, int i, Error *error) {
     return true;
 }
 
-// The counts do not show a scale that loses only the smallest values, but its error is above the best
-// scale's.
+// The counts do not show a scale that loses only the smallest values,
+// but its error is above the best scale's.
 static void judge_tails(Scan *s) {
     double least = INFINITY;
     for (int i = SCALES - 1; i >= 0; i--) {

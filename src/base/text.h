@@ -8,8 +8,8 @@ enum { CODE_POINTS = 0x110000 };
 // A setting's text: a path, a list or a prompt.
 typedef char Text[PATH_SIZE];
 
-// Copies the next item of a list with commas, trimmed, and moves the cursor past it. A NULL cursor is the
-// end.
+// Copies the next item of a list with commas, trimmed, and moves the cursor past it.
+// A NULL cursor is the end.
 bool list_next(const char **cursor, Text item);
 
 // Refuses what is not UTF-8. Drops a byte-order mark and the CR of each CRLF, in place. `name` is for errors.
@@ -20,8 +20,8 @@ uint32_t text_next_character(const char **cursor);
 // Appends at most 4 bytes, and returns how many.
 size_t text_put_character(char *to, uint32_t character);
 
-// Tokens may split characters. This stream holds back an unfinished character, and writes U+FFFD for an
-// invalid one.
+// Tokens may split characters.
+// This stream holds back an unfinished character, and writes U+FFFD for an invalid one.
 typedef struct {
     FILE *stream;
     char held[4];

@@ -47,8 +47,8 @@ static bool adopt_run(Settings *s, Error *error) {
     return adopted;
 }
 
-// Unless the user names some, there are none beside a suggestion, or the run's own, or for an fp32 run the
-// usual ones.
+// Unless the user names some, there are none beside a suggestion,
+// or the run's own, or for an fp32 run the usual ones.
 static bool choose_recipes(RecipeList *list, const Settings *s, Error *error) {
     *list = (RecipeList){0};
     bool single;

@@ -55,8 +55,8 @@ bool training_open(Training *t, Settings *s, Error *error) {
     t->summary = summary_begin(recipe->name, s->train.loss_shrink, s->train.seed);
     if (resume) t->summary.dir = path_absolute(s->resume);
 
-    // A finished run needs neither its data nor its device. But other data that a flag names is still
-    // refused.
+    // A finished run needs neither its data nor its device.
+    // But other data that a flag names is still refused.
     const bool finished = resume && resume->finished;
     if (finished && settings_source(s, s->data.path) != FROM_FLAG) return report_finished(t);
     if (!inputs_open_for_training(&t->inputs, s, resume, error)) return false;

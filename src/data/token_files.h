@@ -1,5 +1,5 @@
-// A token file holds 16-bit ids, with llm.c's header or bare as nanoGPT's. It is mapped, not read into
-// memory.
+// A token file holds 16-bit ids, with llm.c's header or bare as nanoGPT's.
+// It is mapped, not read into memory.
 #pragma once
 
 #include <openssl/evp.h>

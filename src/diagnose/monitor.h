@@ -22,8 +22,8 @@ typedef struct {
 bool monitor_begin(Monitor *, Trainer *, bool enabled, const Alarms *earlier, Error *);
 void monitor_end(Monitor *);
 
-// Whether the next step must not be queued yet, because this one is inspected or decides whether it is
-// counted.
+// Whether the next step must not be queued yet,
+// because this one is inspected or decides whether it is counted.
 bool monitor_holds_next_step(const Monitor *, int64_t step);
 // Collective. Judges a finished step, and adds to the alarms.
 bool monitor_step(Monitor *, const StepReport *, Error *);

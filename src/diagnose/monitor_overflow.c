@@ -30,8 +30,8 @@ static Finding overflow_finding(Cause cause, const FirstOverflow *first) {
     return f;
 }
 
-// Goes down in long strides to a loss scale that is clean. The amaxes there tell how far up it could go
-// again.
+// Goes down in long strides to a loss scale that is clean.
+// The amaxes there tell how far up it could go again.
 static bool raise_backward_overflow(Monitor *m, const FirstOverflow *first, Error *error) {
     FirstOverflow lower = *first;
     for (int i = 0; i < SCALE_TRIES && lower.site; i++)
@@ -71,8 +71,8 @@ bool monitor_overflows(Monitor *m, const StepReport *report, Error *error) {
     const StepRecord *r = &report->record;
     follow_scale(m, r);
     if (!r->skipped) return true;
-    // A dynamic scaler overflows the backward pass on purpose, so that is only a fault once its scale has
-    // collapsed.
+    // A dynamic scaler overflows the backward pass on purpose,
+    // so that is only a fault once its scale has collapsed.
     const bool dynamic = m->trainer->rules.scaler.dynamic;
     const bool collapsed = dynamic && !monitor_has_raised(m, CAUSE_SCALE_COLLAPSE) &&
                            r->loss_scale <= fmaxf(m->peak_scale / COLLAPSE_FALL, LOSS_SCALE_MIN);

@@ -1,7 +1,7 @@
-// Finds gradients that underflow. The counts show a tensor that has sunk as a whole. Whether the loss of only
-// its smallest values, its tail, does harm depends on the weights, so that is measured. GPT-2's embeddings,
-// for example, share a large component, which only cancels as long as each token's logit gradients sum to
-// zero.
+// Finds gradients that underflow. The counts show a tensor that has sunk as a whole.
+// Whether the loss of only its smallest values, its tail, does harm depends on the weights,
+// so that is measured. GPT-2's embeddings, for example, share a large component,
+// which only cancels as long as each token's logit gradients sum to zero.
 #include <stdlib.h>
 
 #include "src/diagnose/monitor.h"
@@ -49,8 +49,8 @@ static bool loss_scale_could_help(const Model *model) {
     return lacks_range;
 }
 
-// Probes the step's batch, and reads the gradients of the biases and norms. They are few, and lie all along
-// the pass.
+// Probes the step's batch, and reads the gradients of the biases and norms.
+// They are few, and lie all along the pass.
 static bool probe_vectors(Probe *probe, float *values, const Monitor *m, float loss_scale, Error *error) {
     Trainer *t = m->trainer;
     if (!probe_run(probe, t, (ProbeOptions){.step = m->step, .loss_scale = loss_scale}, error)) return false;
@@ -64,8 +64,8 @@ static bool probe_vectors(Probe *probe, float *values, const Monitor *m, float l
     return true;
 }
 
-// Compares the gradients at the step's own loss scale, whose probe fills `own`, with those at a much larger
-// one.
+// Compares the gradients at the step's own loss scale,
+// whose probe fills `own`, with those at a much larger one.
 static bool measure_tail(double *relative_error, Probe *own, const Monitor *m, const StepRecord *r,
                          Error *error) {
     int64_t count = 0;

@@ -36,10 +36,10 @@ static double values_seen(const Site *site, StepSize size) {
            site->per_cast * (site->id.module.id == MODULE_HEAD ? size.head_chunks : size.micro_batches);
 }
 
-// The shares describe the site's last cast, which is its second if it has one.
+// The shares describe the site's operand cast, if it has one.
 static cJSON *describe_site(const Probe *p, int64_t index, int64_t step, StepSize size) {
     const Site *site = &p->model->sites[index];
-    const int64_t last = index + (index + 1 < p->model->state.site_count && site[1].second);
+    const int64_t last = site->described_by;
     const SiteState *first = &p->sites[index], *cast = &p->sites[last];
     const double values = values_seen(site, size), nonzero = fmax(1, (double)cast->counts.nonzero);
     const int layer = site->id.module.layer;

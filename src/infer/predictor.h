@@ -32,8 +32,8 @@ bool predictor_open(Predictor *, const Inputs *, const InferenceOptions *, const
                     Error *);
 void predictor_close(Predictor *);
 
-// Sends tokens from the host, and returns a pass over them. With a cache they are one sequence's, from
-// `position`.
+// Sends tokens from the host, and returns a pass over them.
+// With a cache they are one sequence's, from `position`.
 Pass predictor_pass(const Predictor *, const int32_t *inputs, int64_t rows, int64_t position);
 // Adds the losses of the batch's tokens to `sum`.
 bool predictor_add_loss(double *sum, const Predictor *, Batch, Error *);

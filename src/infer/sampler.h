@@ -22,7 +22,7 @@ void sampler_close(Sampler *);
 void sampler_start(Sampler *, const uint16_t *prompt, int64_t count);
 bool sampler_next(int32_t *token, Sampler *, Error *);
 
-// At temperature 0, this returns the likeliest token. Otherwise `uniform`, in (0, 1), picks one of the
-// `top_k` likeliest and any that tie with them, or with `top_k` 0 one of all. It overwrites the finite
-// logits.
+// At temperature 0, this returns the likeliest token.
+// Otherwise `uniform`, in (0, 1), picks one of the `top_k` likeliest and any that tie with them,
+// or with `top_k` 0 one of all. It overwrites the finite logits.
 int32_t choose_token(float *logits, int64_t count, double temperature, int64_t top_k, double uniform);

@@ -16,8 +16,8 @@ typedef struct {
 
     MatmulInput grad_output;     // [R, out]
     Tensor grad_input;           // [R, in]; it has no data if it goes straight through GELU's derivative
-    Cast grad_weight, grad_bias; // These round the gradients before they are added, in fp32, to
-    float *dweight, *dbias;      // these, which lie in the model's `gradients`.
+    Cast grad_weight, grad_bias; // These round a micro-batch's gradients.
+    float *dweight, *dbias;      // The rounded gradients add up here, in the model's `gradients`.
 } Linear;
 
 typedef struct Norm Norm;

@@ -42,8 +42,8 @@ void layer_forward(const Pass *pass, const Layer *l, LayerMode mode) {
     end_branch(pass, &l->mlp_proj, l->next_norm); // x += [R, 4D] -> [R, D], and then the next layer's ln_1
 }
 
-// This is the same layer from the bottom up. The residual stream's gradient comes in and leaves in
-// `dresidual`.
+// This is the same layer from the bottom up.
+// The residual stream's gradient comes in and leaves in `dresidual`.
 static void layer_backward(const Pass *pass, const Layer *l) {
     Backend *backend = pass->backend;
     const Attention attention = describe_attention(pass, l);
@@ -69,8 +69,8 @@ static void layer_backward(const Pass *pass, const Layer *l) {
     norm_backward(pass, &l->ln_1);                                      // dresidual += [R, D]
 }
 
-// Brings back the activations that later layers have overwritten. The scales are unchanged, and so are the
-// bits.
+// Brings back the activations that later layers have overwritten.
+// The scales are unchanged, and so are the bits.
 static void layer_recompute(const Pass *pass, const Layer *l) {
     Pass again = *pass;
     again.counting = COUNT_NOTHING;
@@ -190,7 +190,7 @@ static void model_backward(const Pass *pass) {
         layer_backward(pass, l);
         if (pass->gradients_to || i == 0) pass->backend->finish_sums(pass->backend);
         // The ranks start to add up this layer's gradients while the earlier layers still run.
-        if (pass->gradients_to) exchange_gradients(pass->gradients_to, l->ln_1.dweight - m->gradients);
+        if (pass->gradients_to) exchange_gradients(pass->gradients_to, l->first_parameter);
     }
     await_weight_gradients(pass);
     embed_backward(pass);

@@ -13,7 +13,8 @@ typedef struct {
     Tensor attn_input, attn_grad_input; // [R, 3D]: the output of qkv or of the QK norm, and its gradient
     float *logsumexp;                   // [R, heads]
     Cast scores, probs, grad_scores;
-    KvCache cache; // It has codes only in a model that was set up with a cache.
+    KvCache cache;           // It has codes only in a model that was set up with a cache.
+    int64_t first_parameter; // where the layer begins in the model's weights and gradients
 } Layer;
 
 typedef enum { SCALE_ROUND_UP, SCALE_ROUND_FLOOR } ScaleRounding;

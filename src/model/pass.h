@@ -25,15 +25,14 @@ typedef struct {
     // The rest is for a pass that goes on backward.
     bool training;
     Counting counting;
-    const int32_t *order;     // [R] row indices, stably sorted by their inputs
-    bool overwrites;          // The pass is a step's first, so it replaces the gradients that it finds.
-    float gradient_factor;    // This multiplies each token's loss, as the loss scale does.
-    uint64_t salt;            // This gives each pass of a step its own stochastic roundings.
-    bool scales_are_ready;    // No delayed scale has to measure its tensor.
-    bool histories_are_empty; // Every delayed scale has to.
-    const Exchange
-        *amaxes_to;         // If set, a scale that measures its tensor takes the largest amax of all ranks.
-    Exchange *gradients_to; // If set, it is told of each layer whose gradients are complete.
+    const int32_t *order;      // [R] row indices, stably sorted by their inputs
+    bool overwrites;           // The pass is a step's first, so it replaces the gradients that it finds.
+    float gradient_factor;     // This multiplies each token's loss, as the loss scale does.
+    uint64_t salt;             // This gives each pass of a step its own stochastic roundings.
+    bool scales_are_ready;     // No delayed scale has to measure its tensor.
+    bool histories_are_empty;  // Every delayed scale has to measure its tensor.
+    const Exchange *amaxes_to; // If set, a measured amax is the largest of all ranks.
+    Exchange *gradients_to;    // If set, it is told of each layer whose gradients are complete.
 } Pass;
 
 // Returns the cast as this pass makes it, which is with its counters or without.

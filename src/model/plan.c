@@ -33,6 +33,13 @@ int64_t model_state_bytes(const Model *model) {
            model->state.site_count * (int64_t)sizeof(SiteState);
 }
 
+static int64_t widest_layer(const ModelConfig *c) {
+    int64_t widest = c->width;
+    for (ModuleId module = FIRST_IN_LAYER; module <= LAST_IN_LAYER; module++)
+        widest = max_i64(widest, dimension_size(MODULES[module].outputs, c));
+    return widest;
+}
+
 Extents model_extents(const Model *model) {
     const ModelConfig *c = &model->config;
     return (Extents){.rows = model->setup.max_rows,
@@ -40,7 +47,7 @@ Extents model_extents(const Model *model) {
                      .width = c->width,
                      .heads = c->heads,
                      .vocab = model->padded_vocab,
-                     .widest_layer = config_mlp_width(c),
+                     .widest_layer = widest_layer(c),
                      .side_stream_matmuls = model->uses_side_stream};
 }
 
@@ -281,8 +288,9 @@ static void plan_attention(Planner *p, Layer *l, int layer) {
 
 static void plan_layer(Planner *p, Layer *l, int layer) {
     p->layer_used = 0;
-    plan_norm(p, &l->ln_1, (Module){MODULE_ATTN_NORM, layer},
-              PRIVATE); // Recomputation starts from its input.
+    l->first_parameter = parameter_of(&p->model->config, (Module){FIRST_IN_LAYER, layer}, ROLE_WEIGHT).offset;
+    // Recomputation starts from this norm's input, so each layer keeps its own.
+    plan_norm(p, &l->ln_1, (Module){MODULE_ATTN_NORM, layer}, PRIVATE);
     plan_linear(p, &l->qkv, (Module){MODULE_QKV, layer}, 0);
     plan_attention(p, l, layer);
     plan_linear(p, &l->attn_proj, (Module){MODULE_ATTN_PROJ, layer}, KEEPS_INPUT);

@@ -17,6 +17,12 @@ void list_site(Planner *p, TensorId id) {
     list->ids[list->count++] = id;
 }
 
+static void link_operand_cast(Site *sites, int64_t cast) {
+    int64_t stored = cast;
+    while (sites[stored].second || !same_tensor(sites[stored].id, sites[cast].id)) stored--;
+    if (sites[stored].described_by == stored) sites[stored].described_by = cast;
+}
+
 // Adds the site to the model's table, and returns its counters in the back end's memory.
 static CastCounts *add_site(Planner *p, Site site, int64_t scale_index) {
     const int64_t index = p->site_count++;
@@ -25,7 +31,9 @@ static CastCounts *add_site(Planner *p, Site site, int64_t scale_index) {
     SiteState *state = &p->model->state.sites[index];
     site.format = (Format)(site.format & ~FORMAT_IN_FP32_FLAG);
     if (site.parameter.data) site.parameter.cast.counts = &state->counts;
+    site.described_by = index;
     p->model->sites[index] = site;
+    if (site.second) link_operand_cast(p->model->sites, index);
     const RoleInfo *role = &ROLES[site.id.role];
     const SiteState initial = {
         .of_gradient = role->is_gradient,

@@ -1,5 +1,5 @@
-// These are dense matrices on the host. The CPU back end's product does the work, so there is no need for
-// LAPACK.
+// These are dense matrices on the host.
+// The CPU back end's product does the work, so there is no need for LAPACK.
 #pragma once
 
 #include "kernels/backend.h"
@@ -22,6 +22,6 @@ bool algebra_open(Backend **, const char *isa, int threads, Error *);
 // out += a^T . b
 void algebra_add_product(Backend *, Matrix out, Matrix a, Matrix b);
 
-// Replaces a symmetric h by the upper triangular r with r^T . r = h. Returns false if h is not positive
-// definite.
+// Replaces a symmetric h by the upper triangular r with r^T . r = h.
+// Returns false if h is not positive definite.
 bool algebra_cholesky(Backend *, Matrix h);

@@ -96,7 +96,7 @@ bool calibration_observe(InputStatistics seen[MODULE_COUNT], Calibration *c, int
     const Model *m = &c->predictor.model;
     for (int64_t first = 0; first < c->residual.rows; first += m->setup.max_rows) {
         const Pass pass = run_layer(c, layer, stream_from(c, first), LAYER_INPUTS_ONLY);
-        for (ModuleId id = FIRST_IN_BLOCK; id <= LAST_IN_BLOCK; id++) {
+        for (ModuleId id = FIRST_IN_LAYER; id <= LAST_IN_LAYER; id++) {
             const Linear *linear = model_linear(m, (Module){id, layer});
             if (linear && !add_inputs(&seen[id], c, linear, pass.rows, error)) return false;
         }

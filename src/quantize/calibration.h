@@ -11,15 +11,15 @@ typedef struct {
     Matrix residual; // [tokens, D], as it reaches the next layer
 } Calibration;
 
-// Takes about `tokens` of the inputs' training tokens, or random ones if it has none. Close it even if this
-// fails.
+// Takes about `tokens` of the inputs' training tokens, or random ones if it has none.
+// Close it even if this fails.
 bool calibration_open(Calibration *, const Inputs *, int64_t tokens, Backend *cpu, Error *);
 void calibration_close(Calibration *);
 
 void statistics_free(InputStatistics *);
 
-// Gathers the statistics of what each of the layer's linear layers reads. The caller frees them, even if this
-// fails.
+// Gathers the statistics of what each of the layer's linear layers reads.
+// The caller frees them, even if this fails.
 bool calibration_observe(InputStatistics seen[MODULE_COUNT], Calibration *, int layer, Error *);
 // Replaces a linear layer's parameters. A bias with no data stays as it is.
 void calibration_replace(Calibration *, Module linear, Matrix weights, Matrix bias);

@@ -13,7 +13,7 @@ const Choice METHODS[] = {{"rtn", METHOD_RTN}, {"gptq", METHOD_GPTQ}, {"awq", ME
 static ModelConfig quantized_config(const ModelConfig *source, const QuantizeOptions *o) {
     ModelConfig c = *source;
     const bool grouped = o->group != USUAL_GROUP;
-    c.block_packing = (Packing){.kind = o->weights,
+    c.layer_packing = (Packing){.kind = o->weights,
                                 .group = grouped ? o->group : usual_group(o->weights),
                                 .zero_point = o->zero_point && codes_are_integers(o->weights)};
     c.embedding_packing =
@@ -121,7 +121,7 @@ static bool round_layer(Job *job, int layer, Error *error) {
     const bool observes = job->options->method != METHOD_RTN || job->config.integer_inputs;
     InputStatistics seen[MODULE_COUNT] = {0};
     const bool observed = observes ? calibration_observe(seen, &job->calibration, layer, error) : true;
-    for (ModuleId id = FIRST_IN_BLOCK; id <= LAST_IN_BLOCK; id++) {
+    for (ModuleId id = FIRST_IN_LAYER; id <= LAST_IN_LAYER; id++) {
         if (observed && MODULES[id].kind == KIND_LINEAR) round_linear(job, (Module){id, layer}, seen[id]);
         statistics_free(&seen[id]);
     }
@@ -145,7 +145,7 @@ static void center_tokens(Job *job, const Parameter *p, Matrix table) {
 // It is rounded to nearest, because a tied head is also read as the embeddings.
 static void round_embeddings(Job *job, InputStatistics at_head) {
     for (Parameter p = {0}; parameter_next(&p, &job->config);) {
-        if (!p.packing.kind || is_block_matrix(&p)) continue;
+        if (!p.packing.kind || is_layer_matrix(&p)) continue;
         const Rounding r = begin_rounding(job, &p, at_head);
         center_tokens(job, &p, r.weights);
         scale_inputs(&r,

@@ -20,6 +20,6 @@ typedef struct {
     bool act_order;
 } QuantizeOptions;
 
-// Writes the inputs' model into the folder, and gives the file's size. It calibrates on their data, if they
-// have any.
+// Writes the inputs' model into the folder, and gives the file's size.
+// It calibrates on their data, if they have any.
 bool quantize_model(int64_t *bytes, const char *folder, const Inputs *, const QuantizeOptions *, Error *);

@@ -39,8 +39,8 @@ void rounding_correct_bias(float *bias, Matrix before, Matrix after, const Input
 // Takes each input's mean weight out of the matrix, and into `means`.
 void rounding_center(float *means, Matrix weights);
 
-// gptq.c has this alternative to rounding to nearest. It returns the damping that it needed, which may be
-// more.
+// gptq.c has this alternative to rounding to nearest.
+// It returns the damping that it needed, which may be more.
 double rounding_by_gptq(const Rounding *, double damping, bool by_activation);
 
 // input_scales.c chooses factors for `rounding_scale_inputs`.

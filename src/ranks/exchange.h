@@ -44,7 +44,7 @@ StepBlock exchange_state(const Exchange *, StepBlock, int64_t state_bytes);
 // Gathers all ranks' shards of the master weights into `whole`.
 void exchange_weights(const Exchange *, void *whole, const void *master_shard);
 
-// A trial cast between these two counts into what the first returns.
-// The scale's next cast then uses the largest amax of all ranks.
+// These give a scale the largest amax of all ranks. Call the first, cast the tensor into the counts that it
+// returns, and call the second.
 CastCounts *exchange_begin_amax(const Exchange *);
 void exchange_finish_amax(const Exchange *, DelayedScale *);

@@ -1,6 +1,6 @@
 // A rank is one of the processes that mpirun started, or the only process.
-// A function is called collective if every rank has to call it at the same point. All from `ranks_start` on
-// are.
+// A function is called collective if every rank has to call it at the same point.
+// Every function from `ranks_start` down is collective.
 #pragma once
 
 #include "kernels/collectives.h"

@@ -8,7 +8,8 @@
 #include "kernels/backend.h"
 
 typedef struct {
-    int64_t count, padded, bucket; // The last two are multiples of the ranks times COMM_BLOCK.
+    int64_t count;          // elements of the whole array
+    int64_t padded, bucket; // the padded array's and a bucket's, both multiples of ranks x COMM_BLOCK
 } Sharding;
 
 Sharding sharding_of(int64_t count);
@@ -18,7 +19,7 @@ int64_t shard_real_count(const Sharding *);
 // Returns where this rank keeps an element of the whole array, or -1. The sharding may be NULL.
 int64_t shard_place(const Sharding *, int64_t index);
 
-// The last two are 8-bit codes in MomentBlocks.
+// An array with a coding holds 8-bit codes in MomentBlocks, and one without holds values of its format.
 typedef enum { CODING_NONE, CODING_SIGNED, CODING_UNSIGNED } Coding;
 
 enum { HOST_PIECE = 1 << 20 }; // floats that pass through the host at a time

@@ -216,8 +216,8 @@ static bool read_rules(Recipe *recipe, const Reader *top) {
     return true;
 }
 
-// The name becomes part of folder names, and must not pass for a built-in recipe that the file may differ
-// from.
+// The name becomes part of folder names,
+// and must not pass for a built-in recipe that the file may differ from.
 static void name_file(Recipe *recipe, const char *given, const char *path) {
     if (given && *given && !recipe_from_name(given)) {
         snprintf(recipe->name, sizeof recipe->name, "%.40s", given);

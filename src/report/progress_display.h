@@ -1,5 +1,5 @@
-// Shows a run's steps on stderr. A terminal gets a bar, and every step that is skipped or evaluated gets a
-// line.
+// Shows a run's steps on stderr.
+// A terminal gets a bar, and every step that is skipped or evaluated gets a line.
 #pragma once
 
 #include "src/base/progress_bar.h"

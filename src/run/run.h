@@ -51,9 +51,9 @@ static inline const char *run_folder(const Run *run) { return run->arguments.sum
 
 // Brings the run to its first step, or to that of its checkpoint. Close it even if this fails.
 bool run_open(Run *, const RunArguments *, Error *);
-// Leaves the log, the weights and run.json in the folder, however the run has ended. `ending` comes in with
-// STATUS_DONE or the reason for stopping short, and a failure to save replaces that. Returns whether it is
-// done.
+// Leaves the log, the weights and run.json in the folder, however the run has ended.
+// `ending` comes in with STATUS_DONE or the reason for stopping short, and a failure to save replaces that.
+// Returns whether it is done.
 bool run_close(Run *, Error *ending);
 
 // Writes the trace of a step that is about to be launched.

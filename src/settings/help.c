@@ -1,4 +1,5 @@
 // Prints --help and --help-all from the table.
+#include "src/settings/near_names.h"
 #include "src/settings/table.h"
 
 typedef struct {
@@ -37,6 +38,11 @@ static const struct {
 } DIFFERENCES[] = {
     {COMMAND_AUDIT | COMMAND_EVAL | COMMAND_SAMPLE | COMMAND_QUANTIZE, "context", .fallback = "[the model's]"},
     {COMMAND_AUDIT, "recipe", .fallback = "[the run's]"},
+    {COMMAND_AUDIT, "data", .fallback = "[the run's]"},
+    {COMMAND_AUDIT, "batch", .fallback = "[the run's]"},
+    {COMMAND_AUDIT, "seed", .fallback = "[the run's]"},
+    {COMMAND_AUDIT, "loss_shrink", .fallback = "[the run's]"},
+    {COMMAND_COMPARE | COMMAND_BENCH, "recipe", .fallback = "[those of --recipes]"},
     {COMMAND_AUDIT, "recipes", .fallback = "[the run's, or fp16,bf16,fp8]", .help = "several recipes"},
     {COMMAND_EVAL | COMMAND_SAMPLE, "recipe", .fallback = "fp32"},
     {COMMAND_TOKENIZE, "data", .help = "the text"},
@@ -76,7 +82,7 @@ static void print_flag(Field f) {
 
 static void print_config_flag(void) {
     printf("  %-*s %s\n", FLAG_WIDTH, "--config FILE.json",
-           "settings as JSON, such as {\"loss_shrink\": 1e-3}; flags win");
+           "a JSON object with these flags' names as keys, _ for -; flags win");
 }
 
 // A flag that training does not take belongs to the command's own job, so it is always shown.
@@ -104,6 +110,15 @@ static void print_every_flag(Command command) {
         for (int i = 0; i < RECIPE_COUNT; i++)
             printf("  %-*s %s\n", FLAG_WIDTH, recipe_builtin(i)->name, recipe_builtin(i)->summary);
     }
+}
+
+bool refuse_command(const char *typed, Error *error) {
+    Choice names[USAGE_COUNT + 1] = {0};
+    for (int i = 0; i < USAGE_COUNT; i++) names[i].name = USAGES[i].name;
+    const char *nearest = nearest_choice(typed, names);
+    if (strcmp(typed, "help") == 0) nearest = "--help";
+    if (nearest) return BAD_INPUT(error, "unknown command '%s'; did you mean %s?", typed, nearest);
+    return BAD_INPUT(error, "unknown command '%s'; --help lists the commands", typed);
 }
 
 Help take_help_flags(char **arguments) {

@@ -41,5 +41,20 @@ double name_distance(const char *typed, const char *key) {
     const int64_t edits = edits_between(&a, &b), letters = min_i64(a.length, b.length) - 2;
     const bool is_typo = edits <= (letters + 3) / 5;
     const bool has_the_words = strstr(a.text, b.text) || strstr(b.text, a.text); // batch_size has batch
-    return is_typo || (has_the_words && edits <= 2 * letters) ? (double)edits : INFINITY;
+    const bool is_shortened = a.length - 2 >= 4 && strncmp(a.text, b.text, (size_t)a.length - 1) == 0;
+    const bool is_spelled_out = letters >= 3 && strncmp(a.text, b.text, (size_t)b.length - 1) == 0;
+    return is_typo || is_shortened || ((has_the_words || is_spelled_out) && edits <= 2 * letters)
+               ? (double)edits
+               : INFINITY;
+}
+
+const char *nearest_choice(const char *typed, const Choice *choices) {
+    const char *nearest = NULL;
+    double least = INFINITY;
+    for (const Choice *c = choices; c->name; c++) {
+        const double distance = name_distance(typed, c->name);
+        if (distance < least) nearest = c->name;
+        least = fmin(least, distance);
+    }
+    return nearest;
 }

@@ -65,6 +65,19 @@ static bool refuse_change(const Setting *s, const cJSON *saved, const char *path
     return false;
 }
 
+void settings_add_newer_keys(cJSON *saved) {
+    Settings defaults = {0};
+    EACH_SETTING (s) {
+        const bool is_always_saved =
+            (s->commands & COMMAND_TRAIN) && !(s->traits & PER_RUN) && s->need == NEEDS_NOTHING;
+        if (!(s->traits & FIXED) || !is_always_saved || s->field.fallback[0] == '[' ||
+            json_member(saved, s->field.key))
+            continue;
+        field_set_default(&defaults, &s->field);
+        cJSON_AddItemToObject(saved, s->field.key, field_to_json(&defaults, &s->field));
+    }
+}
+
 bool settings_adopt(Settings *settings, const cJSON *json, const char *path, Error *error) {
     Settings saved = {.command = COMMAND_TRAIN};
     if (!apply_config(&saved, json, path, error)) return false;
@@ -121,8 +134,9 @@ static bool refuse_flag(const char *name, Command command, Error *error) {
         return BAD_INPUT(error, "unknown flag %s; did you mean --%s%s?", name,
                          negated && nearest->field.kind == FIELD_BOOLEAN ? "no-" : "",
                          field_flag(&nearest->field).text + 2);
-    if (isfinite(name_distance(typed, "config")))
-        return BAD_INPUT(error, "unknown flag %s; did you mean --config?", name);
+    static const Choice OTHERS[] = {{"config", 0}, {"help", 0}, {"help-all", 0}, {"version", 0}, {0}};
+    const char *other = nearest_choice(typed, OTHERS);
+    if (other) return BAD_INPUT(error, "unknown flag %s; did you mean --%s?", name, other);
     return BAD_INPUT(error, "unknown flag %s; --help-all lists the flags", name);
 }
 

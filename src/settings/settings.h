@@ -89,6 +89,9 @@ bool settings_parse(Settings *, Command, char **arguments, Error *);
 // Removes a flag from the arguments, and returns whether it was there.
 bool take_flag(char **arguments, const char *flag);
 
+// A run that is older than a fixed setting has trained with its default. This writes that into the run's
+// JSON.
+void settings_add_newer_keys(cJSON *saved);
 // Fills in what was not given from a resumed run's settings, and refuses a change to those that are fixed.
 bool settings_adopt(Settings *, const cJSON *saved, const char *path, Error *);
 // Takes those values of a preset's JSON that nothing has set.
@@ -114,5 +117,7 @@ typedef enum { HELP_NONE, HELP_SHORT, HELP_ALL } Help;
 
 // Removes -h, --help and --help-all from the arguments, and returns what they ask for.
 Help take_help_flags(char **arguments);
+// Fills in the error for a command that does not exist, and returns false.
+bool refuse_command(const char *typed, Error *);
 // The command may be ALL_COMMANDS.
 void settings_print_help(Command, bool every_flag);

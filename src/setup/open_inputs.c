@@ -8,8 +8,8 @@
 #include "src/setup/model_source.h"
 #include "src/storage/huggingface.h"
 
-// This lets run.json repeat the run from any folder. Files in a list or a pattern are relative to the present
-// one.
+// This lets run.json repeat the run from any folder.
+// Files in a list or a pattern are relative to the present one.
 static void make_absolute(Text paths) {
     Text item, all = "";
     if (!*paths) return;

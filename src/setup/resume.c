@@ -38,6 +38,7 @@ static bool adopt(Resume *r, Settings *s, cJSON *saved, const char *path, Error 
     const char *recipe = cJSON_GetStringValue(json_member(saved, "recipe"));
     r->recipe_was_file |= recipe && recipe_names_file(recipe);
     if (r->recipe_was_file) cJSON_DeleteItemFromObjectCaseSensitive(saved, "recipe");
+    settings_add_newer_keys(saved);
     const bool adopted = settings_adopt(s, saved, path, error);
     cJSON_Delete(saved);
     return adopted;

@@ -15,7 +15,7 @@ typedef struct {
 // Collective. Locks the folder, finds its latest whole checkpoint, and completes the settings from the saved
 // ones. It changes nothing there. Close it even if this fails.
 bool resume_open(Resume *, Settings *, Error *);
-// Finds the run's recipe. One that was a file is read from the run's own copy, which a --recipe has to agree
-// with.
+// Finds the run's recipe.
+// One that was a file is read from the run's own copy, which a --recipe has to agree with.
 bool resume_recipe(const Recipe **, const Resume *, Settings *, Error *);
 void resume_close(Resume *);

@@ -14,7 +14,7 @@ static void describe_packing(cJSON *json, const Packing *p) {
 
 void packed_describe_model(cJSON *header, const ModelConfig *config) {
     cJSON *json = cJSON_CreateObject();
-    describe_packing(cJSON_AddObjectToObject(json, "blocks"), &config->block_packing);
+    describe_packing(cJSON_AddObjectToObject(json, "blocks"), &config->layer_packing);
     describe_packing(cJSON_AddObjectToObject(json, "embedding"), &config->embedding_packing);
     cJSON_AddStringToObject(json, "activations", config->integer_inputs ? "int8" : "fp32");
     cJSON_AddStringToObject(json_member(header, METADATA_KEY), VERSION_KEY, FORMAT_VERSION);
@@ -39,11 +39,11 @@ bool packed_read_description(ModelConfig *c, const Safetensors *file, Error *err
                          path, version);
     cJSON *json = cJSON_Parse(safetensors_metadata(file, PACKING_KEY));
     c->integer_inputs = strcmp(json_text(json, "activations"), "int8") == 0;
-    const bool valid = parse_packing(&c->block_packing, json_member(json, "blocks")) &&
+    const bool valid = parse_packing(&c->layer_packing, json_member(json, "blocks")) &&
                        parse_packing(&c->embedding_packing, json_member(json, "embedding")) &&
-                       c->block_packing.kind != CODES_NONE &&
+                       c->layer_packing.kind != CODES_NONE &&
                        (!c->integer_inputs ||
-                        (c->block_packing.kind == CODES_INT8 && config_mlp_width(c) <= MOST_INTEGER_INPUTS));
+                        (c->layer_packing.kind == CODES_INT8 && config_mlp_width(c) <= MOST_INTEGER_INPUTS));
     cJSON_Delete(json);
     if (!json_member(file->header, CHECKSUM_TENSOR))
         return BAD_INPUT(error, "%s is damaged: it has no checksum", path);

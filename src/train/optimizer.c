@@ -111,8 +111,8 @@ static WeightUpdate preview_update(const OptimizerKind *kind, const AdamStep *st
         .weight = weight,
         .has_gradient = m != 0,
         .wanted = wanted,
-        // Stochastic rounding and Kahan summation also leave most weights as they are, but they catch up
-        // later.
+        // Stochastic rounding and Kahan summation also leave most weights as they are,
+        // but they catch up later.
         .rounds_away = wanted && kind->rounding == UPDATE_NEAREST &&
                        round_to_storage(kind->weights, weight - change) == weight,
         .zero_moment = m != 0 && v == 0,

@@ -1,5 +1,5 @@
-// This is where a run stands on the host. With the back end's memory, it is all that the next step depends
-// on.
+// This is where a run stands on the host.
+// With the back end's memory, it is all that the next step depends on.
 #pragma once
 
 #include <stdbool.h>

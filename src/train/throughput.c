@@ -137,6 +137,6 @@ bool throughput_of_steps(double *step_seconds, Trainer *t, double seconds, Error
 double model_flops_per_token(const ModelConfig *c) {
     double matrix_weights = (double)c->vocab * (double)c->width; // The head has so many, even if it is tied.
     for (Parameter p = {0}; parameter_next(&p, c);)
-        matrix_weights += is_block_matrix(&p) ? (double)parameter_size(&p) : 0;
+        matrix_weights += is_layer_matrix(&p) ? (double)parameter_size(&p) : 0;
     return 6 * matrix_weights + 12 * (double)c->layers * (double)c->width * (double)c->context;
 }

@@ -13,6 +13,6 @@ bool throughput_choose_size(int64_t *size, Backend *, Error *);
 // --count-every. It is NaN if a loss was not finite, since such a step skips its update and draws less power.
 bool throughput_of_steps(double *step_seconds, Trainer *, double seconds, Error *);
 
-// Counts 6 per matmul parameter, and 12 x layers x width x context for attention, as in PaLM (arXiv
-// 2204.02311).
+// Counts 6 per matmul parameter,
+// and 12 x layers x width x context for attention, as in PaLM (arXiv 2204.02311).
 double model_flops_per_token(const ModelConfig *);

@@ -26,8 +26,8 @@ static void plan(Trainer *t, Arena *arena) {
     t->feed = feed_at(ARENA_ARRAY(arena, int32_t, trainer_feed_length(t)), trainer_tokens(t));
 }
 
-// Sets up the host's side, and measures the rest. Returns the arena's size, without the back end's scratch
-// memory.
+// Sets up the host's side, and measures the rest.
+// Returns the arena's size, without the back end's scratch memory.
 static int64_t measure(Trainer *t, const Inputs *inputs, const TrainOptions *o, const Recipe *recipe) {
     const ModelConfig *config = &inputs->model.config;
     *t = (Trainer){

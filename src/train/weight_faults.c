@@ -44,8 +44,8 @@ bool trainer_apply_qk_gain(Trainer *t, Error *error) {
     return true;
 }
 
-// Moves a factor from the MLP's norm into its first matrix. In exact arithmetic, the model computes what it
-// did.
+// Moves a factor from the MLP's norm into its first matrix.
+// In exact arithmetic, the model computes what it did.
 static bool shift_range(Trainer *t, int layer, Error *error) {
     const Module norm = {MODULE_MLP_NORM, layer};
     return multiply(t, norm, ROLE_WEIGHT, 1 / RANGE_FACTOR, error) &&

@@ -91,6 +91,11 @@ def test_another_model_is_refused_by_name(gpt2, short_text, tmp_path, config, ca
     assert cause in refusal("eval", "--model", folder, "--data", short_text)
 
 
+def test_a_number_in_config_json_serves_as_a_truth_value(gpt2, short_text, tmp_path):
+    folder = write_folder(tmp_path / "numbers", gpt2.weights, gpt2.tokenizer, scale_attn_weights=1)
+    assert evaluate(folder, short_text)["loss"] == evaluate(gpt2.folder, short_text)["loss"]
+
+
 def test_other_mistakes(gpt2, short_text, tmp_path):
     assert "needs --model" in refusal("sample")
     assert f"the {POSITIONS} positions" in refusal(

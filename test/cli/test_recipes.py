@@ -75,9 +75,7 @@ def test_a_recipe_s_gradient_is_as_precise_as_its_matmuls_operands(train):
             assert 1 / 4 < error * 2**bits < 2, name
 
 
-@pytest.mark.parametrize(
-    "name", ["bf16_pure", "bf16_sr", "bf16_kahan", "bf16_adam8", "fp8_current", "fp8_block", "nvfp4"]
-)
+@pytest.mark.parametrize("name", ALL_RECIPES)
 def test_under_mpirun_with_shards(train, name):
     flags = f"{SAFE} --recipe {name} --zero-stage 1 --steps"
     whole = train(flags, 6, ranks=2)
@@ -245,7 +243,7 @@ def test_a_rule_for_a_bias_that_the_head_lacks_refuses_a_new_run_but_not_a_store
     assert '"lm_head.bias" matches no site' in refused("--head tied --recipe", unused)
     assert "matches no site" in refused("--head tied --recipe", unused, command="compare")
 
-    # This rule changes nothing, and its pattern is as long as the other, so it can be swapped in a checkpoint.
+    # This rule changes nothing. Its pattern is as long as the other, so a checkpoint can hold either.
     harmless = recipe_file("bf16", {"sites": "lm_head.inp*", "format": "bf16"})
     whole, stored = (train(f"--head tied --steps {steps} --recipe", harmless) for steps in (6, 3))
     for path in [stored.out / "run.recipe.json", *stored.checkpoints]:

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from program import ODD_MODEL, ROOT, execute
+from program import ODD_MODEL, ROOT, execute, refusal
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,11 @@ from program import ODD_MODEL, ROOT, execute
         ("--beta2 0.9", "unknown flag --beta2; --help-all"),
         ("--dtype bf16", "unknown flag --dtype; --help-all"),
         ("--confg x", "did you mean --config"),
+        ("--temp 1", "did you mean --temperature"),
+        ("--output x", "did you mean --out?"),
+        ("--halp", "did you mean --help?"),
+        ("--helpall", "did you mean --help-all"),
+        ("--versoin", "did you mean --version"),
         ("stray", "unexpected argument"),
         ("--lr", "--lr needs a value"),
         ("--lr fast", "--lr must be a number"),
@@ -112,7 +117,7 @@ def test_help_run_json_and_the_manual_list_the_same_settings(train, tmp_path):
 
     def flags_of(command):
         return set(
-            re.findall(r"^  --(?:\[no-\])?([a-z-]+)", execute([command, "--help-all"], None).stdout, re.M)
+            re.findall(r"^  --(?:\[no-\])?([a-z0-9-]+)", execute([command, "--help-all"], None).stdout, re.M)
         )
 
     recorded = train("--recipe all.json --schedule cosine --rewind-on-spike --zero-stage 1").json(
@@ -134,7 +139,7 @@ def test_help_is_short_and_help_all_has_every_command_s_flags():
     def flags_in(*arguments):
         text = execute(arguments, None).stdout
         assert len(text.splitlines()) <= 50 or "--help-all" in arguments
-        return set(re.findall(r"^  --(?:\[no-\])?([a-z-]+)", text, re.M))
+        return set(re.findall(r"^  --(?:\[no-\])?([a-z0-9-]+)", text, re.M))
 
     overview = execute(["--help"], None).stdout
     commands = re.findall(r"^  ([a-z]+)  ", overview, re.M)
@@ -197,3 +202,26 @@ def test_counting_less_often_changes_nothing_but_the_count(train):
             if line["step"] > 10 and line["step"] != 14:
                 line["flushed_fraction"] = None
         assert (seldom, same_weights) == (always, weights)
+
+
+@pytest.mark.parametrize(
+    ("typed", "hint"),
+    [
+        ("trian", "mean train?"),
+        ("quantise", "mean quantize?"),
+        ("help", "mean --help?"),
+        ("go", "--help lists"),
+    ],
+)
+def test_an_unknown_command_gets_a_near_one(typed, hint):
+    assert hint in refusal(typed)
+
+
+def test_a_run_that_is_older_than_a_fixed_setting_keeps_its_default(train):
+    run = train("--steps 2 --checkpoint-every 0")
+    stored = run.json("run.json")
+    del stored["data_order"]
+    (run.out / "run.json").write_text(json.dumps(stored))
+    assert "--data-order differs" in refusal(
+        "--resume", run.out, "--steps", "4", "--data-order", "sequential"
+    )
