@@ -74,7 +74,10 @@ void settings_add_newer_keys(cJSON *saved) {
             json_member(saved, s->field.key))
             continue;
         field_set_default(&defaults, &s->field);
-        cJSON_AddItemToObject(saved, s->field.key, field_to_json(&defaults, &s->field));
+        const bool is_number = s->field.kind == FIELD_INTEGER || s->field.kind == FIELD_NUMBER;
+        cJSON_AddItemToObject(saved, s->field.key,
+                              is_number ? cJSON_Parse(s->field.fallback)
+                                        : field_to_json(&defaults, &s->field));
     }
 }
 

@@ -22,11 +22,13 @@ static bool refuse_value(const cJSON *config, const char *key, const char *path,
 }
 
 static bool set_field(ModelConfig *c, const ModelField *f, const cJSON *value, Error *cause) {
+    // Python takes a number for a truth value.
+    const bool is_number = cJSON_IsNumber(value), is_true = is_number && value->valuedouble != 0;
+    if (is_number && f->field.kind == FIELD_BOOLEAN)
+        return field_set_text(c, &f->field, is_true ? "on" : "off", f->hf_key, cause);
     if (!f->hf_choices) return field_set_json(c, &f->field, value, f->hf_key, cause);
     char *text = cJSON_PrintUnformatted(value);
-    // Python takes a number for a truth value.
-    const char *as_truth = value->valuedouble != 0 ? "true" : "false";
-    const Choice *choice = choice_find(f->hf_choices, cJSON_IsNumber(value) ? as_truth : text);
+    const Choice *choice = choice_find(f->hf_choices, is_number ? (is_true ? "true" : "false") : text);
     cJSON_free(text);
     return choice &&
            field_set_text(c, &f->field, choice_name(f->field.choices, choice->value), f->hf_key, cause);
