@@ -1,9 +1,8 @@
 // amp.c trains a GPT in low-precision number formats, and logs what they do to the gradients.
 // This file has the training loop and main. A step goes on in src/train/trainer.c, and then in
 // src/model/model.c. docs/architecture.md is the map of the rest.
-#include <inttypes.h>
-
 #include "src/base/clock.h"
+#include "src/base/process.h"
 #include "src/base/version.h"
 #include "src/commands/commands.h"
 #include "src/commands/compare.h"
@@ -60,8 +59,9 @@ static bool training_loop(Run *run, Error *error) {
 
         // Run forward and backward in the recipe's formats.
         // Then skip the step if a gradient is not finite, or apply AdamW.
-        if (launched < step) trainer_launch(t, ++launched);
-        if (!interrupted && may_run_ahead(run, step)) trainer_launch(t, ++launched);
+        const int64_t last_to_launch = step + (!interrupted && may_run_ahead(run, step));
+        while (launched < last_to_launch)
+            if (!trainer_launch(t, ++launched, error)) return false;
         StepReport report;
         if (!trainer_finish_step(&report, t, error)) return false;
         report.seconds = seconds_now() - started;
@@ -93,9 +93,7 @@ static bool training_loop(Run *run, Error *error) {
             if (!run_checkpoint(run, stopping || last ? SAVE_NOW : SAVE_BEHIND_TRAINING, error)) return false;
             started = seconds_now();
         }
-        if (stopping)
-            return FAIL(error, STATUS_INTERRUPTED, "interrupted after step %" PRId64 "; --resume %s goes on",
-                        step, run_folder(run));
+        if (stopping) return run_stop_for_interrupt(run, error);
     }
     return true;
 }
@@ -119,7 +117,8 @@ static bool command_compare(Settings *settings, Error *error) {
     bool done = comparison_open(&comparison, settings, error);
     while (done && comparison_has_next(&comparison)) {
         Error ending;
-        if (comparison_begin_run(&comparison, &ending)) execute_run(&comparison.run, &ending);
+        if (comparison_begin_run(&comparison, &ending) && comparison.has_run)
+            execute_run(&comparison.run, &ending);
         done = comparison_end_run(&comparison, &ending, error);
     }
     return comparison_close(&comparison, done, error);
@@ -167,6 +166,7 @@ static bool dispatch(char **arguments, Error *error) {
 }
 
 int main(int argc, char **argv) {
+    process_begin(argv[0]);
     Error error;
     bool done = ranks_start(&error) && dispatch(argv + (argc > 0), &error);
     const bool printed = fflush(stdout) == 0 && !ferror(stdout);

@@ -7,7 +7,8 @@
 void choose_step(Trainer *t, bool counted) {
     int64_t step = 1;
     while (trainer_counts(t, step) != counted) step++;
-    trainer_feed(t, step);
+    Error never; // Random tokens have no file that could change.
+    trainer_feed(t, step, &never);
 }
 
 static void run_step(void *trainer) {
@@ -94,8 +95,7 @@ static bool reach_steady_state(Trainer *t, Error *error) {
     if (!trainer_initialize_weights(t, error)) return false;
     for (int64_t step = FIRST; step < FIRST + MOST_STEPS; step++) {
         StepRecord record;
-        trainer_launch(t, step);
-        if (!trainer_collect(t, step, &record, error)) return false;
+        if (!trainer_launch(t, step, error) || !trainer_collect(t, step, &record, error)) return false;
         if (!t->measuring) return true;
     }
     return FAIL(error, STATUS_SAFEGUARD, "the delayed scales were not ready after %d steps", MOST_STEPS);

@@ -189,6 +189,7 @@ struct Backend {
     char description[160];     // the device's description, for a person to read
     int threads;               // the number of CPU threads; 0 on another device
     int64_t memory_bytes;      // the most that `reserve` could get
+    bool shares_host_memory;   // whether that memory is the host's own
     bool asynchronous;         // whether operations return before they have run
     bool transposes_fp8;       // whether its matmuls are faster if fp8 tensors have transposed copies
     int64_t count_every;       // the default number of steps between counts of the unscaled casts

@@ -13,9 +13,13 @@ typedef enum {
     STATUS_INTERRUPTED = 130,
 } Status;
 
+static inline bool status_is_failure(Status status) {
+    return status == STATUS_SYSTEM || status == STATUS_BAD_INPUT;
+}
+
 typedef struct {
     Status status;
-    char message[1024];
+    char message[5120]; // It has room for a whole path.
 } Error;
 
 __attribute__((format(printf, 3, 4))) static inline void error_set(Error *error, Status status,

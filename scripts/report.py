@@ -140,9 +140,10 @@ def result_section(summary: Record, rows: list[Record]) -> list[Html]:
         run_table(rows),
         note(f"The loss and the zero gradients are means of up to the last {LAST_STEPS} steps."),
     ]
+    unjudged = "Runs that are still going, or were resumed on their own, have no verdict; `compare --resume` gives one."
+    unfinished = [tag("p", unjudged)] * (len(rows) > max(1, len(summary["runs"])))
     if not summary["recipes"]:
-        return [tag("h2", "Results"), *runs]
-    unfinished = [tag("p", "Runs that are still going have no verdict.")] * (len(rows) > len(summary["runs"]))
+        return [tag("h2", "Results"), *runs, *unfinished]
     return [
         tag("h2", "Results"),
         verdict_table(summary["recipes"]),
@@ -233,7 +234,7 @@ def make_page(path: Path, audit_path: Path | None = None) -> str:
     runs = in_order(read_runs([path]))
     audit = read_audit(audit_path) if audit_path else None
     folder = (path if path.is_dir() else path.parent).resolve()
-    summary = read_summary(folder)
+    summary = read_summary(folder, runs)
     rows = run_rows(runs, summary)
     alarms = {run.folder: read_alarms(run) for run in runs}
     settings = read_settings(folder / "compare.json") or (runs[0].settings if len(runs) == 1 else {})

@@ -5,12 +5,20 @@ from types import SimpleNamespace
 
 import pytest
 
+from every_command import STEPS
+from faults import Faults
 from gpt2_folder import make_tokenizer, make_weights, write_folder
 from program import ODD_MODEL, execute, sample_text
 
 
 def pytest_addoption(parser):
     parser.addoption("--sanitized", action="store_true", help="leave out what only repeats the release's run")
+    parser.addoption("--histories", type=int, default=60, help="how many random histories to run")
+
+
+def pytest_generate_tests(metafunc):
+    if "history" in metafunc.fixturenames:
+        metafunc.parametrize("history", range(metafunc.config.getoption("--histories")))
 
 
 # Where a test goes through a list of recipes, the sanitizers skip these, because another recipe runs the same
@@ -73,6 +81,26 @@ def offset_gpt2(gpt2, tmp_path_factory):
     table = gpt2.weights["wte.weight"]
     weights = gpt2.weights | {"wte.weight": table + 30 * table[0]}
     return write_folder(tmp_path_factory.mktemp("offset"), weights, gpt2.tokenizer)
+
+
+@pytest.fixture(scope="session")
+def faults(tmp_path_factory):
+    if sys.platform != "linux":
+        pytest.skip("it needs LD_PRELOAD")
+    return Faults.build(tmp_path_factory.mktemp("faults"))
+
+
+@pytest.fixture(scope="session")
+def small_models(tmp_path_factory):
+    """Two runs that differ in their seed. A test must not change them."""
+    folder = tmp_path_factory.mktemp("small")
+    (folder / "text.txt").write_text(sample_text(), encoding="utf-8")
+    return [
+        execute(
+            ["--data", "text.txt", *STEPS, "--seed", seed, "--out", seed], folder / str(seed), cwd=folder
+        ).out
+        for seed in (0, 1)
+    ]
 
 
 @pytest.fixture

@@ -176,7 +176,8 @@ bool cpu_backend_open(Backend **backend, const char *isa_name, int threads, Erro
     cpu->base = (Backend){
         .device = "cpu",
         .threads = threads,
-        .memory_bytes = machine_memory_bytes(),
+        .memory_bytes = machine_memory(1).limit,
+        .shares_host_memory = true,
         .count_every = 1,
         // For GPT-2's vocabulary that is 1,335 rows, so rereading the head's weights costs little.
         .logits_at_once = 1 << 26,

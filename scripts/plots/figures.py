@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import io
 import math
+import os
 import sys
 import warnings
 import zlib
@@ -111,7 +112,13 @@ def render(figure: Figure, suffix: str) -> bytes:
 
 def write(path: Path, content: bytes, what: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
+    partial = path.with_name(f".{os.getpid()}.tmp")  # A failed write must leave the old file whole.
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise OSError(f"cannot write {path}: {error.strerror}") from error
     print(f"{what}: {printable(str(path))}")
 
 

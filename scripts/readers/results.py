@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 
@@ -49,14 +50,29 @@ def is_summary(summary: Record) -> bool:
     )
 
 
-def read_summary(folder: Path) -> Record:
-    """Reads summary.json. The result is empty for a single run, and until a comparison's first run ends."""
-    path = folder / "summary.json"
-    return (
-        read_json(path, is_summary, "a comparison's summary")
-        if path.exists()
-        else {"runs": [], "recipes": []}
+def is_current(row: Record, run: Run) -> bool:
+    """A run that was resumed on its own has moved past its row."""
+    about = run.settings.get("about", {})
+    return bool(
+        row.get("ended") == about.get("ended", row.get("ended"))
+        and row["steps"] == about.get("steps_done", row["steps"])
     )
+
+
+def read_summary(folder: Path, runs: Iterable[Run] = ()) -> Record:
+    """Reads what is still true of summary.json. That is nothing for a single run, or until a first run ends."""
+    path = folder / "summary.json"
+    if not path.exists():
+        return {"runs": [], "recipes": []}
+    summary = read_json(path, is_summary, "a comparison's summary")
+    by_key = {(run.recipe, run.shrink, run.seed): run for run in runs}
+    rows = [(row, by_key.get((row["recipe"], row["loss_shrink"], row["seed"]))) for row in summary["runs"]]
+    outdated = {(run.recipe, run.shrink) for row, run in rows if run and not is_current(row, run)}
+
+    def holds(row: Record) -> bool:  # Every gap also rests on the fp32 runs.
+        return not outdated & {(row["recipe"], row["loss_shrink"]), ("fp32", row["loss_shrink"])}
+
+    return {key: list(filter(holds, summary[key])) for key in ("runs", "recipes")}
 
 
 def row_from_log(run: Run) -> Record:

@@ -97,7 +97,7 @@ def find_logs(path: Path) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise RunError(f"{path} does not exist")
-    logs = [path / LOG_FILE] if (path / LOG_FILE).exists() else sorted(path.glob(f"*/{LOG_FILE}"))
+    logs = [path / LOG_FILE] if (path / LOG_FILE).exists() else sorted(path.glob(f"[!.]*/{LOG_FILE}"))
     if not logs:
         raise RunError(f"{path} holds no run: there is no {LOG_FILE} in it or in its folders")
     return logs

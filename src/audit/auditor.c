@@ -19,6 +19,12 @@ static bool all_finite(const float *values, int64_t count) {
     return true;
 }
 
+MemoryNeed auditor_memory(const ModelConfig *config, const AuditOptions *o) {
+    return (MemoryNeed){
+        saturating_multiply(parameter_total(config), (o->batches + 1) * (int64_t)sizeof(float)),
+        o->batches > 1 ? "lower --batches, since each keeps a whole gradient" : "take a smaller model"};
+}
+
 bool auditor_open(Auditor *a, const Inputs *inputs, const TrainOptions *train, const AuditOptions *o,
                   Error *error) {
     *a = (Auditor){

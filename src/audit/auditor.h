@@ -10,6 +10,7 @@ typedef struct {
     Text suggest;  // If this names a file, a recipe is searched for and written there.
     Format format; // That recipe has as much work as possible in this format,
     double budget; // while its gradient's relative error stays below this.
+    bool overwrite;
 } AuditOptions;
 
 typedef struct {
@@ -40,6 +41,8 @@ typedef struct {
     bool clips;      // A cast that follows the loss scale has clipped a gradient.
 } Measurement;
 
+// Returns what an auditor holds on the host, beside its trainer.
+MemoryNeed auditor_memory(const ModelConfig *, const AuditOptions *);
 // Computes fp32's gradients. Close it even if this fails.
 bool auditor_open(Auditor *, const Inputs *, const TrainOptions *, const AuditOptions *, Error *);
 void auditor_close(Auditor *);

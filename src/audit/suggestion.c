@@ -159,7 +159,7 @@ static bool write_result(cJSON *report, const Search *s, double spent, Error *er
              100 * chosen_share(s, ALL_MATMULS), format.text, spent);
     cJSON *recipe = recipe_json(s);
     cJSON_AddStringToObject(recipe, "summary", summary);
-    return json_write_file(s->options->suggest, recipe, error);
+    return json_write_new_file(s->options->suggest, recipe, s->options->overwrite, error);
 }
 
 static bool search(cJSON *report, Search *s, Error *error) {

@@ -1,7 +1,6 @@
 #include "src/base/files.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,6 +14,8 @@ static Path path_of(const char *first, const char *separator, const char *second
 }
 
 Path path_join(const char *folder, const char *name) { return path_of(folder, "/", name); }
+
+Path path_with_suffix(const char *path, const char *suffix) { return path_of(path, "", suffix); }
 
 Path path_absolute(const char *path) {
     Path resolved;
@@ -31,6 +32,11 @@ bool path_exists(const char *path) { return access(path, F_OK) == 0; }
 bool path_is_folder(const char *path) {
     struct stat info;
     return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+bool path_is_file(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0 && S_ISREG(info.st_mode);
 }
 
 int64_t file_size(const char *path) {
@@ -74,7 +80,7 @@ static bool read_stream(Bytes *bytes, FILE *stream, size_t expected, size_t limi
 bool file_read(Bytes *bytes, const char *path, size_t limit, const char *limit_text, Error *error) {
     *bytes = (Bytes){0};
     FILE *stream = fopen(path, "rb");
-    if (!stream) return BAD_INPUT(error, "cannot read %s: %s", path, strerror(errno));
+    if (!stream) return read_failed(path, error);
     struct stat info;
     const size_t expected =
         fstat(fileno(stream), &info) == 0 && S_ISREG(info.st_mode) ? (size_t)info.st_size : 0;
@@ -85,53 +91,33 @@ bool file_read(Bytes *bytes, const char *path, size_t limit, const char *limit_t
     free(bytes->data);
     *bytes = (Bytes){0};
     if (read) return BAD_INPUT(error, "%s is larger than the limit of %s", path, limit_text);
-    return FAIL(error, cause == ENOMEM ? STATUS_SYSTEM : STATUS_BAD_INPUT, "cannot read %s: %s", path,
-                strerror(cause));
+    errno = cause;
+    return read_failed(path, error);
+}
+
+bool read_failed(const char *path, Error *error) {
+    const bool of_system =
+        errno == EIO || errno == ENOMEM || errno == EMFILE || errno == ENFILE || errno == ESTALE;
+    return FAIL(error, of_system ? STATUS_SYSTEM : STATUS_BAD_INPUT, "cannot read %s: %s", path,
+                strerror(errno));
 }
 
 bool write_failed(const char *path, Error *error) {
     return FAIL(error, STATUS_SYSTEM, "cannot write %s: %s", path, strerror(errno));
 }
 
-bool atomic_file_open(AtomicFile *file, const char *path, Error *error) {
-    file->path = path_of(path, "", "");
-    file->temporary = path_of(path, "", TEMPORARY_SUFFIX);
-    file->stream = fopen(file->temporary.text, "wb");
-    if (!file->stream) return write_failed(path, error);
-    return true;
-}
-
-// Makes a rename last through a power cut, on the file systems that can.
-static void sync_folder_of(const char *file) {
-    const int folder = open(path_parent(file).text, O_RDONLY);
-    if (folder < 0) return;
-    fsync(folder);
-    close(folder);
-}
-
-bool atomic_file_commit(AtomicFile *file, Error *error) {
-    if (fflush(file->stream) != 0 || ferror(file->stream) || fsync(fileno(file->stream)) != 0 ||
-        rename(file->temporary.text, file->path.text) != 0) {
-        write_failed(file->path.text, error);
-        atomic_file_discard(file);
-        return false;
-    }
-    sync_folder_of(file->path.text);
-    if (fclose(file->stream) != 0) return write_failed(file->path.text, error);
-    return true;
-}
-
-void atomic_file_discard(AtomicFile *file) {
-    fclose(file->stream);
-    unlink(file->temporary.text);
+void exit_out_of_memory(size_t bytes) {
+    fprintf(stderr, "train_gpt: out of memory for %zu more bytes\n", bytes);
+    exit(STATUS_SYSTEM);
 }
 
 void *allocate(size_t count, size_t size) {
     void *memory = calloc(count ? count : 1, size);
-    if (memory) return memory;
-    fprintf(stderr, "train_gpt: out of memory for %zu items of %zu bytes\n", count, size);
-    exit(STATUS_SYSTEM);
+    if (!memory) exit_out_of_memory(count * size);
+    return memory;
 }
+
+char *text_copy(const char *text) { return memcpy(allocate(strlen(text) + 1, 1), text, strlen(text) + 1); }
 
 // The room doubles, so an array is full exactly when its count is a power of two.
 void *array_with_room(void *items, int64_t count, size_t size) {

@@ -1,4 +1,4 @@
-// Reading and writing whole files, with errors that name the file.
+// Paths, and reading whole files, with errors that name the file. Writing is in outputs.h.
 #pragma once
 
 #include <stddef.h>
@@ -14,11 +14,14 @@ typedef struct {
 
 // Returns folder/name. A path that is too long comes out empty, which nothing can open.
 Path path_join(const char *folder, const char *name);
+Path path_with_suffix(const char *path, const char *suffix);
 // Resolves links and dots. A path that cannot be resolved, such as a pipe's, stays as it is.
 Path path_absolute(const char *path);
 Path path_parent(const char *path);
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
+// A pipe is not a file.
+bool path_is_file(const char *path);
 // Returns 0 if there is no such file.
 int64_t file_size(const char *path);
 // Works like mkdir -p.
@@ -34,22 +37,13 @@ typedef struct {
 // This also reads pipes. `limit_text` is the limit as a person would say it.
 bool file_read(Bytes *, const char *path, size_t limit, const char *limit_text, Error *);
 
-// Sets the error from errno, and returns false.
+// These two set the error from errno, and return false.
+bool read_failed(const char *path, Error *);
 bool write_failed(const char *path, Error *);
-
-#define TEMPORARY_SUFFIX ".tmp"
-
-// This file appears whole or not at all: it is written under another name, synced and renamed.
-typedef struct {
-    FILE *stream;
-    Path path, temporary;
-} AtomicFile;
-
-bool atomic_file_open(AtomicFile *, const char *path, Error *);
-bool atomic_file_commit(AtomicFile *, Error *);
-void atomic_file_discard(AtomicFile *);
 
 // Returns zeroed memory for bookkeeping. A process that cannot get even that ends with status 1.
 void *allocate(size_t count, size_t size);
+char *text_copy(const char *);
+_Noreturn void exit_out_of_memory(size_t bytes);
 // Returns an array of `count` items with room for one more. The array starts as NULL, and grows only here.
 void *array_with_room(void *items, int64_t count, size_t size);

@@ -4,12 +4,61 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "src/base/text.h"
+
+char *json_to_text(const cJSON *json, bool indented) {
+    char *raw = indented ? cJSON_Print(json) : cJSON_PrintUnformatted(json);
+    const size_t length = strlen(raw);
+    if (text_valid_length(raw, length) == length) return raw;
+    char *text = allocate(6 * length + 1, 1), *to = text;
+    for (size_t at = 0; at < length;) {
+        const size_t valid = text_valid_length(raw + at, length - at);
+        to = (char *)memcpy(to, raw + at, valid) + valid;
+        at += valid;
+        if (at < length) to += snprintf(to, 7, "\\udc%02x", (unsigned char)raw[at++]);
+    }
+    free(raw);
+    return text;
+}
+
+// Returns the UTF-16 unit of a \uXXXX escape, or 0.
+static long unit_at(const char *text) {
+    if (strncmp(text, "\\u", 2) != 0 || strspn(text + 2, "0123456789abcdefABCDEF") < 4) return 0;
+    return strtol((char[]){text[2], text[3], text[4], text[5], '\0'}, NULL, 16);
+}
+
+// Turns the escapes of `json_to_text` back into bytes, in place. A surrogate pair stays as it is.
+static char *restore_bytes(char *text) {
+    char *to = text;
+    long before = 0;
+    for (const char *from = text; *from;) {
+        const long unit = unit_at(from);
+        const size_t length = unit ? 6 : 1 + (from[0] == '\\' && from[1]);
+        if (unit >= 0xDC80 && unit <= 0xDCFF && (before & 0xFC00) != 0xD800)
+            *to++ = (char)(unit & 0xFF);
+        else
+            to = (char *)memmove(to, from, length) + length;
+        from += length;
+        before = unit;
+    }
+    *to = '\0';
+    return text;
+}
+
+cJSON *json_from_text(const char *text) {
+    if (!text) return NULL;
+    char *copy = restore_bytes(text_copy(text));
+    cJSON *json = cJSON_Parse(copy);
+    free(copy);
+    return json;
+}
+
 static bool parse_object(cJSON **json, Bytes bytes, const char *path, Error *error) {
     if (strlen(bytes.data) != bytes.size)
         return BAD_INPUT(error, "%s is not UTF-8 text; save it as UTF-8", path);
     if (!bytes.data[strspn(bytes.data, " \t\r\n")]) return BAD_INPUT(error, "%s is empty", path);
     const char *stop = bytes.data;
-    *json = cJSON_ParseWithOpts(bytes.data, &stop, true);
+    *json = cJSON_ParseWithOpts(restore_bytes(bytes.data), &stop, true);
     if (cJSON_IsObject(*json)) return true;
     if (*json) {
         cJSON_Delete(*json);
@@ -38,16 +87,20 @@ bool json_read_large_object(cJSON **json, const char *path, size_t limit, const 
 }
 
 static bool write_text(FILE *stream, cJSON *json, bool indented) {
-    char *text = indented ? cJSON_Print(json) : cJSON_PrintUnformatted(json);
-    const bool written = text && fprintf(stream, "%s\n", text) >= 0 && fflush(stream) == 0;
-    cJSON_free(text);
+    char *text = json_to_text(json, indented);
+    const bool written = fprintf(stream, "%s\n", text) >= 0 && fflush(stream) == 0;
+    free(text);
     cJSON_Delete(json);
     return written;
 }
 
 bool json_write_file(const char *path, cJSON *json, Error *error) {
+    return json_write_new_file(path, json, true, error);
+}
+
+bool json_write_new_file(const char *path, cJSON *json, bool overwrite, Error *error) {
     AtomicFile file;
-    if (!atomic_file_open(&file, path, error)) {
+    if (!atomic_file_claim(&file, path, overwrite, error)) {
         cJSON_Delete(json);
         return false;
     }

@@ -1,5 +1,6 @@
 #include "src/base/text.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <iconv.h>
 #include <stdlib.h>
@@ -13,16 +14,15 @@
 bool list_next(const char **cursor, Text item) {
     if (!*cursor) return false;
     const char *start = *cursor + strspn(*cursor, " ");
-    size_t length = strcspn(start, ",");
+    size_t length = 0;
+    while (start[length] && start[length] != ',') length += 1 + (start[length] == '\\' && start[length + 1]);
     *cursor = start[length] ? start + length + 1 : NULL;
     while (length > 0 && start[length - 1] == ' ') length--;
     snprintf(item, sizeof(Text), "%.*s", (int)length, start);
     return true;
 }
 
-// Returns the length of the valid UTF-8 that the bytes start with.
-// errno is then EINVAL if the rest may yet become a character.
-static size_t valid_length(const char *bytes, size_t count) {
+size_t text_valid_length(const char *bytes, size_t count) {
     static iconv_t decoder;
     if (!decoder) decoder = iconv_open("UTF-32LE", "UTF-8");
     char *next = (char *)bytes;
@@ -34,9 +34,30 @@ static size_t valid_length(const char *bytes, size_t count) {
     return (size_t)(next - bytes);
 }
 
+// A terminal would garble control characters and invalid bytes, so those need the $'...' form.
+ShellWord shell_word(const char *path) {
+    bool plain = *path, printable = text_valid_length(path, strlen(path)) == strlen(path);
+    for (const char *c = path; *c; c++) {
+        plain &= isalnum((unsigned char)*c) || strchr("_-+./:@%", *c);
+        printable &= !iscntrl((unsigned char)*c);
+    }
+    ShellWord word;
+    char *to = stpcpy(word.text, plain ? "" : printable ? "'" : "$'");
+    for (const unsigned char *c = (const unsigned char *)path; *c; c++) {
+        if (!printable && (!isprint(*c) || strchr("'\\", *c)))
+            to += snprintf(to, 5, "\\%03o", *c);
+        else if (*c == '\'')
+            to = stpcpy(to, "'\\''");
+        else
+            *to++ = (char)*c;
+    }
+    stpcpy(to, plain ? "" : "'");
+    return word;
+}
+
 bool text_clean(Bytes *text, const char *name, Error *error) {
     // A NUL is valid UTF-8, but in a text file it means UTF-16 or binary data.
-    const size_t length = strlen(text->data), valid = valid_length(text->data, length);
+    const size_t length = strlen(text->data), valid = text_valid_length(text->data, length);
     if (valid < length)
         return BAD_INPUT(error, "%s is not valid UTF-8 at byte offset %zu (0x%02X); " WAY_OUT, name, valid,
                          (unsigned char)text->data[valid]);
@@ -70,7 +91,7 @@ void text_stream_write(TextStream *s, const char *bytes, size_t count) {
     for (size_t i = 0; i < count; i++) {
         if (s->held_count == sizeof s->held || (bytes[i] & 0xC0) != 0x80) text_stream_end(s);
         s->held[s->held_count++] = bytes[i];
-        if (bytes[i] && valid_length(s->held, s->held_count) == s->held_count) {
+        if (bytes[i] && text_valid_length(s->held, s->held_count) == s->held_count) {
             fwrite(s->held, 1, s->held_count, s->stream);
             s->held_count = 0;
         } else if (!bytes[i] || errno != EINVAL) {

@@ -9,9 +9,19 @@ enum { CODE_POINTS = 0x110000 };
 typedef char Text[PATH_SIZE];
 
 // Copies the next item of a list with commas, trimmed, and moves the cursor past it.
-// A NULL cursor is the end.
+// A comma after a backslash is part of the item, as in a shell pattern. A NULL cursor is the end.
 bool list_next(const char **cursor, Text item);
 
+typedef struct {
+    char text[4 * PATH_SIZE + 4];
+} ShellWord;
+
+// Returns a path as a shell has to be given it.
+ShellWord shell_word(const char *path);
+
+// Returns the length of the valid UTF-8 that the bytes start with.
+// errno is then EINVAL if the rest may yet become a character.
+size_t text_valid_length(const char *bytes, size_t count);
 // Refuses what is not UTF-8. Drops a byte-order mark and the CR of each CRLF, in place. `name` is for errors.
 bool text_clean(Bytes *, const char *name, Error *);
 

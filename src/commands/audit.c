@@ -31,6 +31,7 @@ static bool adopt_run(Settings *s, Error *error) {
         if (is_inherited(row, s) && (row->commands & COMMAND_TRAIN))
             cJSON_AddItemToObject(inherited, row->field.key,
                                   cJSON_DetachItemFromObjectCaseSensitive(run, row->field.key));
+    cJSON_AddItemToObject(inherited, "about", cJSON_DetachItemFromObjectCaseSensitive(run, "about"));
     const bool adopted = settings_adopt(s, inherited, path.text, error);
     cJSON_Delete(inherited);
     cJSON_Delete(run);
@@ -41,9 +42,6 @@ static bool adopt_run(Settings *s, Error *error) {
     double *loss_scale = &s->train.loss_scale.initial;
     if (settings_source(s, loss_scale) == FROM_SAVED && summary.steps > 0 && summary.loss_scale > 0)
         *loss_scale = summary.loss_scale;
-    if (settings_source(s, s->recipe) == FROM_SAVED &&
-        recipe_names_file(s->recipe)) // The folder may have been moved.
-        snprintf(s->recipe, sizeof s->recipe, "%s", path_join(folder.text, RECIPE_FILE).text);
     return adopted;
 }
 
@@ -78,21 +76,19 @@ static bool check_suggestion_file(const char *path, bool overwrite, Error *error
     if (!*path) return true;
     if (!recipe_names_file(path) || path_is_folder(path))
         return BAD_INPUT(error, "--suggest %s: name a file that ends in .json", path);
-    if (path_exists(path) && !overwrite)
-        return BAD_INPUT(error, "%s exists; choose another name, or pass --overwrite", path);
+    if (!atomic_file_try(path, overwrite, error)) return false;
     if (holds_other_json(path))
         return BAD_INPUT(error, "%s is not a recipe, so --overwrite leaves it; choose another name", path);
-    AtomicFile trial;
-    if (!atomic_file_open(&trial, path, error)) return false;
-    atomic_file_discard(&trial);
     return true;
 }
 
 static bool audit_all(cJSON *report, const Inputs *inputs, const Settings *s, const RecipeList *recipes,
                       Error *error) {
-    if (!trainer_check_memory(inputs, &s->train, recipe_fp32(), error)) return false;
+    const MemoryNeed gradients = auditor_memory(&inputs->model.config, &s->audit);
+    if (!trainer_check_memory(inputs, &s->train, recipe_fp32(), gradients, error)) return false;
     for (int i = 0; i < recipes->count; i++)
-        if (!trainer_check(inputs, &s->train, recipes->items[i], FOR_STORED_MODEL, error)) return false;
+        if (!trainer_check(inputs, &s->train, recipes->items[i], FOR_STORED_MODEL, gradients, error))
+            return false;
     inputs_announce(inputs, s, NULL);
     Auditor auditor;
     bool done = auditor_open(&auditor, inputs, &s->train, &s->audit, error);
@@ -115,6 +111,7 @@ bool command_audit(Settings *s, Error *error) {
         !settings_resolve(s, recipes.features | (*s->audit.suggest ? RECIPE_BLOCK_SCALES : 0), error) ||
         !check_suggestion_file(s->audit.suggest, s->overwrite, error))
         return false;
+    s->audit.overwrite = s->overwrite;
     Inputs inputs;
     cJSON *report = cJSON_CreateObject();
     const bool done =

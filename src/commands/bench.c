@@ -104,7 +104,7 @@ static bool bench_recipe(Bench *b, cJSON *row, const Recipe *recipe, Error *erro
         return false;
     cJSON_AddStringToObject(row, "recipe", recipe->name);
     table_add(&b->table, "%s", recipe->name);
-    if (!trainer_check_memory(b->inputs, options, recipe, error)) {
+    if (!trainer_check_memory(b->inputs, options, recipe, (MemoryNeed){0}, error)) {
         add_refusal(b, row, error->message);
         return true;
     }

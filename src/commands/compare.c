@@ -1,10 +1,11 @@
 #include "src/commands/compare.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "src/ranks/interrupts.h"
 #include "src/ranks/ranks.h"
-#include "src/report/results_table.h"
+#include "src/setup/input_hashes.h"
 
 static bool parse_shrinks(Comparison *c, Settings *s, Error *error) {
     bool single;
@@ -26,128 +27,191 @@ static bool parse_shrinks(Comparison *c, Settings *s, Error *error) {
     return true;
 }
 
-// Counts the finished seeds of that run's recipe and shrink, from that run on.
-static int finished_seeds(const Comparison *c, int first) {
-    return (int)min_i64(c->seeds, ceil_div(max_i64(0, c->finished - first), c->recipes.count));
+// More steps or seeds extend a comparison. Anything less, or other lists, would not match its finished runs.
+static bool check_extends(const Settings *s, const cJSON *record, Error *error) {
+    const char *flag = NULL;
+    if (strcmp(s->recipes, json_text(record, "recipes")) != 0) flag = "recipes";
+    if (strcmp(s->shrinks, json_text(record, "shrinks")) != 0) flag = "shrinks";
+    if (flag)
+        return BAD_INPUT(
+            error, "the %s differ from the \"%.200s\" of %s, and a resumed comparison cannot change them",
+            flag, json_text(record, flag), s->resume);
+    if (s->train.steps < json_count(json_member(record, "steps"))) flag = "steps";
+    if (s->seeds < json_count(json_member(record, "seeds"))) flag = "seeds";
+    if (flag)
+        return BAD_INPUT(error,
+                         "--%s is fewer than the %" PRId64 " of %s, and a resumed comparison can only grow",
+                         flag, json_count(json_member(record, flag)), s->resume);
+    return true;
 }
 
-// Judges all finished runs anew, since each bears on the others of its recipe, and a baseline on all.
-static void judge_all(Comparison *c) {
-    int baseline = 0;
-    while (baseline < c->recipes.count && c->recipes.items[baseline] != recipe_fp32()) baseline++;
-    const bool has_baseline = baseline < c->recipes.count;
-    for (int shrink = 0; shrink < c->finished; shrink += c->seeds * c->recipes.count)
-        for (int first = shrink; first < shrink + c->recipes.count; first++)
-            judge_seeds(&c->judgements[first], &c->runs[first], finished_seeds(c, first),
-                        &c->runs[shrink + baseline], has_baseline ? finished_seeds(c, shrink + baseline) : 0,
-                        c->recipes.count);
+static bool settle_settings(Comparison *c, Settings *s, Error *error) {
+    cJSON *record = NULL;
+    const bool settled = (!*s->resume || resume_open_comparison(&c->resume, &record, s, error)) &&
+                         ranks_agree(recipe_list_parse(&c->recipes, s, error), error) &&
+                         parse_shrinks(c, s, error) && (!record || check_extends(s, record, error)) &&
+                         settings_resolve(s, c->recipes.features, error);
+    cJSON_Delete(record);
+    c->seeds = (int)s->seeds;
+    c->total = c->recipes.count * c->shrink_count * c->seeds;
+    return settled;
 }
 
-static void add_statistics(cJSON *row, const SeedStatistics *s) {
-    cJSON_AddNumberToObject(row, "mean_gap", s->mean_gap);
-    cJSON_AddItemToObject(row, "interval",
-                          s->seeds > 1 ? cJSON_CreateDoubleArray((double[]){s->low, s->high}, 2)
-                                       : cJSON_CreateNull());
-    cJSON_AddNumberToObject(row, "seed_spread", s->spread);
+static bool check_recipes(const Comparison *c, Error *error) {
+    enum { ROW_AS_JSON = 4096 };
+    const Settings *s = c->settings;
+    const MemoryNeed rows = {c->total * (int64_t)(sizeof(RunSummary) + sizeof(Judgement) + ROW_AS_JSON),
+                             "lower --seeds"};
+    for (int i = 0; i < c->recipes.count; i++)
+        if (!trainer_check(&c->inputs, &s->train, c->recipes.items[i],
+                           *s->resume ? FOR_STORED_MODEL : FOR_NEW_RUN, rows, error))
+            return false;
+    return true;
 }
 
-static cJSON *summarize(Comparison *c) {
-    judge_all(c);
-    cJSON *summary = cJSON_CreateObject(), *rows = cJSON_AddArrayToObject(summary, "runs"),
-          *recipes = cJSON_AddArrayToObject(summary, "recipes");
-    for (int i = 0; i < c->finished; i++) {
-        const Judgement *j = &c->judgements[i];
-        cJSON *row = summary_to_json(&c->runs[i]);
-        cJSON_AddNumberToObject(row, "gap", j->gap);
-        add_statistics(row, &j->all);
-        cJSON_AddStringToObject(row, "verdict", verdict_name(j->verdict));
-        cJSON_AddItemToArray(rows, row);
-        if (c->runs[i].seed != c->runs[0].seed) continue;
-        row = json_append_object(recipes);
-        cJSON_AddStringToObject(row, "recipe", c->runs[i].recipe);
-        cJSON_AddNumberToObject(row, "loss_shrink", c->runs[i].loss_shrink);
-        cJSON_AddNumberToObject(row, "seeds", j->all.seeds);
-        add_statistics(row, &j->all);
-        cJSON_AddStringToObject(row, "verdict", verdict_name(j->all.verdict));
-    }
-    return summary;
-}
-
-static bool write_json(const Comparison *c, const char *name, cJSON *json, Error *error) {
-    return json_write_file(path_join(c->folder.text, name).text, json, error);
+static bool write_record(const Comparison *c, Error *error) {
+    cJSON *record = inputs_record(&c->inputs, c->settings, c->recipes.features);
+    recipe_list_record(json_member(record, "about"), &c->recipes, c->settings->recipes);
+    return json_write_file(path_join(c->folder.text, COMPARE_FILE).text, record, error);
 }
 
 bool comparison_open(Comparison *c, Settings *s, Error *error) {
-    *c = (Comparison){.settings = s, .lock = FOLDER_UNLOCKED, .run_lock = FOLDER_UNLOCKED};
-    if (!ranks_agree(recipe_list_parse(&c->recipes, s, error), error) || !parse_shrinks(c, s, error) ||
-        !settings_resolve(s, c->recipes.features, error) ||
-        !inputs_open_for_training(&c->inputs, s, NULL, error))
-        return false;
-    for (int i = 0; i < c->recipes.count; i++)
-        if (!trainer_check(&c->inputs, &s->train, c->recipes.items[i], FOR_NEW_RUN, error)) return false;
+    *c = (Comparison){.settings = s};
+    if (!settle_settings(c, s, error)) return false;
+    const TrainingProgress start = progress_begin();
+    settings_warn_of_idle(s, &start);
+    if (!inputs_open_for_training(&c->inputs, s, NULL, error) || !check_recipes(c, error)) return false;
     interrupts_catch();
-    if (!folder_claim(&c->folder, &c->lock, folder_request(&c->inputs, s, "compare"), error) ||
-        !ON_FIRST_RANK(
-            write_json(c, COMPARE_FILE, settings_to_json(s, COMMAND_COMPARE, c->recipes.features), error),
-            error))
+    if (*s->resume)
+        c->folder = path_absolute(s->resume);
+    else if (!folder_claim(&c->folder, &c->lock, folder_request(&c->inputs, s, "compare"), error))
         return false;
+    if (!ON_FIRST_RANK(write_record(c, error), error)) return false;
     inputs_announce(&c->inputs, s, c->folder.text);
-    c->seeds = (int)s->seeds;
-    c->total = c->recipes.count * c->shrink_count * c->seeds;
     c->runs = allocate((size_t)c->total, sizeof *c->runs);
     c->judgements = allocate((size_t)c->total, sizeof *c->judgements);
-    c->started = true;
     return true;
 }
 
 bool comparison_has_next(const Comparison *c) { return c->finished < c->total && !interrupt_requested(); }
 
-bool comparison_begin_run(Comparison *c, Error *error) {
+// The run may have been resumed on its own meanwhile, so it has to be checked against the comparison.
+static bool resume_run(Comparison *c, const Recipe *recipe, Error *error) {
+    Settings *s = &c->run_settings;
+    memcpy(s->resume, s->out, sizeof s->resume);
+    s->recorded_by = FROM_DEFAULT;
+    if (!resume_open(&c->run_resume, s, error)) return false;
+    const Recipe *own = recipe;
+    const bool found =
+        !c->run_resume.recipe_was_file || resume_read_recipe_copy(&own, &c->run_resume, s->out, error);
+    if (!ranks_agree(found, error) || !check_input_hashes(&c->inputs, s, error)) return false;
+    if (own == recipe || cJSON_Compare(own->json, recipe->json, true)) return true;
+    return BAD_INPUT(error, "the recipe %s has changed since the run in %s began", recipe->name, s->out);
+}
+
+// A run that a safeguard has stopped is as much a result as one that is done.
+static bool take_result(Comparison *c, RunSummary *summary, Error *ending) {
+    const Resume *r = &c->run_resume;
+    if (!r->finished && !r->point.was_stopped) return false;
+    if (ranks_leads()) journal_read_summary(summary);
+    if (ranks_leads() && r->finished) journal_is_whole(summary, r->point.finished_steps);
+    error_set(ending, r->finished ? STATUS_DONE : STATUS_SAFEGUARD, "a safeguard had stopped it");
+    return true;
+}
+
+bool comparison_begin_run(Comparison *c, Error *ending) {
     const int index = c->finished, group = index / c->recipes.count;
     const Recipe *recipe = c->recipes.items[index % c->recipes.count];
     Settings *s = &c->run_settings;
     *s = *c->settings;
+    s->command = COMMAND_TRAIN;
     s->train.loss_shrink = c->shrinks[group / c->seeds];
     s->train.seed += group % c->seeds;
     snprintf(s->recipe, sizeof s->recipe, "%s", recipe->from_file ? RECIPE_FILE : recipe->name);
-    snprintf(
-        s->out, sizeof s->out, "%s",
-        path_join(c->folder.text, compared_run_name(recipe->name, s->train.loss_shrink, s->train.seed).text)
-            .text);
     snprintf(c->label, sizeof c->label, "%d/%d %s, shrink %g:", index + 1, c->total, recipe->name,
              s->train.loss_shrink);
+    RunSummary *summary = &c->runs[index];
+    *summary = summary_begin(recipe->name, s->train.loss_shrink, s->train.seed);
+    summary->dir =
+        path_join(c->folder.text, compared_run_name(recipe->name, s->train.loss_shrink, s->train.seed).text);
+    memcpy(s->out, summary->dir.text, sizeof s->out);
 
-    c->runs[index] = summary_begin(recipe->name, s->train.loss_shrink, s->train.seed);
-    c->record = inputs_record(&c->inputs, s, recipe);
+    c->has_run = false;
+    const bool resumes = *s->resume && ranks_any(ranks_leads() && resume_finds_run(s->out));
+    if (resumes && !resume_run(c, recipe, ending)) return false;
+    if (resumes && take_result(c, summary, ending)) return true;
+    if (!resumes &&
+        !folder_claim(&summary->dir, &c->run_lock, folder_request(&c->inputs, s, recipe->name), ending))
+        return false;
+    c->record = inputs_record(&c->inputs, s, recipe->features);
     c->run = (RunArguments){.inputs = &c->inputs,
                             .recipe = recipe,
                             .train = &s->train,
                             .options = &s->run,
                             .record = c->record,
-                            .summary = &c->runs[index],
+                            .resume = resumes ? &c->run_resume.point : NULL,
+                            .summary = summary,
                             .label = c->label,
                             .steps_after = saturating_multiply(c->total - index - 1, s->train.steps)};
-    return folder_claim(&c->runs[index].dir, &c->run_lock, folder_request(&c->inputs, s, recipe->name),
-                        error);
+    c->has_run = true;
+    return true;
+}
+
+static bool write_summary(Comparison *c, Error *error) {
+    c->steps_since_summary = 0;
+    return json_write_file(path_join(c->folder.text, SUMMARY_FILE).text, comparison_summary(c), error);
+}
+
+// Each rewrite of the summary costs a row per run, so very short runs share one.
+static bool record_run(Comparison *c, const RunSummary *run, Error *error) {
+    if (!folders_are_ours(error)) return false;
+    if (run_has_results(run->dir.text, run->status) && !folder_forget_replaced(c->folder.text, error))
+        return false;
+    if (c->has_run) c->steps_since_summary += run->steps;
+    return c->steps_since_summary < c->finished || write_summary(c, error);
 }
 
 bool comparison_end_run(Comparison *c, Error *ending, Error *error) {
-    c->runs[c->finished++].status = ending->status;
-    if (ending->status != STATUS_DONE && ranks_leads())
-        fprintf(stderr, "%s %s\n", c->label, error_line(ending));
+    RunSummary *run = &c->runs[c->finished++];
+    run->status = ending->status;
+    if (ending->status != STATUS_DONE && ranks_leads()) {
+        // The comparison's own last line says how to go on.
+        fprintf(stderr, "%s %s\n", c->label,
+                ending->status == STATUS_INTERRUPTED ? "interrupted" : error_line(ending));
+    }
+    c->failures += status_is_failure(ending->status);
+    if (status_is_failure(ending->status) && c->failure.status != STATUS_SYSTEM) c->failure = *ending;
     folder_unlock(&c->run_lock);
+    resume_close(&c->run_resume);
     cJSON_Delete(c->record);
-    return ON_FIRST_RANK(write_json(c, SUMMARY_FILE, summarize(c), error), error);
+    c->record = NULL;
+    return ON_FIRST_RANK(record_run(c, run, error), error);
+}
+
+static bool check_all_ended(const Comparison *c, Error *error) {
+    if (c->failures > 0)
+        return FAIL(error, c->failure.status, "%d of the %d runs failed: %.5000s", c->failures, c->total,
+                    c->failure.message);
+    const bool cut_short = c->finished > 0 && c->runs[c->finished - 1].status == STATUS_INTERRUPTED;
+    if (c->finished == c->total && !cut_short) return true;
+    char when[64];
+    snprintf(when, sizeof when, "with %d of %d runs finished", c->finished - cut_short, c->total);
+    return interrupt_ending(when, "compare", c->folder.text, error);
 }
 
 bool comparison_close(Comparison *c, bool done, Error *error) {
-    if (c->started && ranks_leads() && c->settings->json) json_print(summarize(c));
-    if (c->started && ranks_leads() && !c->settings->json)
-        results_table_print(c->runs, c->judgements, c->finished);
-    if (done && interrupt_requested())
-        done = FAIL(error, STATUS_INTERRUPTED, "interrupted in run %d of %d", c->finished, c->total);
+    if (c->runs && ranks_leads()) comparison_print(c);
+    if (done) {
+        Error unwritten;
+        const bool written = ON_FIRST_RANK(write_summary(c, &unwritten), &unwritten);
+        done = check_all_ended(c, error) && written;
+        if (!written && c->failure.status != STATUS_SYSTEM) *error = unwritten;
+    }
+    if (!done && status_is_failure(error->status))
+        folder_restore_replaced(&c->lock, c->inputs.model.file.path.text);
     inputs_close(&c->inputs);
     folder_unlock(&c->lock);
+    resume_close(&c->resume);
     free(c->runs);
     free(c->judgements);
     return done;

@@ -17,14 +17,17 @@ static bool mean_loss(double *loss, const Inputs *in, const Settings *s, const R
     int32_t *tokens = allocate(2 * (size_t)rows, sizeof *tokens);
     Predictor predictor;
     bool done = predictor_open(&predictor, in, &s->inference, recipe,
-                               (PredictorShape){.rows = rows, .cached = cached ? context : 0}, error);
+                               (PredictorShape){.rows = rows,
+                                                .cached = cached ? context : 0,
+                                                .advice = "lower --logit-rows or --context"},
+                               error);
     ProgressBar progress = progress_bar_begin("eval", windows);
     *loss = 0;
     for (int64_t first = 0; done && first < windows; first += at_once) {
         const Batch batch = {tokens, tokens + rows, min_i64(at_once, windows - first)};
         progress_bar_count(&progress, "window", first + 1);
         dataset_whole_batch(batch, &in->data, first);
-        done = predictor_add_loss(loss, &predictor, batch, error);
+        done = dataset_check(&in->data, error) && predictor_add_loss(loss, &predictor, batch, error);
     }
     progress_bar_end(&progress);
     predictor_close(&predictor);

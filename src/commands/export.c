@@ -2,12 +2,17 @@
 #include "src/commands/commands.h"
 #include "src/setup/model_source.h"
 #include "src/storage/huggingface.h"
+#include "src/storage/model_folder.h"
 
 static bool export_model(const ModelSource *m, const Settings *s, Error *error) {
     if (!model_source_check_unquantized(m, error) || !hf_check_exportable(&m->config, s->model, error))
         return false;
-    if (!saved_model_claim(s->out, &m->file, s->overwrite, error)) return false;
-    if (!hf_write(s->out, &m->file, &m->config, &m->vocabulary, error)) return false;
+    ModelFolder folder;
+    const bool written = model_folder_claim(&folder, s->out, &m->file, s->overwrite, error) &&
+                         hf_write(folder.staged.text, &m->file, &m->config, &m->vocabulary, error) &&
+                         model_folder_commit(&folder, error);
+    model_folder_close(&folder);
+    if (!written) return false;
     fprintf(stderr, "out     %s%s\n", s->out,
             m->vocabulary.kind == TOKENIZER_NONE ? ", without a tokenizer" : "");
     return true;

@@ -4,6 +4,7 @@
 #include "src/commands/commands.h"
 #include "src/setup/model_source.h"
 #include "src/setup/open_inputs.h"
+#include "src/storage/model_folder.h"
 
 static bool check_flags(const Settings *s, Error *error) {
     const QuantizeOptions *o = &s->quantize;
@@ -50,9 +51,13 @@ static bool open_inputs(Inputs *in, Settings *s, Error *error) {
 
 static bool write_one(const Inputs *in, const Settings *s, Error *error) {
     int64_t bytes;
-    if (!saved_model_claim(s->out, &in->model.file, s->overwrite, error) ||
-        !quantize_model(&bytes, s->out, in, &s->quantize, error))
-        return false;
+    ModelFolder folder = {0};
+    const bool written = quantize_check_memory(in, &s->quantize, (MemoryNeed){0}, error) &&
+                         model_folder_claim(&folder, s->out, &in->model.file, s->overwrite, error) &&
+                         quantize_model(&bytes, folder.staged.text, in, &s->quantize, error) &&
+                         model_folder_commit(&folder, error);
+    model_folder_close(&folder);
+    if (!written) return false;
     const double bits = 8 * (double)bytes / (double)parameter_total(&in->model.config);
     if (!s->json) {
         printf("%s: %" PRId64 " bytes, which is %.2f bits a parameter and %.1f%% of fp32's size\n", s->out,

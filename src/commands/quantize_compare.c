@@ -8,7 +8,9 @@
 #include "src/base/table.h"
 #include "src/commands/commands.h"
 #include "src/infer/sampler.h"
-#include "src/setup/open_inputs.h"
+#include "src/setup/device.h"
+#include "src/setup/model_source.h"
+#include "src/storage/model_folder.h"
 
 enum { LOGIT_ROWS = 256, TIMED_TOKENS = 64 };
 
@@ -72,8 +74,8 @@ static bool score_window(Score *score, Comparison *c, const Predictor *model, co
     dataset_validation_batch((Batch){tokens, tokens + T, 1}, &c->base->data, window);
     const Pass pass = predictor_pass(model, tokens, T, 0), exact = predictor_pass(reference, tokens, T, 0);
     model_forward(&pass);
-    bool done = true;
-    if (!c->has_hidden)
+    bool done = dataset_check(&c->base->data, error);
+    if (done && !c->has_hidden)
         done = model->backend->download(model->backend, hidden, model->model.head.input.source.data, bytes,
                                         error);
     reference->backend->upload(reference->backend, reference->model.head.input.source.data, hidden, bytes);
@@ -89,9 +91,13 @@ static bool score_window(Score *score, Comparison *c, const Predictor *model, co
     return done;
 }
 
+static PredictorShape scoring_shape(const ModelConfig *config) {
+    return (PredictorShape){.rows = config->context, .logit_rows = LOGIT_ROWS, .advice = "lower --context"};
+}
+
 static bool score_model(Score *score, Comparison *c, const Inputs *in, const Recipe *recipe,
                         const char *label, Error *error) {
-    const PredictorShape shape = {.rows = in->model.config.context, .logit_rows = LOGIT_ROWS};
+    const PredictorShape shape = scoring_shape(&in->model.config);
     Predictor model = {0}, reference = {0};
     bool done = predictor_open(&model, in, &c->settings->inference, recipe, shape, error) &&
                 predictor_open(&reference, c->base, &c->settings->inference, recipe_fp32(), shape, error);
@@ -143,22 +149,19 @@ static void add_row(Comparison *c, Label label, Score score, double tokens_per_s
 }
 
 // The model gets a back end of its own, since fp32's head stays in the first.
-static bool measure(Comparison *c, const char *model, const char *recipe_name, Label label, Error *error) {
+static bool measure(Comparison *c, const ModelSource *model, const char *recipe_name, Label label,
+                    Error *error) {
     const Recipe *recipe = recipe_from_name(recipe_name);
     Settings s = *c->settings;
-    snprintf(s.model, sizeof s.model, "%s", model);
-    if (strcmp(model, c->settings->model) != 0) *s.tokenizer_from = '\0';
-    Inputs inputs;
+    Inputs inputs = {.model = *model};
     Score score = {0};
     double tokens_per_s = NAN;
-    bool done = inputs_open_model(&inputs, &s, error);
-    // The file stays mapped, and an interrupt then leaves nothing behind.
-    if (label.method && !*s.out) unlink(path_join(model, WEIGHTS_FILE).text);
-    if (done) done = score_model(&score, c, &inputs, recipe, label.format, error);
+    bool done =
+        device_open(&inputs, &s, error) && score_model(&score, c, &inputs, recipe, label.format, error);
     // A model whose logits overflow only goes without a speed.
     if (done && !time_sampling(&tokens_per_s, &inputs, &s, recipe, error))
         done = error->status == STATUS_SAFEGUARD;
-    inputs_close(&inputs);
+    if (inputs.backend) inputs.backend->close(inputs.backend);
     if (done) add_row(c, label, score, isfinite(score.loss) ? tokens_per_s : NAN);
     return done;
 }
@@ -197,27 +200,77 @@ static Path folder_of(const char *parent, Scheme scheme) {
     return path_join(parent, name);
 }
 
-static bool measure_all(Comparison *c, const char *parent, bool keep, Error *error) {
+static QuantizeOptions options_of(const Settings *s, Scheme scheme) {
+    QuantizeOptions options = s->quantize;
+    options.weights = scheme.weights;
+    options.method = scheme.method;
+    options.activations = scheme.activations;
+    return options;
+}
+
+static int64_t hidden_count(const Comparison *c) {
+    return c->windows * c->base->model.config.context * c->base->model.config.width;
+}
+
+// Scoring holds two models, of which the fp16 one has its fp32 weights too.
+static bool check_memory(const Comparison *c, const Scheme *schemes, int count, Error *error) {
+    const Inputs *in = c->base;
+    const MemoryNeed hidden = {hidden_count(c) * (int64_t)sizeof(float), "lower --eval-windows"};
+    for (int i = 0; i < count; i++) {
+        const QuantizeOptions options = options_of(c->settings, schemes[i]);
+        if (!quantize_check_memory(in, &options, hidden, error)) return false;
+    }
+    const PredictorShape shape = scoring_shape(&in->model.config);
+    const MemoryNeed models = {
+        predictor_bytes(in, &c->settings->inference, recipe_fp32(), shape) +
+            predictor_bytes(in, &c->settings->inference, recipe_from_name("fp16"), shape),
+        "leave --compare out"};
+    const int64_t logits = in->model.config.vocab * 2 * LOGIT_ROWS * (int64_t)sizeof(float);
+    return memory_check(in->backend, "comparing", models,
+                        (MemoryNeed){hidden.bytes + logits + 2 * (int64_t)HOST_PIECE_BYTES, hidden.advice},
+                        error);
+}
+
+// Without `kept`, the file is written into `scratch`.
+static bool measure_scheme(Comparison *c, Scheme scheme, ModelFolder *kept, const char *scratch,
+                           Error *error) {
+    const QuantizeOptions options = options_of(c->settings, scheme);
+    Label label = label_of(scheme);
+    if (!quantize_model(&label.bytes, kept ? kept->staged.text : scratch, c->base, &options, error))
+        return false;
+    if (kept && !model_folder_commit(kept, error)) return false;
+    Settings s = *c->settings;
+    snprintf(s.model, sizeof s.model, "%s", kept ? kept->lock.folder.text : scratch);
+    *s.tokenizer_from = '\0';
+    ModelSource written;
+    bool done = model_source_open(&written, &s, error);
+    if (!kept)
+        unlink(
+            path_join(scratch, WEIGHTS_FILE).text); // It stays mapped, and an interrupt then leaves no file.
+    done = done && measure(c, &written, "fp32", label, error);
+    model_source_close(&written);
+    return done;
+}
+
+static bool measure_all(Comparison *c, const char *scratch, Error *error) {
     const Settings *s = c->settings;
     const int64_t parameters = parameter_total(&c->base->model.config);
     Scheme schemes[MOST_SCHEMES];
+    ModelFolder kept[MOST_SCHEMES] = {0};
     const int count = list_schemes(schemes, s);
+    if (!check_memory(c, schemes, count, error)) return false;
+    c->hidden = allocate((size_t)hidden_count(c), sizeof(float));
     bool done = true;
-    for (int i = 0; done && keep && i < count; i++)
-        done =
-            saved_model_claim(folder_of(parent, schemes[i]).text, &c->base->model.file, s->overwrite, error);
-    done = done && measure(c, s->model, "fp32", (Label){"fp32", "fp32", NULL, 4 * parameters}, error) &&
-           measure(c, s->model, "fp16", (Label){"fp16", "fp16", NULL, 2 * parameters}, error);
-    for (const Scheme *scheme = schemes; done && scheme < schemes + count; scheme++) {
-        const Path folder = keep ? folder_of(parent, *scheme) : path_join(parent, ".");
-        Label label = label_of(*scheme);
-        QuantizeOptions options = s->quantize;
-        options.weights = scheme->weights;
-        options.method = scheme->method;
-        options.activations = scheme->activations;
-        done = quantize_model(&label.bytes, folder.text, c->base, &options, error) &&
-               measure(c, folder.text, "fp32", label, error);
-    }
+    for (int i = 0; done && *s->out && i < count; i++)
+        done = model_folder_claim(&kept[i], folder_of(s->out, schemes[i]).text, &c->base->model.file,
+                                  s->overwrite, error);
+    done = done &&
+           measure(c, &c->base->model, "fp32", (Label){"fp32", "fp32", NULL, 4 * parameters}, error) &&
+           measure(c, &c->base->model, "fp16", (Label){"fp16", "fp16", NULL, 2 * parameters}, error);
+    for (int i = 0; done && i < count; i++)
+        done = measure_scheme(c, schemes[i], *s->out ? &kept[i] : NULL, scratch, error);
+    for (int i = 0; i < count; i++) model_folder_close(&kept[i]);
+    free(c->hidden);
     return done;
 }
 
@@ -263,10 +316,7 @@ bool quantize_and_compare(const Inputs *in, const Settings *s, Error *error) {
     cJSON *report = cJSON_CreateObject();
     cJSON_AddNumberToObject(report, "tokens", (double)(c.windows * in->model.config.context));
     c.rows = cJSON_AddArrayToObject(report, "models");
-    c.hidden =
-        allocate((size_t)(c.windows * in->model.config.context * in->model.config.width), sizeof(float));
-    const bool done = measure_all(&c, *s->out ? s->out : scratch.text, *s->out, error);
-    free(c.hidden);
+    const bool done = measure_all(&c, scratch.text, error);
     if (!*s->out) rmdir(scratch.text);
     if (done && !s->json) print_table(&c);
     print_json_if(done && s->json, report);

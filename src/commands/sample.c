@@ -70,16 +70,23 @@ static bool write_sample(Sampler *sampler, const Vocabulary *vocabulary, Tokens 
     return done;
 }
 
+static bool check_json_fits(const Settings *s, Error *error) {
+    enum { BYTES_PER_TOKEN = 160 }; // Its id is a node of cJSON, and its text is held three times.
+    const MemoryNeed need = {s->tokens * BYTES_PER_TOKEN, "lower --tokens, or leave --json out"};
+    return !s->json || memory_check(NULL, "the sample", (MemoryNeed){0}, need, error);
+}
+
 bool command_sample(Settings *s, Error *error) {
     const Recipe *recipe;
     if (!resolve_for_inference(&recipe, s, error)) return false;
+    settings_warn_of_idle(s, NULL);
     Inputs inputs;
     Tokens prompt = {0};
     Sampler sampler = {0};
     const bool done =
         inputs_open_model(&inputs, s, error) && read_prompt(&prompt, &inputs.model.vocabulary, s, error) &&
         sampler_open(&sampler, &inputs, &s->inference, recipe, max_i64(1, prompt.count) + s->tokens, error) &&
-        write_sample(&sampler, &inputs.model.vocabulary, prompt, s, error);
+        check_json_fits(s, error) && write_sample(&sampler, &inputs.model.vocabulary, prompt, s, error);
     sampler_close(&sampler);
     free(prompt.ids);
     inputs_close(&inputs);

@@ -11,16 +11,25 @@ static bool check_out(const Settings *s, Error *error) {
     if (!*s->out) return true;
     if (path_is_folder(s->out) || strcmp(path_absolute(s->out).text, path_absolute(s->data.path).text) == 0)
         return BAD_INPUT(error, "--out %s is a folder, or the text itself; name the token file", s->out);
-    if (path_exists(s->out) && !s->overwrite)
-        return BAD_INPUT(error, "%s exists; choose another --out, or pass --overwrite", s->out);
-    return true;
+    return !path_exists(s->out) || atomic_file_try(s->out, s->overwrite, error);
+}
+
+static bool read_tokens(Tokens *tokens, const Settings *s, Error *error) {
+    Vocabulary vocabulary = {0};
+    const bool read = saved_tokenizer_read(&vocabulary, s->model, error) && check_default_data(s, error) &&
+                      dataset_read_text(tokens, &vocabulary, s->data.path, NULL, error);
+    vocabulary_free(&vocabulary);
+    return read;
 }
 
 static bool write_token_file(Tokens tokens, const Settings *s, Error *error) {
     const bool has_header = s->token_format == DATA_LLMC;
+    AtomicFile file;
     if (!make_folders(path_parent(s->out).text, error) ||
-        !token_file_write(s->out, tokens, has_header, error))
+        !atomic_file_claim(&file, s->out, s->overwrite, error))
         return false;
+    token_file_write(file.stream, tokens, has_header);
+    if (!atomic_file_commit(&file, error)) return false;
     fprintf(stderr, "%s: %" PRId64 " tokens, for --data-format %s\n", s->out, tokens.count,
             has_header ? "llmc" : "uint16");
     return true;
@@ -35,14 +44,10 @@ static void print_ids(Tokens tokens, bool as_json) {
 }
 
 bool command_tokenize(Settings *s, Error *error) {
-    Vocabulary vocabulary = {0};
     Tokens tokens = {0};
-    bool done = check_out(s, error) && saved_tokenizer_read(&vocabulary, s->model, error) &&
-                check_default_data(s, error) &&
-                dataset_read_text(&tokens, &vocabulary, s->data.path, NULL, error);
+    bool done = check_out(s, error) && read_tokens(&tokens, s, error);
     if (done && *s->out) done = write_token_file(tokens, s, error);
     if (done && (s->json || !*s->out)) print_ids(tokens, s->json);
     free(tokens.ids);
-    vocabulary_free(&vocabulary);
     return done;
 }

@@ -15,6 +15,7 @@ static void print_summary(const Training *t) {
 static bool report_finished(Training *t) {
     if (!ranks_leads()) return true;
     journal_read_summary(&t->summary);
+    journal_is_whole(&t->summary, t->resume.point.finished_steps);
     fprintf(stderr, "resume  nothing to do: the run has finished; a larger --steps extends it\n");
     print_summary(t);
     return true;
@@ -23,13 +24,14 @@ static bool report_finished(Training *t) {
 static bool prepare_run(Training *t, const Recipe *recipe, const Resume *resume, Error *error) {
     const Settings *s = t->settings;
     interrupts_catch();
-    if (!trainer_check(&t->inputs, &s->train, recipe, resume ? FOR_STORED_MODEL : FOR_NEW_RUN, error))
+    if (!trainer_check(&t->inputs, &s->train, recipe, resume ? FOR_STORED_MODEL : FOR_NEW_RUN,
+                       (MemoryNeed){0}, error))
         return false;
     if (!resume &&
         !folder_claim(&t->summary.dir, &t->lock, folder_request(&t->inputs, s, recipe->name), error))
         return false;
     inputs_announce(&t->inputs, s, t->summary.dir.text);
-    t->record = inputs_record(&t->inputs, s, recipe);
+    t->record = inputs_record(&t->inputs, s, recipe->features);
     t->run = (RunArguments){.inputs = &t->inputs,
                             .recipe = recipe,
                             .train = &s->train,
@@ -43,7 +45,7 @@ static bool prepare_run(Training *t, const Recipe *recipe, const Resume *resume,
 }
 
 bool training_open(Training *t, Settings *s, Error *error) {
-    *t = (Training){.settings = s, .lock = FOLDER_UNLOCKED, .resume.lock = FOLDER_UNLOCKED};
+    *t = (Training){.settings = s};
     const Recipe *recipe = recipe_from_name(s->recipe);
     if (recipe)
         snprintf(s->recipe, sizeof s->recipe, "%s", recipe->name); // It is recorded in its own spelling.
@@ -55,17 +57,21 @@ bool training_open(Training *t, Settings *s, Error *error) {
     t->summary = summary_begin(recipe->name, s->train.loss_shrink, s->train.seed);
     if (resume) t->summary.dir = path_absolute(s->resume);
 
+    const TrainingProgress start = checkpoint_progress(&t->resume.point.checkpoint);
+    if (!t->resume.finished) settings_warn_of_idle(s, &start);
+
     // A finished run needs neither its data nor its device.
     // But other data that a flag names is still refused.
     const bool finished = resume && resume->finished;
     if (finished && settings_source(s, s->data.path) != FROM_FLAG) return report_finished(t);
-    if (!inputs_open_for_training(&t->inputs, s, resume, error)) return false;
+    if (!inputs_open_for_training(&t->inputs, s, resume_checkpoint(&t->resume), error)) return false;
     return finished ? report_finished(t) : prepare_run(t, recipe, resume, error);
 }
 
 void training_close(Training *t) {
     if (t->has_run) print_summary(t);
     cJSON_Delete(t->record);
+    folder_restore_replaced(&t->lock, t->inputs.model.file.path.text);
     folder_unlock(&t->lock);
     inputs_close(&t->inputs);
     resume_close(&t->resume);

@@ -13,6 +13,7 @@ static const char PATTERN[] = "'(?:[stmd]|re|ve|ll)| ?\\p{L}+| ?\\p{N}+| ?[^" SP
                               "]+(?![^" SPACE "])|[" SPACE "]+";
 
 #define NOWHERE UINT32_MAX
+enum { WINDOW = 4096 };
 
 // A word is a linked list, and its pairs wait in a heap. A scan for each merge would be quadratic.
 typedef struct {
@@ -57,7 +58,8 @@ static void offer_pair(Encoder *e, uint32_t left) {
     if (merge.rank) heap_push(e, (uint64_t)merge.rank << 32 | left);
 }
 
-static void encode_word(Encoder *e, const uint8_t *word, uint32_t length) {
+// Leaves the symbols from 0 on linked as the tokens of those bytes.
+static void merge_bytes(Encoder *e, const uint8_t *word, uint32_t length) {
     if (length > e->room) {
         free(e->symbols);
         free(e->heap);
@@ -82,6 +84,41 @@ static void encode_word(Encoder *e, const uint8_t *word, uint32_t length) {
         offer_pair(e, left->previous);
         offer_pair(e, at);
     }
+}
+
+// The heap of a huge word would miss the cache at every merge, so such a word is taken a window at a time.
+// Tokens are a word's encoding exactly if each two neighbours are the encoding of their own bytes. So a
+// window starts at one of the last tokens, and fits if it begins with that token again. Otherwise it starts
+// earlier.
+static void encode_long_word(Encoder *e, const uint8_t *word, uint32_t length) {
+    uint32_t *starts = allocate(length, sizeof *starts); // the byte at which each token begins
+    uint16_t *ids = e->ids + e->count;
+    int64_t count = 0;
+    for (uint32_t done = 0, end; done < length; done = end) {
+        int64_t kept;
+        for (int64_t back = 8;; back *= 2) {
+            kept = max_i64(0, count - back);
+            end = (uint32_t)min_i64(length, done + max_i64(WINDOW, done - starts[kept]));
+            merge_bytes(e, word + starts[kept], end - starts[kept]);
+            if (kept == 0 || e->symbols[0].id == ids[kept]) break;
+        }
+        const uint32_t offset = starts[kept];
+        count = kept;
+        for (uint32_t i = 0; i != NOWHERE; i = e->symbols[i].next) {
+            starts[count] = offset + i;
+            ids[count++] = e->symbols[i].id;
+        }
+    }
+    e->count += count;
+    free(starts);
+}
+
+static void encode_word(Encoder *e, const uint8_t *word, uint32_t length) {
+    if (length > WINDOW) {
+        encode_long_word(e, word, length);
+        return;
+    }
+    merge_bytes(e, word, length);
     for (uint32_t i = 0; length > 0 && i != NOWHERE; i = e->symbols[i].next)
         e->ids[e->count++] = e->symbols[i].id;
 }

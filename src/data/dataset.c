@@ -1,12 +1,22 @@
 #include "src/data/dataset.h"
 
 #include <inttypes.h>
-#include <openssl/sha.h>
 #include <stdlib.h>
 
 #include "kernels/numerics/random.h"
+#include "src/ranks/memory.h"
 
-bool dataset_read_text(Tokens *tokens, Vocabulary *vocabulary, const char *path, EVP_MD_CTX *digest,
+#define LARGEST_TEXT ((int64_t)2 << 30)
+
+// The text and a token for each of its bytes are held together, beside a table of all characters.
+static bool check_text_fits(const char *path, Error *error) {
+    const int64_t size = file_size(path);
+    const MemoryNeed need = {size * (1 + (int64_t)sizeof(uint16_t)) + CODE_POINTS * (int64_t)sizeof(uint32_t),
+                             "split the text, and make a token file of each part with `train_gpt tokenize`"};
+    return size > LARGEST_TEXT || memory_check(NULL, path, (MemoryNeed){0}, need, error);
+}
+
+bool dataset_read_text(Tokens *tokens, Vocabulary *vocabulary, const char *path, Sha256 *digest,
                        Error *error) {
     if (token_file_has_header(path))
         return BAD_INPUT(error, "%s is a token file of llm.c, not text; give --data-format llmc", path);
@@ -15,10 +25,11 @@ bool dataset_read_text(Tokens *tokens, Vocabulary *vocabulary, const char *path,
             error, "cannot read %s: text is one file; for token files, give --data-format llmc or uint16",
             path);
     Bytes text;
-    if (!file_read(&text, path, (size_t)2 << 30,
-                   "2 GiB of text; token ids have none, with --data-format uint16", error))
+    if (!check_text_fits(path, error) ||
+        !file_read(&text, path, LARGEST_TEXT, "2 GiB of text; token ids have none, with --data-format uint16",
+                   error))
         return false;
-    if (digest) EVP_DigestUpdate(digest, text.data, text.size);
+    if (digest) sha256_add(digest, text.data, text.size);
     const bool tokenized = tokenize(tokens, vocabulary, text, path, error);
     free(text.data);
     return tokenized;
@@ -30,7 +41,7 @@ typedef struct {
     int64_t id_limit;
 } Reader;
 
-static bool read_stream(TokenStream *stream, Reader r, const char *path, EVP_MD_CTX *digest, Error *error) {
+static bool read_stream(TokenStream *stream, Reader r, const char *path, Sha256 *digest, Error *error) {
     if (r.format != DATA_TEXT)
         return token_files_open(stream, path, r.format == DATA_LLMC, r.id_limit, digest, error);
     Tokens tokens = {0};
@@ -40,15 +51,11 @@ static bool read_stream(TokenStream *stream, Reader r, const char *path, EVP_MD_
 }
 
 // A text that was read whole gets its hash even if it cannot be tokenized.
-static bool read_and_hash(Dataset *data, Reader r, const char *path, Error *error) {
-    EVP_MD_CTX *digest = EVP_MD_CTX_new();
-    unsigned char hash[SHA256_DIGEST_LENGTH];
-    EVP_DigestInit_ex(digest, EVP_sha256(), NULL);
-    const bool read = read_stream(&data->tokens, r, path, digest, error);
-    EVP_DigestFinal_ex(digest, hash, NULL);
-    EVP_MD_CTX_free(digest);
-    const bool whole = read || (r.format == DATA_TEXT && data->tokens.segments[0].ids);
-    for (size_t i = 0; whole && i < sizeof hash; i++) snprintf(data->sha256 + 2 * i, 3, "%02x", hash[i]);
+static bool read_and_hash(TokenStream *stream, Hash *hash, Reader r, const char *path, Error *error) {
+    Sha256 *digest = sha256_begin();
+    const bool read = read_stream(stream, r, path, digest, error);
+    const Hash result = sha256_end(digest);
+    if (read || (r.format == DATA_TEXT && stream->segments[0].ids)) *hash = result;
     return read;
 }
 
@@ -65,14 +72,14 @@ bool dataset_open(Dataset *data, Vocabulary *vocabulary, const DataOptions *o, i
     *data = (Dataset){.context = context, .eval_windows = o->eval_windows, .order = o->order};
     Reader reader = {vocabulary, o->format, vocab ? vocab : vocabulary->size};
     if (reader.id_limit == 0) reader.id_limit = MAX_TOKENS;
-    if (!read_and_hash(data, reader, o->path, error)) return false;
+    if (!read_and_hash(&data->tokens, &data->hash, reader, o->path, error)) return false;
     const int64_t count = data->tokens.count;
     if (count == 0) return BAD_INPUT(error, "%s is empty", o->path);
     data->train_count = count - (*o->val_path ? 0 : (int64_t)((double)count * o->val_fraction));
     const char *advice = count > context ? "; --val-fraction 0 would free the held-out ones" : "";
     if (!check_length(o->path, data->train_count, context, advice, error)) return false;
     if (!*o->val_path) return true;
-    return read_stream(&data->validation, reader, o->val_path, NULL, error) &&
+    return read_and_hash(&data->validation, &data->validation_hash, reader, o->val_path, error) &&
            check_length(o->val_path, data->validation.count, context, "", error);
 }
 
@@ -90,16 +97,20 @@ void dataset_close(Dataset *data) {
     stream_close(&data->validation);
 }
 
+bool dataset_check(const Dataset *data, Error *error) {
+    return stream_check(&data->tokens, error) && stream_check(&data->validation, error);
+}
+
 // The row wraps round to token 0 at `end`.
 static void fill_row(Batch batch, int64_t row, int64_t context, const TokenStream *stream, int64_t start,
                      int64_t end) {
     const Segment *segment = stream_segment_at(stream, start);
     for (int64_t t = 0; t < context; t++) {
-        batch.inputs[row * context + t] = segment->ids[start - segment->first];
+        batch.inputs[row * context + t] = stream_token(stream, segment, start);
         start = start + 1 < end ? start + 1 : 0;
         if (start == 0 || start == segment->first + segment->count)
             segment = stream_segment_at(stream, start);
-        batch.targets[row * context + t] = segment->ids[start - segment->first];
+        batch.targets[row * context + t] = stream_token(stream, segment, start);
     }
 }
 

@@ -20,7 +20,7 @@ typedef struct {
     int64_t train_count;    // The rest of `tokens` is held out.
     int64_t context, eval_windows;
     DataOrder order;
-    char sha256[65]; // the hash of the training files as they are
+    Hash hash, validation_hash; // of the files as they are
 } Dataset;
 
 // A batch has rows of `context` tokens. A target is the token after its input.
@@ -35,7 +35,10 @@ bool dataset_open(Dataset *, Vocabulary *, const DataOptions *, int64_t context,
 void dataset_make_random(Dataset *, int64_t vocab, int64_t context);
 void dataset_close(Dataset *);
 // `digest` may be NULL. The caller frees the tokens.
-bool dataset_read_text(Tokens *, Vocabulary *, const char *path, EVP_MD_CTX *digest, Error *);
+bool dataset_read_text(Tokens *, Vocabulary *, const char *path, Sha256 *digest, Error *);
+
+// Call this after taking batches. It fails if a token file has changed under them.
+bool dataset_check(const Dataset *, Error *);
 
 // Fills in rows `first_row` onwards of the endless sequence of all batches. A row depends only on its number,
 // the order, the seed and `reordering`, which is 0 until a rewind asks for other batches.

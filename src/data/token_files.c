@@ -1,13 +1,8 @@
 #include "src/data/token_files.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <glob.h>
 #include <inttypes.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "kernels/numerics/scalar.h"
 
@@ -23,16 +18,14 @@ static void add_segment(TokenStream *s, Segment segment) {
 }
 
 void stream_add_tokens(TokenStream *s, Tokens tokens) {
-    add_segment(s, (Segment){.ids = tokens.ids, .count = tokens.count, .memory = tokens.ids});
+    add_segment(s, (Segment){.ids = tokens.ids, .count = tokens.count});
 }
 
 void stream_close(TokenStream *s) {
     for (const Segment *segment = s->segments; segment && segment < s->segments + s->segment_count;
          segment++) {
-        if (segment->mapped_bytes)
-            munmap(segment->memory, segment->mapped_bytes);
-        else
-            free(segment->memory);
+        if (!segment->file) free((void *)segment->ids);
+        mapped_file_close(segment->file);
     }
     free(s->segments);
     *s = (TokenStream){0};
@@ -45,9 +38,16 @@ const Segment *stream_segment_at(const TokenStream *s, int64_t index) {
     return segment;
 }
 
+bool stream_check(const TokenStream *s, Error *error) {
+    for (int64_t i = 0; i < s->segment_count; i++) {
+        MappedFile *file = s->segments[i].file;
+        if (file && file->needs_check && !mapped_file_check(file, error)) return false;
+    }
+    return true;
+}
+
 bool token_file_has_header(const char *path) {
-    struct stat info;
-    FILE *file = stat(path, &info) == 0 && S_ISREG(info.st_mode) ? fopen(path, "rb") : NULL;
+    FILE *file = path_is_file(path) ? fopen(path, "rb") : NULL;
     if (!file) return false;
     uint32_t magic;
     const bool read = fread(&magic, sizeof magic, 1, file) == 1;
@@ -56,26 +56,19 @@ bool token_file_has_header(const char *path) {
 }
 
 static bool map_token_file(Segment *segment, const char *path, Error *error) {
-    struct stat info;
-    if (stat(path, &info) != 0) return BAD_INPUT(error, "cannot read %s: %s", path, strerror(errno));
-    if (!S_ISREG(info.st_mode))
+    if (path_is_folder(path))
         return BAD_INPUT(
             error, "%s is not a file; for the token files in a folder, give a pattern such as 'DIR/*.bin'",
             path);
-    if (info.st_size == 0) return BAD_INPUT(error, "%s is empty", path);
-    const int descriptor = open(path, O_RDONLY);
-    if (descriptor < 0) return BAD_INPUT(error, "cannot read %s: %s", path, strerror(errno));
-    void *memory = mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
-    const int cause = errno;
-    close(descriptor);
-    if (memory == MAP_FAILED) return FAIL(error, STATUS_SYSTEM, "cannot map %s: %s", path, strerror(cause));
-    *segment = (Segment){
-        .ids = memory, .count = info.st_size / 2, .memory = memory, .mapped_bytes = (size_t)info.st_size};
+    if (!mapped_file_open(&segment->file, path, error)) return false;
+    if (segment->file->size == 0) return BAD_INPUT(error, "%s is empty", path);
+    segment->ids = (const uint16_t *)segment->file->data;
+    segment->count = (int64_t)segment->file->size / 2;
     return true;
 }
 
 static bool skip_header(Segment *segment, const char *path, Error *error) {
-    const uint32_t *header = segment->memory;
+    const uint32_t *header = (const uint32_t *)segment->file->data;
     if (segment->count < 2 * HEADER_WORDS)
         return BAD_INPUT(error, "%s is truncated: it ends within its header", path);
     if (header[0] != GPT2_MAGIC || header[1] != GPT2_VERSION)
@@ -97,16 +90,14 @@ static bool check_layout(Segment *segment, const char *path, bool has_header, Er
                 ? "%s has no header of llm.c; for bare ids, as nanoGPT's are, give --data-format uint16"
                 : "%s starts with a header of llm.c; give --data-format llmc",
             path);
-    if (segment->mapped_bytes % 2)
+    if (segment->file->size % 2)
         return BAD_INPUT(error, "%s is truncated or not 16-bit tokens: it has an odd number of bytes", path);
     return !has_header || skip_header(segment, path, error);
 }
 
 // A bad id found now costs nothing, and one found at its step might cost a night.
-static bool scan(TokenStream *s, const Segment *segment, const char *path, int64_t vocab, EVP_MD_CTX *digest,
-                 Error *error) {
-    const int64_t header_bytes = (const char *)segment->ids - (const char *)segment->memory;
-    if (digest) EVP_DigestUpdate(digest, segment->memory, (size_t)header_bytes);
+static bool scan(TokenStream *s, const Segment *segment, const char *path, int64_t vocab, Error *error) {
+    const int64_t header_bytes = (const char *)segment->ids - segment->file->data;
     for (int64_t at = 0; at < segment->count; at += SCAN_TOKENS) {
         const int64_t count = min_i64(SCAN_TOKENS, segment->count - at);
         const uint16_t *ids = segment->ids + at;
@@ -119,8 +110,7 @@ static bool scan(TokenStream *s, const Segment *segment, const char *path, int64
                                  ") is outside the vocabulary of %" PRId64,
                                  path, ids[i], at + i, header_bytes + 2 * (at + i), vocab);
         s->vocab = max_i64(s->vocab, largest + 1);
-        if (digest) EVP_DigestUpdate(digest, ids, 2 * (size_t)count);
-        madvise(segment->memory, segment->mapped_bytes, MADV_DONTNEED);
+        mapped_file_release(segment->file);
     }
     return true;
 }
@@ -135,7 +125,7 @@ static bool list_files(glob_t *files, const char *paths, Error *error) {
     return true;
 }
 
-bool token_files_open(TokenStream *s, const char *paths, bool has_headers, int64_t vocab, EVP_MD_CTX *digest,
+bool token_files_open(TokenStream *s, const char *paths, bool has_headers, int64_t vocab, Sha256 *digest,
                       Error *error) {
     glob_t files = {0};
     const bool single = path_exists(paths); // whose name may have a comma or a bracket
@@ -144,18 +134,16 @@ bool token_files_open(TokenStream *s, const char *paths, bool has_headers, int64
         const char *path = single ? paths : files.gl_pathv[i];
         Segment segment = {0};
         opened = map_token_file(&segment, path, error) && check_layout(&segment, path, has_headers, error) &&
-                 scan(s, &segment, path, vocab, digest, error);
+                 scan(s, &segment, path, vocab, error);
+        if (opened) mapped_file_hash(segment.file, digest);
         add_segment(s, segment);
     }
     if (!single) globfree(&files);
     return opened;
 }
 
-bool token_file_write(const char *path, Tokens tokens, bool has_header, Error *error) {
+void token_file_write(FILE *stream, Tokens tokens, bool has_header) {
     const uint32_t header[HEADER_WORDS] = {GPT2_MAGIC, GPT2_VERSION, (uint32_t)tokens.count};
-    AtomicFile file;
-    if (!atomic_file_open(&file, path, error)) return false;
-    if (has_header) fwrite(header, sizeof header, 1, file.stream);
-    fwrite(tokens.ids, sizeof *tokens.ids, (size_t)tokens.count, file.stream);
-    return atomic_file_commit(&file, error);
+    if (has_header) fwrite(header, sizeof header, 1, stream);
+    fwrite(tokens.ids, sizeof *tokens.ids, (size_t)tokens.count, stream);
 }

@@ -12,7 +12,7 @@ typedef struct {
 
     int64_t next_tail_step;
     int64_t skips, next_probe; // A probe that finds nothing doubles the skips until the next.
-    float peak_scale;          // the largest loss scale since the scale was last at rest
+    double peak_scale;         // the largest loss scale since the scale was last at rest
     int64_t clean_steps;
     double usual_loss, last_loss, loss_noise;
     double *parameter_sizes; // each parameter's RMS at the last inspection
@@ -21,6 +21,9 @@ typedef struct {
 // Collective. End the monitor even if this fails.
 bool monitor_begin(Monitor *, Trainer *, bool enabled, const Alarms *earlier, Error *);
 void monitor_end(Monitor *);
+// The caller deletes the result.
+cJSON *monitor_to_json(const Monitor *);
+void monitor_restore(Monitor *, const cJSON *);
 
 // Whether the next step must not be queued yet,
 // because this one is inspected or decides whether it is counted.

@@ -64,7 +64,7 @@ static void follow_scale(Monitor *m, const StepRecord *r) {
     }
     m->clean_steps = r->skipped ? 0 : m->clean_steps + 1;
     const bool at_rest = !r->skipped && (t->progress.updates == 1 || m->clean_steps >= RESTING_STEPS);
-    m->peak_scale = at_rest ? r->loss_scale : fmaxf(m->peak_scale, r->loss_scale);
+    m->peak_scale = at_rest ? r->loss_scale : fmax(m->peak_scale, r->loss_scale);
 }
 
 bool monitor_overflows(Monitor *m, const StepReport *report, Error *error) {
@@ -75,7 +75,7 @@ bool monitor_overflows(Monitor *m, const StepReport *report, Error *error) {
     // so that is only a fault once its scale has collapsed.
     const bool dynamic = m->trainer->rules.scaler.dynamic;
     const bool collapsed = dynamic && !monitor_has_raised(m, CAUSE_SCALE_COLLAPSE) &&
-                           r->loss_scale <= fmaxf(m->peak_scale / COLLAPSE_FALL, LOSS_SCALE_MIN);
+                           r->loss_scale <= fmax(m->peak_scale / COLLAPSE_FALL, LOSS_SCALE_MIN);
     const bool backward_is_news = !dynamic && !monitor_has_raised(m, CAUSE_BACKWARD_OVERFLOW);
     const bool unexplained =
         isfinite(report->loss) ? backward_is_news : !monitor_has_raised(m, CAUSE_FORWARD_OVERFLOW);

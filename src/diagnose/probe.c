@@ -66,6 +66,7 @@ bool probe_run(Probe *p, Trainer *t, ProbeOptions options, Error *error) {
     const size_t count = (size_t)m->state.site_count;
     *p = (Probe){
         .model = m, .sites = allocate(count, sizeof *p->sites), .scales = allocate(count, sizeof(float))};
+    if (!trainer_feed(t, options.step, error)) return false;
     StepState before;
     if (!b->download(b, &before, m->state.step, sizeof before, error) ||
         !b->download(b, p->sites, m->state.sites, sites_bytes(m), error))
@@ -76,7 +77,6 @@ bool probe_run(Probe *p, Trainer *t, ProbeOptions options, Error *error) {
     b->upload(b, m->state.sites, p->sites, sites_bytes(m));
     b->upload(b, &m->state.step->scaler.scale, &p->loss_scale, sizeof p->loss_scale);
 
-    trainer_feed(t, options.step);
     trainer_probe_passes(t, options.with_fp32_sites ? COUNT_EVERYTHING : COUNT_ROUNDINGS);
     const bool read = read_results(p, t, error);
     b->upload(b, m->state.step, &before, sizeof before);

@@ -1,7 +1,5 @@
 #include "src/infer/predictor.h"
 
-#include <inttypes.h>
-
 #include "src/storage/quantized_file.h"
 
 static void plan(Predictor *p, Arena *arena) {
@@ -23,21 +21,40 @@ static bool check_recipe(const ModelSource *source, const Recipe *recipe, Backen
     return model_check_recipe(&source->config, recipe, FOR_STORED_MODEL, backend, error);
 }
 
-static bool reserve_memory(Predictor *p, const char *name, Error *error) {
-    Backend *backend = p->backend;
+// Returns the arena's size, without the back end's scratch memory.
+static int64_t measure(Predictor *p, const Inputs *inputs, const InferenceOptions *o, const Recipe *recipe,
+                       PredictorShape shape) {
+    const ModelConfig *config = &inputs->model.config;
+    ModelOptions options = o->model;
+    if (shape.logit_rows) options.logit_rows = shape.logit_rows;
+    const ModelSetup setup = {.max_rows = shape.rows,
+                              .weights_format = recipe->optimizer.weights,
+                              .padded_count = parameter_total(config),
+                              .seed = o->seed,
+                              .forward_only = true,
+                              .cache = cache_of(o->kv_cache, shape.cached)};
+    *p = (Predictor){.backend = inputs->backend};
+    model_create(&p->model, config, recipe, &options, &setup);
     Arena arena = {0};
     plan(p, &arena);
     const Extents extents = model_extents(&p->model);
-    const int64_t bytes = saturating_add(arena.used, backend->scratch_bytes(backend, &extents));
-    if (bytes > backend->memory_bytes)
-        return BAD_INPUT(
-            error, "%s needs %" PRId64 " bytes (%.1f GiB) of memory in %s, and --device %s has %.1f GiB",
-            name, bytes, (double)bytes / 0x1p30, p->model.recipe->name, backend->device,
-            (double)backend->memory_bytes / 0x1p30);
-    void *memory;
-    if (!backend->reserve(backend, &memory, arena.used, &extents, error)) return false;
-    plan(p, &(Arena){.base = memory});
-    return true;
+    p->bytes = saturating_add(arena.used, p->backend->scratch_bytes(p->backend, &extents));
+    return arena.used;
+}
+
+int64_t predictor_bytes(const Inputs *inputs, const InferenceOptions *o, const Recipe *recipe,
+                        PredictorShape shape) {
+    Predictor p;
+    measure(&p, inputs, o, recipe, shape);
+    model_destroy(&p.model);
+    return p.bytes;
+}
+
+static bool check_fits(const Predictor *p, const char *path, const char *advice, Error *error) {
+    char subject[PATH_SIZE + 128];
+    snprintf(subject, sizeof subject, "%s in %s", path, p->model.recipe->name);
+    return memory_check(p->backend, subject, (MemoryNeed){p->bytes, advice},
+                        (MemoryNeed){HOST_PIECE_BYTES, advice}, error);
 }
 
 static bool load_weights(const Predictor *p, const Safetensors *file, Error *error) {
@@ -55,18 +72,16 @@ static bool load_weights(const Predictor *p, const Safetensors *file, Error *err
 bool predictor_open(Predictor *p, const Inputs *inputs, const InferenceOptions *o, const Recipe *recipe,
                     PredictorShape shape, Error *error) {
     const ModelSource *source = &inputs->model;
-    ModelOptions options = o->model;
-    if (shape.logit_rows) options.logit_rows = shape.logit_rows;
-    const ModelSetup setup = {.max_rows = shape.rows,
-                              .weights_format = recipe->optimizer.weights,
-                              .padded_count = parameter_total(&source->config),
-                              .seed = o->seed,
-                              .forward_only = true,
-                              .cache = cache_of(o->kv_cache, shape.cached)};
-    *p = (Predictor){.backend = inputs->backend};
-    model_create(&p->model, &source->config, recipe, &options, &setup);
-    return check_recipe(source, recipe, p->backend, error) && reserve_memory(p, source->path.text, error) &&
-           load_weights(p, &source->file, error);
+    *p = (Predictor){0};
+    if (!check_recipe(source, recipe, inputs->backend, error)) return false;
+    const int64_t arena_bytes = measure(p, inputs, o, recipe, shape);
+    const Extents extents = model_extents(&p->model);
+    void *memory;
+    if (!check_fits(p, source->path.text, shape.advice, error) ||
+        !p->backend->reserve(p->backend, &memory, arena_bytes, &extents, error))
+        return false;
+    plan(p, &(Arena){.base = memory});
+    return load_weights(p, &source->file, error);
 }
 
 void predictor_close(Predictor *p) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "src/model/model.h"
+#include "src/ranks/memory.h"
 #include "src/storage/inputs.h"
 
 typedef enum { CACHE_AS_RECIPE, CACHE_FP16, CACHE_INT8, CACHE_E4M3 } CacheFormat;
@@ -19,14 +20,17 @@ typedef struct {
     Model model;
     int32_t *feed; // [2, max_rows]: the inputs and the targets
     double *loss_sum;
+    int64_t bytes; // all that it takes of the back end's memory
 } Predictor;
 
 typedef struct {
     int64_t rows;       // in one pass; these are whole sequences, unless there is a cache
     int64_t logit_rows; // 0 for the options' own
     int64_t cached;     // the positions that the key-value cache holds, or 0 for no cache
+    const char *advice; // what the command's user can do if it does not fit
 } PredictorShape;
 
+int64_t predictor_bytes(const Inputs *, const InferenceOptions *, const Recipe *, PredictorShape);
 // Loads the inputs' model. A back end holds one at a time. Close it even if this fails.
 bool predictor_open(Predictor *, const Inputs *, const InferenceOptions *, const Recipe *, PredictorShape,
                     Error *);

@@ -13,7 +13,10 @@ bool sampler_open(Sampler *s, const Inputs *inputs, const InferenceOptions *opti
                    .logits = allocate((size_t)model->config.vocab, sizeof *s->logits),
                    .choices = model->vocabulary.size ? model->vocabulary.size : model->config.vocab};
     const PredictorShape shape = {
-        .rows = min_i64(PROMPT_ROWS, capacity), .logit_rows = 1, .cached = capacity};
+        .rows = min_i64(PROMPT_ROWS, capacity),
+        .logit_rows = 1,
+        .cached = capacity,
+        .advice = "lower --context, give --kv-cache int8, or run `train_gpt quantize` on the model"};
     return predictor_open(&s->predictor, inputs, options, recipe, shape, error);
 }
 

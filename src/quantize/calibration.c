@@ -33,17 +33,38 @@ static bool embed_all(Calibration *c, const Dataset *data, Error *error) {
     return done;
 }
 
-bool calibration_open(Calibration *c, const Inputs *inputs, int64_t tokens, Backend *cpu, Error *error) {
+static int64_t count_windows(const Inputs *inputs, int64_t tokens) {
     const Dataset *data = &inputs->data;
     const int64_t context = inputs->model.config.context;
-    const int64_t windows = data->train_count
-                                ? min_i64(ceil_div(tokens, context), dataset_whole_windows(data))
-                                : ceil_div(RANDOM_TOKENS, context);
-    *c = (Calibration){.cpu = cpu, .residual = matrix_new(windows * context, inputs->model.config.width)};
-    const PredictorShape shape = {.rows = min_i64(windows, ceil_div(PASS_ROWS, context)) * context,
-                                  .logit_rows = 1};
-    return predictor_open(&c->predictor, inputs, &(InferenceOptions){0}, recipe_fp32(), shape, error) &&
-           embed_all(c, data, error);
+    return data->train_count ? min_i64(ceil_div(tokens, context), dataset_whole_windows(data))
+                             : ceil_div(RANDOM_TOKENS, context);
+}
+
+static PredictorShape shape_of(const Inputs *inputs, int64_t tokens) {
+    const int64_t context = inputs->model.config.context;
+    return (PredictorShape){.rows = min_i64(count_windows(inputs, tokens), ceil_div(PASS_ROWS, context)) *
+                                    context,
+                            .logit_rows = 1,
+                            .advice = "lower --context"};
+}
+
+CalibrationBytes calibration_bytes(const Inputs *inputs, int64_t tokens) {
+    const ModelConfig *c = &inputs->model.config;
+    const PredictorShape shape = shape_of(inputs, tokens);
+    const InferenceOptions options = {0};
+    return (CalibrationBytes){.predictor = predictor_bytes(inputs, &options, recipe_fp32(), shape),
+                              .activations = (count_windows(inputs, tokens) * c->context * c->width +
+                                              shape.rows * config_mlp_width(c)) *
+                                             (int64_t)sizeof(float)};
+}
+
+bool calibration_open(Calibration *c, const Inputs *inputs, int64_t tokens, Backend *cpu, Error *error) {
+    const ModelConfig *config = &inputs->model.config;
+    *c = (Calibration){
+        .cpu = cpu, .residual = matrix_new(count_windows(inputs, tokens) * config->context, config->width)};
+    return predictor_open(&c->predictor, inputs, &(InferenceOptions){0}, recipe_fp32(),
+                          shape_of(inputs, tokens), error) &&
+           embed_all(c, &inputs->data, error) && dataset_check(&inputs->data, error);
 }
 
 void calibration_close(Calibration *c) {

@@ -11,6 +11,13 @@ typedef struct {
     Matrix residual; // [tokens, D], as it reaches the next layer
 } Calibration;
 
+typedef struct {
+    int64_t predictor;   // in the back end's memory
+    int64_t activations; // on the host
+} CalibrationBytes;
+
+CalibrationBytes calibration_bytes(const Inputs *, int64_t tokens);
+
 // Takes about `tokens` of the inputs' training tokens, or random ones if it has none.
 // Close it even if this fails.
 bool calibration_open(Calibration *, const Inputs *, int64_t tokens, Backend *cpu, Error *);

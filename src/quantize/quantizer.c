@@ -49,7 +49,7 @@ static Matrix read_weights(const Job *job, const Parameter *p) {
         for (int64_t c = 0; transposes && c < p->cols; c++) matrix_row(w, c)[r] = row[c];
     }
     free(row);
-    safetensors_release(&job->source->file);
+    mapped_file_release(job->source->file.mapped);
     return w;
 }
 
@@ -187,6 +187,35 @@ static bool write_file(const Job *job, const char *path, Error *error) {
             tensor_writer_copy(&writer, &job->source->file, p.name.text);
     }
     return tensor_writer_close(&writer, error);
+}
+
+// The job keeps every packed matrix. Beside them, it holds one layer's Hessians, and copies of one matrix.
+static int64_t rounding_bytes(const ModelConfig *c, const QuantizeOptions *o) {
+    const bool observes = o->method != METHOD_RTN || c->integer_inputs;
+    Arena packed = {0};
+    int64_t hessians = c->width * c->width, working = 0;
+    for (Parameter p = {0}; parameter_next(&p, c);) {
+        if (!p.packing.kind) continue;
+        const int64_t inputs = parameter_plan_packed(&p, c, &packed).inputs;
+        const bool is_calibrated = observes && is_layer_matrix(&p);
+        if (is_calibrated && p.id.module.layer == 0) hessians += inputs * inputs;
+        working =
+            max_i64(working, is_calibrated ? 4 * parameter_size(&p) + inputs * inputs : parameter_size(&p));
+    }
+    return packed.used + (hessians + working + c->positions * c->width) * (int64_t)sizeof(float);
+}
+
+bool quantize_check_memory(const Inputs *inputs, const QuantizeOptions *o, MemoryNeed also, Error *error) {
+    const ModelConfig config = quantized_config(&inputs->model.config, o);
+    const CalibrationBytes calibration = calibration_bytes(inputs, o->calibration_tokens);
+    const int64_t rounding = rounding_bytes(&config, o) + HOST_PIECE_BYTES;
+    MemoryNeed host = {rounding + calibration.activations + also.bytes,
+                       o->method == METHOD_RTN ? "take a smaller model" : "take --method rtn"};
+    if (calibration.activations > rounding) host.advice = "lower --calibration-tokens";
+    if (also.bytes > max_i64(rounding, calibration.activations)) host.advice = also.advice;
+    return memory_check(inputs->backend, "quantizing",
+                        (MemoryNeed){calibration.predictor, "lower --context, or take a smaller model"}, host,
+                        error);
 }
 
 bool quantize_model(int64_t *bytes, const char *folder, const Inputs *inputs, const QuantizeOptions *o,

@@ -1,6 +1,7 @@
 // To quantize a model is to pack its trained weights into 4 or 8 bits, for inference.
 #pragma once
 
+#include "src/ranks/memory.h"
 #include "src/storage/inputs.h"
 
 typedef enum { METHOD_RTN, METHOD_GPTQ, METHOD_AWQ, METHOD_COUNT } Method;
@@ -20,6 +21,8 @@ typedef struct {
     bool act_order;
 } QuantizeOptions;
 
+// `also` is what the command will hold on the host meanwhile.
+bool quantize_check_memory(const Inputs *, const QuantizeOptions *, MemoryNeed also, Error *);
 // Writes the inputs' model into the folder, and gives the file's size.
 // It calibrates on their data, if they have any.
 bool quantize_model(int64_t *bytes, const char *folder, const Inputs *, const QuantizeOptions *, Error *);

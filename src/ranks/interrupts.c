@@ -3,6 +3,8 @@
 #include <signal.h>
 #include <stdatomic.h>
 
+#include "src/base/process.h"
+#include "src/base/text.h"
 #include "src/ranks/ranks.h"
 
 static atomic_bool interrupted;
@@ -20,9 +22,15 @@ void interrupts_catch(void) {
                                    .sa_flags = (int)(SA_RESETHAND | SA_RESTART)};
     sigaction(SIGINT, &once, NULL);
     sigaction(SIGTERM, &always, NULL);
+    sigaction(SIGXCPU, &always, NULL); // A soft limit on CPU time is a scheduler's warning.
     if (signal(SIGHUP, SIG_IGN) != SIG_IGN) sigaction(SIGHUP, &always, NULL); // nohup keeps it ignored.
-    signal(SIGPIPE, SIG_IGN); // A closed pipe for the progress is no reason to lose the run.
-    signal(SIGXFSZ, SIG_IGN); // A file-size limit is then a failed write, like a full disk.
 }
 
 bool interrupt_requested(void) { return ranks_any(interrupted); }
+
+bool interrupt_ending(const char *when, const char *command, const char *folder, Error *error) {
+    char launcher[32] = "";
+    if (ranks.count > 1) snprintf(launcher, sizeof launcher, "mpirun -np %d ", ranks.count);
+    return FAIL(error, STATUS_INTERRUPTED, "interrupted %s; to go on: %s%s %s%s--resume %s", when, launcher,
+                shell_word(process_name()).text, command, *command ? " " : "", shell_word(folder).text);
+}

@@ -47,7 +47,7 @@ bool ranks_agree(bool ok, Error *error) {
     ranks_share(error, sizeof *error, failed);
     if (failed == 0) return false;
     const Error theirs = *error;
-    return FAIL(error, theirs.status, "rank %d: %.1000s", failed, theirs.message);
+    return FAIL(error, theirs.status, "rank %d: %.5000s", failed, theirs.message);
 }
 
 double ranks_sum(double mine) {

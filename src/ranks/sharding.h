@@ -22,7 +22,8 @@ int64_t shard_place(const Sharding *, int64_t index);
 // An array with a coding holds 8-bit codes in MomentBlocks, and one without holds values of its format.
 typedef enum { CODING_NONE, CODING_SIGNED, CODING_UNSIGNED } Coding;
 
-enum { HOST_PIECE = 1 << 20 }; // floats that pass through the host at a time
+enum { HOST_PIECE = 1 << 20 };                              // floats that pass through the host at a time
+enum { HOST_PIECE_BYTES = 3 * HOST_PIECE * sizeof(float) }; // Converting them takes up to two more pieces.
 
 // This is such an array in a back end's memory. The host reads and writes it as floats.
 typedef struct {

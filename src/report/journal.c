@@ -1,6 +1,8 @@
 #include "src/report/journal.h"
 
+#include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -22,32 +24,44 @@ static void read_event(RunSummary *summary, const cJSON *line) {
 }
 
 // Reads up to the first line that is torn, or is of a step after `last`, and returns the bytes before it.
-static off_t read_lines(FILE *stream, int64_t last, LineReader read, RunSummary *summary) {
+static off_t read_lines(FILE *stream, int64_t last, LineReader read, RunSummary *summary, const char *name) {
     char *line = NULL;
     size_t room = 0;
     off_t kept = 0;
+    int64_t number = 0, first_damaged = 0;
     rewind(stream);
     for (ssize_t length; (length = getline(&line, &room, stream)) > 0 && line[length - 1] == '\n';
          kept += length) {
-        cJSON *json = cJSON_Parse(line);
-        const bool wanted = json_count(json_member(json, "step")) <= last;
-        if (wanted && read) read(summary, json);
+        cJSON *json = json_from_text(line);
+        const int64_t step = json_count(json_member(json, "step"));
+        number++;
+        if (step < 0 && !first_damaged && strspn(line, " \r\n") < (size_t)length) first_damaged = number;
+        if (step <= last && read) read(summary, json);
         cJSON_Delete(json);
-        if (!wanted) break;
+        if (step > last) break;
     }
     free(line);
+    if (first_damaged)
+        fprintf(stderr, "warning %s/%s is damaged at line %" PRId64 "\n", summary->dir.text, name,
+                first_damaged);
     return kept;
 }
 
-static bool move_tail(const Journal *j, off_t from, Error *error) {
-    const Path path = file_of(j, UNDONE_FILE);
-    FILE *undone = fopen(path.text, "a");
-    if (!undone) return write_failed(path.text, error);
-    bool written = fseeko(j->log, from, SEEK_SET) == 0;
-    char piece[4096];
-    for (size_t size; written && (size = fread(piece, 1, sizeof piece, j->log)) > 0;)
-        written = fwrite(piece, size, 1, undone) == 1;
-    if (fclose(undone) != 0 || !written) return write_failed(path.text, error);
+bool journal_keep_undone(const char *folder, int64_t step, Error *error) {
+    const Path path = path_join(folder, UNDONE_FILE);
+    FILE *log = fopen(path_join(folder, LOG_FILE).text, "r"), *undone = fopen(path.text, "a");
+    char *line = NULL;
+    size_t room = 0;
+    for (ssize_t length;
+         log && undone && (length = getline(&line, &room, log)) > 0 && line[length - 1] == '\n';) {
+        cJSON *json = cJSON_Parse(line);
+        if (json_count(json_member(json, "step")) > step) fputs(line, undone);
+        cJSON_Delete(json);
+    }
+    free(line);
+    if (log) fclose(log);
+    const bool written = undone && !ferror(undone);
+    if (!undone || fclose(undone) != 0 || !written) return write_failed(path.text, error);
     return true;
 }
 
@@ -58,24 +72,24 @@ static bool cut(FILE *stream, off_t length) {
 static bool open_trace(Journal *j, int64_t step, Error *error) {
     const Path path = file_of(j, TRACE_FILE);
     j->trace = fopen(path.text, "a+");
-    if (!j->trace || !cut(j->trace, read_lines(j->trace, step, NULL, NULL)))
+    if (!j->trace || !cut(j->trace, read_lines(j->trace, step, NULL, j->summary, TRACE_FILE)))
         return write_failed(path.text, error);
     return true;
 }
 
-bool journal_open(Journal *j, int64_t step, bool keep_undone, Error *error) {
+bool journal_open(Journal *j, int64_t step, Error *error) {
     if (!ranks_leads()) return true;
     journal_close(j);
+    if (!folders_are_ours(error)) return false;
     const Path log = file_of(j, LOG_FILE), events = file_of(j, EVENTS_FILE);
     j->log = fopen(log.text, "a+");
     if (!j->log) return write_failed(log.text, error);
     summary_clear(j->summary);
-    const off_t kept = step > 0 ? read_lines(j->log, step, read_step, j->summary) : 0;
-    if (keep_undone && !move_tail(j, kept, error)) return false;
+    const off_t kept = step > 0 ? read_lines(j->log, step, read_step, j->summary, LOG_FILE) : 0;
     if (!cut(j->log, kept)) return write_failed(log.text, error);
     if (path_exists(file_of(j, TRACE_FILE).text) && !open_trace(j, step, error)) return false;
     j->events = fopen(events.text, "a+");
-    if (!j->events || !cut(j->events, read_lines(j->events, INT64_MAX, read_event, j->summary)))
+    if (!j->events || !cut(j->events, read_lines(j->events, INT64_MAX, read_event, j->summary, EVENTS_FILE)))
         return write_failed(events.text, error);
     return true;
 }
@@ -90,8 +104,11 @@ void journal_close(Journal *j) {
 
 // Takes the line over.
 static bool write_line(const Journal *j, FILE *stream, const char *name, cJSON *line, Error *error) {
-    if (!json_write_line(stream, line)) return write_failed(file_of(j, name).text, error);
-    return true;
+    const Path path = file_of(j, name);
+    if (!json_write_line(stream, line)) return write_failed(path.text, error);
+    if (!folders_are_ours(error)) return false;
+    if (file_is_at(fileno(stream), path.text)) return true;
+    return FAIL(error, STATUS_SYSTEM, "%s was removed or replaced while the run was writing it", path.text);
 }
 
 bool journal_step(Journal *j, const StepReport *report, Error *error) {
@@ -117,31 +134,46 @@ bool journal_event(Journal *j, Error *error, int64_t step, const char *kind, con
 
 bool journal_alarm(Journal *j, const Alarm *alarm, Error *error) {
     if (!ranks_leads()) return true;
+    if (alarms_have(&j->summary->alarms, alarm->kind)) return true; // A killed run had got this far before.
     alarms_add(&j->summary->alarms, alarm);
     return write_line(j, j->events, EVENTS_FILE, alarm_to_json(alarm), error);
 }
 
 bool journal_trace(Journal *j, cJSON *lines, Error *error) {
     if (!ranks_leads()) return true;
-    if (!j->trace && !open_trace(j, 0, error)) return false;
+    if (!j->trace && (!folders_are_ours(error) || !open_trace(j, 0, error))) return false;
     while (lines->child)
         if (!write_line(j, j->trace, TRACE_FILE, cJSON_DetachItemFromArray(lines, 0), error)) return false;
     return true;
 }
 
-bool journal_sync(const char *folder, Error *error) {
-    const Path path = path_join(folder, LOG_FILE);
-    const int log = open(path.text, O_WRONLY);
-    const bool synced = log >= 0 && fsync(log) == 0;
+static bool sync_file(const char *folder, const char *name, Error *error) {
+    const Path path = path_join(folder, name);
+    const int file = open(path.text, O_WRONLY);
+    const bool synced = file >= 0 ? fsync(file) == 0 : errno == ENOENT;
     if (!synced) write_failed(path.text, error);
-    if (log >= 0) close(log);
+    if (file >= 0) close(file);
     return synced;
+}
+
+bool journal_sync(const char *folder, Error *error) {
+    return sync_file(folder, LOG_FILE, error) && sync_file(folder, EVENTS_FILE, error) &&
+           sync_file(folder, TRACE_FILE, error);
+}
+
+bool journal_is_whole(const RunSummary *summary, int64_t steps) {
+    if (summary->steps == steps) return true;
+    fprintf(stderr,
+            "warning %s/" LOG_FILE " is damaged: it has %" PRId64 " of the run's %" PRId64
+            " steps, and the summary counts only those\n",
+            summary->dir.text, summary->steps, steps);
+    return false;
 }
 
 static void read_file(RunSummary *summary, const char *name, LineReader read) {
     FILE *stream = fopen(path_join(summary->dir.text, name).text, "r");
     if (!stream) return;
-    read_lines(stream, INT64_MAX, read, summary);
+    read_lines(stream, INT64_MAX, read, summary, name);
     fclose(stream);
 }
 

@@ -2,21 +2,34 @@
 #pragma once
 
 #include "src/base/file_names.h"
-#include "src/base/files.h"
+#include "src/base/outputs.h"
 
 enum { NO_CHECKPOINT = -1 };
 
+// The caller frees the steps.
+typedef struct {
+    int64_t *steps; // ascending
+    int64_t count;
+} CheckpointList;
+
 Path checkpoint_path(const char *run, int64_t step);
+CheckpointList checkpoints_list(const char *run);
+bool checkpoints_exist(const char *run);
+// Warns on stderr if it is damaged.
+bool checkpoint_is_whole(const char *run, int64_t step);
 
-// Returns the step of the latest checkpoint at or before `step`, or NO_CHECKPOINT.
-int64_t checkpoint_latest(const char *run, int64_t step);
-
-// This one passes over damaged checkpoints, reports each on stderr, and counts them.
-int64_t checkpoint_latest_whole(const char *run, int64_t step, int *damaged);
-
-// Makes the folder, and clears it of what an interrupted save left.
-bool checkpoints_prepare(const char *run, Error *);
-// Removes all but the latest `count`.
-bool checkpoints_prune(const char *run, int64_t count, Error *);
+bool checkpoints_make_folder(const char *run, Error *);
+// Removes what a killed save has left.
+bool checkpoints_remove_torn(const char *run, Error *);
 // Takes those after `step` out of the run: a damaged one is renamed, and a whole one removed.
 bool checkpoints_drop_after(const char *run, int64_t step, Error *);
+
+typedef struct {
+    int64_t count;
+    // A run that rewinds sets this to the interval of its checkpoints. Only those on that schedule are then
+    // counted, so that a checkpoint from a stop never takes the place of one that an unbroken run would have.
+    int64_t schedule;
+} Retention;
+
+// Adds the step that was just saved to the list, and removes the checkpoints that are now too old.
+bool checkpoints_prune(CheckpointList *, const char *run, int64_t saved, Retention, Error *);

@@ -5,12 +5,12 @@
 #include "kernels/host/machine.h"
 #include "src/ranks/ranks.h"
 #include "src/report/journal.h"
-#include "src/run/checkpoint_folder.h"
 
 // Linux says how much it could give without swapping, which counts in what other programs have taken.
 static int64_t available_bytes(void) {
     static const char KEY[] = "MemAvailable:";
-    int64_t bytes = machine_memory_bytes();
+    const MachineMemory machine = machine_memory(1);
+    int64_t bytes = machine.limit - machine.held;
     FILE *file = fopen("/proc/meminfo", "r");
     for (char line[128]; file && fgets(line, sizeof line, file);)
         if (strncmp(line, KEY, strlen(KEY)) == 0)
@@ -37,10 +37,10 @@ static void *write_files(void *saver) {
     Saver *s = saver;
     const char *folder = s->folder.text;
     Error *e = &s->failure;
-    const bool ready = ranks_leads() ? journal_sync(folder, e) && checkpoints_prepare(folder, e) : true;
+    const bool ready = ranks_leads() ? journal_sync(folder, e) && checkpoints_make_folder(folder, e) : true;
     if (agree(s, ready, e) &&
         agree(s, checkpoint_write(&s->checkpoint, checkpoint_path(folder, s->step).text, e), e))
-        agree(s, ranks_leads() ? checkpoints_prune(folder, s->kept, e) : true, e);
+        agree(s, ranks_leads() ? checkpoints_prune(&s->list, folder, s->step, s->keep, e) : true, e);
     s->ended = true;
     return NULL;
 }
@@ -57,12 +57,15 @@ static bool finish(Saver *s, Error *error) {
     return false;
 }
 
-bool saver_save(Saver *s, const Trainer *t, const cJSON *settings, const char *folder, int64_t kept,
-                SaveMode mode, Error *error) {
-    if (!saver_wait(s, error) || !checkpoint_gather(&s->checkpoint, t, settings, error)) return false;
-    snprintf(s->folder.text, PATH_SIZE, "%s", folder);
+void saver_open(Saver *s, const char *folder) {
+    *s = (Saver){.folder = path_with_suffix(folder, "")};
+    if (ranks_leads()) s->list = checkpoints_list(folder);
+}
+
+bool saver_save(Saver *s, const Trainer *t, RunNotes notes, Retention keep, SaveMode mode, Error *error) {
+    if (!saver_wait(s, error) || !checkpoint_gather(&s->checkpoint, t, notes, error)) return false;
     s->step = t->progress.step;
-    s->kept = kept;
+    s->keep = keep;
     s->from_snapshot = mode == SAVE_BEHIND_TRAINING && make_room_for_snapshot(s, t);
     if (!s->from_snapshot) {
         write_files(s);
@@ -82,6 +85,7 @@ bool saver_wait(Saver *s, Error *error) { return ranks_agree(finish(s, error), e
 bool saver_close(Saver *s, Error *error) {
     const bool saved = saver_wait(s, error);
     free(s->snapshot);
-    s->snapshot = NULL;
+    free(s->list.steps);
+    *s = (Saver){0};
     return saved;
 }

@@ -6,16 +6,18 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "src/run/checkpoint_folder.h"
 #include "src/train/checkpoint.h"
 
-// It starts as zeros.
 typedef struct {
     char *snapshot; // It is kept for the next save, since fresh pages would take longer than the copy.
 
     // These describe the save in progress. The thread owns them until it is joined.
     Checkpoint checkpoint;
     Path folder;
-    int64_t step, kept;
+    CheckpointList list; // those that the folder holds
+    int64_t step;
+    Retention keep;
     bool from_snapshot;
     Error failure;
 
@@ -26,10 +28,11 @@ typedef struct {
 
 typedef enum { SAVE_NOW, SAVE_BEHIND_TRAINING } SaveMode;
 
-// Collective. Waits for the pending save, saves the trainer's last step, and removes all but the latest
-// `kept`. With SAVE_BEHIND_TRAINING it may return early, and leave a failure to the two functions below.
-bool saver_save(Saver *, const Trainer *, const cJSON *settings, const char *folder, int64_t kept, SaveMode,
-                Error *);
+// Finds the folder's checkpoints. A saver that is all zeros can also be closed.
+void saver_open(Saver *, const char *folder);
+// Collective. Waits for the pending save, saves the trainer's last step, and removes the checkpoints that are
+// now too old. With SAVE_BEHIND_TRAINING it may return early, and leave a failure to the two functions below.
+bool saver_save(Saver *, const Trainer *, RunNotes, Retention, SaveMode, Error *);
 // Returns false if the pending save has failed by now. It does not wait.
 bool saver_check(Saver *, Error *);
 // Collective. Waits for the pending save.

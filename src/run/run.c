@@ -3,7 +3,9 @@
 #include <inttypes.h>
 
 #include "src/diagnose/trace.h"
+#include "src/ranks/interrupts.h"
 #include "src/ranks/ranks.h"
+#include "src/run/run_folder.h"
 #include "src/train/injection.h"
 
 // `ending` is NULL while the run goes on. A recipe that is a file gets a copy in the folder.
@@ -39,12 +41,12 @@ bool run_open(Run *run, const RunArguments *a, Error *error) {
     if (!a->resume && !put_on_record(run, error)) return false;
     if (!trainer_open(&run->trainer, a->inputs, a->train, a->recipe, error)) return false;
     if (ranks_leads()) trainer_announce(&run->trainer);
-    if (!run_load_start(run, error) || !put_on_record(run, error)) return false;
+    if (!run_load_start(run, error) || !put_on_record(run, error) || !run_begin_records(run, error))
+        return false;
     run->started = true;
     run->display = (ProgressDisplay){.bar = progress_bar_begin(a->label, a->train->steps),
                                      .steps_after = a->steps_after};
-    ranks_share(&a->summary->alarms, sizeof(Alarms), 0);
-    return monitor_begin(&run->monitor, &run->trainer, a->options->alarms, &a->summary->alarms, error);
+    return true;
 }
 
 static bool save_weights(Run *run, Error *error) {
@@ -59,15 +61,31 @@ static void note_failure(Error *ending, const Error *failure) {
     if (ending->status != STATUS_SYSTEM) *ending = *failure;
 }
 
+bool run_has_results(const char *folder, Status ending) {
+    return !status_is_failure(ending) || checkpoints_exist(folder);
+}
+
+// Whether the results that --overwrite has set aside will come back, in place of this run's.
+static bool gives_way(const Run *run, Status ending) {
+    return ranks_any(ranks_leads() && folder_has_replaced(run_folder(run)) &&
+                     !run_has_results(run_folder(run), ending));
+}
+
 bool run_close(Run *run, Error *ending) {
     Error failure;
     monitor_end(&run->monitor);
     if (ranks_leads()) progress_bar_end(&run->display.bar);
-    if (run->started && !save_weights(run, &failure)) note_failure(ending, &failure);
     if (!saver_close(&run->saver, &failure)) note_failure(ending, &failure);
+    if (run->started && !gives_way(run, ending->status) && !save_weights(run, &failure))
+        note_failure(ending, &failure);
+    if (run->started && !ON_FIRST_RANK(journal_sync(run_folder(run), &failure), &failure))
+        note_failure(ending, &failure);
     journal_close(&run->journal);
     trainer_close(&run->trainer);
     if (run->on_record && !ON_FIRST_RANK(write_run_file(run, ending, &failure), &failure))
+        note_failure(ending, &failure);
+    if (!gives_way(run, ending->status) &&
+        !ON_FIRST_RANK(folder_forget_replaced(run_folder(run), &failure), &failure))
         note_failure(ending, &failure);
     run->arguments.summary->status = ending->status;
     return ending->status == STATUS_DONE;
@@ -116,6 +134,12 @@ static const char *cause_of_skips(const Trainer *t, const StepReport *last) {
     if (t->model.recipe->features & RECIPE_LOSS_SCALE)
         return "the backward pass overflows; try a lower --loss-scale or --loss-shrink";
     return "the backward pass overflows; try a lower --loss-shrink or --lr";
+}
+
+bool run_stop_for_interrupt(const Run *run, Error *error) {
+    char when[64];
+    snprintf(when, sizeof when, "after step %" PRId64, run->trainer.progress.step);
+    return interrupt_ending(when, "", run_folder(run), error);
 }
 
 bool run_stop_for_skips(const Run *run, const StepReport *last, Error *error) {

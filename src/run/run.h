@@ -1,5 +1,5 @@
 // A run is one training, from its first file to its last. The loop in between is in train_gpt.c.
-// Every function here is collective, and has the same result on all ranks.
+// Every function that takes a run is collective, and has the same result on all ranks.
 #pragma once
 
 #include "src/diagnose/monitor.h"
@@ -19,8 +19,9 @@ typedef struct {
 // This is what a resumed run's folder holds.
 typedef struct {
     Safetensors checkpoint; // It has no header if there is none yet.
-    int damaged;            // So many later checkpoints were passed over.
-    bool had_ended;         // The run had reached its last step, which may be before the one now asked for.
+    bool skips_damaged;     // Later checkpoints were passed over.
+    bool was_stopped;       // A safeguard had ended the run.
+    int64_t finished_steps; // The run had finished with so many steps, or else this is 0.
 } ResumePoint;
 
 // A command fills this in, and all that it points at has to outlast the run.
@@ -56,13 +57,17 @@ bool run_open(Run *, const RunArguments *, Error *);
 // Returns whether it is done.
 bool run_close(Run *, Error *ending);
 
+// Whether the run in that folder has ended with something to show, so that it may replace earlier results.
+bool run_has_results(const char *folder, Status ending);
+
 // Writes the trace of a step that is about to be launched.
 bool run_trace(Run *, int64_t step, Error *);
 // Logs and shows a finished step, has the monitor judge it, and records any new alarm.
 // It also fails once a checkpoint that is being written in the background has failed.
 bool run_report(Run *, const StepReport *, Error *);
 
-// These end a run with STATUS_SAFEGUARD and the reason, so they return false.
+// These end a run with its status and the reason, so they return false.
+bool run_stop_for_interrupt(const Run *, Error *);
 bool run_stop_for_skips(const Run *, const StepReport *last, Error *);
 bool run_stop_for_alarm(Run *, const Alarm *, Error *);
 
@@ -72,5 +77,8 @@ bool run_stop_for_alarm(Run *, const Alarm *, Error *);
 bool run_checkpoint(Run *, SaveMode, Error *);
 // Goes back to the last good checkpoint, or stops the run if the rewinds are used up.
 bool run_rewind(Run *, double bad_loss, Error *);
-// Loads the resumed checkpoint or the first weights, and brings the folder into line with that step.
+// Loads the resumed checkpoint or the first weights. If that is behind the run's finished results, it keeps
+// them.
 bool run_load_start(Run *, Error *);
+// Brings the folder and the monitor into line with that step.
+bool run_begin_records(Run *, Error *);

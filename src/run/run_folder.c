@@ -2,10 +2,9 @@
 
 #include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
@@ -13,7 +12,7 @@
 #include "src/ranks/ranks.h"
 #include "src/run/checkpoint_folder.h"
 
-#define LOCK_FILE ".lock"
+#define REPLACED_FOLDER ".replaced"
 
 static const char *const RESULTS[] = {RUN_FILE,     RECIPE_FILE,         LOG_FILE,     EVENTS_FILE,
                                       UNDONE_FILE,  UNDONE_WEIGHTS_FILE, WEIGHTS_FILE, COMPARE_FILE,
@@ -33,39 +32,6 @@ static bool make_new_folder(Path *folder, const char *label, Error *error) {
     return true;
 }
 
-bool folder_lock(FolderLock *lock, const char *folder, Error *error) {
-    const Path path = path_join(folder, LOCK_FILE);
-    lock->descriptor = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    if (lock->descriptor < 0) return write_failed(path.text, error);
-    // Some cluster file systems have no locks, which is no reason to refuse them.
-    if (flock(lock->descriptor, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return true;
-    return BAD_INPUT(error, "%s is in use by another run", folder);
-}
-
-void folder_unlock(FolderLock *lock) {
-    if (lock->descriptor >= 0) close(lock->descriptor);
-    *lock = FOLDER_UNLOCKED;
-}
-
-// The weights that this command starts from stay until new ones replace them.
-static bool remove_results(const char *folder, const char *weights, Error *error) {
-    const Path init = path_absolute(weights),
-               checkpoints = path_absolute(path_join(folder, CHECKPOINT_FOLDER).text);
-    if (path_is_folder(checkpoints.text)) { // They go first, so that no old checkpoint outlives its run.json.
-        if (strncmp(init.text, path_join(checkpoints.text, "").text, strlen(checkpoints.text) + 1) == 0)
-            return BAD_INPUT(
-                error, "--overwrite would delete the checkpoint that --init names; choose another --out");
-        if (!checkpoints_prepare(folder, error) || !checkpoints_prune(folder, 0, error)) return false;
-        rmdir(checkpoints.text); // This only removes an empty folder.
-    }
-    for (int i = 0; i < RESULT_COUNT; i++) {
-        const Path file = path_join(folder, RESULTS[i]);
-        if (strcmp(path_absolute(file.text).text, init.text) == 0) continue;
-        if (unlink(file.text) != 0 && errno != ENOENT) return write_failed(file.text, error);
-    }
-    return true;
-}
-
 Path compared_run_name(const char *recipe, double loss_shrink, int64_t seed) {
     Path name;
     snprintf(name.text, PATH_SIZE, "%s_shrink%.15g_seed%" PRId64, recipe, loss_shrink, seed);
@@ -77,54 +43,123 @@ static bool is_compared_run(const char *folder, const char *name) {
     cJSON *run;
     Error unreadable;
     if (!json_read_object(&run, path_join(folder, RUN_FILE).text, &unreadable)) return false;
-    const char *recipe = cJSON_GetStringValue(json_member(json_member(run, "about"), "recipe"));
-    const double shrink = cJSON_GetNumberValue(json_member(run, "loss_shrink"));
-    const bool named_so =
-        recipe &&
-        strcmp(name, compared_run_name(recipe, shrink, json_count(json_member(run, "seed"))).text) == 0;
+    const Path own = compared_run_name(json_text(json_member(run, "about"), "recipe"),
+                                       json_number(run, "loss_shrink"), json_count(json_member(run, "seed")));
     cJSON_Delete(run);
-    return named_so;
+    return strcmp(name, own.text) == 0;
+}
+
+// The results of one folder move to another, or are deleted.
+typedef struct {
+    Path from, to; // `to` is empty for deleting.
+    const char *spared;
+} Move;
+
+static Move move_within(const Move *outer, const char *name) {
+    return (Move){path_join(outer->from.text, name),
+                  *outer->to.text ? path_join(outer->to.text, name) : outer->to, outer->spared};
+}
+
+static bool move_file(Move m, Error *error) {
+    if (!path_exists(m.from.text) || strcmp(path_absolute(m.from.text).text, m.spared) == 0) return true;
+    if (!*m.to.text) return file_remove(m.from.text, error);
+    return folders_are_ours(error) && make_folders(path_parent(m.to.text).text, error) &&
+           file_move(m.from.text, m.to.text, error);
+}
+
+// The checkpoints go first, so that none outlives its run.json.
+static bool move_own_results(const Move *m, Error *error) {
+    const CheckpointList list = checkpoints_list(m->from.text);
+    const Path checkpoints = path_join(m->from.text, CHECKPOINT_FOLDER);
+    bool moved = checkpoints_remove_torn(m->from.text, error);
+    for (int64_t i = 0; moved && i < list.count; i++)
+        moved = move_file(move_within(m, checkpoint_path(".", list.steps[i]).text), error);
+    free(list.steps);
+    rmdir(checkpoints.text); // This only removes an empty folder.
+    for (int i = 0; moved && i < RESULT_COUNT; i++) moved = move_file(move_within(m, RESULTS[i]), error);
+    return moved;
 }
 
 // Left behind, an old comparison's runs would be plotted with the new ones.
-static bool remove_compared_runs(const char *folder, const char *weights, Error *error) {
-    DIR *listing = opendir(folder);
-    if (!listing) return write_failed(folder, error);
-    bool removed = true;
-    for (const struct dirent *entry; removed && (entry = readdir(listing));) {
-        const Path run = path_join(folder, entry->d_name);
-        if (!is_compared_run(run.text, entry->d_name)) continue;
+static bool move_compared_runs(const Move *m, Error *error) {
+    DIR *listing = opendir(m->from.text);
+    if (!listing) return write_failed(m->from.text, error);
+    bool moved = true;
+    for (const struct dirent *entry = readdir(listing); moved && entry; entry = readdir(listing)) {
+        const Move run = move_within(m, entry->d_name);
+        if (!is_compared_run(run.from.text, entry->d_name)) continue;
         FolderLock lock;
-        removed = folder_lock(&lock, run.text, error) && remove_results(run.text, weights, error);
-        if (removed) unlink(path_join(run.text, LOCK_FILE).text);
+        moved = folder_lock(&lock, run.from.text, error) && move_own_results(&run, error);
         folder_unlock(&lock);
-        rmdir(run.text); // This only removes an empty folder.
+        rmdir(run.from.text);
     }
     closedir(listing);
-    return removed;
+    return moved;
 }
 
-static bool clear_folder(const char *folder, bool overwrite, const char *weights, Error *error) {
-    const char *found = checkpoint_latest(folder, INT64_MAX) != NO_CHECKPOINT ? CHECKPOINT_FOLDER : NULL;
+static bool move_results(const char *from, const char *to, const char *weights, Error *error) {
+    const Path spared = path_absolute(weights);
+    const Move m = {path_with_suffix(from, ""), path_with_suffix(to, ""), spared.text};
+    const bool is_comparison = path_exists(path_join(from, COMPARE_FILE).text);
+    if (is_comparison && !move_compared_runs(&m, error)) return false;
+    return move_own_results(&m, error);
+}
+
+bool folder_forget_replaced(const char *folder, Error *error) {
+    const Path replaced = path_join(folder, REPLACED_FOLDER);
+    if (!path_exists(replaced.text)) return true;
+    if (!move_compared_runs(&(Move){.from = replaced, .spared = ""}, error) ||
+        !move_results(replaced.text, "", "", error))
+        return false;
+    rmdir(replaced.text);
+    return true;
+}
+
+bool folder_has_replaced(const char *folder) { return path_exists(path_join(folder, REPLACED_FOLDER).text); }
+
+void folder_restore_replaced(const FolderLock *lock, const char *weights) {
+    const char *folder = lock->folder.text;
+    const Path replaced = path_join(folder, REPLACED_FOLDER);
+    if (!lock->held || !folder_has_replaced(folder)) return;
+    Error error;
+    if (move_results(folder, "", weights, &error) && move_results(replaced.text, folder, "", &error)) {
+        rmdir(replaced.text);
+        fprintf(stderr, "note    the earlier results in %s are as they were\n", folder);
+    }
+}
+
+static bool set_results_aside(const char *folder, FolderRequest r, Error *error) {
+    const char *found = checkpoints_exist(folder) ? CHECKPOINT_FOLDER : NULL;
     for (int i = RESULT_COUNT - 1; i >= 0; i--)
         if (path_exists(path_join(folder, RESULTS[i]).text)) found = RESULTS[i];
     if (!found) return true;
-    if (!overwrite)
+    if (!r.overwrite)
         return BAD_INPUT(error,
                          "%s already holds a run (%s); choose another --out, or pass --overwrite or --resume",
                          folder, found);
-    if (path_exists(path_join(folder, COMPARE_FILE).text) && !remove_compared_runs(folder, weights, error))
-        return false;
-    return remove_results(folder, weights, error);
+    const Path own = path_join(path_absolute(folder).text, ""), start = path_absolute(r.weights);
+    if (strncmp(start.text, own.text, strlen(own.text)) == 0 &&
+        strstr(start.text + strlen(own.text) - 1, "/" CHECKPOINT_FOLDER "/"))
+        return BAD_INPUT(error,
+                         "--overwrite would delete the checkpoint that --init names; choose another --out");
+    const Path replaced = path_join(folder, REPLACED_FOLDER);
+    if (!folder_forget_replaced(folder, error)) return false;
+    if (move_results(folder, replaced.text, r.weights, error)) return true;
+    // One of a comparison's runs may be in use, for example.
+    Error ignored;
+    move_compared_runs(&(Move){replaced, path_with_suffix(folder, ""), ""}, &ignored);
+    move_results(replaced.text, folder, "", &ignored);
+    rmdir(replaced.text);
+    return false;
 }
 
 static bool claim_here(Path *folder, FolderLock *lock, FolderRequest r, Error *error) {
-    snprintf(folder->text, PATH_SIZE, "%s", r.path);
+    *folder = path_with_suffix(r.path, "");
+    if (!folders_are_ours(error)) return false;
     const bool made = *r.path ? make_folders(r.path, error) : make_new_folder(folder, r.label, error);
-    if (!made || !folder_lock(lock, folder->text, error) ||
-        !clear_folder(folder->text, r.overwrite, r.weights, error))
+    if (!made || !folder_lock(lock, folder->text, error) || !set_results_aside(folder->text, r, error))
         return false;
-    *folder = path_absolute(folder->text);
+    *folder = lock->folder;
     return true;
 }
 

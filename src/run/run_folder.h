@@ -7,22 +7,21 @@
 // Returns the name of the folder that a comparison gives one of its runs.
 Path compared_run_name(const char *recipe, double loss_shrink, int64_t seed);
 
-// A lock keeps other runs out of a folder until it is unlocked, or until the process ends in any way.
-typedef struct {
-    int descriptor;
-} FolderLock;
-#define FOLDER_UNLOCKED ((FolderLock){-1})
-
-bool folder_lock(FolderLock *, const char *folder, Error *);
-void folder_unlock(FolderLock *);
-
 typedef struct {
     const char *path;    // If this is empty, a new folder is made under out/,
     const char *label;   // and named after this.
-    bool overwrite;      // A folder that holds results is cleared of them, and not refused.
-    const char *weights; // The command starts from this file, so it is never removed.
+    bool overwrite;      // The results that the folder holds are replaced, and not refused.
+    const char *weights; // The command starts from this file, so it stays where it is.
 } FolderRequest;
 
-// Collective. Makes and locks the folder, and gives its absolute path. Files that are no results are never
-// touched. Unlock it even if this fails.
+// Collective. Makes and locks the folder, and gives its absolute path. Old results move into a hidden folder
+// until there are new ones, and other files are never touched. Unlock it even if this fails.
 bool folder_claim(Path *, FolderLock *, FolderRequest, Error *);
+
+// The first rank calls these.
+
+bool folder_has_replaced(const char *folder);
+// Deletes the old results, now that the command has its own.
+bool folder_forget_replaced(const char *folder, Error *);
+// Puts back any old results that are still there, after a command that has failed without results of its own.
+void folder_restore_replaced(const FolderLock *, const char *weights);

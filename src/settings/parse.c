@@ -29,6 +29,19 @@ static bool refuse_key(const char *key, Command command, const char *path, Error
     return BAD_INPUT(error, "%s: unknown key \"%.100s\"; --help-all lists the settings", path, key);
 }
 
+// A record's folder may have been moved, so the copy of its recipe is looked for beside it.
+static void take_record(Settings *settings, const cJSON *config, const char *path) {
+    for (InputKind kind = 0; kind < INPUT_KINDS; kind++)
+        snprintf(settings->recorded.of[kind].text, sizeof(Hash), "%s",
+                 json_text(json_member(config, "about"), INPUT_HASH_KEYS[kind]));
+    settings->recorded_by = FROM_FILE;
+    settings->record_path = path_with_suffix(path, "");
+    const char *name = strrchr(json_text(config, "recipe"), '/');
+    const Path copy = path_join(path_parent(path).text, RECIPE_FILE);
+    if (name && strcmp(name + 1, RECIPE_FILE) == 0 && path_exists(copy.text))
+        memcpy(settings->recipe, copy.text, sizeof copy.text);
+}
+
 static bool apply_config(Settings *settings, const cJSON *config, const char *path, Error *error) {
     const Command command = settings->command;
     const cJSON *value;
@@ -46,6 +59,7 @@ static bool apply_config(Settings *settings, const cJSON *config, const char *pa
             return false;
         settings->sources[setting_index(s)] = FROM_FILE;
     }
+    if (json_member(config, "about")) take_record(settings, config, path);
     return true;
 }
 
@@ -57,10 +71,11 @@ static bool read_config(Settings *settings, const char *path, Error *error) {
     return applied;
 }
 
-static bool refuse_change(const Setting *s, const cJSON *saved, const char *path, Error *error) {
+static bool refuse_change(const Setting *s, const cJSON *saved, const char *path, const char *what,
+                          Error *error) {
     char *value = cJSON_PrintUnformatted(json_member(saved, s->field.key));
-    error_set(error, STATUS_BAD_INPUT, "%s differs from the %.100s in %s, and a resumed run cannot change it",
-              field_flag(&s->field).text, value ? value : "value", path);
+    error_set(error, STATUS_BAD_INPUT, "%s differs from the %.100s in %s, and a resumed %s cannot change it",
+              field_flag(&s->field).text, value ? value : "value", path, what);
     cJSON_free(value);
     return false;
 }
@@ -82,16 +97,23 @@ void settings_add_newer_keys(cJSON *saved) {
 }
 
 bool settings_adopt(Settings *settings, const cJSON *json, const char *path, Error *error) {
-    Settings saved = {.command = COMMAND_TRAIN};
+    const bool is_comparison = settings->command == COMMAND_COMPARE;
+    Settings saved = {.command = is_comparison ? COMMAND_COMPARE : COMMAND_TRAIN};
     if (!apply_config(&saved, json, path, error)) return false;
+    if (settings->recorded_by != FROM_SAVED) { // The first record is the latest.
+        settings->recorded = saved.recorded;
+        settings->recorded_by = FROM_SAVED;
+        settings->record_path = saved.record_path;
+    }
     EACH_SETTING (s) {
         Source *source = &settings->sources[setting_index(s)];
         if (saved.sources[setting_index(s)] == FROM_DEFAULT || (s->traits & UNRECORDED)) continue;
+        const bool is_fixed = is_comparison ? !(s->traits & ANY_TIME) : s->traits & FIXED;
         if (*source < FROM_SAVED) {
             field_copy(settings, &saved, &s->field);
             *source = FROM_SAVED;
-        } else if ((s->traits & FIXED) && !field_equal(settings, &saved, &s->field)) {
-            return refuse_change(s, json, path, error);
+        } else if (is_fixed && !field_equal(settings, &saved, &s->field)) {
+            return refuse_change(s, json, path, is_comparison ? "comparison" : "run", error);
         }
     }
     return true;

@@ -67,6 +67,11 @@ typedef struct {
     DataFormat token_format; // tokenize
     bool compare;            // quantize
 
+    // If the settings come from a run.json or a compare.json, this is what that says about its inputs.
+    InputHashes recorded;
+    Source recorded_by; // FROM_SAVED, FROM_FILE, or FROM_DEFAULT if there is no such file
+    Path record_path;
+
     Source sources[MAX_SETTINGS]; // by row of the table
 } Settings;
 
@@ -89,8 +94,8 @@ bool settings_parse(Settings *, Command, char **arguments, Error *);
 // Removes a flag from the arguments, and returns whether it was there.
 bool take_flag(char **arguments, const char *flag);
 
-// A run that is older than a fixed setting has trained with its default. This writes that into the run's
-// JSON.
+// A run that is older than a fixed setting has trained with its default.
+// This writes that default into the run's JSON.
 void settings_add_newer_keys(cJSON *saved);
 // Fills in what was not given from a resumed run's settings, and refuses a change to those that are fixed.
 bool settings_adopt(Settings *, const cJSON *saved, const char *path, Error *);
@@ -110,6 +115,11 @@ bool settings_single_wins(bool *wins, const Settings *, const void *single, cons
                           const char *names, Error *);
 // Returns the settings that apply, as a config that repeats the command.
 cJSON *settings_to_json(const Settings *, Command, unsigned features);
+
+// idle.c
+
+// Warns of settings that can have no effect. A command that trains says where its run starts `from`.
+void settings_warn_of_idle(const Settings *, const TrainingProgress *from);
 
 // help.c
 

@@ -25,6 +25,7 @@ enum {
     UNRECORDED = 1 << 2, // It is about the output, so run.json leaves it out.
     PER_RUN = 1 << 3,    // A comparison varies it, so compare.json leaves it out.
     CPU_ONLY = 1 << 4,
+    ANY_TIME = 1 << 5, // A resumed comparison may change it, since its runs stay comparable.
 };
 
 typedef struct {

@@ -22,10 +22,17 @@ static bool try_gpu(Backend **backend) {
     return false;
 }
 
-static bool open_cpu(Inputs *in, Error *error) {
-    if (!ranks_agree(cpu_backend_open(&in->backend, in->host_isa, in->host_threads, error), error))
-        return false;
-    in->backend->memory_bytes /= ranks.local_count;
+// A record's instruction set is that of the machine that wrote it, which need not be this one.
+static bool open_cpu(Inputs *in, const Settings *s, Error *error) {
+    bool opened = cpu_backend_open(&in->backend, in->host_isa, in->host_threads, error);
+    if (!opened && error->status == STATUS_BAD_INPUT && settings_source(s, &s->isa) == s->recorded_by) {
+        opened = cpu_backend_open(&in->backend, "auto", in->host_threads, error);
+        if (opened && ranks_leads())
+            fprintf(stderr, "warning the run used %s, and this CPU uses %s, so the last bits may differ\n",
+                    in->host_isa, in->backend->isa);
+    }
+    if (!ranks_agree(opened, error)) return false;
+    in->backend->memory_bytes = machine_memory(ranks.local_count).limit;
     return true;
 }
 
@@ -37,7 +44,7 @@ static bool open_backend(Inputs *in, const Settings *s, Error *error) {
         return BAD_INPUT(error, "--isa %s is the CPU's, and has no use with --device cuda", in->host_isa);
     if (s->device == DEVICE_CUDA) return open_gpu(&in->backend, error);
     if (s->device == DEVICE_AUTO && !wants_isa && try_gpu(&in->backend)) return true;
-    return open_cpu(in, error);
+    return open_cpu(in, s, error);
 }
 
 // A saved count that was only the other device's default does not carry over.
@@ -49,7 +56,9 @@ static bool wants_default_counting(const Settings *s) {
 }
 
 bool device_open(Inputs *in, Settings *s, Error *error) {
-    in->host_threads = (int)(s->threads ? s->threads : max_i64(1, machine_cores() / ranks.core_sharers));
+    const int64_t share = max_i64(1, machine_cores() / ranks.core_sharers);
+    const bool from_larger_machine = settings_source(s, &s->threads) == FROM_SAVED && s->threads > share;
+    in->host_threads = (int)(s->threads && !from_larger_machine ? s->threads : share);
     in->host_isa = choice_name(INSTRUCTION_SETS, s->isa);
     if (!open_backend(in, s, error)) return false;
     Backend *backend = in->backend;

@@ -5,22 +5,37 @@
 #include "src/base/version.h"
 #include "src/ranks/ranks.h"
 #include "src/setup/device.h"
+#include "src/setup/input_hashes.h"
 #include "src/setup/model_source.h"
 #include "src/storage/huggingface.h"
 
-// This lets run.json repeat the run from any folder.
-// Files in a list or a pattern are relative to the present one.
-static void make_absolute(Text paths) {
-    Text item, all = "";
-    if (!*paths) return;
-    if (path_exists(paths)) snprintf(all, sizeof all, "%s", path_absolute(paths).text);
-    for (const char *cursor = *all ? NULL : paths; list_next(&cursor, item);) {
-        const size_t used = strlen(all);
-        const Path whole = *item == '/' ? path_join("", item + 1) : path_join(path_absolute(".").text, item);
-        if (snprintf(all + used, sizeof all - used, "%s%s", used ? "," : "", whole.text) >=
-            (int)(sizeof all - used))
-            return;
+// Appends text to a pattern. With `escaped`, the pattern then matches just that text.
+static bool append(Text pattern, const char *text, bool escaped) {
+    size_t used = strlen(pattern);
+    for (; *text && used + 2 < sizeof(Text); text++) {
+        if (escaped && strchr("*?[\\,", *text)) pattern[used++] = '\\';
+        pattern[used++] = *text;
     }
+    pattern[used] = '\0';
+    return !*text;
+}
+
+// These two let run.json repeat the run from any folder.
+static void make_absolute(Text path) {
+    if (*path) memcpy(path, path_absolute(path).text, sizeof(Text));
+}
+
+static void make_patterns_absolute(Text paths) {
+    if (!*paths || path_exists(paths)) {
+        make_absolute(paths);
+        return;
+    }
+    const Path here = path_join(path_absolute(".").text, "");
+    Text item, all = "";
+    for (const char *cursor = paths; list_next(&cursor, item);)
+        if (!append(all, *all ? "," : "", false) || !append(all, *item == '/' ? "" : here.text, true) ||
+            !append(all, item, false))
+            return;
     memcpy(paths, all, sizeof all);
 }
 
@@ -39,46 +54,35 @@ bool inputs_open_data(Inputs *in, const Settings *s, Error *error) {
 }
 
 // Other data is reported as such, since that is the cause of anything else that is wrong with it.
-static bool open_expected_data(Inputs *in, const Settings *s, const char *sha256, Error *error) {
+static bool open_expected_data(Inputs *in, const Settings *s, Error *error) {
     const bool opened = inputs_open_data(in, s, error);
-    if (!*sha256 || !*in->data.sha256 || strcmp(sha256, in->data.sha256) == 0) return opened;
-    return BAD_INPUT(error,
-                     "%s is not the data that the run was started on: its SHA-256 is %.12s..., not %.12s...",
-                     s->data.path, in->data.sha256, sha256);
+    in->hashes.of[INPUT_DATA] = in->data.hash;
+    in->hashes.of[INPUT_VAL_DATA] = in->data.validation_hash;
+    return check_input_hashes(in, s, error) && opened;
 }
 
-static bool open_files(Inputs *in, Settings *s, const Resume *resume, Error *error) {
+static bool open_files(Inputs *in, Settings *s, const Safetensors *checkpoint, Error *error) {
     if (path_is_folder(s->out) && hf_model_is_at(s->out))
         return BAD_INPUT(error, "%s holds a Hugging Face model; choose another --out", s->out);
-    const Safetensors *checkpoint =
-        resume && resume->point.checkpoint.header ? &resume->point.checkpoint : NULL;
+    if (*s->resume && !check_inputs_exist(s, checkpoint != NULL, error)) return false;
     if (!model_source_begin(&in->model, s, checkpoint, error) ||
-        !model_source_check_unquantized(&in->model, error) ||
-        !open_expected_data(in, s, resume ? resume->data_sha256 : "", error))
+        !model_source_check_unquantized(&in->model, error))
         return false;
+    if (s->command & RUNS) hash_source_model(in, s, checkpoint != NULL);
+    if (!open_expected_data(in, s, error)) return false;
     const int64_t largest_id = max_i64(in->data.tokens.vocab, in->data.validation.vocab) - 1;
     if (!model_source_finish(&in->model, s, largest_id, error)) return false;
-    make_absolute(s->data.path);
-    make_absolute(s->data.val_path);
+    make_patterns_absolute(s->data.path);
+    make_patterns_absolute(s->data.val_path);
     make_absolute(s->tokenizer_from);
     if (in->model.file.header) make_absolute(s->init);
     return true;
 }
 
-// Each rank reads the file for itself, and on another machine the same path may hold other text.
-static bool check_same_data(const Inputs *in, const Settings *s, Error *error) {
-    char first[sizeof in->data.sha256];
-    memcpy(first, in->data.sha256, sizeof first);
-    ranks_share(first, sizeof first, 0);
-    const bool same = strcmp(first, in->data.sha256) == 0;
-    if (!same) error_set(error, STATUS_BAD_INPUT, "%s differs from rank 0's", s->data.path);
-    return ranks_agree(same, error);
-}
-
-bool inputs_open_for_training(Inputs *in, Settings *s, const Resume *resume, Error *error) {
+bool inputs_open_for_training(Inputs *in, Settings *s, const Safetensors *checkpoint, Error *error) {
     *in = (Inputs){0};
-    return device_open(in, s, error) && ranks_agree(open_files(in, s, resume, error), error) &&
-           check_same_data(in, s, error);
+    return device_open(in, s, error) && ranks_agree(open_files(in, s, checkpoint, error), error) &&
+           check_ranks_have_same_inputs(in, s, error);
 }
 
 bool inputs_open_random(Inputs *in, Settings *s, Error *error) {
@@ -102,11 +106,11 @@ void inputs_close(Inputs *in) {
     model_source_close(&in->model);
 }
 
-cJSON *inputs_record(const Inputs *in, const Settings *s, const Recipe *recipe) {
-    cJSON *record = settings_to_json(s, COMMAND_TRAIN, recipe->features),
+cJSON *inputs_record(const Inputs *in, const Settings *s, unsigned recipe_features) {
+    cJSON *record = settings_to_json(s, s->command, recipe_features),
           *about = cJSON_AddObjectToObject(record, "about");
     cJSON_AddStringToObject(about, "version", AMPC_VERSION);
-    cJSON_AddStringToObject(about, "data_sha256", in->data.sha256);
+    input_hashes_to_json(about, &in->hashes);
     cJSON_AddStringToObject(about, "device", in->backend->device);
     cJSON_AddStringToObject(about, "isa", in->backend->isa);
     cJSON_AddNumberToObject(about, "ranks", ranks.count);
@@ -136,7 +140,7 @@ void inputs_announce(const Inputs *in, const Settings *s, const char *folder) {
     const ModelConfig *c = &in->model.config;
     fprintf(stderr, ranks.count > 1 ? "device  %s, on each of %d ranks\n" : "device  %s\n",
             in->backend->description, ranks.count);
-    if (*in->data.sha256)
+    if (*in->data.hash.text)
         fprintf(stderr, "data    %s: %" PRId64 " tokens to train on, %" PRId64 " held out\n", s->data.path,
                 in->data.train_count, dataset_held_out(&in->data));
     fprintf(stderr,

@@ -4,8 +4,8 @@
 
 #include "src/setup/resume.h"
 
-// Collective. `resume` may be NULL.
-bool inputs_open_for_training(Inputs *, Settings *, const Resume *, Error *);
+// Collective. A resumed run's `checkpoint` takes the place of --init, and may be NULL.
+bool inputs_open_for_training(Inputs *, Settings *, const Safetensors *checkpoint, Error *);
 // This one has random tokens and random weights, for benchmarks.
 bool inputs_open_random(Inputs *, Settings *, Error *);
 // This one opens only the device and --model. The data can follow.
@@ -18,7 +18,7 @@ bool check_default_data(const Settings *, Error *);
 
 // Says on stderr what will be trained, on what and where. `folder` may be NULL.
 void inputs_announce(const Inputs *, const Settings *, const char *folder);
-// Returns a run's settings, with a description of the inputs under "about". The caller deletes it.
-cJSON *inputs_record(const Inputs *, const Settings *, const Recipe *);
+// Returns the command's settings, with a description of the inputs under "about". The caller deletes it.
+cJSON *inputs_record(const Inputs *, const Settings *, unsigned recipe_features);
 // Returns the request for the folder that --out names.
 FolderRequest folder_request(const Inputs *, const Settings *, const char *label);

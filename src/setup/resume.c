@@ -1,27 +1,40 @@
 #include "src/setup/resume.h"
 
+#include <stdlib.h>
+
+#include "src/base/process.h"
 #include "src/ranks/ranks.h"
 #include "src/run/checkpoint_folder.h"
 #include "src/train/checkpoint.h"
+
+bool resume_finds_run(const char *folder) {
+    return path_exists(path_join(folder, RUN_FILE).text) || checkpoints_exist(folder);
+}
 
 static bool check_flags(const Settings *s, Error *error) {
     if (s->overwrite) return BAD_INPUT(error, "give --resume or --overwrite, not both");
     if (*s->out && strcmp(path_absolute(s->out).text, path_absolute(s->resume).text) != 0)
         return BAD_INPUT(error,
                          "--resume goes on in its own folder; leave --out out, or copy the folder first");
-    if (path_exists(path_join(s->resume, COMPARE_FILE).text))
-        return BAD_INPUT(error, "%s holds a comparison; --resume takes the folder of one of its runs",
-                         s->resume);
-    if (!path_exists(path_join(s->resume, RUN_FILE).text) &&
-        checkpoint_latest(s->resume, INT64_MAX) == NO_CHECKPOINT)
-        return BAD_INPUT(error, "--resume %s: there is no run in that folder", s->resume);
-    return true;
+    const bool holds_comparison = path_exists(path_join(s->resume, COMPARE_FILE).text);
+    if (!holds_comparison && !resume_finds_run(s->resume))
+        return BAD_INPUT(error, "--resume %s: there is no %s in that folder", s->resume,
+                         s->command == COMMAND_COMPARE ? "comparison" : "run");
+    if (holds_comparison == (s->command == COMMAND_COMPARE)) return true;
+    return BAD_INPUT(error, "%s holds a %s; to go on: %s%s --resume %s", s->resume,
+                     holds_comparison ? "comparison" : "single run", shell_word(process_name()).text,
+                     holds_comparison ? " compare" : "", shell_word(s->resume).text);
 }
 
 // Starting over would wipe the log of a run that may yet be rescued.
 static bool find_checkpoint(Resume *r, int64_t *step, const char *folder, Error *error) {
-    *step = checkpoint_latest_whole(folder, INT64_MAX, &r->point.damaged);
-    if (*step != NO_CHECKPOINT || r->point.damaged == 0) return true;
+    const CheckpointList list = checkpoints_list(folder);
+    int64_t whole = list.count - 1;
+    while (whole >= 0 && !checkpoint_is_whole(folder, list.steps[whole])) whole--;
+    *step = whole >= 0 ? list.steps[whole] : NO_CHECKPOINT;
+    r->point.skips_damaged = whole < list.count - 1;
+    free(list.steps);
+    if (whole >= 0 || list.count == 0) return true;
     return BAD_INPUT(
         error, "every checkpoint in %s is damaged; remove its " CHECKPOINT_FOLDER " folder to start over",
         folder);
@@ -30,8 +43,6 @@ static bool find_checkpoint(Resume *r, int64_t *step, const char *folder, Error 
 // Takes `saved` over.
 static bool adopt(Resume *r, Settings *s, cJSON *saved, const char *path, Error *error) {
     const cJSON *about = json_member(saved, "about");
-    const char *hash = cJSON_GetStringValue(json_member(about, "data_sha256"));
-    if (hash) snprintf(r->data_sha256, sizeof r->data_sha256, "%s", hash);
     // The threads were a share of the cores among that many ranks.
     if (json_count(json_member(about, "ranks")) != ranks.count)
         cJSON_DeleteItemFromObjectCaseSensitive(saved, "threads");
@@ -50,11 +61,11 @@ static bool adopt_saved_settings(Resume *r, Settings *s, Error *error) {
     cJSON *run;
     if (json_read_object(&run, path.text, error)) {
         const cJSON *about = json_member(run, "about");
-        const char *ended = cJSON_GetStringValue(json_member(about, "ended"));
-        const bool done = ended && strcmp(ended, ending_name(STATUS_DONE)) == 0;
+        const bool done = strcmp(json_text(about, "ended"), ending_name(STATUS_DONE)) == 0;
         const int64_t steps_done = json_count(json_member(about, "steps_done"));
+        r->point.was_stopped = strcmp(json_text(about, "ended"), ending_name(STATUS_SAFEGUARD)) == 0;
+        r->point.finished_steps = done ? steps_done : 0;
         if (!adopt(r, s, run, path.text, error)) return false;
-        r->point.had_ended = done;
         r->finished = done && steps_done >= s->train.steps &&
                       (steps_done > s->train.steps || !r->point.checkpoint.header ||
                        path_exists(path_join(s->resume, WEIGHTS_FILE).text));
@@ -69,7 +80,7 @@ static bool adopt_saved_settings(Resume *r, Settings *s, Error *error) {
 }
 
 bool resume_open(Resume *r, Settings *s, Error *error) {
-    *r = (Resume){.lock = FOLDER_UNLOCKED};
+    *r = (Resume){0};
     int64_t step = NO_CHECKPOINT;
     if (!ON_FIRST_RANK(check_flags(s, error) && folder_lock(&r->lock, s->resume, error) &&
                            find_checkpoint(r, &step, s->resume, error),
@@ -82,14 +93,25 @@ bool resume_open(Resume *r, Settings *s, Error *error) {
     return ranks_agree(opened && adopt_saved_settings(r, s, error), error);
 }
 
+bool resume_open_comparison(Resume *r, cJSON **record, Settings *s, Error *error) {
+    *r = (Resume){0};
+    const Path path = path_join(s->resume, COMPARE_FILE);
+    if (!ON_FIRST_RANK(check_flags(s, error) && folder_lock(&r->lock, s->resume, error), error)) return false;
+    return ranks_agree(json_read_object(record, path.text, error) &&
+                           adopt(r, s, cJSON_Duplicate(*record, true), path.text, error),
+                       error);
+}
+
+bool resume_read_recipe_copy(const Recipe **recipe, const Resume *r, const char *folder, Error *error) {
+    cJSON *saved = checkpoint_recipe(&r->point.checkpoint);
+    if (saved) return recipe_from_json(recipe, saved, r->point.checkpoint.path.text, error);
+    return recipe_find(recipe, path_join(folder, RECIPE_FILE).text, error);
+}
+
 bool resume_recipe(const Recipe **recipe, const Resume *r, Settings *s, Error *error) {
     if (!r->recipe_was_file) return recipe_find(recipe, s->recipe, error);
-    const Path copy = path_join(path_absolute(s->resume).text, RECIPE_FILE);
-    const char *saved = r->point.checkpoint.header ? checkpoint_recipe(&r->point.checkpoint) : NULL;
-    const bool found =
-        saved ? recipe_from_json(recipe, cJSON_Parse(saved), r->point.checkpoint.path.text, error)
-              : recipe_find(recipe, copy.text, error);
-    if (!found) return false;
+    const Path folder = path_absolute(s->resume), copy = path_join(folder.text, RECIPE_FILE);
+    if (!resume_read_recipe_copy(recipe, r, folder.text, error)) return false;
     const Recipe *given = *recipe;
     if (settings_given(s, s->recipe) && !recipe_find(&given, s->recipe, error)) return false;
     snprintf(s->recipe, sizeof s->recipe, "%s", copy.text);

@@ -8,13 +8,22 @@ typedef struct {
     FolderLock lock;
     ResumePoint point;
     bool finished; // The run has all the steps that are asked for.
-    char data_sha256[65];
     bool recipe_was_file;
 } Resume;
 
 // Collective. Locks the folder, finds its latest whole checkpoint, and completes the settings from the saved
 // ones. It changes nothing there. Close it even if this fails.
 bool resume_open(Resume *, Settings *, Error *);
+// Does the like for a comparison's folder, and gives its compare.json, which the caller deletes.
+bool resume_open_comparison(Resume *, cJSON **record, Settings *, Error *);
+// Whether a run has begun in the folder.
+bool resume_finds_run(const char *folder);
+
+static inline const Safetensors *resume_checkpoint(const Resume *r) {
+    return r->point.checkpoint.header ? &r->point.checkpoint : NULL;
+}
+// Reads the run's own copy of a recipe that was a file.
+bool resume_read_recipe_copy(const Recipe **, const Resume *, const char *folder, Error *);
 // Finds the run's recipe.
 // One that was a file is read from the run's own copy, which a --recipe has to agree with.
 bool resume_recipe(const Recipe **, const Resume *, Settings *, Error *);

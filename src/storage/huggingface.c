@@ -98,9 +98,11 @@ void hf_rename_tensors(Safetensors *file, const ModelConfig *config) {
         if (fnmatch("h.*.attn.bias", name, 0) == 0 || fnmatch("h.*.attn.masked_bias", name, 0) == 0)
             cJSON_Delete(cJSON_DetachItemViaPointer(file->header, entry));
     }
-    if (config->head != HEAD_TIED) return;
-    // A file may hold the shared matrix under either name, or under both.
-    cJSON *head = cJSON_DetachItemFromObjectCaseSensitive(file->header, "lm_head.weight");
-    if (json_member(file->header, "wte.weight") || !cJSON_AddItemToObject(file->header, "wte.weight", head))
-        cJSON_Delete(head);
+    if (config->head == HEAD_TIED) { // A file may hold the shared matrix under either name, or under both.
+        cJSON *head = cJSON_DetachItemFromObjectCaseSensitive(file->header, "lm_head.weight");
+        if (json_member(file->header, "wte.weight") ||
+            !cJSON_AddItemToObject(file->header, "wte.weight", head))
+            cJSON_Delete(head);
+    }
+    safetensors_index(file);
 }

@@ -96,15 +96,6 @@ void packed_write(TensorWriter *writer, const ModelConfig *config, const Paramet
         tensor_writer_add(writer, parts[i].data, parts[i].bytes);
 }
 
-bool packed_owns(const Parameter *p, const char *tensor) {
-    const size_t length = strlen(p->name.text);
-    for (int i = 0; p->packing.kind && i < PARTS - !p->packing.zero_point; i++)
-        if (strncmp(tensor, p->name.text, length) == 0 && tensor[length] == '.' &&
-            strcmp(tensor + length + 1, PART_NAMES[i]) == 0)
-            return true;
-    return false;
-}
-
 bool packed_load(Backend *backend, const PackedMatrix *m, const ModelConfig *config, const Parameter *p,
                  const Safetensors *file, Error *error) {
     enum { PIECE = 4 << 20 }; // So much of the file is resident at a time.
@@ -114,8 +105,8 @@ bool packed_load(Backend *backend, const PackedMatrix *m, const ModelConfig *con
         if (!safetensors_find_bytes(&stored, file, part->name, part->dtype, part->bytes, error)) return false;
         for (int64_t at = 0; backend && at < part->bytes; at += PIECE) {
             backend->upload(backend, (char *)part->data + at, stored + at, min_i64(PIECE, part->bytes - at));
-            safetensors_release(file);
+            mapped_file_release(file->mapped);
         }
     }
-    return true;
+    return !backend || mapped_file_check(file->mapped, error);
 }

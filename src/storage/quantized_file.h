@@ -13,8 +13,6 @@ bool packed_read_description(ModelConfig *, const Safetensors *, Error *);
 void packed_describe(cJSON *header, int64_t *bytes, const ModelConfig *, const Parameter *);
 // Writes a matrix that lies in the host's memory.
 void packed_write(TensorWriter *, const ModelConfig *, const Parameter *, const PackedMatrix *);
-// Whether the tensor is one of that parameter's.
-bool packed_owns(const Parameter *, const char *tensor);
 // Loads the matrix into a back end's memory. With no back end, it only checks the tensors.
 bool packed_load(Backend *, const PackedMatrix *, const ModelConfig *, const Parameter *, const Safetensors *,
                  Error *);

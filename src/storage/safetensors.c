@@ -1,12 +1,6 @@
 #include "src/storage/safetensors.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <openssl/sha.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "src/base/choice.h"
 
@@ -14,20 +8,6 @@ enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000 };
 
 #define DAMAGED(file, error, format, ...)                                                                    \
     BAD_INPUT(error, "%s is damaged or not a safetensors file: " format, (file)->path.text, __VA_ARGS__)
-
-static bool map_file(Safetensors *file, const char *path, Error *error) {
-    const int descriptor = open(path, O_RDONLY);
-    if (descriptor < 0) return BAD_INPUT(error, "cannot read %s: %s", path, strerror(errno));
-    struct stat info;
-    file->size = fstat(descriptor, &info) == 0 ? (size_t)info.st_size : 0;
-    void *mapping = mmap(NULL, file->size, PROT_READ, MAP_PRIVATE, descriptor, 0);
-    const int cause = errno;
-    close(descriptor);
-    if (mapping != MAP_FAILED) file->mapping = mapping;
-    if (file->size < LENGTH_BYTES) return DAMAGED(file, error, "it has only %zu bytes", file->size);
-    if (!file->mapping) return FAIL(error, STATUS_SYSTEM, "cannot map %s: %s", path, strerror(cause));
-    return true;
-}
 
 // The tensors must cover the data exactly, which is what shows a truncated or overlapping file.
 static bool check_extents(const Safetensors *file, Error *error) {
@@ -51,31 +31,61 @@ static bool check_extents(const Safetensors *file, Error *error) {
 bool safetensors_open(Safetensors *file, const char *path, Error *error) {
     *file = (Safetensors){0};
     snprintf(file->path.text, PATH_SIZE, "%s", path);
-    if (!map_file(file, path, error)) return false;
+    if (!mapped_file_open(&file->mapped, path, error)) return false;
+    const size_t size = file->mapped->size;
+    if (size < LENGTH_BYTES) return DAMAGED(file, error, "it has only %zu bytes", size);
     uint64_t length;
-    memcpy(&length, file->mapping, LENGTH_BYTES);
-    if (length > file->size - LENGTH_BYTES || length > MAX_HEADER_BYTES)
-        return DAMAGED(file, error, "its header does not fit in its %zu bytes", file->size);
-    const char *text = (const char *)file->mapping + LENGTH_BYTES;
+    memcpy(&length, file->mapped->data, LENGTH_BYTES);
+    if (length > size - LENGTH_BYTES || length > MAX_HEADER_BYTES)
+        return DAMAGED(file, error, "its header does not fit in its %zu bytes", size);
+    const char *text = file->mapped->data + LENGTH_BYTES;
     file->header = cJSON_ParseWithLength(text, length);
     if (!cJSON_IsObject(file->header)) return DAMAGED(file, error, "its header is not %s", "a JSON object");
     file->data = text + length;
-    file->data_size = file->size - LENGTH_BYTES - length;
+    file->data_size = size - LENGTH_BYTES - length;
+    safetensors_index(file);
     return check_extents(file, error);
 }
 
 void safetensors_close(Safetensors *file) {
     cJSON_Delete(file->header);
-    if (file->mapping) munmap(file->mapping, file->size);
+    free(file->entries);
+    mapped_file_close(file->mapped);
     *file = (Safetensors){0};
 }
 
-void safetensors_release(const Safetensors *file) { madvise(file->mapping, file->size, MADV_DONTNEED); }
+static int by_name(const void *a, const void *b) {
+    return strcmp(((const HeaderEntry *)a)->json->string, ((const HeaderEntry *)b)->json->string);
+}
+
+void safetensors_index(Safetensors *file) {
+    free(file->entries);
+    file->entries = allocate((size_t)cJSON_GetArraySize(file->header), sizeof *file->entries);
+    file->entry_count = 0;
+    const cJSON *entry;
+    cJSON_ArrayForEach (entry, file->header)
+        if (strcmp(entry->string, METADATA_KEY) != 0) file->entries[file->entry_count++].json = entry;
+    qsort(file->entries, (size_t)file->entry_count, sizeof *file->entries, by_name);
+}
+
+static const cJSON *find_entry(const Safetensors *file, const char *name) {
+    const HeaderEntry key = {.json = &(cJSON){.string = (char *)name}};
+    HeaderEntry *entry = bsearch(&key, file->entries, (size_t)file->entry_count, sizeof key, by_name);
+    if (!entry) return NULL;
+    entry->was_found = true;
+    return entry->json;
+}
+
+const char *safetensors_unused(const Safetensors *file, const char *prefix) {
+    for (const HeaderEntry *e = file->entries; e < file->entries + file->entry_count; e++)
+        if (!e->was_found && strncmp(e->json->string, prefix, strlen(prefix)) != 0) return e->json->string;
+    return NULL;
+}
 
 bool safetensors_verify(const Safetensors *file, Error *error) {
     unsigned char digest[CHECKSUM_BYTES];
-    const unsigned char *bytes = file->mapping;
-    const size_t covered = file->size - CHECKSUM_BYTES;
+    const unsigned char *bytes = (const unsigned char *)file->mapped->data;
+    const size_t covered = file->mapped->size - CHECKSUM_BYTES;
     if (file->data_size >= CHECKSUM_BYTES &&
         memcmp(SHA256(bytes, covered, digest), bytes + covered, sizeof digest) == 0)
         return true;
@@ -85,7 +95,7 @@ bool safetensors_verify(const Safetensors *file, Error *error) {
 static const Choice FLOAT_DTYPES[] = {{"F32", FORMAT_FP32}, {"F16", FORMAT_FP16}, {"BF16", FORMAT_BF16}, {0}};
 
 bool safetensors_find(StoredTensor *tensor, const Safetensors *file, const char *name, Error *error) {
-    const cJSON *entry = json_member(file->header, name);
+    const cJSON *entry = find_entry(file, name);
     if (!entry) return BAD_INPUT(error, "%s has no tensor %s", file->path.text, name);
     const Choice *dtype = choice_find(FLOAT_DTYPES, json_text(entry, "dtype"));
     if (!dtype) return BAD_INPUT(error, "%s: tensor %s is not F32, F16 or BF16", file->path.text, name);
@@ -111,7 +121,7 @@ bool safetensors_find(StoredTensor *tensor, const Safetensors *file, const char 
 
 bool safetensors_find_bytes(const char **data, const Safetensors *file, const char *name, const char *dtype,
                             int64_t bytes, Error *error) {
-    const cJSON *entry = json_member(file->header, name), *offsets = json_member(entry, "data_offsets");
+    const cJSON *entry = find_entry(file, name), *offsets = json_member(entry, "data_offsets");
     if (!entry) return BAD_INPUT(error, "%s has no tensor %s", file->path.text, name);
     const int64_t begin = json_count(cJSON_GetArrayItem(offsets, 0)),
                   end = json_count(cJSON_GetArrayItem(offsets, 1));
@@ -150,8 +160,8 @@ void safetensors_describe(cJSON *header, int64_t *offset, const char *name, cons
 }
 
 void safetensors_add_json(cJSON *header, const char *key, cJSON *value) {
-    char *text = cJSON_PrintUnformatted(value);
+    char *text = json_to_text(value, false);
     cJSON_AddStringToObject(json_member(header, METADATA_KEY), key, text);
-    cJSON_free(text);
+    free(text);
     cJSON_Delete(value);
 }

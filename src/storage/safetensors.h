@@ -3,6 +3,7 @@
 
 #include "kernels/numerics/format.h"
 #include "src/base/json.h"
+#include "src/base/mapped_file.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "files are read and written in the machine's byte order");
@@ -14,10 +15,16 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
 enum { CHECKSUM_BYTES = 32 };
 
 typedef struct {
+    const cJSON *json;
+    bool was_found;
+} HeaderEntry;
+
+typedef struct {
     Path path;
-    void *mapping;
-    size_t size;
+    MappedFile *mapped;
     cJSON *header;
+    HeaderEntry *entries; // sorted by name
+    int entry_count;
     const char *data;
     size_t data_size;
 } Safetensors;
@@ -33,8 +40,8 @@ typedef struct {
 // Close the file even if this fails.
 bool safetensors_open(Safetensors *, const char *path, Error *);
 void safetensors_close(Safetensors *);
-// Lets go of the pages that have been read, so that loading does not hold a model twice.
-void safetensors_release(const Safetensors *);
+// Call this after changing the header's names.
+void safetensors_index(Safetensors *);
 // The file must have a checksum, and match it.
 bool safetensors_verify(const Safetensors *, Error *);
 
@@ -42,6 +49,8 @@ bool safetensors_find(StoredTensor *, const Safetensors *, const char *name, Err
 // Finds a tensor of any type, which must have that size.
 bool safetensors_find_bytes(const char **data, const Safetensors *, const char *name, const char *dtype,
                             int64_t bytes, Error *);
+// Returns the name of a tensor that neither function has found yet and that lacks the prefix, or NULL.
+const char *safetensors_unused(const Safetensors *, const char *prefix);
 // Returns NULL if there is no such text.
 const char *safetensors_metadata(const Safetensors *, const char *key);
 // Reads elements `first` to `first + count - 1`, as fp32.

@@ -1,8 +1,7 @@
 #include "src/storage/saved_model.h"
 
-#include <unistd.h>
-
 #include "src/storage/huggingface.h"
+#include "src/storage/model_folder.h"
 
 static bool read_hf_tokenizer(Vocabulary *vocabulary, const char *folder, Error *error) {
     *vocabulary = vocabulary_of(bpe_in_folder(folder) ? TOKENIZER_BPE : TOKENIZER_NONE);
@@ -29,6 +28,7 @@ bool saved_model_open(ModelSource *m, const char *path, Error *error) {
     snprintf(m->path.text, PATH_SIZE, "%s", path);
     const bool is_folder = path_is_folder(path);
     const Path folder = is_folder ? m->path : path_parent(path);
+    if (!model_folder_recover(folder.text, error)) return false;
     // The architecture comes first, since another kind of model would fail every later check too.
     if (hf_model_is_at(path) && !hf_read_config(&m->config, folder.text, error)) return false;
     if (is_folder && !check_has_weights(path, error)) return false;
@@ -62,6 +62,7 @@ bool saved_model_is_gpt2(const char *path) {
 }
 
 bool saved_tokenizer_read(Vocabulary *vocabulary, const char *path, Error *error) {
+    if (!model_folder_recover(path, error)) return false;
     if (bpe_in_folder(path) && !path_exists(path_join(path, WEIGHTS_FILE).text))
         return read_hf_tokenizer(vocabulary, path, error);
     ModelSource m;
@@ -70,23 +71,4 @@ bool saved_tokenizer_read(Vocabulary *vocabulary, const char *path, Error *error
     *vocabulary = m.vocabulary;
     if (opened && vocabulary->kind == TOKENIZER_NONE) return BAD_INPUT(error, "%s has no tokenizer", path);
     return opened;
-}
-
-bool saved_model_claim(const char *folder, const Safetensors *source, bool overwrite, Error *error) {
-    static const char *const FILES[] = {
-        WEIGHTS_FILE, HF_CONFIG_FILE, "tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"};
-    if (path_exists(path_join(folder, RUN_FILE).text) || path_exists(path_join(folder, COMPARE_FILE).text) ||
-        strcmp(path_absolute(folder).text, path_absolute(path_parent(source->path.text).text).text) == 0)
-        return BAD_INPUT(error, "%s holds a run, or the model itself; choose another --out", folder);
-    for (size_t i = 0; i < sizeof FILES / sizeof *FILES; i++) {
-        const Path file = path_join(folder, FILES[i]);
-        if (!path_exists(file.text)) continue;
-        if (!overwrite)
-            return BAD_INPUT(error,
-                             "%s already holds a model (%s); choose another --out, or pass --overwrite",
-                             folder, FILES[i]);
-        // The weights stay until new ones replace them.
-        if (i > 0 && unlink(file.text) != 0) return write_failed(file.text, error);
-    }
-    return make_folders(folder, error);
 }

@@ -23,7 +23,3 @@ bool saved_model_is_gpt2(const char *path);
 // Reads only the tokenizer, which must be there. A Hugging Face folder needs no weights for that.
 // Free the vocabulary even if this fails.
 bool saved_tokenizer_read(Vocabulary *, const char *path, Error *);
-
-// Makes a folder for a converted model. It refuses one that holds a run or the source, and one that holds a
-// model unless that may be replaced.
-bool saved_model_claim(const char *folder, const Safetensors *source, bool overwrite, Error *);

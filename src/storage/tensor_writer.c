@@ -11,19 +11,17 @@ static void give_up(TensorWriter *w) {
 
 void tensor_writer_add(TensorWriter *w, const void *data, int64_t bytes) {
     if (!w->writing) return;
-    if (w->digest) EVP_DigestUpdate(w->digest, data, (size_t)bytes);
+    if (w->digest) sha256_add(w->digest, data, (size_t)bytes);
     if (fwrite(data, (size_t)bytes, 1, w->file.stream) == 1) return;
     write_failed(w->file.path.text, &w->failure);
     give_up(w);
 }
 
 void tensor_writer_open(TensorWriter *w, const char *path, cJSON *header, int64_t data_bytes, bool checksum) {
-    *w = (TensorWriter){.digest = checksum ? EVP_MD_CTX_new() : NULL};
+    *w = (TensorWriter){.digest = checksum ? sha256_begin() : NULL};
     if (checksum) safetensors_describe(header, &data_bytes, CHECKSUM_TENSOR, "U8", 1, 1, CHECKSUM_BYTES);
     char *text = cJSON_PrintUnformatted(header);
-    if (!text || (checksum && !(w->digest && EVP_DigestInit_ex(w->digest, EVP_sha256(), NULL)))) {
-        error_set(&w->failure, STATUS_SYSTEM, "cannot write %s: out of memory", path);
-    } else if (ranks_leads()) {
+    if (ranks_leads()) {
         w->writing = atomic_file_open(&w->file, path, &w->failure);
         const int64_t length = (int64_t)strlen(text), padded = round_up(length, 8); // spaces align the data
         tensor_writer_add(w, &padded, sizeof padded);
@@ -54,18 +52,17 @@ void tensor_writer_copy(TensorWriter *w, const Safetensors *file, const char *na
         tensor_writer_add(w, piece, length * (int64_t)sizeof *piece);
     }
     free(piece);
-    safetensors_release(file);
+    mapped_file_release(file->mapped);
+    if (w->writing && !mapped_file_check(file->mapped, &w->failure)) give_up(w);
 }
 
 bool tensor_writer_finish(TensorWriter *w, Error *error) {
-    unsigned char checksum[CHECKSUM_BYTES];
-    EVP_MD_CTX *digest = w->digest;
-    w->digest = NULL;
-    if (w->writing && digest) {
-        EVP_DigestFinal_ex(digest, checksum, NULL);
+    if (w->digest) {
+        unsigned char checksum[CHECKSUM_BYTES];
+        sha256_end_as_bytes(checksum, w->digest);
+        w->digest = NULL;
         tensor_writer_add(w, checksum, sizeof checksum);
     }
-    EVP_MD_CTX_free(digest);
     if (w->writing) atomic_file_commit(&w->file, &w->failure);
     if (w->failure.status != STATUS_DONE) *error = w->failure;
     return w->failure.status == STATUS_DONE;

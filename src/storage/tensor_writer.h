@@ -3,14 +3,12 @@
 // without writing, so that no rank is left waiting, and `tensor_writer_close` reports it to all.
 #pragma once
 
-#include <openssl/evp.h>
-
 #include "src/ranks/sharding.h"
 #include "src/storage/safetensors.h"
 
 typedef struct {
     AtomicFile file;
-    EVP_MD_CTX *digest; // NULL without a checksum
+    Sha256 *digest; // NULL without a checksum
     bool writing;
     Error failure;
 } TensorWriter;

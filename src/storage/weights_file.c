@@ -10,10 +10,8 @@
 #define VERSION_KEY "ampc_version"
 #define MODEL_KEY "ampc_model"
 
-enum {
-    DRAWS_PER_TASK = 1 << 12,
-    DRAWS_PER_THREAD = 1 << 16
-}; // A thread is only worth starting for the second.
+enum { DRAWS_PER_TASK = 1 << 12 };
+enum { DRAWS_PER_THREAD = 1 << 16 }; // A thread is only worth starting for so many.
 
 static cJSON *describe_model(const ModelConfig *config, const Vocabulary *vocabulary) {
     cJSON *model = cJSON_CreateObject();
@@ -170,14 +168,8 @@ static bool check_tensor(const Safetensors *file, const Parameter *p, Error *err
                     " of tensor %s is not finite; if its run diverged, take an earlier checkpoint",
                     file->path.text, at + i, p->name.text);
     }
-    safetensors_release(file);
+    mapped_file_release(file->mapped);
     return true;
-}
-
-static bool is_parameter(const char *name, const ModelConfig *config) {
-    for (Parameter p = {0}; parameter_next(&p, config);)
-        if (p.packing.kind ? packed_owns(&p, name) : strcmp(p.name.text, name) == 0) return true;
-    return false;
 }
 
 bool weights_check(const Safetensors *file, const ModelConfig *config, Error *error) {
@@ -186,14 +178,10 @@ bool weights_check(const Safetensors *file, const ModelConfig *config, Error *er
             p.packing.kind ? packed_load(NULL, NULL, config, &p, file, error) : check_tensor(file, &p, error);
         if (!valid) return false;
     }
-    const cJSON *entry;
-    cJSON_ArrayForEach (entry, file->header) {
-        if (strcmp(entry->string, METADATA_KEY) != 0 &&
-            strncmp(entry->string, STATE_PREFIX, strlen(STATE_PREFIX)) != 0 &&
-            !is_parameter(entry->string, config))
-            return BAD_INPUT(error, "%s: tensor %.100s is not part of this model; check --layers",
-                             file->path.text, entry->string);
-    }
+    const char *other = safetensors_unused(file, STATE_PREFIX);
+    if (other)
+        return BAD_INPUT(error, "%s: tensor %.100s is not part of this model; check --layers",
+                         file->path.text, other);
     return true;
 }
 
@@ -233,13 +221,14 @@ static bool read_from_file(void *source, float *values, const Parameter *p, int6
     FileSource *s = source;
     if (first == 0 && !find_tensor(&s->tensor, s->file, s->prefix, p, error)) return false;
     stored_tensor_read(values, &s->tensor, first, count);
-    if (first + count == parameter_size(p)) safetensors_release(s->file);
+    if (first + count == parameter_size(p)) mapped_file_release(s->file->mapped);
     return true;
 }
 
 bool weights_load(const ParameterArray *array, const ModelConfig *config, const Safetensors *file,
                   const char *prefix, Error *error) {
-    return fill_array(array, config, read_from_file, &(FileSource){.file = file, .prefix = prefix}, error);
+    return fill_array(array, config, read_from_file, &(FileSource){.file = file, .prefix = prefix}, error) &&
+           mapped_file_check(file->mapped, error);
 }
 
 typedef struct {

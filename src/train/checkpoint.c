@@ -10,6 +10,7 @@
 #define SETTINGS_KEY "ampc_settings"
 #define RECIPE_KEY "ampc_recipe"
 #define STATE_KEY "ampc_state"
+#define MONITOR_KEY "ampc_monitor"
 #define UNDERFLOWING_KEY "underflowing_steps"
 #define AMAXES STATE_PREFIX "amax_history."
 #define SCALE STATE_PREFIX "scale."
@@ -51,7 +52,7 @@ static cJSON *describe_state(const Trainer *t, StepState state) {
     cJSON_AddItemToObject(json, "loss_scale", json_exact_number(state.scaler.scale));
     cJSON_AddItemToObject(json, "lr_factor", json_exact_number(state.lr_factor));
     cJSON_AddItemToObject(json, "usual_loss", json_exact_number(progress.usual_loss));
-    if (t->underflowing_steps > 0 && t->options->count_every > 1) // It decides which steps are counted.
+    if (t->underflowing_steps > 0)
         cJSON_AddNumberToObject(json, UNDERFLOWING_KEY, (double)t->underflowing_steps);
     return json;
 }
@@ -72,11 +73,12 @@ static bool parse_state(TrainingProgress *progress, StepState *state, const cJSO
     return state->lr_factor >= 0 && state->lr_factor <= 1 && progress->updates <= progress->step;
 }
 
-static cJSON *make_header(int64_t *bytes, const Trainer *t, const cJSON *settings, const StepState *state) {
+static cJSON *make_header(int64_t *bytes, const Trainer *t, RunNotes notes, const StepState *state) {
     const Model *m = &t->model;
     cJSON *header = weights_header(bytes, &m->config, &t->inputs->model.vocabulary);
     cJSON_AddStringToObject(json_member(header, METADATA_KEY), VERSION_KEY, FORMAT_VERSION);
-    safetensors_add_json(header, SETTINGS_KEY, cJSON_Duplicate(settings, true));
+    safetensors_add_json(header, SETTINGS_KEY, cJSON_Duplicate(notes.settings, true));
+    if (notes.monitor) safetensors_add_json(header, MONITOR_KEY, cJSON_Duplicate(notes.monitor, true));
     safetensors_add_json(header, STATE_KEY, describe_state(t, *state));
     for (int i = 0; i < t->optimizer.state_count; i++)
         weights_describe(header, bytes, &m->config, prefix_of(&t->optimizer.state[i]).text);
@@ -109,7 +111,7 @@ static bool gather_scales(Checkpoint *c, const Trainer *t, Error *error) {
     return read;
 }
 
-bool checkpoint_gather(Checkpoint *c, const Trainer *t, const cJSON *settings, Error *error) {
+bool checkpoint_gather(Checkpoint *c, const Trainer *t, RunNotes notes, Error *error) {
     *c = (Checkpoint){
         .parameter_count = t->model.parameter_count, .arrays = {t->optimizer.master}, .array_count = 1};
     for (int i = 0; i < t->optimizer.state_count; i++)
@@ -118,7 +120,7 @@ bool checkpoint_gather(Checkpoint *c, const Trainer *t, const cJSON *settings, E
     if (!t->backend->download(t->backend, &state, t->model.state.step, sizeof state, error) ||
         (t->model.scale_count > 0 && !gather_scales(c, t, error)))
         return ranks_abort(error);
-    c->header = make_header(&c->data_bytes, t, settings, &state);
+    c->header = make_header(&c->data_bytes, t, notes, &state);
     return true;
 }
 
@@ -170,13 +172,27 @@ bool checkpoint_open(Safetensors *file, const char *path, Error *error) {
 }
 
 cJSON *checkpoint_settings(const Safetensors *file) {
-    cJSON *settings = cJSON_Parse(safetensors_metadata(file, SETTINGS_KEY));
+    cJSON *settings = json_from_text(safetensors_metadata(file, SETTINGS_KEY));
     if (cJSON_IsObject(settings)) return settings;
     cJSON_Delete(settings);
     return NULL;
 }
 
-const char *checkpoint_recipe(const Safetensors *file) { return safetensors_metadata(file, RECIPE_KEY); }
+cJSON *checkpoint_recipe(const Safetensors *file) {
+    return json_from_text(safetensors_metadata(file, RECIPE_KEY));
+}
+
+cJSON *checkpoint_monitor(const Safetensors *file) {
+    return json_from_text(safetensors_metadata(file, MONITOR_KEY));
+}
+
+TrainingProgress checkpoint_progress(const Safetensors *file) {
+    TrainingProgress progress;
+    cJSON *json = json_from_text(safetensors_metadata(file, STATE_KEY));
+    if (!parse_state(&progress, &(StepState){0}, json)) progress = progress_begin();
+    cJSON_Delete(json);
+    return progress;
+}
 
 // Reads values that have to be finite and not negative.
 static bool read_magnitudes(float *values, int64_t count, const Safetensors *file, StoredName name,

@@ -20,9 +20,14 @@ typedef struct {
     int64_t scale_count;
 } Checkpoint;
 
-// Reads all of the trainer's state but the arrays. `settings` is the run's record, as in run.json.
-// Free the checkpoint even if this fails.
-bool checkpoint_gather(Checkpoint *, const Trainer *, const cJSON *settings, Error *);
+// A checkpoint carries these for the run.
+typedef struct {
+    const cJSON *settings; // as in run.json
+    const cJSON *monitor;  // NULL without alarms
+} RunNotes;
+
+// Reads all of the trainer's state but the arrays. Free the checkpoint even if this fails.
+bool checkpoint_gather(Checkpoint *, const Trainer *, RunNotes, Error *);
 void checkpoint_free(Checkpoint *);
 
 int64_t checkpoint_snapshot_bytes(const Checkpoint *);
@@ -37,10 +42,13 @@ bool checkpoint_verify(const char *path, Error *);
 
 // Opens a file that has been verified. Close it even if this fails.
 bool checkpoint_open(Safetensors *, const char *path, Error *);
-// Returns the settings that it was saved under, or NULL if they are damaged. The caller deletes them.
+// These three return NULL for what is absent or damaged, as all is in a file that is not open.
+// Only a recipe that came from a file is there. The caller deletes the result.
 cJSON *checkpoint_settings(const Safetensors *);
-// Returns the JSON of its recipe if that came from a file, or NULL.
-const char *checkpoint_recipe(const Safetensors *);
+cJSON *checkpoint_recipe(const Safetensors *);
+cJSON *checkpoint_monitor(const Safetensors *);
+// Returns where the run stood, or its start if the file is not open.
+TrainingProgress checkpoint_progress(const Safetensors *);
 
 // Collective. The trainer must have the checkpoint's model and recipe.
 bool checkpoint_load(Trainer *, const Safetensors *, Error *);

@@ -57,3 +57,11 @@ bool injection_hits(const char *list, InjectionKind kind, int64_t step, int rank
             return true;
     return false;
 }
+
+bool injection_hits_between(const char *list, int64_t first, int64_t last) {
+    Text item;
+    Injection i = {.kind = INJECT_KINDS};
+    for (const char *cursor = list; list_next(&cursor, item);)
+        if (parse_item(&i, item) && i.first <= last && first <= i.last) return true;
+    return false;
+}

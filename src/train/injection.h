@@ -12,3 +12,4 @@ enum { ANY_RANK = -1 };
 // `rank_count` is ANY_RANK where a rank that is not there is no mistake.
 bool injection_check(const char *list, int rank_count, Error *);
 bool injection_hits(const char *list, InjectionKind, int64_t step, int rank);
+bool injection_hits_between(const char *list, int64_t first_step, int64_t last_step);

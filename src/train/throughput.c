@@ -53,7 +53,11 @@ bool throughput_of_matmul(double *flops_per_s, Backend *backend, Format format, 
     Arena arena = {0};
     plan_matmul(backend, &arena, format, size);
     void *memory;
-    if (!backend->reserve(backend, &memory, arena.used, &extents, error)) return false;
+    const MemoryNeed need = {saturating_add(arena.used, backend->scratch_bytes(backend, &extents)),
+                             "lower --matmul-size"};
+    if (!memory_check(backend, "the matmul", need, (MemoryNeed){0, need.advice}, error) ||
+        !backend->reserve(backend, &memory, arena.used, &extents, error))
+        return false;
     const Matmul m = plan_matmul(backend, &(Arena){.base = memory}, format, size);
     double elapsed, total = 0;
     int64_t done = 0;
@@ -102,10 +106,10 @@ static bool time_series(Stopwatch *w, bool counted, int64_t least, double second
         const int64_t step = next_step(t, w->step, counted);
         w->step = step;
         done++;
-        if (!queued) trainer_launch(t, step);
+        if (!queued && !trainer_launch(t, step, error)) return false;
         more = done < least || (seconds_now() - start < seconds && !w->diverged);
         queued = more && next_step(t, step, counted) == step + 1;
-        if (queued) trainer_launch(t, step + 1);
+        if (queued && !trainer_launch(t, step + 1, error)) return false;
         StepRecord record;
         if (!trainer_collect(t, step, &record, error)) return false;
         w->diverged |= !isfinite(record.loss_sum);

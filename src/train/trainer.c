@@ -36,7 +36,7 @@ static void send_feed(Trainer *t) {
                        trainer_feed_length(t) * (int64_t)sizeof(int32_t));
 }
 
-void trainer_feed(Trainer *t, int64_t step) {
+bool trainer_feed(Trainer *t, int64_t step, Error *error) {
     const TrainOptions *o = t->options;
     const int64_t context = t->model.config.context;
     t->counting = trainer_counts(t, step);
@@ -50,6 +50,7 @@ void trainer_feed(Trainer *t, int64_t step) {
     }
     *t->host_feed.inject_overflow = injection_hits(o->inject, INJECT_OVERFLOW, step, ranks.rank);
     send_feed(t);
+    return ranks_agree(dataset_check(&t->inputs->data, error), error);
 }
 
 static Pass forward_pass(const Trainer *t, Sequences part, double *loss_sum) {
@@ -118,8 +119,8 @@ static void compute_and_update(void *trainer) {
     trainer_update(trainer);
 }
 
-void trainer_launch(Trainer *t, int64_t step) {
-    trainer_feed(t, step);
+bool trainer_launch(Trainer *t, int64_t step, Error *error) {
+    if (!trainer_feed(t, step, error)) return false;
     // A GPU records each of the four kinds of step as a CUDA graph, and replays that. The CPU just runs it.
     const int kind = t->counting + 2 * t->measuring;
     if (trainer_asks_for_amaxes(t))
@@ -127,6 +128,7 @@ void trainer_launch(Trainer *t, int64_t step) {
     else
         t->backend->replay(t->backend, kind, compute_and_update, t);
     t->backend->post(t->backend, (int)(step % MAILBOXES), &t->model.state.step->record);
+    return true;
 }
 
 bool trainer_collect(Trainer *t, int64_t step, StepRecord *record, Error *error) {
@@ -174,7 +176,7 @@ bool trainer_evaluate(Trainer *t, double *loss, Error *error) {
     if (!t->backend->download(t->backend, loss, t->validation_loss_sum, sizeof *loss, error))
         return ranks_abort(error);
     *loss = ranks_sum(*loss) / (double)(windows * data->context);
-    return true;
+    return ranks_agree(dataset_check(data, error), error);
 }
 
 void trainer_probe_passes(Trainer *t, Counting counting) {

@@ -2,6 +2,7 @@
 // time. Under mpirun each rank has one, and all make the same calls.
 #pragma once
 
+#include "src/ranks/memory.h"
 #include "src/storage/inputs.h"
 #include "src/train/optimizer.h"
 #include "src/train/progress.h"
@@ -66,9 +67,10 @@ static inline int64_t trainer_feed_length(const Trainer *t) { return 3 * trainer
 // trainer_setup.c
 
 // Collective. Refuses a run that would not fit, without allocating for it.
-bool trainer_check_memory(const Inputs *, const TrainOptions *, const Recipe *, Error *);
+// `also` is what the command will hold on the host beside the trainer.
+bool trainer_check_memory(const Inputs *, const TrainOptions *, const Recipe *, MemoryNeed also, Error *);
 // Collective. Checks the recipe against the model's sites, and then the memory.
-bool trainer_check(const Inputs *, const TrainOptions *, const Recipe *, RecipeUse, Error *);
+bool trainer_check(const Inputs *, const TrainOptions *, const Recipe *, RecipeUse, MemoryNeed also, Error *);
 // Sets the run up at step 0, without weights. The trainer must not move. Close it even if this fails.
 bool trainer_open(Trainer *, const Inputs *, const TrainOptions *, const Recipe *, Error *);
 void trainer_close(Trainer *);
@@ -85,7 +87,7 @@ bool trainer_refresh_weights(Trainer *, Error *);
 // trainer.c
 
 // Draws the batch of `step`, which counts from 1, and sends it to the back end.
-void trainer_feed(Trainer *, int64_t step);
+bool trainer_feed(Trainer *, int64_t step, Error *);
 // Runs the batch forward and backward, and leaves the loss and the gradients in the model.
 void trainer_compute_gradients(Trainer *);
 // Decides whether to skip the step, adjusts the scales, and updates the weights.
@@ -93,7 +95,7 @@ void trainer_update(Trainer *);
 
 // Does the three above as one piece of work. An asynchronous back end returns before the step has run, and
 // the next step may be launched before this one is collected.
-void trainer_launch(Trainer *, int64_t step);
+bool trainer_launch(Trainer *, int64_t step, Error *);
 // Waits for a step that has been launched.
 bool trainer_collect(Trainer *, int64_t step, StepRecord *, Error *);
 bool trainer_wait(Trainer *, Error *);

@@ -55,35 +55,37 @@ static int64_t measure(Trainer *t, const Inputs *inputs, const TrainOptions *o, 
 }
 
 static const char *memory_advice(const Trainer *t) {
-    if (t->model.parameter_count < t->backend->memory_bytes / 16) // The activations are what does not fit.
+    const double per_parameter = trainer_bytes_per_parameter(t) * (double)t->model.parameter_count;
+    if (per_parameter < 0.75 * (double)min_i64(t->bytes, t->backend->memory_bytes)) // The activations decide.
         return "raise --grad-accum, add --recompute, or lower --batch or --context";
-    if (ranks.count > 1 && !t->exchange.sharded) return "try --zero-stage 1, or lower --width or --layers";
-    return "lower --width or --layers";
+    if (ranks.count > 1 && !t->exchange.sharded) return "try --zero-stage 1, or a smaller model";
+    return t->inputs->model.file.header ? "take a smaller model" : "lower --width or --layers";
 }
 
-static bool check_fits(const Trainer *t, Error *error) {
-    if (t->bytes <= t->backend->memory_bytes) return true;
-    return BAD_INPUT(error,
-                     "a model of %" PRId64 " parameters needs %s%" PRId64
-                     " bytes (%.1f GiB) of memory in %s, and --device %s has %.1f GiB%s; %s",
-                     t->model.parameter_count, t->bytes == INT64_MAX ? "more than " : "", t->bytes,
-                     (double)t->bytes / 0x1p30, t->model.recipe->name, t->backend->device,
-                     (double)t->backend->memory_bytes / 0x1p30, ranks.count > 1 ? " a rank" : "",
-                     memory_advice(t));
+static bool check_fits(const Trainer *t, MemoryNeed also, Error *error) {
+    char subject[160];
+    snprintf(subject, sizeof subject, "a model of %" PRId64 " parameters in %s", t->model.parameter_count,
+             t->model.recipe->name);
+    const MemoryNeed device = {t->bytes, memory_advice(t)};
+    const int64_t own =
+        saturating_add(saturating_multiply(trainer_feed_length(t), sizeof(int32_t)), HOST_PIECE_BYTES);
+    const MemoryNeed host = {saturating_add(own, also.bytes), also.bytes > own ? also.advice : device.advice};
+    return memory_check(t->backend, subject, device, host, error);
 }
 
-bool trainer_check_memory(const Inputs *inputs, const TrainOptions *o, const Recipe *recipe, Error *error) {
+bool trainer_check_memory(const Inputs *inputs, const TrainOptions *o, const Recipe *recipe, MemoryNeed also,
+                          Error *error) {
     Trainer t;
     measure(&t, inputs, o, recipe);
-    const bool fits = check_fits(&t, error);
+    const bool fits = check_fits(&t, also, error);
     model_destroy(&t.model);
     return ranks_agree(fits, error);
 }
 
 bool trainer_check(const Inputs *inputs, const TrainOptions *o, const Recipe *recipe, RecipeUse use,
-                   Error *error) {
+                   MemoryNeed also, Error *error) {
     return model_check_recipe(&inputs->model.config, recipe, use, inputs->backend, error) &&
-           trainer_check_memory(inputs, o, recipe, error);
+           trainer_check_memory(inputs, o, recipe, also, error);
 }
 
 static StepRules rules_of(const TrainOptions *options, const Recipe *recipe) {
@@ -110,8 +112,8 @@ bool trainer_open(Trainer *t, const Inputs *inputs, const TrainOptions *o, const
     const int64_t arena_bytes = measure(t, inputs, o, recipe);
     const Extents extents = model_extents(&t->model);
     void *memory = NULL;
-    const bool reserved =
-        check_fits(t, error) && t->backend->reserve(t->backend, &memory, arena_bytes, &extents, error);
+    const bool reserved = check_fits(t, (MemoryNeed){0}, error) &&
+                          t->backend->reserve(t->backend, &memory, arena_bytes, &extents, error);
     if (!ranks_agree(reserved, error)) return false;
     plan(t, &(Arena){.base = memory});
     t->host_feed = feed_at(allocate((size_t)trainer_feed_length(t), sizeof(int32_t)), trainer_tokens(t));

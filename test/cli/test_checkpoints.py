@@ -163,7 +163,7 @@ def test_another_run_is_refused_and_nothing_is_lost(train, flags, cause):
 
 def test_what_is_not_a_run_is_refused(train, tmp_path):
     assert "no run in that folder" in execute(["--resume", tmp_path / "none"], None, 2).stderr
-    assert "one of its runs" in resume(train("--recipe fp32", command="compare"), status=2).stderr
+    assert "compare --resume" in resume(train("--recipe fp32", command="compare"), status=2).stderr
     run = train()
     (run.out / "run.json").write_text(json.dumps(run.json("run.json") | {"seed": 1}))
     assert "--seed differs" in resume(run, "--steps 9", status=2).stderr

@@ -91,7 +91,7 @@ def test_a_failed_write_is_status_1_and_leaves_no_half_file(train):
     run = train(status=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000)))
     assert "cannot write" in run.stderr and ".safetensors" in run.stderr
     files = sorted(path.name for path in run.out.rglob("*") if path.is_file())
-    assert files == [".lock", "events.jsonl", "log.jsonl", "run.json"]
+    assert files == ["events.jsonl", "log.jsonl", "run.json"]
     assert run.json("run.json")["about"]["ended"] == "failed"
 
 

@@ -67,7 +67,7 @@ static float *copy_of(const Fixture *f, const float *array) {
 }
 
 static StepRecord take_step(Fixture *f, int64_t step) {
-    trainer_feed(&f->trainer, step);
+    assert_true(trainer_feed(&f->trainer, step, &(Error){0}));
     trainer_compute_gradients(&f->trainer);
     trainer_update(&f->trainer);
     return f->trainer.model.state.step->record;
@@ -83,7 +83,7 @@ static double loss_and_gradients(Fixture *f) {
 static void check_finite_differences(ModelConfig config, TrainOptions options) {
     Fixture *f = open_fixture("fp32", config, options);
     float *weights = f->trainer.optimizer.master.data;
-    trainer_feed(&f->trainer, 1);
+    assert_true(trainer_feed(&f->trainer, 1, &(Error){0}));
     loss_and_gradients(f);
     float *start = copy_of(f, weights), *gradients = copy_of(f, f->trainer.model.gradients);
     for (Parameter p = {0}; parameter_next(&p, &f->inputs.model.config);) {

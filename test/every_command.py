@@ -1,0 +1,32 @@
+"""A small call of each command, for the promises that all of them make."""
+
+from faults import TINY
+
+STEPS = ["--steps", 3, "--checkpoint-every", 2, *TINY, "--head", "tied"]
+
+# In a call, these words stand for a model, a file of data, and the output.
+MODEL, DATA, OUT = "<model>", "<data>", "<out>"
+CALLS = {
+    "train": ["train", "--data", DATA, *STEPS, "--out", OUT],
+    "compare": ["compare", "--data", DATA, *STEPS, "--recipe", "bf16", "--shrinks", 1, "--out", OUT],
+    "audit": ["audit", "--model", MODEL, "--data", DATA, "--batches", 1, "--suggest", OUT],
+    "tokenize": ["tokenize", "--model", MODEL, "--data", DATA, "--out", OUT],
+    "export": ["export", "--model", MODEL, "--out", OUT],
+    "quantize": ["quantize", "--model", MODEL, "--data", DATA, "--out", OUT],
+    "quantize --compare": [
+        *("quantize", "--compare", "--weights", "int8", "--method", "rtn", "--eval-windows", 1),
+        *("--model", MODEL, "--data", DATA, "--out", OUT),
+    ],
+    "eval": ["eval", "--model", MODEL, "--data", DATA],
+    "sample": ["sample", "--model", MODEL, "--tokens", 3],
+    "bench": ["bench", "--recipes", "fp32", "--seconds", 0, "--matmul-size", 16, *TINY[:-2]],
+    "recipes": ["recipes"],
+    "formats": ["formats"],
+}
+WRITERS = [name for name, call in CALLS.items() if OUT in call]
+DATA_READERS = [name for name, call in CALLS.items() if DATA in call]
+OUTPUT_NAME = "out.json"  # `audit` needs this ending, and the others do not mind it.
+
+
+def call_of(name, model, data, out):
+    return [{MODEL: model, DATA: data, OUT: out}.get(word, word) for word in CALLS[name]]
