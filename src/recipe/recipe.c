@@ -58,9 +58,10 @@ bool site_is_exact(const SiteFormats *f) {
 }
 
 bool recipe_rounds_nothing(const Recipe *recipe) {
+    if (recipe->optimizer.weights != FORMAT_FP32) return false;
     for (const Recipe *r = recipe; r; r = r->base)
         if (r->rule_count > 0) return false;
-    return recipe->optimizer.weights == FORMAT_FP32;
+    return true;
 }
 
 static bool check_rule(const Recipe *recipe, int index, const ModelConfig *config, SiteList sites,

@@ -41,7 +41,7 @@ typedef struct {
 
 // The rows include one for each of MODEL_FIELDS.
 SettingTable setting_table(void);
-#define EACH_SETTING(s) for (const Setting *s = setting_table().begin; (s) < setting_table().end; (s)++)
+#define EACH_SETTING(s) for (const Setting *(s) = setting_table().begin; (s) < setting_table().end; (s)++)
 
 static inline int64_t setting_index(const Setting *s) { return s - setting_table().begin; }
 // Returns the row of a member of `settings`.
