@@ -131,7 +131,7 @@ static bool run_command(Settings *s, Error *error) {
     if (ranks.count > 1) return BAD_INPUT(error, "%s uses one device; run it without mpirun", name);
     if (s->command == COMMAND_BENCH) return command_bench(s, error);
     if (!*s->model)
-        return BAD_INPUT(error, "%s needs --model, with a run's folder or a Hugging Face GPT-2 folder", name);
+        return BAD_INPUT(error, "%s needs --model, with a run's folder or a Hugging Face folder", name);
     switch (s->command) {
     case COMMAND_AUDIT: return command_audit(s, error);
     case COMMAND_EVAL: return command_eval(s, error);

@@ -27,12 +27,21 @@ extern const Choice COMMANDS[];
 // This says where a setting got its value. A later source wins. FROM_SAVED is the run that is being resumed.
 typedef enum { FROM_DEFAULT, FROM_PRESET, FROM_SAVED, FROM_FILE, FROM_FLAG } Source;
 
-typedef enum { PRESET_NONE, PRESET_GPT2, PRESET_GPT2_MEDIUM, PRESET_GPT2_LARGE, PRESET_GPT2_XL } Preset;
+typedef enum {
+    PRESET_NONE,
+    PRESET_GPT2,
+    PRESET_GPT2_MEDIUM,
+    PRESET_GPT2_LARGE,
+    PRESET_GPT2_XL,
+    PRESET_SMOLLM2_135M,
+    PRESET_LLAMA32_1B,
+    PRESET_QWEN25_15B
+} Preset;
 typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } DeviceKind;
 typedef enum { ISA_AUTO, ISA_AVX512, ISA_AVX2, ISA_NEON, ISA_PORTABLE } InstructionSet;
 extern const Choice DEVICES[], INSTRUCTION_SETS[];
 
-enum { MAX_SETTINGS = 128 };
+enum { MAX_SETTINGS = 160 };
 
 typedef struct {
     Command command;
@@ -64,6 +73,7 @@ typedef struct {
     int64_t matmul_size;
     Text prompt, prompt_file; // sample
     int64_t tokens;
+    Format dtype;            // export
     DataFormat token_format; // tokenize
     bool compare;            // quantize
 

@@ -18,12 +18,14 @@ static const Choice TOKEN_FORMATS[] = {{"llmc", DATA_LLMC}, {"uint16", DATA_UINT
 static const Choice DATA_ORDERS[] = {{"random", ORDER_RANDOM}, {"sequential", ORDER_SEQUENTIAL}, {0}};
 static const Choice PRESETS[] = {
     {"gpt2", PRESET_GPT2}, {"gpt2-medium", PRESET_GPT2_MEDIUM}, {"gpt2-large", PRESET_GPT2_LARGE},
-    {"gpt2-xl", PRESET_GPT2_XL}, {0}};
+    {"gpt2-xl", PRESET_GPT2_XL}, {"smollm2-135m", PRESET_SMOLLM2_135M}, {"llama3.2-1b", PRESET_LLAMA32_1B},
+    {"qwen2.5-1.5b", PRESET_QWEN25_15B}, {0}};
 static const Choice WEIGHT_INITS[] = {{"pytorch", INIT_PYTORCH}, {"gpt2", INIT_GPT2}, {0}};
 static const Choice DECAYS[] = {{"all", DECAY_ALL}, {"matrices", DECAY_MATRICES}, {0}};
 static const Choice SCHEDULES[] = {{"constant", SCHEDULE_CONSTANT}, {"cosine", SCHEDULE_COSINE}, {0}};
 static const Choice SCALE_ROUNDINGS[] = {{"up", SCALE_ROUND_UP}, {"floor", SCALE_ROUND_FLOOR}, {0}};
 static const Choice REDUCE_FORMATS[] = {{"fp32", FORMAT_FP32}, {"bf16", FORMAT_BF16}, {0}};
+static const Choice EXPORT_FORMATS[] = {{"fp32", FORMAT_FP32}, {"bf16", FORMAT_BF16}, {0}};
 static const Choice GATHER_FORMATS[] = {{"fp32", FORMAT_FP32}, {"bf16", FORMAT_BF16}, {"e4m3", FORMAT_E4M3}, {0}};
 static const Choice SUGGESTED_FORMATS[] = {{"e4m3", FORMAT_E4M3}, {"e2m1", FORMAT_E2M1}, {0}};
 static const Choice CACHE_FORMATS[] = {{"fp16", CACHE_FP16}, {"int8", CACHE_INT8}, {"e4m3", CACHE_E4M3}, {0}};
@@ -50,7 +52,7 @@ enum {
 
 // A row without a key stands for all of MODEL_FIELDS, which are in architecture/config.c.
 static const Setting ROWS[] = {
-    {{TEXT("model", model, "[required]", "DIR"), .help = "a run's folder, a Hugging Face GPT-2 folder, or a weights file"},
+    {{TEXT("model", model, "[required]", "DIR"), .help = "a run's folder, a Hugging Face folder, or a weights file"},
      .commands = ALL_COMMANDS & ~STEPS, .heading = "Input"},
 
     {{TEXT("data", data.path, "data/tinyshakespeare.txt", "FILE"), .help = "a text, or token files: A,B or 'train_*.bin'"},
@@ -80,7 +82,7 @@ static const Setting ROWS[] = {
      .commands = RUNS, .traits = FIXED},
     {{CHOICE("weight_init", train.weight_init, "pytorch", WEIGHT_INITS), .help = "how random weights are drawn"},
      .commands = STEPS, .traits = FIXED},
-    {{TEXT("init", init, "[random weights]", "PATH"), .may_be_empty = true, .help = "start from a run's or a Hugging Face GPT-2 folder"},
+    {{TEXT("init", init, "[random weights]", "PATH"), .may_be_empty = true, .help = "start from a run's or a Hugging Face folder"},
      .commands = RUNS, .traits = COMMON | ANY_TIME},
 
     {{INTEGER("steps", train.steps, "600", 1, MANY), .help = "optimizer steps, skipped ones included"},
@@ -184,6 +186,8 @@ static const Setting ROWS[] = {
      .commands = WRITES | COMMAND_AUDIT, .traits = COMMON | UNRECORDED},
     {{BOOLEAN("json", json, "off"), .help = "print JSON"},
      .commands = COMPUTES | COMMAND_TOKENIZE, .traits = COMMON | UNRECORDED},
+    {{CHOICE("dtype", dtype, "fp32", EXPORT_FORMATS), .help = "the format of the exported weights"},
+     .commands = COMMAND_EXPORT},
     {{CHOICE("shard_format", token_format, "llmc", TOKEN_FORMATS), .help = "the format of the token file that `tokenize` writes"},
      .commands = COMMAND_TOKENIZE},
 

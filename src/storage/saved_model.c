@@ -3,14 +3,6 @@
 #include "src/storage/huggingface.h"
 #include "src/storage/model_folder.h"
 
-static bool read_hf_tokenizer(Vocabulary *vocabulary, const char *folder, Error *error) {
-    *vocabulary = vocabulary_of(bpe_in_folder(folder) ? TOKENIZER_BPE : TOKENIZER_NONE);
-    if (vocabulary->kind == TOKENIZER_NONE) return true;
-    if (!bpe_read_folder(&vocabulary->bpe, folder, error)) return false;
-    vocabulary->size = vocabulary->bpe->size;
-    return true;
-}
-
 static bool check_has_weights(const char *folder, Error *error) {
     if (path_exists(path_join(folder, WEIGHTS_FILE).text)) return true;
     if (path_exists(path_join(folder, COMPARE_FILE).text))
@@ -44,7 +36,7 @@ bool saved_model_open(ModelSource *m, const char *path, Error *error) {
     if (!has_hf_config && !(is_folder && path_exists(path_join(path, HF_CONFIG_FILE).text))) return true;
     if (!hf_read_config(&m->config, folder.text, error)) return false;
     hf_rename_tensors(&m->file, &m->config);
-    return read_hf_tokenizer(&m->vocabulary, folder.text, error);
+    return hf_read_tokenizer(&m->vocabulary, folder.text, error);
 }
 
 void model_source_close(ModelSource *m) {
@@ -64,7 +56,7 @@ bool saved_model_is_gpt2(const char *path) {
 bool saved_tokenizer_read(Vocabulary *vocabulary, const char *path, Error *error) {
     if (!model_folder_recover(path, error)) return false;
     if (bpe_in_folder(path) && !path_exists(path_join(path, WEIGHTS_FILE).text))
-        return read_hf_tokenizer(vocabulary, path, error);
+        return hf_read_tokenizer(vocabulary, path, error);
     ModelSource m;
     const bool opened = saved_model_open(&m, path, error);
     safetensors_close(&m.file);

@@ -19,12 +19,7 @@ static cJSON *describe_model(const ModelConfig *config, const Vocabulary *vocabu
     whole.context = config->positions; // A file keeps every position, whatever the run's context.
     for (const ModelField *f = MODEL_FIELDS; f < MODEL_FIELDS + MODEL_FIELD_COUNT; f++)
         cJSON_AddItemToObject(model, f->field.key, field_to_json(&whole, &f->field));
-    cJSON_AddStringToObject(model, "tokenizer", choice_name(TOKENIZERS, vocabulary->kind));
-    if (vocabulary->bpe) cJSON_AddItemReferenceToObject(model, "bpe", vocabulary->bpe->json);
-    if (vocabulary->kind == TOKENIZER_CHAR)
-        cJSON_AddItemToObject(
-            model, "code_points",
-            cJSON_CreateIntArray((const int *)vocabulary->code_points, (int)vocabulary->size));
+    vocabulary_describe(model, vocabulary);
     return model;
 }
 
@@ -73,33 +68,6 @@ bool weights_have_description(const Safetensors *file) {
     return safetensors_metadata(file, VERSION_KEY) != NULL;
 }
 
-static bool parse_vocabulary(Vocabulary *vocabulary, cJSON *model) {
-    const Choice *tokenizer = choice_find(TOKENIZERS, json_text(model, "tokenizer"));
-    if (!tokenizer) return false;
-    const TokenizerKind kind = (TokenizerKind)tokenizer->value;
-    *vocabulary = vocabulary_of(kind);
-    if (kind == TOKENIZER_BPE) {
-        Error unused;
-        if (!bpe_from_json(&vocabulary->bpe, cJSON_DetachItemFromObjectCaseSensitive(model, "bpe"), "",
-                           &unused))
-            return false;
-        vocabulary->size = vocabulary->bpe->size;
-    }
-    if (kind != TOKENIZER_CHAR) return true;
-    const cJSON *list = json_member(model, "code_points"), *item;
-    const int size = cJSON_GetArraySize(list);
-    if (size == 0 || size > MAX_CHARACTERS) return false;
-    vocabulary->code_points = allocate((size_t)size, sizeof *vocabulary->code_points);
-    int64_t previous = -1;
-    cJSON_ArrayForEach (item, list) {
-        const int64_t character = json_count(item);
-        if (character <= previous || character >= CODE_POINTS) return false;
-        vocabulary->code_points[vocabulary->size++] = (uint32_t)character;
-        previous = character;
-    }
-    return true;
-}
-
 static bool parse_config(ModelConfig *c, const cJSON *model, Error *cause) {
     *c = (ModelConfig){0};
     for (const ModelField *f = MODEL_FIELDS; f < MODEL_FIELDS + MODEL_FIELD_COUNT; f++) {
@@ -121,7 +89,7 @@ bool weights_read_description(ModelConfig *config, Vocabulary *vocabulary, const
                          file->path.text, version);
     cJSON *model = cJSON_Parse(safetensors_metadata(file, MODEL_KEY));
     Error cause = {.message = "the tokenizer cannot be read"};
-    const bool parsed = parse_config(config, model, &cause) && parse_vocabulary(vocabulary, model);
+    const bool parsed = parse_config(config, model, &cause) && vocabulary_from_description(vocabulary, model);
     cJSON_Delete(model);
     if (parsed) return packed_read_description(config, file, error);
     return BAD_INPUT(error, "%s is damaged: its description of the model is not valid: %.200s",

@@ -4,9 +4,9 @@
 
 #include "src/architecture/parameters.h"
 #include "src/base/file_names.h"
-#include "src/data/tokenizer.h"
 #include "src/ranks/sharding.h"
 #include "src/storage/safetensors.h"
+#include "src/storage/tokenizer_files.h"
 
 // The names of the tensors that a checkpoint has besides the weights start with this.
 #define STATE_PREFIX "state."

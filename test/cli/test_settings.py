@@ -19,7 +19,7 @@ from program import ODD_MODEL, ROOT, execute, refusal
         ("--lrr 1", "did you mean --lr"),
         ("--batch-size 1", "did you mean --batch?"),
         ("--beta2 0.9", "unknown flag --beta2; --help-all"),
-        ("--dtype bf16", "unknown flag --dtype; --help-all"),
+        ("--precision bf16", "unknown flag --precision; --help-all"),
         ("--confg x", "did you mean --config"),
         ("--temp 1", "did you mean --temperature"),
         ("--output x", "did you mean --out?"),
