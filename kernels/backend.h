@@ -1,6 +1,7 @@
 // This table lists the operations that a back end (CPU or CUDA) provides. The model is written once over it.
 //
-// B sequences of T tokens make R = B * T rows. D is the width, H the head count and V the vocabulary size.
+// B sequences of T tokens make R = B * T rows. D is the width and V the vocabulary size.
+// Attention has H query heads and G key-value heads, of S values each.
 // Outputs come first among the arguments. A sum is taken in at least fp32, unless a matmul has a
 // low-precision `accumulator` or runs on fp8 tensor cores. Its order does not depend on the thread count.
 // Operations take effect in the order of the calls, and `download` waits for all that came before it.
@@ -17,7 +18,6 @@
 #include "kernels/numerics/step.h"
 #include "kernels/tensor.h"
 
-#define LAYERNORM_EPSILON 1e-5f
 #define QK_NORM_EPSILON 1e-6f
 enum { ARENA_ALIGNMENT = 256, ACCUMULATOR_STEP = 16, REPLAY_KEYS = 4, MAILBOXES = 2 };
 
@@ -38,12 +38,14 @@ typedef struct {
     ColumnSums sums;
 } Byproducts;
 
+// Without `mean` and `bias`, this is an RMSNorm.
 typedef struct {
     Tensor out;                 // [R, D]
     float *mean, *rstd;         // [R], written by the forward pass and read by the backward pass
     const float *input;         // [R, D]
     const float *weight, *bias; // [D]
-    Byproducts also;            // extra outputs computed from `out`
+    float epsilon;
+    Byproducts also; // extra outputs computed from `out`
 } LayerNorm;
 
 // The epilogue is what a matmul does with p, its rounded product.
@@ -92,35 +94,85 @@ typedef struct {
     Tensor along_rows;
 } OperandCast;
 
-// out[r] = gain * (token_table[tokens[r]] + position_table[r % T])
+// out[r] = gain * (token_table[tokens[r]] + position_table[r % T]). The position table may be NULL.
 typedef struct {
     const int32_t *tokens; // [R]
     int64_t rows, context, width, vocab;
     float gain;
     PackedMatrix packed;  // a quantized token table with one output per token, or absent
     const int32_t *order; // [R] row indices, stably sorted by token, for the backward pass
+    bool has_padding;     // whether a token gets no gradient, as with nn.Embedding's padding_idx
+    int32_t padding_token;
 } Embedding;
 
 typedef struct {
     float *dresidual;       // [R, D]: the input's gradient
     bool accumulate;        // whether to add to dresidual, which then holds the skip connection's gradient
     Tensor rounded_copy;    // a low-precision copy of the new dresidual, or absent
-    float *dweight, *dbias; // [D]; complete after `finish_sums`
+    float *dweight, *dbias; // [D]; complete after `finish_sums`. An RMSNorm has no dbias.
     Tensor dout;            // [R, D]
+    Tensor other_douts[2];  // If several layers read the output, these are added to `dout` in order, in fp32.
     bool overwrite;         // whether dweight and dbias are replaced; otherwise they are added to
     Byproducts also;        // extra outputs computed from `rounded_copy`, or from dresidual if it is absent
 } LayerNormGradients;
 
 // Attention is causal and fused: the scores and the probabilities are never stored.
+// Each H / G neighbouring query heads share a key head and a value head.
 typedef struct {
-    Tensor out;       // [R, D]
+    Tensor out;       // [R, H S]
     float *logsumexp; // [B, H, T], written by the forward pass and read by the backward pass
-    Tensor qkv;       // [R, 3D]: q, k and v side by side, each split into heads
-    int64_t context, heads;
+    Tensor qkv;       // [R, (H + 2 G) S]: q, k and v side by side, each split into heads
+    int64_t context, heads, kv_heads;
     float scale;        // the factor on q . k
     Cast probabilities; // the rounding of the softmax's output
     Cast scores;        // the rounding of q . k, before it is multiplied by `scale`
 } Attention;
+
+enum { HEAD_Q, HEAD_K, HEAD_V, HEAD_KINDS };
+
+NUMERIC int64_t attention_head_size(const Attention *a) { return a->out.cols / a->heads; }
+
+// Returns the column of `qkv` at which query head `head` finds its query, its key or its value.
+NUMERIC int64_t attention_column(const Attention *a, int kind, int64_t head) {
+    const int64_t shared = a->heads + (kind - HEAD_K) * a->kv_heads + head / (a->heads / a->kv_heads);
+    return (kind == HEAD_Q ? head : shared) * attention_head_size(a);
+}
+
+// This turns three projections into attention's input. It copies the values. Each query and key head x may
+// first be RMS-normalized, and is then rotated: with c and s from its position's row of the table, and n = S
+// / 2, out[i] = x[i] c[i] - x[i + n] s[i], and out[i + n] = x[i + n] c[i] + x[i] s[i].
+typedef struct {
+    Tensor out;            // [R, (H + 2 G) S]
+    Tensor in[HEAD_KINDS]; // [R, H S], [R, G S] and [R, G S]
+    const float *table;    // [T, S]: a position's n cosines and then its n sines. Row r has position r % T.
+    int64_t context, head_size;
+
+    float norm_epsilon;      // 0 for no norm
+    Cast normalized[2];      // the rounding of the normalized queries and keys, before the weights
+    const float *weights[2]; // [S], which then multiply them; or NULL
+} Rotary;
+
+typedef struct {
+    Tensor din[HEAD_KINDS];
+    Byproducts also[HEAD_KINDS]; // extra outputs computed from each of them
+    float *dweights[2];          // [S], if there are weights; complete after `finish_sums`
+    bool overwrite;              // whether dweights are replaced; otherwise they are added to
+    Tensor dout;
+} RotaryGradients;
+
+// out = silu(gate) * up. All tensors have one shape.
+typedef struct {
+    Tensor out, gate, up;
+    Cast activation; // the rounding of silu(gate); the backward pass repeats it without counting
+    Byproducts also; // extra outputs computed from `out`
+} SwiGlu;
+
+// dup = dout * silu(gate), and dgate = (dout * up) * silu'(gate).
+typedef struct {
+    Tensor dgate, dup, dout;
+    Cast dactivation; // the rounding of dout * up
+    Byproducts of_dgate, of_dup;
+} SwiGluGradients;
 
 typedef struct {
     double *loss_sum; // the running total, to which every row's loss is added
@@ -177,7 +229,7 @@ typedef struct {
 
 // A back end sizes its scratch memory from these, the largest sizes that its operations will meet.
 typedef struct {
-    int64_t rows, context, width, heads, vocab;
+    int64_t rows, context, width, heads, head_size, vocab;
     int64_t widest_layer;     // the most columns of any tensor but the logits
     bool side_stream_matmuls; // whether matmuls will also run on the side stream
 } Extents;
@@ -268,9 +320,15 @@ struct Backend {
     // Computes dqkv from dout, the gradient of `qk_norm_forward`'s output. All tensors are [R, 3D].
     void (*qk_norm_backward)(Backend *, const Tensor *dqkv, const Tensor *dout, const Tensor *qkv,
                              int64_t heads);
+    // Applies the rotary positions, after any QK norm.
+    void (*rotary_forward)(Backend *, const Rotary *);
+    void (*rotary_backward)(Backend *, const RotaryGradients *, const Rotary *);
+    // Applies the gate of Llama's MLP. The backward pass does not read `out`.
+    void (*swiglu_forward)(Backend *, const SwiGlu *);
+    void (*swiglu_backward)(Backend *, const SwiGluGradients *, const SwiGlu *);
     // Computes softmax(scale * q . k) . v for each head, under the causal mask.
     void (*attention_forward)(Backend *, const Attention *);
-    // Computes dqkv[R, 3D] from dout[R, D]. `dscores` is the rounding of the scores' gradient.
+    // Computes the gradient of `qkv` from that of `out`. `dscores` is the rounding of the scores' gradient.
     void (*attention_backward)(Backend *, const Tensor *dqkv, Cast dscores, const Tensor *dout,
                                const Attention *);
     // Appends the keys and values of one sequence's tokens, from position `first`, to the cache, and attends

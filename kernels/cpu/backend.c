@@ -54,10 +54,11 @@ static bool choose_isa(const Isa **chosen, const char *name, Error *error) {
 }
 
 static int64_t thread_floats(const Extents *e) {
-    const int64_t head = round_up(e->width / e->heads, WIDEST_PANEL);
+    const int64_t head = round_up(e->head_size, WIDEST_PANEL);
     const int64_t attention =
         (8 * head + 3 * WIDEST_PANEL) * round_up(e->context, WIDEST_PANEL) + head * WIDEST_PANEL;
-    const int64_t row_wise = ROW_GROUP * round_up(max_i64(e->widest_layer, e->vocab), WIDEST_PANEL);
+    const int64_t row_wise =
+        ROW_GROUP * round_up(max_i64(2 * e->width, max_i64(e->widest_layer, e->vocab)), WIDEST_PANEL);
     return round_up(max_i64(GEMM_THREAD_FLOATS, max_i64(attention, row_wise)), ARENA_ALIGNMENT);
 }
 

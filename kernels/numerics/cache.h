@@ -5,8 +5,8 @@
 
 // A line is the key or the value of one head for one token. In 8 bits, each line has its own scale.
 typedef struct {
-    void *codes;   // [2, H, capacity, head size]: the keys, and then the values
-    float *scales; // [2, H, capacity]; NULL unless the codes are 8-bit
+    void *codes;   // [2, G, capacity, head size]: the keys, and then the values
+    float *scales; // [2, G, capacity]; NULL unless the codes are 8-bit
     int64_t capacity;
     Format format; // fp32, fp16, bf16 or E4M3
     bool integers; // whether the bytes are INT8, in which case `format` is E4M3

@@ -121,6 +121,7 @@ static LayerNorm describe_norm(const Pass *pass, const Norm *norm) {
         .input = norm->input,
         .weight = norm->weight,
         .bias = norm->bias,
+        .epsilon = 1e-5f,
         .also = feeds_head ? NO_BYPRODUCTS : input_byproducts(pass, norm->feeds),
     };
 }

@@ -8,6 +8,7 @@ static Attention describe_attention(const Pass *pass, const Layer *l) {
         .qkv = pass_tensor(pass, l->attn_input),
         .context = c->context,
         .heads = c->heads,
+        .kv_heads = c->heads,
         .scale = c->attn_scale ? (float)sqrt((double)c->heads / (double)c->width) : 1,
         .scores = pass_cast(pass, l->scores),
         .probabilities = pass_cast(pass, l->probs),

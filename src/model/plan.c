@@ -46,6 +46,7 @@ Extents model_extents(const Model *model) {
                      .context = c->context,
                      .width = c->width,
                      .heads = c->heads,
+                     .head_size = c->width / c->heads,
                      .vocab = model->padded_vocab,
                      .widest_layer = widest_layer(c),
                      .side_stream_matmuls = model->uses_side_stream};

@@ -51,7 +51,7 @@ static bool read_field(ModelConfig *c, const ModelField *f, const cJSON *config,
 static const char *unsupported_key(const cJSON *config, const ModelConfig *c) {
     const cJSON *inner = json_member(config, "n_inner"), *epsilon = json_member(config, "layer_norm_epsilon");
     if (inner && !cJSON_IsNull(inner) && json_count(inner) != config_mlp_width(c)) return "n_inner";
-    if (epsilon && (float)cJSON_GetNumberValue(epsilon) != LAYERNORM_EPSILON) return "layer_norm_epsilon";
+    if (epsilon && (float)cJSON_GetNumberValue(epsilon) != 1e-5f) return "layer_norm_epsilon";
     if (cJSON_IsTrue(json_member(config, "scale_attn_by_inverse_layer_idx")))
         return "scale_attn_by_inverse_layer_idx";
     if (cJSON_IsTrue(json_member(config, "add_cross_attention"))) return "add_cross_attention";

@@ -145,8 +145,13 @@ void assert_floats_near(const char *what, const float *from, int64_t count, cons
 }
 
 static bool reserve_arena(void) {
-    const Extents extents = {
-        .rows = 2100, .context = 200, .width = 320, .heads = 2, .vocab = 1500, .widest_layer = 1100};
+    const Extents extents = {.rows = 2100,
+                             .context = 200,
+                             .width = 320,
+                             .heads = 2,
+                             .head_size = 160,
+                             .vocab = 1500,
+                             .widest_layer = 1100};
     Error error;
     if (backend->reserve(backend, (void **)&rig.arena, arena_bytes(), &extents, &error)) return true;
     puts(error.message);

@@ -28,6 +28,7 @@ static LayerNorm norm_of(const Tensor *out, const float *input, Byproducts also)
                        .input = input,
                        .weight = inputs.weight,
                        .bias = inputs.weight,
+                       .epsilon = 1e-5f,
                        .also = also};
 }
 

@@ -1,4 +1,5 @@
 // These tests compare the embedding, the two norms and the loss with plain loops in double.
+#include "test/kernels/reference_norm.h"
 #include "test/kernels/rig.h"
 
 static int32_t *random_tokens(int64_t count, int64_t vocab) {
@@ -7,12 +8,16 @@ static int32_t *random_tokens(int64_t count, int64_t vocab) {
     return tokens;
 }
 
-static void check_embedding(int64_t B, int64_t T, int64_t D, int64_t V) {
-    const int64_t R = B * T;
-    const int32_t *tokens = random_tokens(R, V);
+static int32_t *sorted_by_token(const int32_t *tokens, int64_t R, int64_t V) {
     int32_t *order = (int32_t *)host_zeros(R);
     for (int64_t i = 0, sorted = 0; i < V * R; i++)
         if (tokens[i % R] == i / R) order[sorted++] = (int32_t)(i % R);
+    return order;
+}
+
+static void check_embedding(int64_t B, int64_t T, int64_t D, int64_t V) {
+    const int64_t R = B * T;
+    const int32_t *tokens = random_tokens(R, V), *order = sorted_by_token(tokens, R, V);
     const Embedding e = {.tokens = device_copy(tokens, R * 4),
                          .rows = R,
                          .context = T,
@@ -39,27 +44,37 @@ static void check_embedding(int64_t B, int64_t T, int64_t D, int64_t V) {
     assert_floats_near("dwpe", got_dwpe, T * D, dwpe, 4e-7 * (double)B); // each sequence adds a rounding
 }
 
+TEST(an_embedding_may_have_no_positions_and_a_padding_token) {
+    enum { R = 300, D = 37, V = 3, PADDING = 1 };
+    const int32_t *tokens = random_tokens(R, V);
+    const Embedding e = {.tokens = device_copy(tokens, R * 4),
+                         .rows = R,
+                         .context = 100,
+                         .width = D,
+                         .vocab = V,
+                         .gain = 2,
+                         .order = device_copy(sorted_by_token(tokens, R, V), R * 4),
+                         .has_padding = true,
+                         .padding_token = PADDING};
+    const double *wte = host_random(V * D, 1, FORMAT_FP32), *dout = host_random(R * D, 1, FORMAT_FP32);
+    double *want = host_zeros(R * D), *dwte = host_zeros(V * D);
+    float *out = device_floats(NULL, R * D), *got_dwte = device_floats(dwte, V * D);
+    backend->embed_forward(backend, out, device_floats(wte, V * D), NULL, &e);
+    backend->embed_backward(backend, got_dwte, NULL, device_floats(dout, R * D), &e);
+    for (int64_t i = 0; i < R * D; i++) {
+        want[i] = 2 * wte[tokens[i / D] * D + i % D];
+        if (tokens[i / D] != PADDING) dwte[tokens[i / D] * D + i % D] += 2 * dout[i];
+    }
+    assert_floats_near("out", out, R * D, want, 0);
+    assert_floats_near("dwte", got_dwte, V * D, dwte, 1e-5);
+}
+
 TEST(embedding) {
     check_embedding(5, 17, 36, 65);
     check_embedding(3, 100, 131, 7);
     check_embedding(2, 9, 300, 5);
     check_embedding(1, 1, 1, 1);
     check_embedding(35, 20, 3, 20); // on a GPU, some of these tokens count as frequent and some do not
-}
-
-// Computes y = (x - mean) * rstd, and dx from dy. Without `centred`, it is the RMS norm.
-static void reference_norm(double *y, double *dx, const double *x, const double *dy, int64_t n, bool centred,
-                           double epsilon) {
-    double mean = 0, variance = 0, mean_dy = 0, mean_dy_y = 0;
-    for (int64_t i = 0; centred && i < n; i++) {
-        mean += x[i] / (double)n;
-        mean_dy += dy[i] / (double)n;
-    }
-    for (int64_t i = 0; i < n; i++) variance += (x[i] - mean) * (x[i] - mean) / (double)n;
-    const double rstd = 1 / sqrt(variance + epsilon);
-    for (int64_t i = 0; i < n; i++) y[i] = (x[i] - mean) * rstd;
-    for (int64_t i = 0; i < n; i++) mean_dy_y += dy[i] * y[i] / (double)n;
-    for (int64_t i = 0; i < n; i++) dx[i] = rstd * (dy[i] - mean_dy - y[i] * mean_dy_y);
 }
 
 static void check_layernorm(int64_t R, int64_t D, Format f, bool accumulate, double offset) {
@@ -73,7 +88,8 @@ static void check_layernorm(int64_t R, int64_t D, Format f, bool accumulate, dou
                             .rstd = device_floats(NULL, R),
                             .input = device_floats(x, R * D),
                             .weight = device_floats(weight, D),
-                            .bias = device_floats(bias, D)};
+                            .bias = device_floats(bias, D),
+                            .epsilon = 1e-5f};
     const LayerNormGradients g = {.dresidual = device_floats(accumulate ? dresidual : NULL, R * D),
                                   .accumulate = accumulate,
                                   .rounded_copy =
@@ -120,6 +136,50 @@ TEST(layernorm) {
 
 // Computed as mean(x^2) - mean(x)^2, this variance would be wrong by several times its own size.
 TEST(layernorm_variance_does_not_cancel) { check_layernorm(5, 36, FORMAT_FP32, false, 10000); }
+
+// Reader i's gradient has the format `formats[i]`.
+static void check_rmsnorm(int64_t R, int64_t D, const Format *formats, int readers) {
+    const double *x = host_random(R * D, 0.1, FORMAT_FP32), *weight = host_random(D, 1, FORMAT_FP32);
+    const LayerNorm norm = {.out = device_tensor(NULL, R, D, formats[0]),
+                            .rstd = device_floats(NULL, R),
+                            .input = device_floats(x, R * D),
+                            .weight = device_floats(weight, D),
+                            .epsilon = 1e-3f};
+    LayerNormGradients g = {
+        .dresidual = device_floats(NULL, R * D), .dweight = device_floats(NULL, D), .overwrite = true};
+    double *dout = host_zeros(R * D);
+    for (int reader = 0; reader < readers; reader++) {
+        const double *own = host_random(R * D, 1.0 / readers, formats[reader]);
+        *(reader ? &g.other_douts[reader - 1] : &g.dout) = device_tensor(own, R, D, formats[reader]);
+        for (int64_t i = 0; i < R * D; i++) dout[i] += own[i];
+    }
+    backend->layernorm_forward(backend, &norm);
+    backend->layernorm_backward(backend, &g, &norm);
+    backend->finish_sums(backend);
+
+    double *out = host_zeros(R * D), *dx = host_zeros(R * D), *dy = host_zeros(D), *dweight = host_zeros(D);
+    for (int64_t row = 0; row < R * D; row += D) {
+        for (int64_t i = 0; i < D; i++) dy[i] = dout[row + i] * weight[i];
+        reference_norm(out + row, dx + row, x + row, dy, D, false, norm.epsilon);
+        for (int64_t i = 0; i < D; i++) dweight[i] += dout[row + i] * out[row + i];
+        for (int64_t i = 0; i < D; i++) out[row + i] *= weight[i];
+    }
+    assert_tensor_near("out", &norm.out, out, 1e-6);
+    assert_floats_near("dresidual", g.dresidual, R * D, dx, 1e-6 * 15); // The inputs' RMS is about 1 / 15.
+    assert_floats_near("dweight", g.dweight, D, dweight, 1e-6 * sqrt((double)R));
+    rig_reset();
+}
+
+TEST(rmsnorm_adds_up_its_readers_gradients) {
+    for (int i = 0; i < LENGTH(STORAGE_FORMATS); i++) {
+        const Format same[] = {STORAGE_FORMATS[i], STORAGE_FORMATS[i], STORAGE_FORMATS[i]};
+        check_rmsnorm(85, 36, same, 1);
+        check_rmsnorm(203, 128, same, 3);
+        check_rmsnorm(9, 291, same, 2);
+    }
+    check_rmsnorm(21, 64, STORAGE_FORMATS, 3);
+    check_rmsnorm(3, 4203, (Format[]){FORMAT_BF16, FORMAT_BF16}, 2);
+}
 
 TEST(qk_norm) {
     enum { R = 85, D = 36, HEADS = 3, SIZE = D / HEADS, COUNT = R * 3 * D };
@@ -196,8 +256,14 @@ TEST(cross_entropy) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        RIG_TEST(embedding), RIG_TEST(layernorm),     RIG_TEST(layernorm_variance_does_not_cancel),
-        RIG_TEST(qk_norm),   RIG_TEST(cross_entropy), RIG_TEST(padding_is_no_class_and_gets_no_gradient),
+        RIG_TEST(embedding),
+        RIG_TEST(an_embedding_may_have_no_positions_and_a_padding_token),
+        RIG_TEST(rmsnorm_adds_up_its_readers_gradients),
+        RIG_TEST(layernorm),
+        RIG_TEST(layernorm_variance_does_not_cancel),
+        RIG_TEST(qk_norm),
+        RIG_TEST(cross_entropy),
+        RIG_TEST(padding_is_no_class_and_gets_no_gradient),
     };
     return rig_run("layers", tests, LENGTH(tests));
 }

@@ -308,7 +308,8 @@ TEST(a_norm_that_rides_on_the_sum_gives_the_bits_of_a_separate_one) {
                                        .rstd = device_floats(NULL, R),
                                        .input = m.out.data,
                                        .weight = device_floats(weight, D),
-                                       .bias = device_floats(weight, D)};
+                                       .bias = device_floats(weight, D),
+                                       .epsilon = 1e-5f};
             m.norm = fused ? &norms[fused] : NULL;
             backend->matmul(backend, &m);
             if (!fused) backend->layernorm_forward(backend, &norms[fused]);

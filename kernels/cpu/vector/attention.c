@@ -14,13 +14,15 @@ typedef struct {
     const Attention *attention;
     const Tensor *dqkv, *dout; // NULL in the forward pass
     Cast dscores;
-    int64_t head_count, heads_per_task; // heads, counted over all sequences
+    int64_t head_count, heads_per_task; // query heads, counted over all sequences
+    int64_t group;                      // So many of them share their keys and values.
 } AttentionJob;
 
 // A Head locates one head of one sequence, and tracks the scratch memory that is still free.
 typedef struct {
-    int64_t T, D, size;
-    int64_t row, col; // the position of the head's first element in a [R, D] tensor
+    int64_t T, size;
+    int64_t row,
+        cols[HEAD_KINDS]; // where its queries, keys and values begin; its output lies as its queries do
     float *logsumexp;
     float *free, *end;
 } Head;
@@ -31,12 +33,12 @@ typedef struct {
 
 static Head head_of(const AttentionJob *job, int64_t index, int thread) {
     const Attention *a = job->attention;
-    const int64_t T = a->context, size = a->out.cols / a->heads;
+    const int64_t T = a->context, size = attention_head_size(a), head = index % a->heads;
     return (Head){.T = T,
-                  .D = a->out.cols,
                   .size = size,
                   .row = index / a->heads * T,
-                  .col = index % a->heads * size,
+                  .cols = {attention_column(a, HEAD_Q, head), attention_column(a, HEAD_K, head),
+                           attention_column(a, HEAD_V, head)},
                   .logsumexp = a->logsumexp + index * T,
                   .free = thread_scratch(job->cpu, thread),
                   .end = thread_scratch(job->cpu, thread + 1)};
@@ -56,11 +58,11 @@ static Block take_zeros(Head *head, int64_t rows, int64_t cols) {
     return block;
 }
 
-// Loads the head's [T, size] part of a tensor as fp32. `section` picks q, k or v.
-static Block load_head(Head *head, const Tensor *from, int section) {
+// Loads the head's [T, size] part of a tensor as fp32.
+static Block load_head(Head *head, const Tensor *from, int kind) {
     const Block block =
         head->size % NR ? take_zeros(head, head->T, head->size) : take(head, head->T, head->size);
-    widen(block, from, head->row, section * head->D + head->col);
+    widen(block, from, head->row, head->cols[kind]);
     return block;
 }
 
@@ -130,9 +132,14 @@ static void softmax(Block scores, float *logsumexp, int64_t first, float scale) 
     }
 }
 
-static void forward_head(const Attention *a, Head head, Casters *casters, Prefetcher *prefetcher) {
-    const Block q = load_head(&head, &a->qkv, 0), k = load_head(&head, &a->qkv, 1),
-                v = load_head(&head, &a->qkv, 2);
+// The query heads of a group share these. Their gradients are summed over those heads, in order.
+typedef struct {
+    Block k, v, dk, dv;
+} Shared;
+
+static void forward_head(const Attention *a, Head head, Shared shared, Casters *casters,
+                         Prefetcher *prefetcher) {
+    const Block q = load_head(&head, &a->qkv, HEAD_Q), k = shared.k, v = shared.v;
     const Block out = take(&head, head.T, head.size), panel = take(&head, head.size, NR);
     float *scores = take(&head, head.T, NR).data, *spare = take(&head, head.T, NR).data;
     for (int64_t first = 0; first < head.T; first += NR) {
@@ -144,7 +151,7 @@ static void forward_head(const Attention *a, Head head, Casters *casters, Prefet
         const Block rounded = round_panel(&casters->probabilities, p, spare);
         gemm(rows_of(out, first, queries), as_left_transposed(rounded), as_right(v), keys, false, prefetcher);
     }
-    caster_store(&casters->result, &a->out, head.row, head.col, out);
+    caster_store(&casters->result, &a->out, head.row, head.cols[HEAD_Q], out);
 }
 
 // Turns dot products into probabilities p, in place.
@@ -170,13 +177,13 @@ static void softmax_backward(Block p, Block dp, const float *logsumexp, const fl
     }
 }
 
-static void backward_head(const AttentionJob *job, Head head, Casters *casters, Prefetcher *prefetcher) {
+static void backward_head(const AttentionJob *job, Head head, Shared shared, Casters *casters,
+                          Prefetcher *prefetcher) {
     const Attention *a = job->attention;
-    const Block q = load_head(&head, &a->qkv, 0), k = load_head(&head, &a->qkv, 1),
-                v = load_head(&head, &a->qkv, 2);
-    const Block out = load_head(&head, &a->out, 0), dout = load_head(&head, job->dout, 0);
+    const Block q = load_head(&head, &a->qkv, HEAD_Q), k = shared.k, v = shared.v, dk = shared.dk,
+                dv = shared.dv;
+    const Block out = load_head(&head, &a->out, HEAD_Q), dout = load_head(&head, job->dout, HEAD_Q);
     const Block dq = take(&head, head.T, head.size);
-    const Block dk = take_zeros(&head, head.T, head.size), dv = take_zeros(&head, head.T, head.size);
     const Block panel = take(&head, head.size, NR);
     float *scores = take(&head, head.T, NR).data, *dscores = take(&head, head.T, NR).data;
     float *spare = take(&head, head.T, NR).data;
@@ -199,15 +206,27 @@ static void backward_head(const AttentionJob *job, Head head, Casters *casters, 
         gemm(rows_of(dq, first, queries), as_left_transposed(ds), as_right(k), keys, false, prefetcher);
     }
     row_scale(dq.data, dq.data, a->scale, head.T * dq.stride);
-    row_scale(dk.data, dk.data, a->scale, head.T * dk.stride);
-    caster_store(&casters->result, job->dqkv, head.row, head.col, dq);
-    caster_store(&casters->result, job->dqkv, head.row, head.D + head.col, dk);
-    caster_store(&casters->result, job->dqkv, head.row, 2 * head.D + head.col, dv);
+    caster_store(&casters->result, job->dqkv, head.row, head.cols[HEAD_Q], dq);
 }
 
-static void prefetch_head(Prefetcher *p, const Head *head, const Tensor *t) {
-    for (int64_t col = head->col; col < t->cols; col += head->D)
-        prefetcher_add(p, t, head->row, col, head->T, head->size);
+static Shared load_shared(const AttentionJob *job, Head *head) {
+    Shared shared = {.k = load_head(head, &job->attention->qkv, HEAD_K)};
+    shared.v = load_head(head, &job->attention->qkv, HEAD_V);
+    if (job->dqkv) shared.dk = take_zeros(head, head->T, head->size);
+    if (job->dqkv) shared.dv = take_zeros(head, head->T, head->size);
+    return shared;
+}
+
+static void store_shared_gradients(const AttentionJob *job, const Head *head, Shared shared, Caster *caster) {
+    row_scale(shared.dk.data, shared.dk.data, job->attention->scale, head->T * shared.dk.stride);
+    caster_store(caster, job->dqkv, head->row, head->cols[HEAD_K], shared.dk);
+    caster_store(caster, job->dqkv, head->row, head->cols[HEAD_V], shared.dv);
+}
+
+// `kinds` is 1 for the queries' place alone, or HEAD_KINDS.
+static void prefetch_head(Prefetcher *p, const Head *head, const Tensor *t, int kinds) {
+    for (int kind = HEAD_Q; kind < kinds; kind++)
+        prefetcher_add(p, t, head->row, head->cols[kind], head->T, head->size);
 }
 
 static void attention_task(const void *argument, int64_t task, int thread) {
@@ -222,24 +241,36 @@ static void attention_task(const void *argument, int64_t task, int thread) {
         casters.scores = caster_begin((Cast){a->scores.format, NULL});
         casters.probabilities = caster_begin((Cast){a->probabilities.format, NULL});
     }
-    const int64_t end = min_i64(job->head_count, (task + 1) * job->heads_per_task);
-    for (int64_t index = task * job->heads_per_task; index < end; index++) {
+    const int64_t begin = task * job->heads_per_task,
+                  end = min_i64(job->head_count, begin + job->heads_per_task);
+    Shared shared = {0};
+    float *after_shared = NULL;
+    for (int64_t index = begin; index < end; index++) {
+        Head head = head_of(job, index, thread);
+        const bool ends_group = (index + 1) % job->group == 0;
+        if (index == begin || index % job->group == 0) {
+            shared = load_shared(job, &head);
+            after_shared = head.free;
+        }
+        head.free = after_shared;
+
         // While one head is computed, its result's memory and the next head's inputs are prefetched.
-        const Head head = head_of(job, index, thread), next = head_of(job, index + 1, thread);
+        const Head next = head_of(job, index + 1, thread);
         Prefetcher prefetcher = {0};
-        prefetch_head(&prefetcher, &head, result);
+        prefetch_head(&prefetcher, &head, result, backward && ends_group ? HEAD_KINDS : 1);
         if (index + 1 < end) {
-            prefetch_head(&prefetcher, &next, &a->qkv);
-            if (backward) prefetch_head(&prefetcher, &next, &a->out);
-            if (backward) prefetch_head(&prefetcher, &next, job->dout);
+            prefetch_head(&prefetcher, &next, &a->qkv, ends_group ? HEAD_KINDS : 1);
+            if (backward) prefetch_head(&prefetcher, &next, &a->out, 1);
+            if (backward) prefetch_head(&prefetcher, &next, job->dout, 1);
         }
         const int64_t score_tiles = ceil_div(head.T, MR) * (ceil_div(head.T, NR) + 1) / 2;
         prefetcher_pace(&prefetcher,
                         (backward ? 2 : 1) * score_tiles + ceil_div(head.T, MR) * ceil_div(head.size, NR));
         if (backward)
-            backward_head(job, head, &casters, &prefetcher);
+            backward_head(job, head, shared, &casters, &prefetcher);
         else
-            forward_head(a, head, &casters, &prefetcher);
+            forward_head(a, head, shared, &casters, &prefetcher);
+        if (backward && ends_group) store_shared_gradients(job, &head, shared, &casters.result);
     }
     caster_finish(&casters.scores);
     caster_finish(&casters.probabilities);
@@ -251,6 +282,9 @@ static void run_heads(AttentionJob job) {
     enum { TASKS_PER_THREAD = 4 };
     job.head_count = job.attention->out.rows / job.attention->context * job.attention->heads;
     job.heads_per_task = ceil_div(job.head_count, (int64_t)job.cpu->base.threads * TASKS_PER_THREAD);
+    job.group = job.attention->heads / job.attention->kv_heads;
+    if (job.dqkv)
+        job.heads_per_task = round_up(job.heads_per_task, job.group); // One task adds up a group's gradients.
     pool_run(job.cpu->pool, attention_task, &job, ceil_div(job.head_count, job.heads_per_task));
 }
 

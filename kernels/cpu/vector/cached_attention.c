@@ -10,14 +10,15 @@ typedef struct {
     const Attention *attention;
     const KvCache *cache;
     int64_t first, size;
+    int64_t group; // So many query heads share their keys and values.
 } CacheJob;
 
 static void append(const CacheJob *job, int64_t row, int64_t head, float *line) {
     const Attention *a = job->attention;
     const KvCache *cache = job->cache;
     for (int section = 0; section < 2; section++) {
-        widen((Block){line, 1, job->size, 0}, &a->qkv, row, (section + 1) * a->out.cols + head * job->size);
-        const int64_t at = cache_line(cache, a->heads, section, head, job->first + row);
+        widen((Block){line, 1, job->size, 0}, &a->qkv, row, attention_column(a, HEAD_K + section, head));
+        const int64_t at = cache_line(cache, a->kv_heads, section, head / job->group, job->first + row);
         uint32_t amax = 0;
         for (int64_t i = 0; i < job->size; i++) amax = (uint32_t)max_i64(amax, magnitude_bits(line[i]));
         const float scale = cache_scale(cache, amax);
@@ -68,8 +69,8 @@ INLINE void attend(const Format f, const bool integers, const CacheJob *job, int
     const Attention *a = job->attention;
     const KvCache *cache = job->cache;
     const int64_t size = job->size, seen = job->first + row + 1, room = round_up(seen, NR);
-    const int64_t keys = cache_line(cache, a->heads, 0, head, 0),
-                  values = cache_line(cache, a->heads, 1, head, 0);
+    const int64_t keys = cache_line(cache, a->kv_heads, 0, head / job->group, 0),
+                  values = cache_line(cache, a->kv_heads, 1, head / job->group, 0);
     const Block scores = {scratch, 1, seen, room}, line = {scratch + 2 * room, 1, size, round_up(size, NR)};
     widen(line, &a->qkv, row, head * size);
     for (int64_t key = 0; key < seen; key++) {
@@ -91,19 +92,21 @@ INLINE void attend(const Format f, const bool integers, const CacheJob *job, int
     caster_store(&caster, &a->out, row, head * size, line);
 }
 
-static void head_task(const void *argument, int64_t head, int thread) {
+static void group_task(const void *argument, int64_t group, int thread) {
     const CacheJob *job = argument;
     float *scratch = thread_scratch(job->cpu, thread);
     for (int64_t row = 0; row < job->attention->out.rows; row++) {
-        append(job, row, head, scratch);
-        if (job->cache->integers)
-            attend(FORMAT_E4M3, true, job, row, head, scratch);
-        else
-            WITH_FORMAT(job->cache->format, attend, false, job, row, head, scratch)
+        append(job, row, group * job->group, scratch);
+        for (int64_t head = group * job->group; head < (group + 1) * job->group; head++) {
+            if (job->cache->integers)
+                attend(FORMAT_E4M3, true, job, row, head, scratch);
+            else
+                WITH_FORMAT(job->cache->format, attend, false, job, row, head, scratch)
+        }
     }
 }
 
 void cpu_attention_cached(Backend *backend, const Attention *a, const KvCache *cache, int64_t first) {
-    const CacheJob job = {as_cpu(backend), a, cache, first, a->out.cols / a->heads};
-    pool_run(job.cpu->pool, head_task, &job, a->heads);
+    const CacheJob job = {as_cpu(backend), a, cache, first, attention_head_size(a), a->heads / a->kv_heads};
+    pool_run(job.cpu->pool, group_task, &job, a->kv_heads);
 }

@@ -13,14 +13,13 @@ static void forward_task(const void *argument, int64_t task, int thread) {
     const ForwardJob *job = argument;
     const Embedding e = *job->embedding;
     for (int64_t row = split_begin(job->split, task); row < split_end(job->split, task); row++) {
-        const float *position = job->position_table + row % e.context * e.width;
         float *out = job->out + row * e.width;
         for (int64_t k = 0; e.packed.words && k < e.width; k++)
             out[k] = packed_weight(&e.packed, k, e.tokens[row]);
         const float *token = e.packed.words ? out : job->token_table + e.tokens[row] * e.width;
-        EACH_VECTOR(
-            c, n, e.width,
-            vstore_first(out + c, (vload_first(token + c, n) + vload_first(position + c, n)) * e.gain, n));
+        if (job->position_table)
+            row_add(out, token, job->position_table + row % e.context * e.width, e.width);
+        row_scale(out, job->position_table ? out : token, e.gain, e.width);
     }
 }
 
@@ -40,20 +39,23 @@ typedef struct {
     const Embedding *embedding;
 } BackwardJob;
 
+static void add_scaled(float *sum, const float *values, float factor, int64_t count) {
+    EACH_VECTOR(c, n, count,
+                vstore_first(sum + c, vload_first(sum + c, n) + vload_first(values + c, n) * factor, n));
+}
+
 static void backward_task(const void *argument, int64_t task, int thread) {
     (void)thread;
     const BackwardJob *job = argument;
     const Embedding e = *job->embedding;
     const int64_t col = task * TASK_COLS;
     for (int64_t row = 0; row < e.rows; row++) {
-        float *dtoken = job->dtoken_table + e.tokens[row] * e.width + col;
-        float *dposition = job->dposition_table + row % e.context * e.width + col;
         const float *dout = job->dout + row * e.width + col;
-        EACH_VECTOR(c, n, min_i64(TASK_COLS, e.width - col), {
-            const vfloat gradient = vload_first(dout + c, n) * e.gain;
-            vstore_first(dtoken + c, vload_first(dtoken + c, n) + gradient, n);
-            vstore_first(dposition + c, vload_first(dposition + c, n) + gradient, n);
-        });
+        const int64_t count = min_i64(TASK_COLS, e.width - col);
+        if (!e.has_padding || e.tokens[row] != e.padding_token)
+            add_scaled(job->dtoken_table + e.tokens[row] * e.width + col, dout, e.gain, count);
+        if (job->dposition_table)
+            add_scaled(job->dposition_table + row % e.context * e.width + col, dout, e.gain, count);
     }
 }
 

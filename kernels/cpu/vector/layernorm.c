@@ -1,5 +1,5 @@
-// LayerNorm is computed in fp32. Each pass goes over a group of rows before the next pass begins, so that the
-// rows' reductions overlap instead of waiting on each other.
+// LayerNorm and RMSNorm are computed in fp32. Each pass goes over a group of rows before the next pass
+// begins, so that the rows' reductions overlap instead of waiting on each other.
 #include "kernels/cpu/vector/cast.h"
 #include "kernels/cpu/vector/operations.h"
 #include "kernels/cpu/vector/rows.h"
@@ -11,14 +11,14 @@ typedef struct {
     RowSplit split;
 } LayerNormJob;
 
-static void normalize_rows(Block out, const LayerNorm *norm, int64_t first) {
+INLINE void normalize_rows(Block out, const LayerNorm *norm, int64_t first, const bool centres) {
     const int64_t D = out.cols;
     const float *input = norm->input + first * D, *weight = norm->weight, *bias = norm->bias;
-    float *mean = norm->mean + first, *rstd = norm->rstd + first;
-    for (int64_t r = 0; r < out.rows; r++) {
+    float mean[ROW_GROUP] = {0}, *rstd = norm->rstd + first;
+    for (int64_t r = 0; centres && r < out.rows; r++) {
         vfloat sum = {0};
         EACH_VECTOR(c, n, D, sum += vload_first(input + r * D + c, n));
-        mean[r] = vsum(sum) / (float)D;
+        norm->mean[first + r] = mean[r] = vsum(sum) / (float)D;
     }
     // The squares are taken about the mean, so that the variance does not cancel.
     for (int64_t r = 0; r < out.rows; r++) {
@@ -27,14 +27,15 @@ static void normalize_rows(Block out, const LayerNorm *norm, int64_t first) {
             const vfloat centred = vfirst_or(vload_first(input + r * D + c, n) - mean[r], n, 0);
             sum = vfma(centred, centred, sum);
         });
-        rstd[r] = 1 / sqrtf(vsum(sum) / (float)D + LAYERNORM_EPSILON);
+        rstd[r] = 1 / sqrtf(vsum(sum) / (float)D + norm->epsilon);
     }
     for (int64_t r = 0; r < out.rows; r++) {
         const float centre = mean[r], factor = rstd[r];
         EACH_VECTOR(c, n, D, {
-            const vfloat normal = (vload_first(input + r * D + c, n) - centre) * factor;
+            const vfloat normal = (vload_first(input + r * D + c, n) - centre) * factor,
+                         w = vload_first(weight + c, n);
             vstore_first(block_row(out, r) + c,
-                         vfma(normal, vload_first(weight + c, n), vload_first(bias + c, n)), n);
+                         centres ? vfma(normal, w, vload_first(bias + c, n)) : normal * w, n);
         });
     }
 }
@@ -48,7 +49,10 @@ static void forward_task(const void *argument, int64_t task, int thread) {
         const Block scratch = {thread_scratch(job->cpu, thread), min_i64(ROW_GROUP, end - row), out->cols,
                                out->cols};
         const Block rows = block_to_write(out, row, 0, scratch);
-        normalize_rows(rows, job->norm, row);
+        if (job->norm->mean)
+            normalize_rows(rows, job->norm, row, true);
+        else
+            normalize_rows(rows, job->norm, row, false);
         caster_store(&caster, out, row, 0, rows);
     }
     caster_finish(&caster);
@@ -60,14 +64,14 @@ void cpu_layernorm_forward(Backend *backend, const LayerNorm *norm) {
     cpu_byproducts(backend, &norm->also, &norm->out);
 }
 
-// With g = dout * weight: dx = rstd * (g - mean(g) - normal * mean(g * normal)).
-static void backward_rows(Block dx, bool accumulate, float *dweight, float *dbias, Block dout,
-                          const LayerNorm *norm, int64_t first) {
+// With g = dout * weight: dx = rstd * (g - mean(g) - normal * mean(g * normal)). An RMSNorm has no mean(g).
+INLINE void backward_rows(Block dx, bool accumulate, float *dweight, float *dbias, Block dout,
+                          const LayerNorm *norm, int64_t first, const bool centres) {
     const int64_t D = dx.cols;
     const float *input = norm->input + first * D, *weight = norm->weight;
     float mean_g[ROW_GROUP], mean_g_normal[ROW_GROUP];
     for (int64_t r = 0; r < dx.rows; r++) {
-        const float centre = norm->mean[first + r], factor = norm->rstd[first + r];
+        const float centre = centres ? norm->mean[first + r] : 0, factor = norm->rstd[first + r];
         vfloat sum_g = {0}, sum_g_normal = {0};
         EACH_VECTOR(c, n, D, {
             const vfloat normal = vfirst_or((vload_first(input + r * D + c, n) - centre) * factor, n, 0);
@@ -75,13 +79,13 @@ static void backward_rows(Block dx, bool accumulate, float *dweight, float *dbia
             sum_g += g;
             sum_g_normal = vfma(g, normal, sum_g_normal);
             vstore_first(dweight + c, vfma(dy, normal, vload_first(dweight + c, n)), n);
-            vstore_first(dbias + c, dy + vload_first(dbias + c, n), n);
+            if (centres) vstore_first(dbias + c, dy + vload_first(dbias + c, n), n);
         });
-        mean_g[r] = vsum(sum_g) / (float)D;
+        mean_g[r] = centres ? vsum(sum_g) / (float)D : 0;
         mean_g_normal[r] = vsum(sum_g_normal) / (float)D;
     }
     for (int64_t r = 0; r < dx.rows; r++) {
-        const float centre = norm->mean[first + r], factor = norm->rstd[first + r];
+        const float centre = centres ? norm->mean[first + r] : 0, factor = norm->rstd[first + r];
         float *out = block_row(dx, r);
         EACH_VECTOR(c, n, D, {
             const vfloat normal = (vload_first(input + r * D + c, n) - centre) * factor;
@@ -98,6 +102,19 @@ static float *partial_sums(const LayerNormJob *job, int64_t task) {
     return job->cpu->shared + task * 2 * round_up(job->norm->out.cols, WIDEST_PANEL);
 }
 
+// Returns the sum of the gradients of all layers that read the norm's output. The scratch has room for two
+// blocks.
+static Block read_douts(const LayerNormGradients *g, int64_t row, Block scratch) {
+    const Block spare = {block_row(scratch, ROW_GROUP), scratch.rows, scratch.cols, scratch.stride};
+    Block sum = block_to_read(&g->dout, row, 0, scratch);
+    for (int i = 0; i < 2 && g->other_douts[i].data; i++) {
+        row_add(scratch.data, sum.data, block_to_read(&g->other_douts[i], row, 0, spare).data,
+                sum.rows * sum.cols);
+        sum = scratch;
+    }
+    return sum;
+}
+
 static void backward_task(const void *argument, int64_t task, int thread) {
     const LayerNormJob *job = argument;
     const LayerNormGradients *g = job->gradients;
@@ -108,8 +125,11 @@ static void backward_task(const void *argument, int64_t task, int thread) {
     for (int64_t row = split_begin(job->split, task); row < end; row += ROW_GROUP) {
         const Block scratch = {thread_scratch(job->cpu, thread), min_i64(ROW_GROUP, end - row), D, D};
         const Block dx = {g->dresidual + row * D, scratch.rows, D, D};
-        backward_rows(dx, g->accumulate, partial, partial + D, block_to_read(&g->dout, row, 0, scratch),
-                      job->norm, row);
+        const Block dout = read_douts(g, row, scratch);
+        if (job->norm->mean)
+            backward_rows(dx, g->accumulate, partial, partial + D, dout, job->norm, row, true);
+        else
+            backward_rows(dx, g->accumulate, partial, partial + D, dout, job->norm, row, false);
         if (g->rounded_copy.data) caster_store(&caster, &g->rounded_copy, row, 0, dx);
     }
     caster_finish(&caster);
@@ -119,13 +139,11 @@ void cpu_layernorm_backward(Backend *backend, const LayerNormGradients *gradient
     const int64_t D = gradients->dout.cols;
     const LayerNormJob job = {as_cpu(backend), norm, gradients, split_rows(gradients->dout.rows, D)};
     pool_run(job.cpu->pool, backward_task, &job, job.split.tasks);
-    if (gradients->overwrite) {
-        memset(gradients->dweight, 0, (size_t)D * sizeof(float));
-        memset(gradients->dbias, 0, (size_t)D * sizeof(float));
-    }
-    for (int64_t task = 0; task < job.split.tasks; task++) {
-        row_add(gradients->dweight, gradients->dweight, partial_sums(&job, task), D);
-        row_add(gradients->dbias, gradients->dbias, partial_sums(&job, task) + D, D);
+    float *const totals[] = {gradients->dweight, gradients->dbias};
+    for (int i = 0; i < 2 && totals[i]; i++) {
+        if (gradients->overwrite) memset(totals[i], 0, (size_t)D * sizeof(float));
+        for (int64_t task = 0; task < job.split.tasks; task++)
+            row_add(totals[i], totals[i], partial_sums(&job, task) + i * D, D);
     }
     const Tensor dresidual = fp32_tensor(gradients->dresidual, gradients->dout.rows, D);
     cpu_byproducts(backend, &gradients->also,

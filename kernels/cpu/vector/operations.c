@@ -13,6 +13,10 @@ void PER_ISA(cpu_operations)(Backend *backend) {
     backend->layernorm_backward = cpu_layernorm_backward;
     backend->qk_norm_forward = cpu_qk_norm_forward;
     backend->qk_norm_backward = cpu_qk_norm_backward;
+    backend->rotary_forward = cpu_rotary_forward;
+    backend->rotary_backward = cpu_rotary_backward;
+    backend->swiglu_forward = cpu_swiglu_forward;
+    backend->swiglu_backward = cpu_swiglu_backward;
     backend->attention_forward = cpu_attention_forward;
     backend->attention_backward = cpu_attention_backward;
     backend->attention_cached = cpu_attention_cached;

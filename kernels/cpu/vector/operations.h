@@ -19,6 +19,10 @@
 #define cpu_layernorm_backward PER_ISA(cpu_layernorm_backward)
 #define cpu_qk_norm_forward PER_ISA(cpu_qk_norm_forward)
 #define cpu_qk_norm_backward PER_ISA(cpu_qk_norm_backward)
+#define cpu_rotary_forward PER_ISA(cpu_rotary_forward)
+#define cpu_rotary_backward PER_ISA(cpu_rotary_backward)
+#define cpu_swiglu_forward PER_ISA(cpu_swiglu_forward)
+#define cpu_swiglu_backward PER_ISA(cpu_swiglu_backward)
 #define cpu_attention_forward PER_ISA(cpu_attention_forward)
 #define cpu_attention_backward PER_ISA(cpu_attention_backward)
 #define cpu_cross_entropy PER_ISA(cpu_cross_entropy)
@@ -48,6 +52,10 @@ void cpu_layernorm_backward(Backend *, const LayerNormGradients *, const LayerNo
 void cpu_qk_norm_forward(Backend *, const Tensor *out, const Tensor *qkv, int64_t heads);
 void cpu_qk_norm_backward(Backend *, const Tensor *dqkv, const Tensor *dout, const Tensor *qkv,
                           int64_t heads);
+void cpu_rotary_forward(Backend *, const Rotary *);
+void cpu_rotary_backward(Backend *, const RotaryGradients *, const Rotary *);
+void cpu_swiglu_forward(Backend *, const SwiGlu *);
+void cpu_swiglu_backward(Backend *, const SwiGluGradients *, const SwiGlu *);
 void cpu_attention_forward(Backend *, const Attention *);
 void cpu_attention_backward(Backend *, const Tensor *dqkv, Cast dscores, const Tensor *dout,
                             const Attention *);

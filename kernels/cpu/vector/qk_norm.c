@@ -10,14 +10,10 @@ typedef struct {
     RowSplit split;
 } QkNormJob;
 
-// Turns x into y = x * rrms. Given dy, it turns x into dx = rrms * (dy - y * mean(dy * y)) instead.
+// Normalizes x in place. Given dy, it turns x into dx instead.
 static void normalize_head(float *x, const float *dy, int64_t size) {
-    const float rrms = 1 / sqrtf(row_dot(x, x, size) / (float)size + QK_NORM_EPSILON);
-    row_scale(x, x, rrms, size);
-    if (!dy) return;
-    const float along = row_dot(dy, x, size) / (float)size;
-    EACH_VECTOR(c, n, size,
-                vstore_first(x + c, (vload_first(dy + c, n) - vload_first(x + c, n) * along) * rrms, n));
+    const float factor = row_normalize(x, x, size, QK_NORM_EPSILON);
+    if (dy) row_normalize_backward(x, dy, x, factor, size);
 }
 
 static void qk_norm_task(const void *argument, int64_t task, int thread) {

@@ -32,6 +32,10 @@ INLINE void row_add(float *out, const float *a, const float *b, int64_t length) 
     EACH_VECTOR(c, n, length, vstore_first(out + c, vload_first(a + c, n) + vload_first(b + c, n), n));
 }
 
+INLINE void row_multiply(float *out, const float *a, const float *b, int64_t length) {
+    EACH_VECTOR(c, n, length, vstore_first(out + c, vload_first(a + c, n) * vload_first(b + c, n), n));
+}
+
 INLINE void row_scale(float *out, const float *in, float factor, int64_t length) {
     EACH_VECTOR(c, n, length, vstore_first(out + c, vload_first(in + c, n) * factor, n));
 }
@@ -40,4 +44,18 @@ INLINE float row_dot(const float *a, const float *b, int64_t length) {
     vfloat sum = {0};
     EACH_VECTOR(c, n, length, sum = vfma(vload_first(a + c, n), vload_first(b + c, n), sum));
     return vsum(sum);
+}
+
+// Divides a row by its RMS, and returns the factor.
+INLINE float row_normalize(float *out, const float *in, int64_t length, float epsilon) {
+    const float factor = 1 / sqrtf(row_dot(in, in, length) / (float)length + epsilon);
+    row_scale(out, in, factor, length);
+    return factor;
+}
+
+// Given that function's result y and its factor: dx = factor * (dy - y * mean(dy * y)).
+INLINE void row_normalize_backward(float *dx, const float *dy, const float *y, float factor, int64_t length) {
+    const float along = row_dot(dy, y, length) / (float)length;
+    EACH_VECTOR(c, n, length,
+                vstore_first(dx + c, (vload_first(dy + c, n) - vload_first(y + c, n) * along) * factor, n));
 }

@@ -1,13 +1,11 @@
-// These functions compute exp and GELU on vectors. The polynomials are minimax fits of the relative error.
-// Each function is a long chain of dependent operations, so it works on several vectors in lockstep: the
-// processor's out-of-order window is too short to overlap one chain with the next.
+// These functions compute exp, GELU and the sigmoid on vectors. The polynomials are minimax fits of the
+// relative error. Each function is a long chain of dependent operations, so it works on several vectors in
+// lockstep: the processor's out-of-order window is too short to overlap one chain with the next.
 #pragma once
 
 #include "kernels/cpu/vector/simd.h"
 #include "kernels/numerics/gelu.h"
 
-// These functions are long chains of dependent operations, so they work on several vectors in lockstep:
-// the processor's window is too short to overlap one chain with the next by itself.
 enum { WAYS = 4 };
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares its argument
 #define EACH_WAY(w) UNROLLED for (int w = 0; w < ways; w++)
@@ -86,5 +84,18 @@ INLINE void vtanh_gelu(vfloat *x, const bool slope, const int ways) {
         const vfloat steepness = vfma(a[w] * a[w], vsplat(3 * TANH_GELU_CUBIC), vsplat(TANH_GELU_LINEAR));
         const vfloat left = lower * (1 - a[w] * steepness * upper);
         x[w] = slope ? vselect(x[w] < 0, left, 1 - left) : x[w] * vselect(x[w] < 0, lower, upper);
+    }
+}
+
+// sigmoid = 1 / (1 + exp(-x)), and rest = 1 - sigmoid. Both come from exp(-|x|), so neither cancels or
+// overflows.
+INLINE void vsigmoid(vfloat *sigmoid, vfloat *rest, const vfloat *x, const int ways) {
+    vfloat e[WAYS];
+    EACH_WAY(w) e[w] = (vfloat)((vuint)x[w] | F32_SIGN);
+    vexp(e, ways);
+    EACH_WAY(w) {
+        const vfloat upper = 1 / (1 + e[w]), lower = e[w] * upper;
+        sigmoid[w] = vselect(x[w] < 0, lower, upper);
+        rest[w] = vselect(x[w] < 0, upper, lower);
     }
 }
