@@ -172,7 +172,8 @@ static void survey(cJSON *line, Trainer *t, double seconds) {
         time_candidates(forms, "as it is", trial_of(s, g), ALL_CANDIDATES);
         if (g.out_format == FORMAT_FP32) try_other_beta(forms, s, g);
         if (format_bits(g.a.format) == 8 && !g.a.scale_mode) try_fast_accumulation(forms, s, g);
-        if (g.N == config_mlp_width(s->config) && g.out_format != FORMAT_FP32) try_gelu_epilogue(forms, s, g);
+        if (!config_is_llama(s->config) && g.N == s->config->mlp_width && g.out_format != FORMAT_FP32)
+            try_gelu_epilogue(forms, s, g);
         try_padding(forms, "all padded", s, g, VOCABULARY_UNIT, VOCABULARY_UNIT);
         try_padding(forms, "only strides padded", s, g, 1, VOCABULARY_UNIT);
         try_padding(forms, "nothing padded", s, g, 1, 1);

@@ -7,36 +7,61 @@
 #include "src/architecture/config.h"
 
 // They are listed in the order of the forward pass, which is also the order of their parameters.
+// A model has only those of its architecture.
 typedef enum {
     MODULE_TOKENS,
     MODULE_POSITIONS,
+    MODULE_ANGLES,
 
     MODULE_ATTN_NORM,
     MODULE_QKV,
+    MODULE_Q,
+    MODULE_K,
+    MODULE_V,
     MODULE_QK_NORM,
+    MODULE_Q_NORM,
+    MODULE_K_NORM,
+    MODULE_ROTARY,
     MODULE_ATTENTION,
     MODULE_ATTN_PROJ,
+    MODULE_O,
     MODULE_MLP_NORM,
     MODULE_FC,
+    MODULE_GATE,
+    MODULE_UP,
+    MODULE_SILU,
     MODULE_MLP_PROJ,
+    MODULE_DOWN,
 
     MODULE_FINAL_NORM,
     MODULE_HEAD,
     MODULE_COUNT,
 
     FIRST_IN_LAYER = MODULE_ATTN_NORM,
-    LAST_IN_LAYER = MODULE_MLP_PROJ,
+    LAST_IN_LAYER = MODULE_DOWN,
 } ModuleId;
 
 typedef enum { KIND_EMBEDDING, KIND_NORM, KIND_LINEAR, KIND_NO_PARAMETERS } ModuleKind;
-typedef enum { DIM_NONE, DIM_WIDTH, DIM_QKV, DIM_MLP, DIM_VOCAB, DIM_POSITIONS } Dimension;
+typedef enum {
+    DIM_NONE,
+    DIM_WIDTH,
+    DIM_HEAD,
+    DIM_QUERIES,
+    DIM_KEYS,
+    DIM_QKV,
+    DIM_MLP,
+    DIM_VOCAB,
+    DIM_POSITIONS
+} Dimension;
 
 typedef struct {
-    const char *name; // as in Hugging Face's GPT-2, without the layer
+    const char *name; // without the layer; the modules that GPT-2 has are named as there, in every model
+    unsigned archs;   // These have it.
     ModuleKind kind;
     Dimension inputs, outputs;
-    bool out_major;   // The weight is [outputs, inputs], as in nn.Linear; otherwise [inputs, outputs].
-    bool ends_branch; // The output is added to the residual stream.
+    bool out_major;         // The weight is [outputs, inputs], as in nn.Linear; otherwise [inputs, outputs].
+    bool ends_branch;       // The output is added to the residual stream.
+    const char *llama_name; // its name in transformers' Llama, if it has parameters there
     // An alarm names the operation that computed a tensor.
     const char *input_from, *output_from, *grad_output_from;
 } ModuleInfo;
@@ -52,7 +77,11 @@ typedef struct {
 static inline bool module_in_layer(ModuleId id) { return id >= FIRST_IN_LAYER && id <= LAST_IN_LAYER; }
 static inline Module top_module(ModuleId id) { return (Module){id, NO_LAYER}; }
 
+static inline bool module_exists(ModuleId id, const ModelConfig *c) { return MODULES[id].archs & c->arch; }
+
 int64_t dimension_size(Dimension, const ModelConfig *);
+// Returns the most columns that a tensor within a layer has.
+int64_t widest_in_layer(const ModelConfig *);
 
 typedef enum {
     ROLE_WEIGHT,
@@ -60,6 +89,8 @@ typedef enum {
     ROLE_INPUT,
     ROLE_OUTPUT,
     ROLE_ACCUMULATOR, // the running sums of a linear layer's three matmuls
+    ROLE_ANGLES,
+    ROLE_NORMALIZED, // a QK norm's values, before its weight multiplies them
     ROLE_SCORES,
     ROLE_PROBS,
     ROLE_RESIDUAL, // the residual stream, as it reaches a norm
@@ -108,7 +139,7 @@ typedef struct {
 Name module_name(Module);   // h.1.mlp.c_fc
 Name tensor_name(TensorId); // h.1.mlp.c_fc.weight
 // Returns the operation that computes the tensor's values, such as "GELU".
-const char *tensor_operation(TensorId);
+const char *tensor_operation(TensorId, const ModelConfig *);
 // Returns the matmuls that have the tensor as an operand.
 unsigned tensor_read_by(TensorId);
 
@@ -119,6 +150,7 @@ typedef struct {
     Scaling scaling;
     bool second;          // This is an operand cast: it rounds the site's values again, for matmuls alone.
     int64_t described_by; // the index of the site's first operand cast, or its own if it has none
+    int64_t counted_by;   // the index of the site whose casts it shares, or its own
     double per_token;     // values that it sees for each token
     double per_cast;      // values that it sees each time that it runs, whatever the tokens
     Tensor parameter;     // has data if the passes read the master weights as they are, so that no cast runs

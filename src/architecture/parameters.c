@@ -4,10 +4,23 @@
 
 #include "kernels/numerics/random.h"
 
+static bool has_bias(const ModelConfig *c, ModuleId module) {
+    switch (module) {
+    case MODULE_Q:
+    case MODULE_K:
+    case MODULE_V: return c->attn_bias || c->arch == ARCH_QWEN2;
+    case MODULE_O: return c->attn_bias;
+    case MODULE_GATE:
+    case MODULE_UP:
+    case MODULE_DOWN: return c->mlp_bias;
+    case MODULE_HEAD: return c->head == HEAD_OWN;
+    default: return c->arch == ARCH_GPT2 && MODULES[module].kind != KIND_EMBEDDING;
+    }
+}
+
 bool parameter_exists(const ModelConfig *c, ModuleId module, Role role) {
-    if (module == MODULE_HEAD) return role == ROLE_WEIGHT ? c->head != HEAD_TIED : c->head == HEAD_OWN;
-    const ModuleKind kind = MODULES[module].kind;
-    return kind == KIND_LINEAR || kind == KIND_NORM || (kind == KIND_EMBEDDING && role == ROLE_WEIGHT);
+    if (!module_exists(module, c) || MODULES[module].kind == KIND_NO_PARAMETERS) return false;
+    return role == ROLE_BIAS ? has_bias(c, module) : module != MODULE_HEAD || c->head != HEAD_TIED;
 }
 
 // Fills in what the same parameter of every layer has in common.

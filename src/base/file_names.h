@@ -18,3 +18,4 @@
 
 // A Hugging Face model has this beside its weights.
 #define HF_CONFIG_FILE "config.json"
+#define HF_INDEX_FILE WEIGHTS_FILE ".index.json" // It takes the place of weights that are in several files.

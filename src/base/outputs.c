@@ -131,3 +131,10 @@ bool atomic_file_try(const char *path, bool overwrite, Error *error) {
     atomic_file_discard(&trial);
     return true;
 }
+
+bool file_write(const char *path, Bytes bytes, Error *error) {
+    AtomicFile file;
+    if (!atomic_file_open(&file, path, error)) return false;
+    fwrite(bytes.data, 1, bytes.size, file.stream);
+    return atomic_file_commit(&file, error);
+}

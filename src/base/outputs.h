@@ -42,3 +42,5 @@ bool atomic_file_commit(AtomicFile *, Error *);
 void atomic_file_discard(AtomicFile *);
 // Finds out before some long work whether its result could be claimed.
 bool atomic_file_try(const char *path, bool overwrite, Error *);
+// Writes a whole file in that way.
+bool file_write(const char *path, Bytes, Error *);

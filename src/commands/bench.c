@@ -69,8 +69,7 @@ static bool bench_matmuls(Bench *b, Error *error) {
 // Returns --peak-tflops, or the measured rate of the format that the recipe's first MLP multiplies in.
 static double peak_rate(const Bench *b, const Model *model) {
     if (b->settings->peak_tflops > 0) return b->settings->peak_tflops * 1e12;
-    const Format format =
-        model_linear(model, (Module){MODULE_FC, 0})->weight.along[SUM_OVER_COLS].cast.format;
+    const Format format = model->layers[0].ln_2.readers[0]->weight.along[SUM_OVER_COLS].cast.format;
     for (int i = 0; i < FORMAT_COUNT; i++)
         if ((Format)FORMATS[i].value == format) return b->matmul_rates[i];
     return b->matmul_rates[0];

@@ -9,12 +9,14 @@ static bool export_model(const ModelSource *m, const Settings *s, Error *error) 
         return false;
     ModelFolder folder;
     const bool written = model_folder_claim(&folder, s->out, &m->file, s->overwrite, error) &&
-                         hf_write(folder.staged.text, &m->file, &m->config, &m->vocabulary, error) &&
+                         hf_write(folder.staged.text, m, s->dtype, error) &&
                          model_folder_commit(&folder, error);
     model_folder_close(&folder);
     if (!written) return false;
     fprintf(stderr, "out     %s%s\n", s->out,
-            m->vocabulary.kind == TOKENIZER_NONE ? ", without a tokenizer" : "");
+            m->vocabulary.kind == TOKENIZER_NONE && !source_files_have_tokenizer(m->source_files)
+                ? ", without a tokenizer"
+                : "");
     return true;
 }
 

@@ -44,8 +44,8 @@ static bool check_data_flags(const Settings *s, Error *error) {
 
 static bool open_inputs(Inputs *in, Settings *s, Error *error) {
     if (!inputs_open_model(in, s, error) || !model_source_check_unquantized(&in->model, error)) return false;
-    if (config_mlp_width(&in->model.config) > MOST_INTEGER_INPUTS)
-        return BAD_INPUT(error, "quantize takes an MLP of at most %d hidden units", MOST_INTEGER_INPUTS);
+    if (widest_in_layer(&in->model.config) > MOST_INTEGER_INPUTS)
+        return BAD_INPUT(error, "quantize takes layers of at most %d units", MOST_INTEGER_INPUTS);
     return needs_data(s) ? inputs_open_data(in, s, error) : true;
 }
 

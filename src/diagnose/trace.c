@@ -40,7 +40,7 @@ static double values_seen(const Site *site, StepSize size) {
 static cJSON *describe_site(const Probe *p, int64_t index, int64_t step, StepSize size) {
     const Site *site = &p->model->sites[index];
     const int64_t last = site->described_by;
-    const SiteState *first = &p->sites[index], *cast = &p->sites[last];
+    const SiteState *first = &p->sites[site->counted_by], *cast = &p->sites[last];
     const double values = values_seen(site, size), nonzero = fmax(1, (double)cast->counts.nonzero);
     const int layer = site->id.module.layer;
     cJSON *line = cJSON_CreateObject();
@@ -51,13 +51,13 @@ static cJSON *describe_site(const Probe *p, int64_t index, int64_t step, StepSiz
     cJSON_AddNumberToObject(line, "count", values);
     cJSON_AddNumberToObject(line, "nonfinite", (double)first->counts.nonfinite);
     add_figure(line, "amax", float_from_bits(first->counts.amax_bits));
-    add_figure(line, "rms", sqrt(histogram_sum_of_squares(p->histograms[index]) / values));
+    add_figure(line, "rms", sqrt(histogram_sum_of_squares(p->histograms[site->counted_by]) / values));
     cJSON_AddNumberToObject(line, "loss_scale", first->of_gradient ? p->loss_scale : 1);
     add_figure(line, "scale", cast->has_blocks ? NAN : p->scales[last]);
     add_figure(line, "flushed", (double)cast->counts.flushed / nonzero);
     add_figure(line, "subnormal", (double)cast->counts.subnormal / nonzero);
     add_figure(line, "saturated", (double)cast->counts.overflowed / nonzero);
-    cJSON_AddItemToObject(line, "histogram", histogram_to_json(p->histograms[index]));
+    cJSON_AddItemToObject(line, "histogram", histogram_to_json(p->histograms[site->counted_by]));
     return line;
 }
 

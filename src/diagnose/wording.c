@@ -54,14 +54,16 @@ static void describe_overflow(Draft *d, const char *outlook) {
     if (f->counts.overflowed)
         WRITE(what, "of up to %.3g, past %s's largest of %.6g", float_from_bits(f->counts.amax_bits),
               format_name(f->site->format).text, format_largest(f->site->format));
-    MESSAGE(d, "%s%s is the first to overflow: %s has %.0f values %s; %s", tensor_operation(f->tensor), place,
-            d->alarm.tensor, f->value, what, outlook);
+    MESSAGE(d, "%s%s is the first to overflow: %s has %.0f values %s; %s",
+            tensor_operation(f->tensor, &d->trainer->model.config), place, d->alarm.tensor, f->value, what,
+            outlook);
 }
 
 static const char *forward_remedy(const Draft *d) {
     const Finding *f = d->finding;
     const bool lacks_range = f->counts.overflowed && format_exponent_bits(f->site->format) < 8;
-    if (lacks_range && f->tensor.role == ROLE_SCORES && !d->trainer->model.config.qk_norm)
+    const ModelConfig *c = &d->trainer->model.config;
+    if (lacks_range && f->tensor.role == ROLE_SCORES && !c->qk_norm && c->arch != ARCH_QWEN3)
         return "add --qk-norm, which bounds the scores, or train with --recipe bf16";
     if (lacks_range) return "train with --recipe bf16, which has fp32's range, or lower --lr";
     if (alarms_have(d->earlier, ALARM_OPTIMIZER_UNDERFLOW))

@@ -23,7 +23,12 @@ static void multiply(const Pass *pass, const Linear *l, Matmul m) {
 }
 
 void linear_forward(const Pass *pass, const Linear *l, Matmul epilogue) {
-    operands_make(pass, &l->input);
+    if (l->unrounded_input.data) {
+        const Tensor from = pass_tensor(pass, l->unrounded_input), to = pass_tensor(pass, l->input.source);
+        pass->backend->cast_tensor(pass->backend, &to, &from);
+        make_input_byproducts(pass, l);
+    }
+    if (!l->shares_input) operands_make(pass, &l->input);
     Matmul m = epilogue;
     m.a = activation_operand(pass, &l->input, SUM_OVER_COLS); // [R, in]
     m.b = weight_operand(l, true);                            // [in, out]
@@ -113,16 +118,18 @@ void round_residual(const Pass *pass, float *stream, Cast cast) {
 }
 
 static LayerNorm describe_norm(const Pass *pass, const Norm *norm) {
-    const bool feeds_head = norm->feeds == &pass->model->head; // The head casts its input a chunk at a time.
+    const Linear *reader = norm->readers[0];
+    const bool rounds = !reader->unrounded_input.data;
+    const bool feeds_head = reader == &pass->model->head; // The head casts its input a chunk at a time.
     return (LayerNorm){
-        .out = pass_tensor(pass, norm->feeds->input.source),
+        .out = pass_tensor(pass, rounds ? reader->input.source : reader->unrounded_input),
         .mean = norm->mean,
         .rstd = norm->rstd,
         .input = norm->input,
         .weight = norm->weight,
         .bias = norm->bias,
-        .epsilon = 1e-5f,
-        .also = feeds_head ? NO_BYPRODUCTS : input_byproducts(pass, norm->feeds),
+        .epsilon = (float)pass->model->config.norm_eps,
+        .also = rounds && !feeds_head ? input_byproducts(pass, reader) : NO_BYPRODUCTS,
     };
 }
 
@@ -150,8 +157,8 @@ void norm_backward(const Pass *pass, const Norm *norm) {
     const bool has_copy = earlier && earlier->grad_output.source.data != m->dresidual;
     const bool fused = has_copy || !rounds_or_counts(pass, norm->grad_residual);
     const LayerNorm op = describe_norm(pass, norm);
-    const LayerNormGradients gradients = {
-        .dout = pass_tensor(pass, norm->feeds->grad_input),
+    LayerNormGradients gradients = {
+        .dout = pass_tensor(pass, norm->readers[0]->grad_input),
         .dresidual = m->dresidual,
         .accumulate = norm != &m->ln_f, // The stream ends at the last norm.
         .rounded_copy = has_copy ? pass_tensor(pass, earlier->grad_output.source) : NO_TENSOR,
@@ -160,6 +167,8 @@ void norm_backward(const Pass *pass, const Norm *norm) {
         .overwrite = pass->overwrites,
         .also = earlier && fused ? gradient_byproducts(pass, earlier) : NO_BYPRODUCTS,
     };
+    for (int i = 1; i < MOST_READERS && norm->readers[i]; i++)
+        gradients.other_douts[i - 1] = pass_tensor(pass, norm->readers[i]->grad_input);
     pass->backend->layernorm_backward(pass->backend, &gradients, &op);
     round_residual(pass, m->dresidual, norm->grad_residual);
     if (earlier && !has_copy) round_residual(pass, m->dresidual, earlier->grad_output.source.cast);

@@ -5,8 +5,14 @@
 
 #include "src/model/operands.h"
 
+enum { MOST_READERS = 3 }; // So many linear layers may read one norm's output.
+
 typedef struct {
-    MatmulInput input;   // [R, in]
+    MatmulInput input; // [R, in]
+    // The readers of one norm share the first one's input and its casts, if the recipe treats them alike.
+    // Otherwise each rounds its own input from the norm's fp32 output.
+    bool shares_input;
+    Tensor unrounded_input;
     MatmulInput weight;  // Its source lies in the model's `weights`.
     bool out_major;      // The weight is [out, in], not [in, out].
     PackedMatrix packed; // A quantized model has this in place of the weight.
@@ -25,13 +31,13 @@ struct Norm {
     float *input; // [R, D]: the residual stream, as it reaches this norm
     // The stream and its gradient always lie in fp32 arrays. A recipe can still round them there.
     Cast residual, grad_residual;
-    float *mean, *rstd;         // [R]
-    const float *weight, *bias; // [D]
+    float *mean, *rstd;         // [R]; an RMSNorm has no mean
+    const float *weight, *bias; // [D]; nor has it a bias
     float *dweight, *dbias;     // [D]
 
-    const Linear *feeds;   // The norm's output is this layer's input.
-    const Norm *previous;  // A branch left the stream at this norm,
-    const Linear *follows; // and ended in this layer. The first norm has neither.
+    const Linear *readers[MOST_READERS]; // The norm's output is the input of these.
+    const Norm *previous;                // A branch left the stream at this norm,
+    const Linear *follows;               // and ended in this layer. The first norm has neither.
 };
 
 // output = input . weight + bias. `epilogue` says what becomes of the output, and has the tensors for that.

@@ -1,74 +1,5 @@
-// The forward and backward passes, written once for every recipe and every back end.
-// They read from the top: one layer forward and backward, then the embeddings and the head, then the whole.
+// The forward and backward passes of the whole model: the embeddings, the layers of layer.c, and the head.
 #include "src/model/model.h"
-
-static Attention describe_attention(const Pass *pass, const Layer *l) {
-    const ModelConfig *c = &pass->model->config;
-    return (Attention){
-        .qkv = pass_tensor(pass, l->attn_input),
-        .context = c->context,
-        .heads = c->heads,
-        .kv_heads = c->heads,
-        .scale = c->attn_scale ? (float)sqrt((double)c->heads / (double)c->width) : 1,
-        .scores = pass_cast(pass, l->scores),
-        .probabilities = pass_cast(pass, l->probs),
-        .logsumexp = l->logsumexp,
-        .out = pass_tensor(pass, l->attn_proj.input.source),
-    };
-}
-
-// x = x + attn_proj(attention(qkv(ln_1(x))))
-// x = x + mlp_proj(gelu(fc(ln_2(x))))
-void layer_forward(const Pass *pass, const Layer *l, LayerMode mode) {
-    Backend *backend = pass->backend;
-    const Attention attention = describe_attention(pass, l);
-    const Tensor qkv = pass_tensor(pass, l->qkv.output);
-
-    if (mode != LAYER_IN_SEQUENCE) norm_forward(pass, &l->ln_1); // [R, D]
-    linear_forward(pass, &l->qkv, (Matmul){.out = qkv});         // [R, D] -> [R, 3D]
-    if (pass->model->config.qk_norm) backend->qk_norm_forward(backend, &attention.qkv, &qkv, attention.heads);
-    if (l->cache.codes)
-        backend->attention_cached(backend, &attention, &l->cache, pass->position);
-    else
-        backend->attention_forward(backend, &attention); // [R, 3D] -> [R, D]
-    make_input_byproducts(pass, &l->attn_proj);
-    end_branch(pass, &l->attn_proj, &l->ln_2); // x += [R, D], and then ln_2
-
-    linear_forward(pass, &l->fc, // [R, D] -> [R, 4D], and then GELU
-                   (Matmul){.epilogue = EPILOGUE_GELU,
-                            .aux = l->fc.output,
-                            .out = l->mlp_proj.input.source,
-                            .also = input_byproducts(pass, &l->mlp_proj)});
-    if (mode == LAYER_INPUTS_ONLY) return;
-    end_branch(pass, &l->mlp_proj, l->next_norm); // x += [R, 4D] -> [R, D], and then the next layer's ln_1
-}
-
-// This is the same layer from the bottom up.
-// The residual stream's gradient comes in and leaves in `dresidual`.
-static void layer_backward(const Pass *pass, const Layer *l) {
-    Backend *backend = pass->backend;
-    const Attention attention = describe_attention(pass, l);
-    const Tensor dout = pass_tensor(pass, l->attn_proj.grad_input),
-                 dinput = pass_tensor(pass, l->attn_grad_input);
-    const Tensor qkv = pass_tensor(pass, l->qkv.output), dqkv = pass_tensor(pass, l->qkv.grad_output.source);
-
-    linear_backward(pass, &l->mlp_proj, // [R, D] -> [R, 4D], and then GELU's derivative
-                    (Matmul){.epilogue = EPILOGUE_GELU_BACKWARD,
-                             .aux = l->fc.output,
-                             .out = l->fc.grad_output.source,
-                             .also = gradient_byproducts(pass, &l->fc)});
-    linear_backward(pass, &l->fc, (Matmul){.out = l->fc.grad_input}); // [R, 4D] -> [R, D]
-    norm_backward(pass, &l->ln_2);                                    // dresidual += [R, D]
-
-    linear_backward(pass, &l->attn_proj, (Matmul){.out = dout}); // [R, D] -> [R, D]
-    backend->attention_backward(backend, &dinput, pass_cast(pass, l->grad_scores), &dout,
-                                &attention); // [R, 3D]
-    if (pass->model->config.qk_norm)
-        backend->qk_norm_backward(backend, &dqkv, &dinput, &qkv, attention.heads);
-    make_gradient_byproducts(pass, &l->qkv);
-    linear_backward(pass, &l->qkv, (Matmul){.out = l->qkv.grad_input}); // [R, 3D] -> [R, D]
-    norm_backward(pass, &l->ln_1);                                      // dresidual += [R, D]
-}
 
 // Brings back the activations that later layers have overwritten.
 // The scales are unchanged, and so are the bits.
@@ -89,17 +20,19 @@ static Embedding describe_embedding(const Pass *pass) {
         .context = m->config.context,
         .width = m->config.width,
         .vocab = m->config.vocab,
+        .has_padding = m->config.padding_token >= 0,
+        .padding_token = (int32_t)m->config.padding_token,
         .gain = (float)m->config.embed_gain,
         .packed = m->packed[parameter_of(&m->config, top_module(MODULE_TOKENS), ROLE_WEIGHT).index],
     };
 }
 
-// x = wte[token] + wpe[position], which is [R] -> [R, D].
+// x = wte[token] + wpe[position], which is [R] -> [R, D]. Llama has no wpe.
 void model_embed(const Pass *pass) {
     const Model *m = pass->model;
     const Embedding embedding = describe_embedding(pass);
     const Norm *first = &m->layers[0].ln_1;
-    const float *positions = m->wpe + pass->position * m->config.width;
+    const float *positions = m->wpe ? m->wpe + pass->position * m->config.width : NULL;
     pass->backend->embed_forward(pass->backend, first->input, m->wte, positions, &embedding);
     round_residual(pass, first->input, first->residual);
 }
@@ -111,7 +44,8 @@ static void embed_backward(const Pass *pass) {
     const int64_t row_bytes = m->config.width * (int64_t)sizeof(float);
     if (pass->overwrites && m->config.head != HEAD_TIED) // A tied head has already written this gradient.
         pass->backend->zero(pass->backend, m->dwte, m->config.vocab * row_bytes);
-    if (pass->overwrites) pass->backend->zero(pass->backend, m->dwpe, m->config.positions * row_bytes);
+    if (pass->overwrites && m->dwpe)
+        pass->backend->zero(pass->backend, m->dwpe, m->config.positions * row_bytes);
     pass->backend->embed_backward(pass->backend, m->dwte, m->dwpe, m->dresidual, &embedding);
 }
 

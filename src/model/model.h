@@ -1,4 +1,5 @@
-// The GPT. plan.c gives each tensor its format and its place in memory, and model.c runs the passes.
+// The model, which is GPT-2 or Llama. plan.c gives each tensor its format and its place in memory, and
+// model.c runs the passes.
 #pragma once
 
 #include "src/architecture/parameters.h"
@@ -6,11 +7,25 @@
 #include "src/recipe/recipe.h"
 
 typedef struct {
-    Norm ln_1, ln_2;
-    const Norm *next_norm; // the next layer's ln_1, or the model's ln_f
-    Linear qkv, attn_proj, fc, mlp_proj;
+    const float *weight; // [S], or NULL
+    float *dweight;
+    Cast normalized;
+} HeadNorm;
 
-    Tensor attn_input, attn_grad_input; // [R, 3D]: the output of qkv or of the QK norm, and its gradient
+typedef struct {
+    Norm ln_1, ln_2;
+    const Norm *next_norm;      // the next layer's ln_1, or the model's ln_f
+    Linear attn_proj, mlp_proj; // These end the two branches. Llama calls them o_proj and down_proj.
+
+    // GPT-2 has these,
+    Linear qkv, fc;
+    // and Llama these.
+    Linear projections[HEAD_KINDS]; // q, k and v
+    HeadNorm head_norms[2];         // Qwen3's, for q and k
+    Linear gate, up;
+    Cast silu, grad_silu;
+
+    Tensor attn_input, attn_grad_input; // [R, (H + 2 G) S]: all queries, keys and values, and their gradient
     float *logsumexp;                   // [R, heads]
     Cast scores, probs, grad_scores;
     KvCache cache;           // It has codes only in a model that was set up with a cache.
@@ -38,18 +53,22 @@ typedef struct {
 } ModelSetup;
 
 // A tensor that lives only briefly shares its memory with the tensors of its kind in all layers.
+// The linear layers that read one norm are at work together, so some kinds have a place for each.
 typedef enum {
-    SHARED_INPUT,   // a linear layer's input, until its operand casts are made
-    SHARED_OPERAND, // the forward matmul's cast of an input, if the backward pass reads another
-    SHARED_LAYER,   // all of one layer's activations, if no backward pass expects to find them
+    SHARED_INPUT,      // a linear layer's input, until its operand casts are made
+    SHARED_OPERAND,    // the forward matmul's cast of an input, if the backward pass reads another
+    SHARED_LAYER,      // all of one layer's activations, if no backward pass expects to find them
+    SHARED_NORMED,     // a norm's output in fp32, if its readers round it differently
+    SHARED_PROJECTION, // q, k and v before their rotation, if no QK norm needs them again
 
-    SHARED_GRAD_BRANCH,     // the residual stream's gradient, rounded for a branch
-    SHARED_GRAD_HIDDEN,     // the gradient of qkv, or of the MLP's hidden layer
-    SHARED_GRAD_NORMED,     // the gradient of the QK norm's output
-    SHARED_GRAD_INPUT,      // the gradient of a linear layer's input
-    SHARED_GRAD_OPERAND,    // the cast of a grad_output for the input's gradient
-    SHARED_GRAD_ALONG_ROWS, // its cast for the weight's gradient
-    SHARED_KINDS,
+    SHARED_GRAD_BRANCH =
+        SHARED_PROJECTION + MOST_READERS, // the residual stream's gradient, rounded for a branch
+    SHARED_GRAD_ATTENTION,                // the gradient of attention's input, if that is not qkv's output
+    SHARED_GRAD_HIDDEN,                   // the gradient of any other linear layer's output
+    SHARED_GRAD_INPUT = SHARED_GRAD_HIDDEN + MOST_READERS,  // the gradient of a linear layer's input
+    SHARED_GRAD_OPERAND = SHARED_GRAD_INPUT + MOST_READERS, // a grad_output's cast for the input's gradient
+    SHARED_GRAD_ALONG_ROWS = SHARED_GRAD_OPERAND + MOST_READERS, // its cast for the weight's gradient
+    SHARED_KINDS = SHARED_GRAD_ALONG_ROWS + MOST_READERS,
 
     FIRST_SHARED_GRADIENT = SHARED_GRAD_BRANCH,
     PRIVATE = SHARED_KINDS, // The tensor has memory of its own.
@@ -66,8 +85,9 @@ struct Model {
     float *gradients;     // [padded_count], still multiplied by the loss scale
     PackedMatrix *packed; // the packed parameters of a quantized model, by their indices
 
-    const float *wte, *wpe; // [V, D] and [positions, D]
+    const float *wte, *wpe; // [V, D], and for GPT-2 [positions, D]
     float *dwte, *dwpe;
+    const float *rotary_table; // for Llama, [T, S]: each position's cosines and sines
     Layer *layers;
     Norm ln_f;
     Linear head;
@@ -90,18 +110,32 @@ struct Model {
     int64_t shared_bytes[SHARED_KINDS];
 };
 
+// Returns how many positions the passes reach.
+static inline int64_t model_positions(const Model *m) {
+    return m->setup.cache.capacity ? m->setup.cache.capacity : m->config.context;
+}
+
 // Whether AdamW can keep the copy up to date.
 static inline bool is_16_bit_copy(const Tensor *source, const Tensor *copy) {
     return source->cast.format == FORMAT_FP32 && format_bytes(copy->cast.format) == 2;
 }
 
-// Returns NULL for a module that is no linear layer.
+// Returns NULL for a module that is no linear layer of this model.
 static inline const Linear *model_linear(const Model *m, Module module) {
+    if (!module_exists(module.id, &m->config)) return NULL;
+    const Layer *l = &m->layers[max_i64(0, module.layer)];
     switch (module.id) {
-    case MODULE_QKV: return &m->layers[module.layer].qkv;
-    case MODULE_ATTN_PROJ: return &m->layers[module.layer].attn_proj;
-    case MODULE_FC: return &m->layers[module.layer].fc;
-    case MODULE_MLP_PROJ: return &m->layers[module.layer].mlp_proj;
+    case MODULE_QKV: return &l->qkv;
+    case MODULE_Q: return &l->projections[HEAD_Q];
+    case MODULE_K: return &l->projections[HEAD_K];
+    case MODULE_V: return &l->projections[HEAD_V];
+    case MODULE_ATTN_PROJ:
+    case MODULE_O: return &l->attn_proj;
+    case MODULE_FC: return &l->fc;
+    case MODULE_GATE: return &l->gate;
+    case MODULE_UP: return &l->up;
+    case MODULE_MLP_PROJ:
+    case MODULE_DOWN: return &l->mlp_proj;
     case MODULE_HEAD: return &m->head;
     default: return NULL;
     }
@@ -141,9 +175,13 @@ void model_logits(const Pass *, int64_t first_row, int64_t rows);
 // Starts the residual stream, in the first layer's `ln_1.input`.
 void model_embed(const Pass *);
 
+// layer.c
+
 typedef enum {
     LAYER_IN_SEQUENCE, // The layer before has just run, and has applied this one's first norm.
     LAYER_ALONE,       // The layer starts from what lies in its `ln_1.input`.
     LAYER_INPUTS_ONLY, // It starts there too, and stops once all its linear layers have their inputs.
 } LayerMode;
 void layer_forward(const Pass *, const Layer *, LayerMode);
+// The residual stream's gradient comes in and leaves in `dresidual`.
+void layer_backward(const Pass *, const Layer *);

@@ -7,6 +7,11 @@ bool operand_is_plain_fp8(const OperandFormat *how) {
            !how->stochastic && !how->hadamard;
 }
 
+bool operands_round_alike(const OperandFormat *a, const OperandFormat *b) {
+    return a->format == b->format && a->scaling == b->scaling && a->block == b->block &&
+           a->square == b->square && a->hadamard == b->hadamard && !a->stochastic && !b->stochastic;
+}
+
 Format operand_storage_format(const OperandFormat *how) {
     const int scale_bits = how->scaling == SCALING_TWO_LEVEL ? format_mantissa_bits(FORMAT_E4M3) + 1 : 0;
     if (format_mantissa_bits(how->format) + scale_bits <= format_mantissa_bits(FORMAT_BF16))

@@ -23,6 +23,8 @@ static inline MatmulInput plain_input(Tensor source, Tensor copy) {
 
 // Whether the cast has one scale and the hardware's own rounding, so that it makes real fp8 codes.
 bool operand_is_plain_fp8(const OperandFormat *);
+// Whether two casts give the same values, which two stochastic ones never do.
+bool operands_round_alike(const OperandFormat *, const OperandFormat *);
 // Returns a format that holds the results of any other cast exactly.
 Format operand_storage_format(const OperandFormat *);
 

@@ -1,5 +1,6 @@
 // A pass is one trip of some sequences through the model: forward only, or forward and backward.
-// R is its number of rows, which is sequences times context. D is the width, and V the vocabulary size.
+// R is its number of rows, which is sequences times context. D is the width, F the MLP's, and V the
+// vocabulary size. Attention has H query heads and G key-value heads, of S values each.
 #pragma once
 
 #include "src/ranks/exchange.h"

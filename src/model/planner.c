@@ -17,10 +17,11 @@ void list_site(Planner *p, TensorId id) {
     list->ids[list->count++] = id;
 }
 
-static void link_operand_cast(Site *sites, int64_t cast) {
-    int64_t stored = cast;
-    while (sites[stored].second || !same_tensor(sites[stored].id, sites[cast].id)) stored--;
-    if (sites[stored].described_by == stored) sites[stored].described_by = cast;
+// Returns a tensor's site among those that have been added. It is always one of the last.
+static Site *find_site(const Planner *p, TensorId id) {
+    Site *site = &p->model->sites[p->site_count - 1];
+    while (site->second || !same_tensor(site->id, id)) site--;
+    return site;
 }
 
 // Adds the site to the model's table, and returns its counters in the back end's memory.
@@ -31,9 +32,10 @@ static CastCounts *add_site(Planner *p, Site site, int64_t scale_index) {
     SiteState *state = &p->model->state.sites[index];
     site.format = (Format)(site.format & ~FORMAT_IN_FP32_FLAG);
     if (site.parameter.data) site.parameter.cast.counts = &state->counts;
-    site.described_by = index;
+    site.described_by = site.counted_by = index;
     p->model->sites[index] = site;
-    if (site.second) link_operand_cast(p->model->sites, index);
+    Site *stored = find_site(p, site.id);
+    if (stored->described_by == stored->counted_by) stored->described_by = index;
     const RoleInfo *role = &ROLES[site.id.role];
     const SiteState initial = {
         .of_gradient = role->is_gradient,
@@ -58,6 +60,14 @@ Cast plan_activation_cast(Planner *p, TensorId id, double values_per_token) {
 
 Cast plan_parameter_cast(Planner *p, TensorId id, int64_t values) {
     return plan_cast(p, (Site){.id = id, .per_cast = (double)values});
+}
+
+void plan_shared_site(Planner *p, TensorId id, TensorId earlier) {
+    add_site(p, (Site){.id = id, .format = formats_at(p, id).stored}, NO_SCALE);
+    if (!placing(p)) return;
+    Site *site = find_site(p, id);
+    *site = *find_site(p, earlier);
+    site->id = id;
 }
 
 void plan_uncast_parameter(Planner *p, TensorId id, Tensor source) {

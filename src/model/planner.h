@@ -23,6 +23,8 @@ void list_site(Planner *, TensorId);
 // Each of these adds a site, with counters of its own.
 Cast plan_activation_cast(Planner *, TensorId, double values_per_token);
 Cast plan_parameter_cast(Planner *, TensorId, int64_t values);
+// This site has the values and the casts of an earlier one, and so also its counts.
+void plan_shared_site(Planner *, TensorId, TensorId earlier);
 // The passes read this parameter as the master weights hold it.
 void plan_uncast_parameter(Planner *, TensorId, Tensor source);
 
@@ -36,3 +38,32 @@ typedef struct {
 
 // Adds the casts that those matmuls read, if the recipe has any.
 MatmulInput plan_operands(Planner *, TensorId, Tensor source, Readers);
+
+// plan_linear.c
+
+// Returns a parameter's part of the model's weights, and points `gradient` at its part of the gradients.
+Tensor plan_parameter(Planner *, Module, Role, float **gradient);
+// The embeddings and the norms read fp32, so low-precision master weights get a copy for them.
+const float *plan_fp32_view(Planner *, Tensor source);
+// Has `model_cast_weights` make this cast, which takes so many bytes.
+MatmulInput add_weight_cast(Planner *, MatmulInput, int64_t bytes);
+// Adds a site, and a [R, cols] tensor for it.
+Tensor plan_activation(Planner *, TensorId, int64_t cols, SharedKind);
+int64_t padded_vocab(const Planner *);
+
+// This says how a linear layer is wired in.
+typedef struct {
+    bool keeps_input;  // Another operation reads its input in the backward pass.
+    bool after_gelu;   // Its input's gradient goes straight through GELU's derivative.
+    bool brief_output; // The backward pass does not read its output.
+    // These are for the readers of one norm. See `Linear`.
+    unsigned place;
+    const Module *shares_with;
+    Tensor unrounded_input;
+} Wiring;
+
+void plan_linear(Planner *, Linear *, Module, Wiring);
+// `master` is the weight, or for a tied head the token embeddings.
+void plan_linear_weight(Planner *, Linear *, Module, Tensor master);
+// Plans the linear layers that read a norm's output. They are `count` modules in a row.
+void plan_readers(Planner *, Norm *, Linear *const *readers, Module first, int count, bool brief_outputs);

@@ -54,7 +54,7 @@ CalibrationBytes calibration_bytes(const Inputs *inputs, int64_t tokens) {
     const InferenceOptions options = {0};
     return (CalibrationBytes){.predictor = predictor_bytes(inputs, &options, recipe_fp32(), shape),
                               .activations = (count_windows(inputs, tokens) * c->context * c->width +
-                                              shape.rows * config_mlp_width(c)) *
+                                              shape.rows * widest_in_layer(c)) *
                                              (int64_t)sizeof(float)};
 }
 
@@ -128,7 +128,13 @@ bool calibration_observe(InputStatistics seen[MODULE_COUNT], Calibration *c, int
 void calibration_replace(Calibration *c, Module linear, Matrix weights, Matrix bias) {
     Backend *backend = c->predictor.backend;
     const Linear *l = model_linear(&c->predictor.model, linear);
-    backend->upload(backend, l->weight.source.data, weights.data, bytes_of(weights));
+    const Matrix transposed = matrix_new(l->out_major ? weights.cols : 0, weights.rows);
+    for (int64_t n = 0; n < transposed.rows; n++)
+        for (int64_t k = 0; k < transposed.cols; k++)
+            matrix_row(transposed, n)[k] = matrix_row(weights, k)[n];
+    backend->upload(backend, l->weight.source.data, l->out_major ? transposed.data : weights.data,
+                    bytes_of(weights));
+    free(transposed.data);
     if (bias.data) backend->upload(backend, l->bias.data, bias.data, bytes_of(bias));
 }
 

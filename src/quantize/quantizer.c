@@ -49,7 +49,7 @@ static Matrix read_weights(const Job *job, const Parameter *p) {
         for (int64_t c = 0; transposes && c < p->cols; c++) matrix_row(w, c)[r] = row[c];
     }
     free(row);
-    mapped_file_release(job->source->file.mapped);
+    safetensors_release(&job->source->file);
     return w;
 }
 
@@ -122,15 +122,17 @@ static bool round_layer(Job *job, int layer, Error *error) {
     InputStatistics seen[MODULE_COUNT] = {0};
     const bool observed = observes ? calibration_observe(seen, &job->calibration, layer, error) : true;
     for (ModuleId id = FIRST_IN_LAYER; id <= LAST_IN_LAYER; id++) {
-        if (observed && MODULES[id].kind == KIND_LINEAR) round_linear(job, (Module){id, layer}, seen[id]);
+        if (observed && MODULES[id].kind == KIND_LINEAR && module_exists(id, &job->config))
+            round_linear(job, (Module){id, layer}, seen[id]);
         statistics_free(&seen[id]);
     }
     return observed;
 }
 
 // What all tokens have in common need not be rounded. In the head it moves every logit alike, which no
-// softmax sees. In the token embeddings it can be added to the positions instead.
+// softmax sees. In the token embeddings it can be added to the positions instead, if the model has those.
 static void center_tokens(Job *job, const Parameter *p, Matrix table) {
+    if (p->id.module.id == MODULE_TOKENS && !module_exists(MODULE_POSITIONS, &job->config)) return;
     const Matrix means = matrix_new(1, table.rows);
     rounding_center(means.data, table);
     if (p->id.module.id == MODULE_TOKENS) {
@@ -184,7 +186,7 @@ static bool write_file(const Job *job, const char *path, Error *error) {
             tensor_writer_add(&writer, job->changed[p.index].data,
                               parameter_size(&p) * (int64_t)sizeof(float));
         else
-            tensor_writer_copy(&writer, &job->source->file, p.name.text);
+            tensor_writer_copy(&writer, &job->source->file, p.name.text, FORMAT_FP32);
     }
     return tensor_writer_close(&writer, error);
 }
@@ -199,10 +201,11 @@ static int64_t rounding_bytes(const ModelConfig *c, const QuantizeOptions *o) {
         const int64_t inputs = parameter_plan_packed(&p, c, &packed).inputs;
         const bool is_calibrated = observes && is_layer_matrix(&p);
         if (is_calibrated && p.id.module.layer == 0) hessians += inputs * inputs;
-        working =
-            max_i64(working, is_calibrated ? 4 * parameter_size(&p) + inputs * inputs : parameter_size(&p));
+        working = max_i64(working, is_calibrated ? 4 * parameter_size(&p) + inputs * inputs
+                                                 : (1 + is_layer_matrix(&p)) * parameter_size(&p));
     }
-    return packed.used + (hessians + working + c->positions * c->width) * (int64_t)sizeof(float);
+    return packed.used +
+           (hessians + working + (config_is_llama(c) ? 0 : c->positions * c->width)) * (int64_t)sizeof(float);
 }
 
 bool quantize_check_memory(const Inputs *inputs, const QuantizeOptions *o, MemoryNeed also, Error *error) {

@@ -64,19 +64,44 @@ bool recipe_rounds_nothing(const Recipe *recipe) {
     return true;
 }
 
+static bool matches_a_bias(const RecipeRule *rule, const ModelConfig *config, Module linear) {
+    return matches(rule, config, (TensorId){linear, ROLE_BIAS}) ||
+           matches(rule, config, (TensorId){linear, ROLE_GRAD_BIAS});
+}
+
+// A rule such as *.grad_bias serves every model, also one that has no biases.
+static bool is_for_all_biases(const RecipeRule *rule, const ModelConfig *config) {
+    for (ModuleId id = FIRST_IN_LAYER; id <= LAST_IN_LAYER; id++)
+        if (MODULES[id].kind == KIND_LINEAR && !matches_a_bias(rule, config, (Module){id, 0})) return false;
+    return true;
+}
+
+static void list_modules(char *text, size_t size, SiteList sites) {
+    bool listed[MODULE_COUNT] = {0};
+    *text = '\0';
+    for (const TensorId *site = sites.ids; site < sites.ids + sites.count; site++) {
+        if (listed[site->module.id]) continue;
+        listed[site->module.id] = true;
+        snprintf(text + strlen(text), size - strlen(text), "%s%s%s", *text ? ", " : "",
+                 module_in_layer(site->module.id) ? "h.N." : "", MODULES[site->module.id].name);
+    }
+}
+
 static bool check_rule(const Recipe *recipe, int index, const ModelConfig *config, SiteList sites,
                        RecipeUse use, Error *error) {
     const RecipeRule *rule = &recipe->rules[index];
     for (int64_t i = 0; i < sites.count; i++)
         if (matches(rule, config, sites.ids[i])) return true;
+    if (is_for_all_biases(rule, config)) return true;
+    char modules[512];
+    list_modules(modules, sizeof modules, sites);
     error_set(error, STATUS_BAD_INPUT,
-              "recipe %s, rule %d: \"%s\" matches no %s of this model; docs/recipes.md lists the sites",
+              "recipe %s, rule %d: \"%s\" matches no %s of this model, whose modules are %s; docs/recipes.md "
+              "lists their sites",
               recipe->name, index + 1, rule->sites,
-              rule->kind == RULE_OPERAND ? "input, weight or grad_output of a linear layer" : "site");
-    const Module head = top_module(MODULE_HEAD);
-    const bool for_head_bias = matches(rule, config, (TensorId){head, ROLE_BIAS}) ||
-                               matches(rule, config, (TensorId){head, ROLE_GRAD_BIAS});
-    if (use == FOR_NEW_RUN || !for_head_bias) return false;
+              rule->kind == RULE_OPERAND ? "input, weight or grad_output of a linear layer" : "site",
+              modules);
+    if (use == FOR_NEW_RUN || !matches_a_bias(rule, config, top_module(MODULE_HEAD))) return false;
     if (ranks_leads()) fprintf(stderr, "warning %s\n", error_line(error));
     return true;
 }

@@ -51,9 +51,8 @@ bool run_open(Run *run, const RunArguments *a, Error *error) {
 
 static bool save_weights(Run *run, Error *error) {
     Trainer *t = &run->trainer;
-    return trainer_wait(t, error) &&
-           weights_save(path_join(run_folder(run), WEIGHTS_FILE).text, &t->optimizer.master, &t->model.config,
-                        &t->inputs->model.vocabulary, error);
+    return trainer_wait(t, error) && weights_save(path_join(run_folder(run), WEIGHTS_FILE).text,
+                                                  &t->optimizer.master, &t->inputs->model, error);
 }
 
 // A failure of the system is the ending to report, and the first such failure is the cause of any others.

@@ -104,6 +104,12 @@ bool settings_resolve(Settings *s, unsigned features, Error *error) {
     return true;
 }
 
+// A size that follows from the others is left out, so that it still does when a flag changes those.
+static bool describes_model(const Settings *settings, const Setting *s) {
+    return (s->of_model->archs & settings->config.arch) &&
+           (!s->of_model->derived || settings->sources[setting_index(s)] != FROM_DEFAULT);
+}
+
 cJSON *settings_to_json(const Settings *settings, Command command, unsigned features) {
     unsigned left_out = UNRECORDED;
     if (command == COMMAND_COMPARE) left_out |= PER_RUN;
@@ -111,7 +117,7 @@ cJSON *settings_to_json(const Settings *settings, Command command, unsigned feat
     cJSON *json = cJSON_CreateObject();
     EACH_SETTING (s)
         if ((s->commands & command) && !(s->traits & left_out) &&
-            condition_of(s->need, settings, features).met)
+            (!s->of_model || describes_model(settings, s)) && condition_of(s->need, settings, features).met)
             cJSON_AddItemToObject(json, s->field.key, field_to_json(settings, &s->field));
     return json;
 }

@@ -255,6 +255,7 @@ static const Setting ROWS[] = {
 static Setting model_setting(Setting shared, const ModelField *f) {
     Setting s = shared;
     s.field = f->field;
+    s.of_model = f;
     s.field.offset += offsetof(Settings, config);
     if (f->saved == SAVED_MAY_SHRINK) s.commands = COMPUTES; // It also has a use with a saved model.
     if (f->common) s.traits |= COMMON;

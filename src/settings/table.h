@@ -33,7 +33,8 @@ typedef struct {
     unsigned commands; // These take it.
     unsigned traits;
     Need need;
-    const char *heading; // A section of --help starts here.
+    const ModelField *of_model; // This is set if the row is one of MODEL_FIELDS.
+    const char *heading;        // A section of --help starts here.
 } Setting;
 
 typedef struct {

@@ -30,7 +30,8 @@ void hash_source_model(Inputs *in, const Settings *s, bool has_checkpoint) {
     }
     if (*s->init) {
         Sha256 *hash = sha256_begin();
-        mapped_file_hash(in->model.file.mapped, hash);
+        for (int64_t i = 0; i < in->model.file.part_count; i++)
+            mapped_file_hash(in->model.file.parts[i].mapped, hash);
         hashes[INPUT_MODEL] = sha256_end(hash);
     }
     if (*path_of(INPUT_TOKENIZER, s) && in->model.vocabulary.size)

@@ -4,9 +4,12 @@
 
 #include "src/settings/table.h"
 
+enum { USUAL_CONTEXT = 1024 };
+
 // `flags` is the config that the settings describe, and `saved` that of the file at `path`.
 static bool adopt_field(ModelConfig *flags, bool given, const ModelConfig *saved, const ModelField *f,
                         const char *path, Error *error) {
+    if (!(f->archs & saved->arch)) return true;
     if (!given) field_copy(flags, saved, &f->field);
     if (f->saved == SAVED_FIXED && !field_equal(flags, saved, &f->field))
         return BAD_INPUT(error, "%s differs from the %s of the model in %s; leave it out",
@@ -18,10 +21,13 @@ static bool adopt_field(ModelConfig *flags, bool given, const ModelConfig *saved
 // Saved weights bring their shape. The switches that have no parameters may be overridden, and the context
 // may be shorter than the positions, which are all kept.
 static bool adopt_model(Settings *s, const ModelConfig *saved, const char *path, Error *error) {
-    for (const ModelField *f = MODEL_FIELDS; f < MODEL_FIELDS + MODEL_FIELD_COUNT; f++)
+    EACH_MODEL_FIELD (f)
         if (!adopt_field(&s->config, settings_given(s, (char *)&s->config + f->field.offset), saved, f, path,
                          error))
             return false;
+    // Llama's own context is far longer than a run can afford. A sample only pays for the tokens that it has.
+    if (config_is_llama(saved) && !settings_given(s, &s->config.context) && s->command != COMMAND_SAMPLE)
+        s->config.context = min_i64(s->config.context, USUAL_CONTEXT);
     if (s->config.context > saved->positions)
         return BAD_INPUT(error,
                          "--context %" PRId64 " is more than the %" PRId64 " positions of the model in %s",
@@ -37,6 +43,23 @@ static bool adopt_tokenizer(Settings *s, TokenizerKind saved, const char *path, 
     return true;
 }
 
+// A flag for a part that the architecture lacks is refused, unless a later source has changed the
+// architecture.
+static bool check_fields_apply(Settings *s, Error *error) {
+    ModelConfig *c = &s->config;
+    const ModelConfig defaults = config_default();
+    EACH_MODEL_FIELD (f) {
+        if (f->archs & c->arch) continue;
+        const Source source = settings_source(s, (char *)c + f->field.offset);
+        if (source > FROM_SAVED && source >= settings_source(s, &c->arch) &&
+            !field_equal(c, &defaults, &f->field))
+            return BAD_INPUT(error, "%s does not apply to --arch %s", field_flag(&f->field).text,
+                             choice_name(ARCHS, c->arch));
+        field_copy(c, &defaults, &f->field);
+    }
+    return true;
+}
+
 // The tokenizer is the model's own, or that of --tokenizer-from, or that of --tokenizer, or for token ids
 // none. `model` is the file that describes the model, or NULL.
 static bool settle_tokenizer(ModelSource *m, Settings *s, const char *model, Error *error) {
@@ -48,6 +71,7 @@ static bool settle_tokenizer(ModelSource *m, Settings *s, const char *model, Err
     }
     if (*s->tokenizer_from)
         return saved_tokenizer_read(v, s->tokenizer_from, error) &&
+               saved_tokenizer_files(&m->source_files, s->tokenizer_from, error) &&
                adopt_tokenizer(s, v->kind, s->tokenizer_from, error);
     const bool reads_text = s->data.format == DATA_TEXT;
     if (!settings_given(s, &s->tokenizer) && (model || !reads_text)) s->tokenizer = TOKENIZER_NONE;
@@ -64,20 +88,20 @@ bool model_source_begin(ModelSource *m, Settings *s, const Safetensors *checkpoi
     *m = (ModelSource){0};
     const char *path = settings_model_path(s);
     if (checkpoint && !weights_read_description(&m->config, &m->vocabulary, checkpoint, error)) return false;
+    if (checkpoint) m->source_files = source_files_of(checkpoint);
     if (!checkpoint && *path && !saved_model_open(m, path, error)) return false;
     const char *file = checkpoint ? checkpoint->path.text : m->file.path.text;
     const bool described = m->config.layers > 0;
     if (described && !adopt_model(s, &m->config, file, error)) return false;
-    if (!settle_tokenizer(m, s, described ? file : NULL, error)) return false;
-    if (s->config.width % s->config.heads != 0)
-        return BAD_INPUT(error, "--heads %" PRId64 " does not divide --width %" PRId64, s->config.heads,
-                         s->config.width);
-    return true;
+    return check_fields_apply(s, error) && settle_tokenizer(m, s, described ? file : NULL, error);
 }
 
+// A saved model may lack a few tokens that were added to its tokenizer later. Only a text that has them is
+// refused.
 static bool check_vocabulary_fits(const ModelSource *m, const Settings *s, Error *error) {
     const int64_t vocab = s->config.vocab, needed = m->vocabulary.size;
-    if (vocab >= needed) return true;
+    const bool is_own_tokenizer = m->config.layers > 0 && !*s->tokenizer_from;
+    if (vocab >= needed || is_own_tokenizer) return true;
     if (m->config.layers)
         return BAD_INPUT(error,
                          "the tokenizer has %" PRId64 " tokens, and the model only %" PRId64
@@ -92,9 +116,8 @@ bool model_source_finish(ModelSource *m, Settings *s, int64_t largest_id, Error 
     if (s->config.vocab == 0) s->config.vocab = max_i64(m->vocabulary.size, largest_id + 1);
     if (!check_vocabulary_fits(m, s, error)) return false;
     // The flags now have every field. The rest of the config can only come from a file.
-    for (const ModelField *f = MODEL_FIELDS; f < MODEL_FIELDS + MODEL_FIELD_COUNT; f++)
-        field_copy(&m->config, &s->config, &f->field);
-    if (m->config.positions == 0) m->config.positions = m->config.context;
+    EACH_MODEL_FIELD (f) field_copy(&m->config, &s->config, &f->field);
+    if (!config_complete(&m->config, error)) return false;
     return m->file.header ? weights_check(&m->file, &m->config, error) : true;
 }
 

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "src/base/file_names.h"
+#include "src/storage/source_files.h"
 
 // The hidden folder's name says how far a replacement has come.
 #define BEING_WRITTEN ".writing"
@@ -10,9 +11,10 @@
 #define MOVING ".moving"     // The new files are being moved.
 
 // transformers loads nothing without config.json, so that is the first to go and the last to come.
-static const char *const FILES[] = {HF_CONFIG_FILE,          WEIGHTS_FILE, "tokenizer.json",
-                                    "tokenizer_config.json", "vocab.json", "merges.txt"};
-enum { FILE_COUNT = sizeof FILES / sizeof *FILES };
+enum { FILE_COUNT = SOURCE_FILE_COUNT + 1 };
+static const char *file_name(int index) {
+    return index < SOURCE_FILE_COUNT ? SOURCE_FILES[index] : WEIGHTS_FILE;
+}
 
 static bool is_being_replaced(const char *folder) {
     return path_exists(path_join(folder, COMPLETE).text) || path_exists(path_join(folder, MOVING).text);
@@ -20,7 +22,7 @@ static bool is_being_replaced(const char *folder) {
 
 static bool remove_files(const char *folder, Error *error) {
     for (int i = 0; i < FILE_COUNT; i++) {
-        const Path file = path_join(folder, FILES[i]);
+        const Path file = path_join(folder, file_name(i));
         if (!file_remove(file.text, error) ||
             !file_remove(path_with_suffix(file.text, TEMPORARY_SUFFIX).text, error))
             return false;
@@ -35,7 +37,8 @@ static bool finish_replacing(const char *folder, Error *error) {
         (!remove_files(folder, error) || !file_move(complete.text, moving.text, error)))
         return false;
     for (int i = FILE_COUNT - 1; i >= 0; i--)
-        if (!file_move(path_join(moving.text, FILES[i]).text, path_join(folder, FILES[i]).text, error))
+        if (!file_move(path_join(moving.text, file_name(i)).text, path_join(folder, file_name(i)).text,
+                       error))
             return false;
     rmdir(moving.text);
     folder_sync(folder);
@@ -60,10 +63,10 @@ bool model_folder_claim(ModelFolder *m, const char *folder, const Safetensors *s
         !finish_replacing(folder, error))
         return false;
     for (int i = 0; !overwrite && i < FILE_COUNT; i++)
-        if (path_exists(path_join(folder, FILES[i]).text))
+        if (path_exists(path_join(folder, file_name(i)).text))
             return BAD_INPUT(error,
                              "%s already holds a model (%s); choose another --out, or pass --overwrite",
-                             folder, FILES[i]);
+                             folder, file_name(i));
     m->staged = path_join(folder, BEING_WRITTEN);
     return make_folders(m->staged.text, error) && remove_files(m->staged.text, error);
 }

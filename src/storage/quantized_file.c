@@ -43,7 +43,7 @@ bool packed_read_description(ModelConfig *c, const Safetensors *file, Error *err
                        parse_packing(&c->embedding_packing, json_member(json, "embedding")) &&
                        c->layer_packing.kind != CODES_NONE &&
                        (!c->integer_inputs ||
-                        (c->layer_packing.kind == CODES_INT8 && config_mlp_width(c) <= MOST_INTEGER_INPUTS));
+                        (c->layer_packing.kind == CODES_INT8 && widest_in_layer(c) <= MOST_INTEGER_INPUTS));
     cJSON_Delete(json);
     if (!json_member(file->header, CHECKSUM_TENSOR))
         return BAD_INPUT(error, "%s is damaged: it has no checksum", path);
@@ -105,8 +105,8 @@ bool packed_load(Backend *backend, const PackedMatrix *m, const ModelConfig *con
         if (!safetensors_find_bytes(&stored, file, part->name, part->dtype, part->bytes, error)) return false;
         for (int64_t at = 0; backend && at < part->bytes; at += PIECE) {
             backend->upload(backend, (char *)part->data + at, stored + at, min_i64(PIECE, part->bytes - at));
-            mapped_file_release(file->mapped);
+            safetensors_release(file);
         }
     }
-    return !backend || mapped_file_check(file->mapped, error);
+    return !backend || safetensors_check(file, error);
 }

@@ -6,87 +6,135 @@
 
 enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000 };
 
-#define DAMAGED(file, error, format, ...)                                                                    \
-    BAD_INPUT(error, "%s is damaged or not a safetensors file: " format, (file)->path.text, __VA_ARGS__)
+#define DAMAGED(path, error, format, ...)                                                                    \
+    BAD_INPUT(error, "%s is damaged or not a safetensors file: " format, path, __VA_ARGS__)
 
 // The tensors must cover the data exactly, which is what shows a truncated or overlapping file.
-static bool check_extents(const Safetensors *file, Error *error) {
+static bool add_entries(Safetensors *all, SafetensorsPart part, size_t start, const char *path,
+                        Error *error) {
+    const size_t size = part.mapped->size - start;
     uint64_t covered = 0;
     const cJSON *entry;
-    cJSON_ArrayForEach (entry, file->header) {
+    cJSON_ArrayForEach (entry, part.header) {
         if (strcmp(entry->string, METADATA_KEY) == 0) continue;
         const cJSON *offsets = json_member(entry, "data_offsets");
         const int64_t begin = json_count(cJSON_GetArrayItem(offsets, 0)),
                       end = json_count(cJSON_GetArrayItem(offsets, 1));
         if (begin < 0 || end < begin)
-            return DAMAGED(file, error, "tensor %.100s has no valid offsets", entry->string);
-        if ((uint64_t)end > file->data_size)
-            return DAMAGED(file, error, "it is truncated: tensor %.100s runs past its end", entry->string);
+            return DAMAGED(path, error, "tensor %.100s has no valid offsets", entry->string);
+        if ((uint64_t)end > size)
+            return DAMAGED(path, error, "it is truncated: tensor %.100s runs past its end", entry->string);
         covered += (uint64_t)(end - begin);
+        all->entries = array_with_room(all->entries, all->entry_count, sizeof *all->entries);
+        all->entries[all->entry_count++] = (HeaderEntry){.name = text_copy(entry->string),
+                                                         .json = entry,
+                                                         .file = part.mapped,
+                                                         .data = part.mapped->data + start + begin,
+                                                         .bytes = end - begin};
     }
-    if (covered == file->data_size) return true;
-    return DAMAGED(file, error, "its tensors do not add up to its %zu bytes of data", file->data_size);
+    if (covered == size) return true;
+    return DAMAGED(path, error, "its tensors do not add up to its %zu bytes of data", size);
+}
+
+static bool add_part(Safetensors *all, const char *path, Error *error) {
+    all->parts = array_with_room(all->parts, all->part_count, sizeof *all->parts);
+    SafetensorsPart *part = &all->parts[all->part_count++];
+    *part = (SafetensorsPart){0};
+    if (!mapped_file_open(&part->mapped, path, error)) return false;
+    const size_t size = part->mapped->size;
+    if (size < LENGTH_BYTES) return DAMAGED(path, error, "it has only %zu bytes", size);
+    uint64_t length;
+    memcpy(&length, part->mapped->data, LENGTH_BYTES);
+    if (length > size - LENGTH_BYTES || length > MAX_HEADER_BYTES)
+        return DAMAGED(path, error, "its header does not fit in its %zu bytes", size);
+    part->header = cJSON_ParseWithLength(part->mapped->data + LENGTH_BYTES, length);
+    if (!cJSON_IsObject(part->header)) return DAMAGED(path, error, "its header is not %s", "a JSON object");
+    all->header = all->parts[0].header;
+    return add_entries(all, *part, LENGTH_BYTES + length, path, error);
 }
 
 bool safetensors_open(Safetensors *file, const char *path, Error *error) {
-    *file = (Safetensors){0};
-    snprintf(file->path.text, PATH_SIZE, "%s", path);
-    if (!mapped_file_open(&file->mapped, path, error)) return false;
-    const size_t size = file->mapped->size;
-    if (size < LENGTH_BYTES) return DAMAGED(file, error, "it has only %zu bytes", size);
-    uint64_t length;
-    memcpy(&length, file->mapped->data, LENGTH_BYTES);
-    if (length > size - LENGTH_BYTES || length > MAX_HEADER_BYTES)
-        return DAMAGED(file, error, "its header does not fit in its %zu bytes", size);
-    const char *text = file->mapped->data + LENGTH_BYTES;
-    file->header = cJSON_ParseWithLength(text, length);
-    if (!cJSON_IsObject(file->header)) return DAMAGED(file, error, "its header is not %s", "a JSON object");
-    file->data = text + length;
-    file->data_size = size - LENGTH_BYTES - length;
-    safetensors_index(file);
-    return check_extents(file, error);
+    *file = (Safetensors){.path = path_with_suffix(path, "")};
+    if (!add_part(file, path, error)) return false;
+    safetensors_sort(file);
+    return true;
+}
+
+bool safetensors_open_index(Safetensors *all, const char *path, Error *error) {
+    *all = (Safetensors){.path = path_with_suffix(path, "")};
+    cJSON *index;
+    if (!json_read_large_object(&index, path, MAX_HEADER_BYTES, "100 MB", error)) return false;
+    cJSON *seen = cJSON_CreateObject();
+    const cJSON *place;
+    bool opened = true;
+    cJSON_ArrayForEach (place, json_member(index, "weight_map")) {
+        if (!opened || !cJSON_IsString(place) || json_member(seen, place->valuestring)) continue;
+        cJSON_AddTrueToObject(seen, place->valuestring);
+        opened = add_part(all, path_join(path_parent(path).text, place->valuestring).text, error);
+    }
+    cJSON_Delete(seen);
+    cJSON_Delete(index);
+    if (opened && !all->header)
+        return BAD_INPUT(error, "%s is damaged: its \"weight_map\" names no file", path);
+    safetensors_sort(all);
+    return opened;
 }
 
 void safetensors_close(Safetensors *file) {
-    cJSON_Delete(file->header);
+    for (int64_t i = 0; i < file->entry_count; i++) free(file->entries[i].name);
+    for (int64_t i = 0; i < file->part_count; i++) {
+        cJSON_Delete(file->parts[i].header);
+        mapped_file_close(file->parts[i].mapped);
+    }
     free(file->entries);
-    mapped_file_close(file->mapped);
+    free(file->parts);
     *file = (Safetensors){0};
 }
 
+bool safetensors_check(const Safetensors *file, Error *error) {
+    for (int64_t i = 0; i < file->part_count; i++)
+        if (!mapped_file_check(file->parts[i].mapped, error)) return false;
+    return true;
+}
+
+void safetensors_release(const Safetensors *file) {
+    for (int64_t i = 0; i < file->part_count; i++) mapped_file_release(file->parts[i].mapped);
+}
+
 static int by_name(const void *a, const void *b) {
-    return strcmp(((const HeaderEntry *)a)->json->string, ((const HeaderEntry *)b)->json->string);
+    return strcmp(((const HeaderEntry *)a)->name, ((const HeaderEntry *)b)->name);
 }
 
-void safetensors_index(Safetensors *file) {
-    free(file->entries);
-    file->entries = allocate((size_t)cJSON_GetArraySize(file->header), sizeof *file->entries);
-    file->entry_count = 0;
-    const cJSON *entry;
-    cJSON_ArrayForEach (entry, file->header)
-        if (strcmp(entry->string, METADATA_KEY) != 0) file->entries[file->entry_count++].json = entry;
-    qsort(file->entries, (size_t)file->entry_count, sizeof *file->entries, by_name);
+void safetensors_sort(Safetensors *file) {
+    int64_t kept = 0;
+    for (int64_t i = 0; i < file->entry_count; i++)
+        if (file->entries[i].name) file->entries[kept++] = file->entries[i];
+    file->entry_count = kept;
+    if (kept > 0) qsort(file->entries, (size_t)kept, sizeof *file->entries, by_name);
 }
 
-static const cJSON *find_entry(const Safetensors *file, const char *name) {
-    const HeaderEntry key = {.json = &(cJSON){.string = (char *)name}};
-    HeaderEntry *entry = bsearch(&key, file->entries, (size_t)file->entry_count, sizeof key, by_name);
-    if (!entry) return NULL;
-    entry->was_found = true;
-    return entry->json;
+HeaderEntry *safetensors_entry(const Safetensors *file, const char *name) {
+    const HeaderEntry key = {.name = (char *)name};
+    HeaderEntry *entry = file->entry_count
+                             ? bsearch(&key, file->entries, (size_t)file->entry_count, sizeof key, by_name)
+                             : NULL;
+    if (entry) entry->was_found = true;
+    return entry;
 }
 
 const char *safetensors_unused(const Safetensors *file, const char *prefix) {
-    for (const HeaderEntry *e = file->entries; e < file->entries + file->entry_count; e++)
-        if (!e->was_found && strncmp(e->json->string, prefix, strlen(prefix)) != 0) return e->json->string;
+    for (int64_t i = 0; i < file->entry_count; i++)
+        if (!file->entries[i].was_found && strncmp(file->entries[i].name, prefix, strlen(prefix)) != 0)
+            return file->entries[i].name;
     return NULL;
 }
 
 bool safetensors_verify(const Safetensors *file, Error *error) {
+    const MappedFile *mapped = file->parts[0].mapped;
+    const unsigned char *bytes = (const unsigned char *)mapped->data;
     unsigned char digest[CHECKSUM_BYTES];
-    const unsigned char *bytes = (const unsigned char *)file->mapped->data;
-    const size_t covered = file->mapped->size - CHECKSUM_BYTES;
-    if (file->data_size >= CHECKSUM_BYTES &&
+    const size_t covered = mapped->size - CHECKSUM_BYTES;
+    if (mapped->size >= CHECKSUM_BYTES &&
         memcmp(SHA256(bytes, covered, digest), bytes + covered, sizeof digest) == 0)
         return true;
     return BAD_INPUT(error, "%s is damaged: its checksum does not match", file->path.text);
@@ -95,38 +143,33 @@ bool safetensors_verify(const Safetensors *file, Error *error) {
 static const Choice FLOAT_DTYPES[] = {{"F32", FORMAT_FP32}, {"F16", FORMAT_FP16}, {"BF16", FORMAT_BF16}, {0}};
 
 bool safetensors_find(StoredTensor *tensor, const Safetensors *file, const char *name, Error *error) {
-    const cJSON *entry = find_entry(file, name);
+    const HeaderEntry *entry = safetensors_entry(file, name);
     if (!entry) return BAD_INPUT(error, "%s has no tensor %s", file->path.text, name);
-    const Choice *dtype = choice_find(FLOAT_DTYPES, json_text(entry, "dtype"));
+    const Choice *dtype = choice_find(FLOAT_DTYPES, json_text(entry->json, "dtype"));
     if (!dtype) return BAD_INPUT(error, "%s: tensor %s is not F32, F16 or BF16", file->path.text, name);
     tensor->format = (Format)dtype->value;
 
-    const cJSON *shape = json_member(entry, "shape");
+    const cJSON *shape = json_member(entry->json, "shape");
     tensor->rank = cJSON_GetArraySize(shape);
     tensor->rows = tensor->rank == 2 ? json_count(cJSON_GetArrayItem(shape, 0)) : 1;
     tensor->cols = json_count(cJSON_GetArrayItem(shape, tensor->rank - 1));
     if (tensor->rank > 2 || tensor->rows < 0 || tensor->cols < 0)
         return BAD_INPUT(error, "%s: tensor %s is neither a vector nor a matrix", file->path.text, name);
 
-    const cJSON *offsets = json_member(entry, "data_offsets");
-    const int64_t begin = json_count(cJSON_GetArrayItem(offsets, 0)),
-                  end = json_count(cJSON_GetArrayItem(offsets, 1));
     int64_t bytes;
     if (__builtin_mul_overflow(tensor->rows, tensor->cols * format_bytes(tensor->format), &bytes) ||
-        bytes != end - begin)
-        return DAMAGED(file, error, "the shape of tensor %s does not match its size", name);
-    tensor->data = file->data + begin;
+        bytes != entry->bytes)
+        return DAMAGED(entry->file->path, error, "the shape of tensor %s does not match its size", name);
+    tensor->data = entry->data;
     return true;
 }
 
 bool safetensors_find_bytes(const char **data, const Safetensors *file, const char *name, const char *dtype,
                             int64_t bytes, Error *error) {
-    const cJSON *entry = find_entry(file, name), *offsets = json_member(entry, "data_offsets");
+    const HeaderEntry *entry = safetensors_entry(file, name);
     if (!entry) return BAD_INPUT(error, "%s has no tensor %s", file->path.text, name);
-    const int64_t begin = json_count(cJSON_GetArrayItem(offsets, 0)),
-                  end = json_count(cJSON_GetArrayItem(offsets, 1));
-    *data = file->data + begin;
-    if (strcmp(json_text(entry, "dtype"), dtype) == 0 && end - begin == bytes) return true;
+    *data = entry->data;
+    if (strcmp(json_text(entry->json, "dtype"), dtype) == 0 && entry->bytes == bytes) return true;
     return BAD_INPUT(error, "%s is damaged: tensor %s is not %lld bytes of %s", file->path.text, name,
                      (long long)bytes, dtype);
 }

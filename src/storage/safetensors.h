@@ -15,18 +15,26 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
 enum { CHECKSUM_BYTES = 32 };
 
 typedef struct {
+    char *name;
     const cJSON *json;
+    MappedFile *file;
+    const char *data;
+    int64_t bytes;
     bool was_found;
 } HeaderEntry;
 
+// A large model's tensors may be spread over several files.
 typedef struct {
-    Path path;
     MappedFile *mapped;
     cJSON *header;
-    HeaderEntry *entries; // sorted by name
-    int entry_count;
-    const char *data;
-    size_t data_size;
+} SafetensorsPart;
+
+typedef struct {
+    Path path;     // of the only file, or of their index
+    cJSON *header; // the first file's, or NULL if nothing is open
+    SafetensorsPart *parts;
+    HeaderEntry *entries; // of all the files, sorted by name
+    int64_t part_count, entry_count;
 } Safetensors;
 
 // A stored tensor has one or two dimensions. Its data lies inside the file, at any alignment.
@@ -39,9 +47,17 @@ typedef struct {
 
 // Close the file even if this fails.
 bool safetensors_open(Safetensors *, const char *path, Error *);
+// Opens the files that a model.safetensors.index.json names.
+bool safetensors_open_index(Safetensors *, const char *path, Error *);
 void safetensors_close(Safetensors *);
-// Call this after changing the header's names.
-void safetensors_index(Safetensors *);
+// Fails if one of the files has changed since it was opened.
+bool safetensors_check(const Safetensors *, Error *);
+// Lets go of the pages that have been read, so that loading does not hold a model twice.
+void safetensors_release(const Safetensors *);
+// Returns NULL if there is no such tensor.
+HeaderEntry *safetensors_entry(const Safetensors *, const char *name);
+// Call this after changing entries' names. It drops those whose name was set to NULL.
+void safetensors_sort(Safetensors *);
 // The file must have a checksum, and match it.
 bool safetensors_verify(const Safetensors *, Error *);
 
@@ -49,7 +65,7 @@ bool safetensors_find(StoredTensor *, const Safetensors *, const char *name, Err
 // Finds a tensor of any type, which must have that size.
 bool safetensors_find_bytes(const char **data, const Safetensors *, const char *name, const char *dtype,
                             int64_t bytes, Error *);
-// Returns the name of a tensor that neither function has found yet and that lacks the prefix, or NULL.
+// Returns the name of a tensor that has not been looked up yet and that lacks the prefix, or NULL.
 const char *safetensors_unused(const Safetensors *, const char *prefix);
 // Returns NULL if there is no such text.
 const char *safetensors_metadata(const Safetensors *, const char *key);

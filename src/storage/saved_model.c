@@ -3,64 +3,89 @@
 #include "src/storage/huggingface.h"
 #include "src/storage/model_folder.h"
 
-static bool check_has_weights(const char *folder, Error *error) {
-    if (path_exists(path_join(folder, WEIGHTS_FILE).text)) return true;
-    if (path_exists(path_join(folder, COMPARE_FILE).text))
-        return BAD_INPUT(error, "%s holds a comparison; name the folder of one of its runs", folder);
-    const bool other_form = path_exists(path_join(folder, "pytorch_model.bin").text) ||
-                            path_exists(path_join(folder, WEIGHTS_FILE ".index.json").text);
-    return BAD_INPUT(error, "%s has no " WEIGHTS_FILE "%s", folder,
-                     other_form
-                         ? "; save the model as one file, with save_pretrained(DIR, max_shard_size=\"100GB\")"
-                         : "");
+static bool open_weights(Safetensors *file, const char *path, Error *error) {
+    if (!path_is_folder(path)) return safetensors_open(file, path, error);
+    const Path whole = path_join(path, WEIGHTS_FILE), index = path_join(path, HF_INDEX_FILE);
+    if (path_exists(whole.text)) return safetensors_open(file, whole.text, error);
+    if (path_exists(index.text)) return safetensors_open_index(file, index.text, error);
+    if (path_exists(path_join(path, COMPARE_FILE).text))
+        return BAD_INPUT(error, "%s holds a comparison; name the folder of one of its runs", path);
+    const bool is_pickled = path_exists(path_join(path, "pytorch_model.bin").text) ||
+                            path_exists(path_join(path, "pytorch_model.bin.index.json").text);
+    return BAD_INPUT(error, "%s has no " WEIGHTS_FILE "%s", path,
+                     is_pickled ? "; load the model in transformers, and call save_pretrained(DIR)" : "");
 }
 
 bool saved_model_open(ModelSource *m, const char *path, Error *error) {
-    *m = (ModelSource){.vocabulary = vocabulary_of(TOKENIZER_NONE)};
-    snprintf(m->path.text, PATH_SIZE, "%s", path);
+    *m = (ModelSource){.vocabulary = vocabulary_of(TOKENIZER_NONE), .path = path_with_suffix(path, "")};
     const bool is_folder = path_is_folder(path);
     const Path folder = is_folder ? m->path : path_parent(path);
     if (!model_folder_recover(folder.text, error)) return false;
     // The architecture comes first, since another kind of model would fail every later check too.
-    if (hf_model_is_at(path) && !hf_read_config(&m->config, folder.text, error)) return false;
-    if (is_folder && !check_has_weights(path, error)) return false;
-    if (!safetensors_open(&m->file, is_folder ? path_join(path, WEIGHTS_FILE).text : path, error))
-        return false;
+    const bool names_its_type = hf_model_is_at(path);
+    if (names_its_type && !hf_read_config(&m->config, folder.text, error)) return false;
+    if (!open_weights(&m->file, path, error)) return false;
     if (json_member(m->file.header, CHECKSUM_TENSOR) && !safetensors_verify(&m->file, error)) return false;
 
-    const bool has_hf_config = m->config.layers > 0;
-    if (weights_have_description(&m->file)) {
-        if (has_hf_config) hf_rename_tensors(&m->file, &m->config); // This is one of our exports.
-        return weights_read_description(&m->config, &m->vocabulary, &m->file, error);
-    }
-    if (!has_hf_config && !(is_folder && path_exists(path_join(path, HF_CONFIG_FILE).text))) return true;
-    if (!hf_read_config(&m->config, folder.text, error)) return false;
-    hf_rename_tensors(&m->file, &m->config);
-    return hf_read_tokenizer(&m->vocabulary, folder.text, error);
+    const bool is_ours = weights_have_description(&m->file);
+    if (is_ours) m->source_files = source_files_of(&m->file);
+    if (is_ours && !weights_read_description(&m->config, &m->vocabulary, &m->file, error)) return false;
+    // One of our exports has a description too, if its tokens are characters.
+    if (is_ours)
+        return hf_has_its_names(&m->file, &m->config) ? hf_rename_tensors(&m->file, &m->config, error) : true;
+    if (!names_its_type && !(is_folder && path_exists(path_join(path, HF_CONFIG_FILE).text))) return true;
+    return (names_its_type || hf_read_config(&m->config, folder.text, error)) &&
+           hf_rename_tensors(&m->file, &m->config, error) &&
+           source_files_read(&m->source_files, folder.text, 0, error) &&
+           hf_read_tokenizer(&m->vocabulary, folder.text, error);
 }
 
 void model_source_close(ModelSource *m) {
     safetensors_close(&m->file);
     vocabulary_free(&m->vocabulary);
+    cJSON_Delete(m->source_files);
+    m->source_files = NULL;
 }
 
-bool saved_model_is_gpt2(const char *path) {
+bool saved_model_is_pretrained(const char *path) {
     if (hf_model_is_at(path)) return true;
     ModelSource m;
     Error reported_later;
-    const bool is_gpt2 = saved_model_open(&m, path, &reported_later) && m.config.gelu == GELU_TANH;
+    const bool is_pretrained = saved_model_open(&m, path, &reported_later) &&
+                               (m.config.gelu == GELU_TANH || json_member(m.source_files, HF_CONFIG_FILE));
     model_source_close(&m);
-    return is_gpt2;
+    return is_pretrained;
+}
+
+// A Hugging Face tokenizer serves whatever the model beside it is, and also without one.
+static bool is_hf_tokenizer(const char *path) {
+    Safetensors file;
+    Error none;
+    const bool has_own =
+        safetensors_open(&file, path_join(path, WEIGHTS_FILE).text, &none) && weights_have_description(&file);
+    safetensors_close(&file);
+    return !has_own && (bpe_in_folder(path) || path_exists(path_join(path, "tokenizer.model").text));
 }
 
 bool saved_tokenizer_read(Vocabulary *vocabulary, const char *path, Error *error) {
     if (!model_folder_recover(path, error)) return false;
-    if (bpe_in_folder(path) && !path_exists(path_join(path, WEIGHTS_FILE).text))
-        return hf_read_tokenizer(vocabulary, path, error);
+    if (is_hf_tokenizer(path)) return hf_read_tokenizer(vocabulary, path, error);
     ModelSource m;
     const bool opened = saved_model_open(&m, path, error);
-    safetensors_close(&m.file);
     *vocabulary = m.vocabulary;
+    m.vocabulary = vocabulary_of(TOKENIZER_NONE);
+    model_source_close(&m);
     if (opened && vocabulary->kind == TOKENIZER_NONE) return BAD_INPUT(error, "%s has no tokenizer", path);
     return opened;
+}
+
+bool saved_tokenizer_files(cJSON **files, const char *path, Error *error) {
+    ModelSource m = {0};
+    const bool read = is_hf_tokenizer(path)
+                          ? source_files_read(&m.source_files, path, FIRST_TOKENIZER_FILE, error)
+                          : saved_model_open(&m, path, error);
+    source_files_take_tokenizer(files, m.source_files);
+    m.source_files = NULL;
+    model_source_close(&m);
+    return read;
 }

@@ -42,18 +42,22 @@ void tensor_writer_add_array(TensorWriter *w, const ParameterArray *array, int64
     free(piece);
 }
 
-void tensor_writer_copy(TensorWriter *w, const Safetensors *file, const char *name) {
+void tensor_writer_copy(TensorWriter *w, const Safetensors *file, const char *name, Format format) {
     StoredTensor t = {0};
     if (w->writing && !safetensors_find(&t, file, name, &w->failure)) give_up(w);
     float *piece = allocate(HOST_PIECE, sizeof *piece);
     for (int64_t at = 0; w->writing && at < t.rows * t.cols; at += HOST_PIECE) {
         const int64_t length = min_i64(HOST_PIECE, t.rows * t.cols - at);
         stored_tensor_read(piece, &t, at, length);
-        tensor_writer_add(w, piece, length * (int64_t)sizeof *piece);
+        for (int64_t i = 0; format != FORMAT_FP32 && i < length; i++) {
+            const uint16_t code = (uint16_t)format_encode(format, piece[i], false);
+            memcpy((char *)piece + i * (int64_t)sizeof code, &code, sizeof code);
+        }
+        tensor_writer_add(w, piece, length * format_bytes(format));
     }
     free(piece);
-    mapped_file_release(file->mapped);
-    if (w->writing && !mapped_file_check(file->mapped, &w->failure)) give_up(w);
+    safetensors_release(file);
+    if (w->writing && !safetensors_check(file, &w->failure)) give_up(w);
 }
 
 bool tensor_writer_finish(TensorWriter *w, Error *error) {

@@ -17,8 +17,8 @@ typedef struct {
 void tensor_writer_open(TensorWriter *, const char *path, cJSON *header, int64_t data_bytes, bool checksum);
 void tensor_writer_add(TensorWriter *, const void *data, int64_t bytes);
 void tensor_writer_add_array(TensorWriter *, const ParameterArray *, int64_t count);
-// Adds a tensor of another file, as fp32.
-void tensor_writer_copy(TensorWriter *, const Safetensors *, const char *name);
+// Adds a tensor of another file, in fp32 or in a 16-bit format.
+void tensor_writer_copy(TensorWriter *, const Safetensors *, const char *name, Format);
 bool tensor_writer_close(TensorWriter *, Error *);
 // Closes it without asking the other ranks, so the result is this rank's alone.
 bool tensor_writer_finish(TensorWriter *, Error *);

@@ -17,8 +17,9 @@ static cJSON *describe_model(const ModelConfig *config, const Vocabulary *vocabu
     cJSON *model = cJSON_CreateObject();
     ModelConfig whole = *config;
     whole.context = config->positions; // A file keeps every position, whatever the run's context.
-    for (const ModelField *f = MODEL_FIELDS; f < MODEL_FIELDS + MODEL_FIELD_COUNT; f++)
-        cJSON_AddItemToObject(model, f->field.key, field_to_json(&whole, &f->field));
+    EACH_MODEL_FIELD (f)
+        if (f->archs & config->arch)
+            cJSON_AddItemToObject(model, f->field.key, field_to_json(&whole, &f->field));
     vocabulary_describe(model, vocabulary);
     return model;
 }
@@ -54,10 +55,11 @@ cJSON *weights_header(int64_t *bytes, const ModelConfig *config, const Vocabular
     return header;
 }
 
-bool weights_save(const char *path, const ParameterArray *weights, const ModelConfig *config,
-                  const Vocabulary *vocabulary, Error *error) {
+bool weights_save(const char *path, const ParameterArray *weights, const ModelSource *model, Error *error) {
+    const ModelConfig *config = &model->config;
     int64_t bytes;
-    cJSON *header = weights_header(&bytes, config, vocabulary);
+    cJSON *header = weights_header(&bytes, config, &model->vocabulary);
+    source_files_describe(header, model->source_files);
     TensorWriter writer;
     tensor_writer_open(&writer, path, header, bytes, false);
     tensor_writer_add_array(&writer, weights, parameter_total(config));
@@ -69,16 +71,14 @@ bool weights_have_description(const Safetensors *file) {
 }
 
 static bool parse_config(ModelConfig *c, const cJSON *model, Error *cause) {
-    *c = (ModelConfig){0};
-    for (const ModelField *f = MODEL_FIELDS; f < MODEL_FIELDS + MODEL_FIELD_COUNT; f++) {
+    *c = config_default();
+    EACH_MODEL_FIELD (f) {
         const cJSON *value = json_member(model, f->field.key);
-        if (!value && !f->in_every_file)
-            field_set_default(c, &f->field);
-        else if (!field_set_json(c, &f->field, value, f->field.key, cause))
+        if ((f->archs & c->arch) && (value || f->in_every_file) &&
+            !field_set_json(c, &f->field, value, f->field.key, cause))
             return false;
     }
-    c->positions = c->context;
-    return true;
+    return config_complete(c, cause);
 }
 
 bool weights_read_description(ModelConfig *config, Vocabulary *vocabulary, const Safetensors *file,
@@ -136,7 +136,7 @@ static bool check_tensor(const Safetensors *file, const Parameter *p, Error *err
                     " of tensor %s is not finite; if its run diverged, take an earlier checkpoint",
                     file->path.text, at + i, p->name.text);
     }
-    mapped_file_release(file->mapped);
+    safetensors_release(file);
     return true;
 }
 
@@ -189,14 +189,14 @@ static bool read_from_file(void *source, float *values, const Parameter *p, int6
     FileSource *s = source;
     if (first == 0 && !find_tensor(&s->tensor, s->file, s->prefix, p, error)) return false;
     stored_tensor_read(values, &s->tensor, first, count);
-    if (first + count == parameter_size(p)) mapped_file_release(s->file->mapped);
+    if (first + count == parameter_size(p)) safetensors_release(s->file);
     return true;
 }
 
 bool weights_load(const ParameterArray *array, const ModelConfig *config, const Safetensors *file,
                   const char *prefix, Error *error) {
     return fill_array(array, config, read_from_file, &(FileSource){.file = file, .prefix = prefix}, error) &&
-           mapped_file_check(file->mapped, error);
+           safetensors_check(file, error);
 }
 
 typedef struct {

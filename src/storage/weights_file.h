@@ -5,11 +5,20 @@
 #include "src/architecture/parameters.h"
 #include "src/base/file_names.h"
 #include "src/ranks/sharding.h"
-#include "src/storage/safetensors.h"
+#include "src/storage/source_files.h"
 #include "src/storage/tokenizer_files.h"
 
 // The names of the tensors that a checkpoint has besides the weights start with this.
 #define STATE_PREFIX "state."
+
+// This says what a model is, and where its weights come from.
+typedef struct {
+    ModelConfig config;
+    Vocabulary vocabulary;
+    Safetensors file;    // It has no header if the weights are to be random.
+    cJSON *source_files; // See source_files.h. It is NULL if there are none.
+    Path path;           // as the user gave it
+} ModelSource;
 
 typedef struct {
     char text[128];
@@ -17,7 +26,7 @@ typedef struct {
 StoredName prefixed_name(const char *prefix, const Name *);
 
 // Collective.
-bool weights_save(const char *path, const ParameterArray *, const ModelConfig *, const Vocabulary *, Error *);
+bool weights_save(const char *path, const ParameterArray *, const ModelSource *, Error *);
 
 // Returns the header of such a file, and the size of its data.
 cJSON *weights_header(int64_t *bytes, const ModelConfig *, const Vocabulary *);

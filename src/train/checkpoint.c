@@ -76,6 +76,7 @@ static bool parse_state(TrainingProgress *progress, StepState *state, const cJSO
 static cJSON *make_header(int64_t *bytes, const Trainer *t, RunNotes notes, const StepState *state) {
     const Model *m = &t->model;
     cJSON *header = weights_header(bytes, &m->config, &t->inputs->model.vocabulary);
+    source_files_describe(header, t->inputs->model.source_files);
     cJSON_AddStringToObject(json_member(header, METADATA_KEY), VERSION_KEY, FORMAT_VERSION);
     safetensors_add_json(header, SETTINGS_KEY, cJSON_Duplicate(notes.settings, true));
     if (notes.monitor) safetensors_add_json(header, MONITOR_KEY, cJSON_Duplicate(notes.monitor, true));

@@ -142,5 +142,6 @@ double model_flops_per_token(const ModelConfig *c) {
     double matrix_weights = (double)c->vocab * (double)c->width; // The head has so many, even if it is tied.
     for (Parameter p = {0}; parameter_next(&p, c);)
         matrix_weights += is_layer_matrix(&p) ? (double)parameter_size(&p) : 0;
-    return 6 * matrix_weights + 12 * (double)c->layers * (double)c->width * (double)c->context;
+    return 6 * matrix_weights +
+           12 * (double)c->layers * (double)dimension_size(DIM_QUERIES, c) * (double)c->context;
 }

@@ -29,7 +29,9 @@ static bool multiply_columns(Trainer *t, Parameter p, int64_t cols, float factor
     return read;
 }
 
+// It does nothing if the model has no such parameter.
 static bool multiply(Trainer *t, Module module, Role role, float factor, Error *error) {
+    if (!parameter_exists(&t->model.config, module.id, role)) return true;
     const Parameter p = parameter_of(&t->model.config, module, role);
     return multiply_columns(t, p, p.cols, factor, error);
 }
@@ -38,19 +40,28 @@ bool trainer_apply_qk_gain(Trainer *t, Error *error) {
     const ModelConfig *c = &t->model.config;
     const float gain = (float)t->options->qk_init_gain;
     for (int layer = 0; gain != 1 && layer < c->layers; layer++) {
-        const Parameter qkv = parameter_of(c, (Module){MODULE_QKV, layer}, ROLE_WEIGHT);
-        if (!multiply_columns(t, qkv, 2 * c->width, gain, error)) return false;
+        // Qwen3's norms would undo a gain on the projections, so there it goes on their weights.
+        const ModuleId first = module_exists(MODULE_Q_NORM, c) ? MODULE_Q_NORM : MODULE_Q;
+        const bool multiplied =
+            config_is_llama(c)
+                ? multiply(t, (Module){first, layer}, ROLE_WEIGHT, gain, error) &&
+                      multiply(t, (Module){first + 1, layer}, ROLE_WEIGHT, gain, error)
+                : multiply_columns(t, parameter_of(c, (Module){MODULE_QKV, layer}, ROLE_WEIGHT), 2 * c->width,
+                                   gain, error);
+        if (!multiplied) return false;
     }
     return true;
 }
 
-// Moves a factor from the MLP's norm into its first matrix.
+// Moves a factor from the MLP's norm into the matrices that read it.
 // In exact arithmetic, the model computes what it did.
 static bool shift_range(Trainer *t, int layer, Error *error) {
     const Module norm = {MODULE_MLP_NORM, layer};
     return multiply(t, norm, ROLE_WEIGHT, 1 / RANGE_FACTOR, error) &&
            multiply(t, norm, ROLE_BIAS, 1 / RANGE_FACTOR, error) &&
-           multiply(t, (Module){MODULE_FC, layer}, ROLE_WEIGHT, RANGE_FACTOR, error);
+           multiply(t, (Module){MODULE_FC, layer}, ROLE_WEIGHT, RANGE_FACTOR, error) &&
+           multiply(t, (Module){MODULE_GATE, layer}, ROLE_WEIGHT, RANGE_FACTOR, error) &&
+           multiply(t, (Module){MODULE_UP, layer}, ROLE_WEIGHT, RANGE_FACTOR, error);
 }
 
 bool trainer_inject_weight_fault(Trainer *t, int64_t step, Error *error) {

@@ -7,14 +7,17 @@
 static Backend *cpu;
 
 static ModelConfig model_with(HeadKind head, bool qk_norm) {
-    return (ModelConfig){.layers = 3,
-                         .heads = 2,
-                         .width = 8,
-                         .context = 4,
-                         .positions = 6,
-                         .vocab = 11,
-                         .head = head,
-                         .qk_norm = qk_norm};
+    ModelConfig c = config_default();
+    c.layers = 3;
+    c.heads = 2;
+    c.width = 8;
+    c.context = 4;
+    c.positions = 6;
+    c.vocab = 11;
+    c.head = head;
+    c.qk_norm = qk_norm;
+    assert_true(config_complete(&c, &(Error){0}));
+    return c;
 }
 
 static const Recipe *recipe_of(const char *json) {
@@ -45,7 +48,7 @@ TEST(every_site_has_a_name_of_its_own_and_an_operation_to_blame) {
     // A linear layer has 9 sites, a norm 2, the QK norm 2 and attention 3.
     assert_int_equal(sites.count, 3 * (4 * 9 + 2 * 2 + 2 + 3) + 2 + 9);
     for (int64_t i = 0; i < sites.count; i++) {
-        assert_non_null(tensor_operation(sites.ids[i]));
+        assert_non_null(tensor_operation(sites.ids[i], &config));
         for (int64_t k = 0; k < i; k++)
             assert_string_not_equal(tensor_name(sites.ids[i]).text, tensor_name(sites.ids[k]).text);
     }

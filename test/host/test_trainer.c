@@ -8,14 +8,13 @@
 enum { ODD_BATCH = 5 };
 
 static ModelConfig odd_model(void) {
-    return (ModelConfig){.layers = 2,
-                         .width = 36,
-                         .heads = 3,
-                         .context = 17,
-                         .positions = 17,
-                         .vocab = 65,
-                         .attn_scale = true,
-                         .embed_gain = 1};
+    ModelConfig c = config_default();
+    c.layers = 2;
+    c.width = 36;
+    c.heads = 3;
+    c.context = 17;
+    c.vocab = 65;
+    return c;
 }
 
 static TrainOptions usual_options(void) {
@@ -42,6 +41,7 @@ typedef struct {
 static Fixture *open_fixture(const char *recipe, ModelConfig config, TrainOptions options) {
     Fixture *f = allocate(1, sizeof *f);
     f->options = options;
+    assert_true(config_complete(&config, &(Error){0}));
     f->inputs = (Inputs){.model.config = config, .host_threads = 3};
     dataset_make_random(&f->inputs.data, config.vocab, config.context);
     Error error;
@@ -149,6 +149,25 @@ TEST(gradients_match_finite_differences_with_every_switch) {
     frugal.model.logit_rows = 20;
     frugal.model.recompute = true;
     check_finite_differences(tied, frugal);
+}
+
+TEST(llamas_gradients_match_finite_differences) {
+    for (Arch arch = ARCH_LLAMA; arch <= ARCH_QWEN3; arch *= 2) {
+        ModelConfig c = odd_model();
+        TrainOptions options = usual_options();
+        c.arch = arch;
+        c.heads = 4;
+        c.kv_heads = arch == ARCH_QWEN2 ? 1 : 2;
+        c.head_size = 6;
+        c.mlp_width = 50;
+        c.head = arch == ARCH_QWEN2 ? HEAD_TIED : HEAD_NO_BIAS;
+        c.embed_gain = arch == ARCH_QWEN2 ? 4 : 1;
+        c.qk_norm = c.mlp_bias = c.attn_bias = arch == ARCH_LLAMA;
+        options.weight_init = arch == ARCH_QWEN2 ? INIT_GPT2 : INIT_PYTORCH;
+        options.model.recompute = arch == ARCH_QWEN3;
+        options.grad_accum = arch == ARCH_QWEN3 ? 2 : 1;
+        check_finite_differences(c, options);
+    }
 }
 
 // Returns the error of the unscaled gradients after one step, relative to `want`'s.
@@ -273,9 +292,10 @@ TEST(fp8_clips_nothing_at_first_and_clips_when_a_range_jumps) {
 }
 
 TEST(the_default_model_has_818241_parameters) {
-    assert_int_equal(
-        parameter_total(&(ModelConfig){.layers = 4, .heads = 4, .width = 128, .positions = 64, .vocab = 65}),
-        818241);
+    ModelConfig c = config_default();
+    c.vocab = 65;
+    assert_true(config_complete(&c, &(Error){0}));
+    assert_int_equal(parameter_total(&c), 818241);
 }
 
 TEST(sequential_rows_follow_each_other_and_wrap) {
@@ -315,6 +335,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(threads_draw_the_first_weights_that_one_pass_draws),
         cmocka_unit_test(gradients_match_finite_differences),
+        cmocka_unit_test(llamas_gradients_match_finite_differences),
         cmocka_unit_test(gradients_match_finite_differences_with_every_switch),
         cmocka_unit_test(each_recipe_is_as_far_from_fp32_as_its_mantissa_says),
         cmocka_unit_test(uneven_micro_batches_add_up_in_fp32),

@@ -1,0 +1,223 @@
+// Plans the parameters and their working copies, and the linear layers.
+#include "src/model/planner.h"
+
+// Parameters
+
+Tensor plan_parameter(Planner *p, Module module, Role role, float **gradient) {
+    Model *m = p->model;
+    const Parameter parameter = parameter_of(&m->config, module, role);
+    *gradient = m->gradients ? m->gradients + parameter.offset : NULL;
+    if (parameter.packing.kind)
+        m->packed[parameter.index] = parameter_plan_packed(&parameter, &m->config, p->arena);
+    void *data = placing(p) && !parameter.packing.kind ? tensor_at(&m->weights, 0, parameter.offset) : NULL;
+    return tensor_of(data, parameter.rows, parameter.cols, m->weights.cast);
+}
+
+MatmulInput add_weight_cast(Planner *p, MatmulInput cast, int64_t bytes) {
+    p->model->weight_cast_bytes += bytes;
+    p->model->weight_casts[p->model->weight_cast_count++] = cast;
+    return cast;
+}
+
+static MatmulInput add_fp32_copy(Planner *p, MatmulInput cast) {
+    const Tensor *source = &cast.source;
+    cast.along[0] = cast.along[1] =
+        plan_tensor(p, (Cast){FORMAT_FP32, NULL}, source->rows, source->cols, PRIVATE);
+    return add_weight_cast(p, cast, source->rows * source->cols * (int64_t)sizeof(float));
+}
+
+const float *plan_fp32_view(Planner *p, Tensor source) {
+    if (source.cast.format == FORMAT_FP32) return source.data;
+    return add_fp32_copy(p, (MatmulInput){.source = source}).along[0].data;
+}
+
+// A tied head has sites of its own, but the token embeddings' parameter.
+static Parameter parameter_at(const Planner *p, TensorId site) {
+    const ModelConfig *c = &p->model->config;
+    const bool is_head_weight = site.module.id == MODULE_HEAD && site.role == ROLE_WEIGHT;
+    return parameter_of(c, is_head_weight ? head_weight_owner(c) : site.module, site.role);
+}
+
+// Returns a linear layer's weight or bias in the format of its site: the master itself, or a working copy.
+// The head's copies are padded to `padded_vocab` outputs with zeros, which no cast touches.
+static Tensor plan_working_copy(Planner *p, TensorId id, Tensor source) {
+    Model *m = p->model;
+    const Format format = formats_at(p, id).stored;
+    const int64_t size = source.rows * source.cols;
+    const int64_t padding = id.module.id == MODULE_HEAD ? m->padded_vocab - m->config.vocab : 0;
+    const bool uncast = format == source.cast.format;
+    if (uncast) plan_uncast_parameter(p, id, source);
+    if (uncast && !padding) return source;
+
+    const Cast cast = uncast ? (Cast){format, NULL} : plan_parameter_cast(p, id, size);
+    const Tensor copy = id.role == ROLE_BIAS
+                            ? plan_tensor(p, cast, 1, source.cols + padding, PRIVATE)
+                            : plan_tensor(p, cast, source.rows + padding, source.cols, PRIVATE);
+    if (is_16_bit_copy(&source, &copy)) {
+        const WeightCopy entry = {
+            .first = parameter_at(p, id).offset, .count = size, .data = copy.data, .format = format};
+        if (placing(p)) p->backend->upload(p->backend, &m->copies[p->copy_count], &entry, sizeof entry);
+        p->copy_count++;
+    }
+    const Tensor unpadded = tensor_of(copy.data, source.rows, source.cols, cast);
+    add_weight_cast(p, plain_input(source, unpadded), size * format_bytes(format));
+    return copy;
+}
+
+// A weight is rounded once, from the master, whichever kind of cast a matmul reads.
+static MatmulInput plan_weight(Planner *p, TensorId id, Tensor source) {
+    const bool out_major = MODULES[id.module.id].out_major;
+    const SiteFormats formats = formats_at(p, id);
+    if (formats.packing.kind) { // Both matmuls read the rounded weight, and its gradient goes to the master.
+        plan_uncast_parameter(p, id, source);
+        p->model->emulated_operands++;
+        return add_fp32_copy(
+            p, (MatmulInput){.source = source, .packing = formats.packing, .out_major = out_major});
+    }
+    Tensor stored = source;
+    if (formats.cast_for == tensor_read_by(id))
+        plan_uncast_parameter(p, id, source);
+    else
+        stored = plan_working_copy(p, id, source);
+    if (!formats.cast_for) return plain_input(source, stored);
+
+    const Readers readers = {.matmuls = {[SUM_OVER_COLS] = out_major ? MATMUL_FORWARD : MATMUL_GRAD_INPUT,
+                                         [SUM_OVER_ROWS] = out_major ? MATMUL_GRAD_INPUT : MATMUL_FORWARD},
+                             .memory = {PRIVATE, PRIVATE}};
+    const int64_t before = p->arena->used;
+    MatmulInput weight = plan_operands(p, id, source, readers);
+    add_weight_cast(p, weight, p->arena->used - before);
+    for (int axis = 0; axis < 2; axis++)
+        if (!(formats.cast_for & readers.matmuls[axis])) weight.along[axis] = stored;
+    return weight;
+}
+
+// Linear layers
+
+Tensor plan_activation(Planner *p, TensorId id, int64_t cols, SharedKind kind) {
+    return plan_tensor(p, plan_activation_cast(p, id, (double)cols), p->model->setup.max_rows, cols, kind);
+}
+
+// These values are rounded on their way into something else, and never stored.
+static Tensor plan_unstored(Planner *p, TensorId id, int64_t cols) {
+    return tensor_of(NULL, p->model->setup.max_rows, cols, plan_activation_cast(p, id, (double)cols));
+}
+
+// The rows of a pass go through the head in equal chunks.
+static int64_t logit_rows(const Planner *p) {
+    const Model *m = p->model;
+    const int64_t rows = m->setup.max_rows, usual = ceil_div(p->backend->logits_at_once, m->config.vocab);
+    const int64_t most = m->options.logit_rows ? m->options.logit_rows : usual;
+    return min_i64(min_i64(most, rows),
+                   round_up(ceil_div(rows, ceil_div(rows, most)), p->backend->logits_multiple));
+}
+
+// Padding would shift a cast's random numbers, and would cost an fp32 weight a copy that it can do without.
+int64_t padded_vocab(const Planner *p) {
+    const ModelConfig *c = &p->model->config;
+    const SiteFormats weight = formats_at(p, (TensorId){top_module(MODULE_HEAD), ROLE_WEIGHT});
+    const SiteFormats gradient = formats_at(p, (TensorId){top_module(MODULE_HEAD), ROLE_GRAD_OUTPUT});
+    const bool pads = format_bytes(weight.stored) == 2 && !weight.cast_for && !weight.packing.kind &&
+                      !c->embedding_packing.kind && !gradient.cast_for;
+    return round_up(c->vocab, pads ? p->backend->logits_multiple : 1);
+}
+
+static Tensor plan_output(Planner *p, Module module, int64_t outputs, Wiring wiring) {
+    const TensorId id = {module, ROLE_OUTPUT};
+    if (MODULES[module.id].ends_branch) return plan_unstored(p, id, outputs);
+    if (module.id != MODULE_HEAD)
+        return plan_activation(p, id, outputs,
+                               wiring.brief_output ? SHARED_PROJECTION + wiring.place : p->kept);
+    return plan_tensor(p, plan_activation_cast(p, id, (double)outputs), logit_rows(p), p->model->padded_vocab,
+                       p->kept);
+}
+
+// Where the formats agree, the gradient is the residual stream's own, or it overwrites the logits.
+static Tensor plan_grad_output(Planner *p, Module module, const Tensor *output, int64_t outputs,
+                               unsigned place) {
+    const bool ends_branch = MODULES[module.id].ends_branch;
+    const Cast cast = plan_activation_cast(p, (TensorId){module, ROLE_GRAD_OUTPUT}, (double)outputs);
+    if (ends_branch && cast.format == FORMAT_FP32)
+        return tensor_of(p->model->dresidual, output->rows, output->cols, cast);
+    if (module.id == MODULE_HEAD && cast.format == output->cast.format)
+        return tensor_of(output->data, output->rows, output->cols, cast);
+    return plan_tensor(p, cast, output->rows, output->cols,
+                       ends_branch ? SHARED_GRAD_BRANCH : SHARED_GRAD_HIDDEN + place);
+}
+
+void plan_linear_weight(Planner *p, Linear *l, Module module, Tensor master) {
+    const TensorId id = {module, ROLE_WEIGHT}, accumulator = {module, ROLE_ACCUMULATOR};
+    l->out_major = MODULES[module.id].out_major;
+    l->weight = plan_weight(p, id, master);
+    l->packed = p->model->packed[parameter_at(p, id).index];
+    list_site(p, accumulator); // It has no counters, and so no row in the model's table.
+    const Format sums = formats_at(p, accumulator).stored;
+    l->accumulator = sums == FORMAT_FP32 ? 0 : sums;
+    p->model->emulated_operands +=
+        l->accumulator || p->backend->emulates(p->backend, l->weight.along[0].cast.format);
+}
+
+static void plan_input(Planner *p, Linear *l, Module module, int64_t inputs, Wiring wiring) {
+    const TensorId id = {module, ROLE_INPUT};
+    l->unrounded_input = wiring.unrounded_input;
+    l->shares_input = wiring.shares_with != NULL;
+    if (l->shares_input) {
+        l->input = model_linear(p->model, *wiring.shares_with)->input;
+        plan_shared_site(p, id, (TensorId){*wiring.shares_with, ROLE_INPUT});
+        return;
+    }
+    const bool only_casts_last = formats_at(p, id).cast_for == tensor_read_by(id) && !wiring.keeps_input;
+    const Readers readers = {.matmuls = {MATMUL_FORWARD, MATMUL_GRAD_WEIGHT},
+                             .memory = {SHARED_OPERAND, p->kept}};
+    l->input = plan_operands(p, id, plan_activation(p, id, inputs, only_casts_last ? SHARED_INPUT : p->kept),
+                             readers);
+}
+
+void plan_linear(Planner *p, Linear *l, Module module, Wiring wiring) {
+    const ModelConfig *c = &p->model->config;
+    const int64_t in = dimension_size(MODULES[module.id].inputs, c),
+                  out = dimension_size(MODULES[module.id].outputs, c);
+    const bool has_bias = parameter_exists(c, module.id, ROLE_BIAS);
+    if (parameter_exists(c, module.id, ROLE_WEIGHT))
+        plan_linear_weight(p, l, module, plan_parameter(p, module, ROLE_WEIGHT, &l->dweight));
+    if (has_bias)
+        l->bias = plan_working_copy(p, (TensorId){module, ROLE_BIAS},
+                                    plan_parameter(p, module, ROLE_BIAS, &l->dbias));
+
+    plan_input(p, l, module, in, wiring);
+    l->output = plan_output(p, module, out, wiring);
+
+    // The backward pass meets these in the opposite order.
+    const TensorId grad_input = {module, ROLE_GRAD_INPUT}, grad_output = {module, ROLE_GRAD_OUTPUT};
+    l->grad_input = wiring.after_gelu ? plan_unstored(p, grad_input, in)
+                                      : plan_activation(p, grad_input, in, SHARED_GRAD_INPUT + wiring.place);
+    l->grad_weight = plan_parameter_cast(p, (TensorId){module, ROLE_GRAD_WEIGHT}, in * out);
+    if (has_bias) l->grad_bias = plan_parameter_cast(p, (TensorId){module, ROLE_GRAD_BIAS}, out);
+    const Readers of_gradient = {
+        .matmuls = {MATMUL_GRAD_INPUT, MATMUL_GRAD_WEIGHT},
+        .memory = {SHARED_GRAD_OPERAND + wiring.place, SHARED_GRAD_ALONG_ROWS + wiring.place}};
+    l->grad_output = plan_operands(p, grad_output, plan_grad_output(p, module, &l->output, out, wiring.place),
+                                   of_gradient);
+}
+
+static bool round_alike(const Planner *p, Module a, Module b) {
+    const SiteFormats x = formats_at(p, (TensorId){a, ROLE_INPUT}),
+                      y = formats_at(p, (TensorId){b, ROLE_INPUT});
+    return x.stored == y.stored && x.cast_for == y.cast_for &&
+           (!x.cast_for || operands_round_alike(&x.operand, &y.operand));
+}
+
+void plan_readers(Planner *p, Norm *norm, Linear *const *readers, Module first, int count,
+                  bool brief_outputs) {
+    bool alike = true;
+    for (int i = 1; i < count; i++) alike &= round_alike(p, first, (Module){first.id + i, first.layer});
+    Wiring wiring = {.brief_output = brief_outputs};
+    if (!alike)
+        wiring.unrounded_input = plan_tensor(p, (Cast){FORMAT_FP32, NULL}, p->model->setup.max_rows,
+                                             p->model->config.width, SHARED_NORMED);
+    for (; (int)wiring.place < count; wiring.place++) {
+        norm->readers[wiring.place] = readers[wiring.place];
+        plan_linear(p, readers[wiring.place], (Module){first.id + wiring.place, first.layer}, wiring);
+        if (alike) wiring.shares_with = &first;
+    }
+}
