@@ -22,14 +22,36 @@ from pathlib import Path
 
 RECIPES = ("fp32", "fp16", "fp16_scaler", "bf16", "fp8")
 GPT2 = {"layers": 12, "heads": 12, "width": 768, "head": "tied", "gelu": "tanh", "lr": 6e-4}
+LLAMA = {
+    "arch": "llama",
+    "head": "no_bias",
+    "layers": 4,
+    "heads": 4,
+    "kv-heads": 4,
+    "width": 128,
+    "mlp-width": 352,
+}
+SMOLLM2 = {
+    **LLAMA,
+    "head": "tied",
+    "layers": 30,
+    "heads": 9,
+    "kv-heads": 3,
+    "width": 576,
+    "mlp-width": 1536,
+    "lr": 6e-4,
+}
 MODELS: dict[str, dict[str, object]] = {
     "default": {"layers": 4, "heads": 4, "width": 128, "context": 64, "batch": 32},
     "large": {"layers": 6, "heads": 6, "width": 384, "context": 256, "batch": 8},
     "gpt2": {**GPT2, "context": 256, "batch": 4, "vocab-size": 50257},
+    "llama": {**LLAMA, "context": 64, "batch": 32},
+    "smollm2": {**SMOLLM2, "context": 256, "batch": 4, "vocab-size": 49152},
     "gpt2-gpu": {**GPT2, "context": 1024, "batch": 16, "vocab-size": 50304},
 }
-CPU_STEPS_PER_TURN = {"default": 4}
-SLOW_MODELS = ("gpt2", "gpt2-gpu")  # By default these get one recipe and few rounds.
+CPU_STEPS_PER_TURN = {"default": 4, "llama": 4}
+# These have a preset. By default they get one recipe and few rounds.
+SLOW_MODELS = {"gpt2": "gpt2", "gpt2-gpu": "gpt2", "smollm2": "smollm2-135m"}
 # On a GPU a turn is timed by its mean, so that it includes the occasional steps that count underflow.
 GPU_STEPS_PER_TURN = 40
 PYTORCH_GPU_LOG_EVERY = 10
@@ -92,7 +114,7 @@ def race(args: argparse.Namespace, model: str) -> list[Contender]:
     sizes = {"vocab-size": vocabulary, **MODELS[model], "steps": 10**6, "threads": args.threads}
     flags = [f"--{flag}={value}" for flag, value in sizes.items()] + [f"--device={args.device}"]
     ours = [str(args.program), *flags, f"--data={args.data}", "--eval-every=0", "--checkpoint-every=0"]
-    ours += ["--preset=gpt2"] * (model in SLOW_MODELS)
+    ours += [f"--preset={SLOW_MODELS[model]}"] if model in SLOW_MODELS else []
     peer = [sys.executable, str(Path(__file__).with_name("torch_gpt.py")), *flags]
     on_gpu = args.device == "cuda"
     if on_gpu:
@@ -147,7 +169,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=Path("train_gpt").absolute())
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=["default", "large", "gpt2"])
+    parser.add_argument(
+        "--models", nargs="+", choices=MODELS, default=["default", "llama", "large", "gpt2", "smollm2"]
+    )
     parser.add_argument("--recipes", nargs="+", help="each may have flags, as 'bf16 --no-alarms'")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="on cuda PyTorch uses bf16")
     parser.add_argument("--rounds", type=int)

@@ -1,6 +1,7 @@
 """Defines train_gpt's model in plain PyTorch. `make bench` and `make crosscheck` compare against it.
 
 Run as a program, it trains on random tokens and logs each step's loss and time as train_gpt does.
+With --arch llama, the model is transformers' own.
 """
 
 from __future__ import annotations
@@ -93,6 +94,31 @@ class Gpt(nn.Module):
         return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
+class Llama(nn.Module):
+    def __init__(self, shape: Shape, kv_heads: int, mlp_width: int) -> None:
+        from transformers import AutoConfig, AutoModelForCausalLM  # A GPU machine may lack it.
+
+        super().__init__()
+        sizes = {
+            "num_hidden_layers": shape.layers,
+            "hidden_size": shape.width,
+            "intermediate_size": mlp_width,
+        }
+        heads = {"num_attention_heads": shape.heads, "num_key_value_heads": kv_heads}
+        config = AutoConfig.for_model(
+            "llama",
+            vocab_size=shape.vocab,
+            tie_word_embeddings=shape.head == "tied",
+            use_cache=False,
+            **sizes,
+            **heads,
+        )
+        self.model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(self.model(inputs).logits.flatten(0, 1).float(), targets.flatten())
+
+
 def swap_layout(name: str, tensor: Tensor) -> Tensor:
     """Converts a block's matrix between nn.Linear's [out, in] and GPT-2's [in, out], in either direction."""
     return tensor.T.contiguous() if name.startswith("h.") and tensor.dim() == 2 else tensor
@@ -121,6 +147,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag in ("layers", "heads", "width", "context", "vocab-size", "batch", "steps", "threads"):
         parser.add_argument(f"--{flag}", type=int, required=True)
+    parser.add_argument("--arch", choices=("gpt2", "llama"), default="gpt2")
+    parser.add_argument("--kv-heads", type=int)
+    parser.add_argument("--mlp-width", type=int)
     parser.add_argument("--head", default="own")
     parser.add_argument("--gelu", default="erf")
     parser.add_argument("--lr", type=float, default=3e-3)
@@ -133,7 +162,10 @@ def main() -> None:
 
     torch.set_num_threads(args.threads)
     sizes = args.layers, args.heads, args.width, args.context, args.vocab_size
-    model = Gpt(Shape(*sizes, head=args.head, gelu=args.gelu)).to(args.device)
+    shape = Shape(*sizes, head=args.head, gelu=args.gelu)
+    model = (Llama(shape, args.kv_heads, args.mlp_width) if args.arch == "llama" else Gpt(shape)).to(
+        args.device
+    )
     loss_of = torch.compile(model) if args.compile else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
     args.out.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 from gpt2_folder import END, POSITIONS, greedy, logits_of, loss_of, write_folder
-from program import answer, refusal, resume
+from program import answer, refusal, resume, execute
 
 
 def evaluate(model, text, flags=""):
@@ -75,14 +75,12 @@ def test_16_bit_tensors_and_a_head_of_its_own(gpt2, short_text, tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"model_type": "llama", "architectures": ["LlamaForCausalLM"]}, '"llama" model (LlamaForCausalLM)'),
+        ({"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}, '"gemma" model (GemmaForCausalLM)'),
         ({"architectures": ["GPT2ForTokenClassification"]}, "GPT2ForTokenClassification"),
         ({"activation_function": "relu"}, '"activation_function": "relu"'),
-        ({"layer_norm_epsilon": 1e-6}, "layer_norm_epsilon"),
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
-        ({"n_inner": 100}, "n_inner"),
-        ({"n_layer": 3}, "has no tensor h.2.ln_1.weight"),
-        ({"n_layer": 1}, "is not part of this model"),
+        ({"n_inner": 100}, "this model's is [36, 100]"),
+        ({"n_layer": 3}, "has no tensor transformer.h.2.ln_1.weight"),
         ({"n_head": "3"}, "n_head must be a number"),
     ],
 )
@@ -94,6 +92,11 @@ def test_another_model_is_refused_by_name(gpt2, short_text, tmp_path, config, ca
 def test_a_number_in_config_json_serves_as_a_truth_value(gpt2, short_text, tmp_path):
     folder = write_folder(tmp_path / "numbers", gpt2.weights, gpt2.tokenizer, scale_attn_weights=1)
     assert evaluate(folder, short_text)["loss"] == evaluate(gpt2.folder, short_text)["loss"]
+
+
+def test_layers_past_the_configs_are_left_out_by_name(gpt2, short_text, tmp_path):
+    folder = write_folder(tmp_path / "fewer", gpt2.weights, gpt2.tokenizer, n_layer=1)
+    assert "left out h.1." in execute(["eval", "--model", folder, "--data", short_text], None).stderr
 
 
 def test_other_mistakes(gpt2, short_text, tmp_path):
@@ -185,7 +188,7 @@ def test_an_export_is_the_run_and_carries_its_tokenizer(train, gpt2, short_text,
     assert ids == gpt2.tokenizer.encode(short_text.read_text() + END).ids
     assert evaluate(out, short_text) == evaluate(run.out, short_text)
     assert evaluate(out, short_text)["loss"] == pytest.approx(loss_of(weights, ids[:-1]), abs=1e-5)
-    assert json.loads((out / "config.json").read_text())["activation_function"] == "gelu_new"
+    assert (out / "config.json").read_bytes() == (gpt2.folder / "config.json").read_bytes()
     assert "--overwrite" in refusal("export", "--model", run.out, "--out", out)
     for model, target in [(run.out, run.out), (out, out)]:
         assert "another --out" in refusal("export", "--model", model, "--out", target, "--overwrite")

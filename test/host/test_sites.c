@@ -42,17 +42,24 @@ TEST(parameters_lie_back_to_back_in_the_order_of_the_walk) {
     }
 }
 
-TEST(every_site_has_a_name_of_its_own_and_an_operation_to_blame) {
-    const ModelConfig config = model_with(HEAD_OWN, true);
+static void check_names(ModelConfig config, int64_t count) {
     const SiteList sites = model_list_sites(&config, cpu);
-    // A linear layer has 9 sites, a norm 2, the QK norm 2 and attention 3.
-    assert_int_equal(sites.count, 3 * (4 * 9 + 2 * 2 + 2 + 3) + 2 + 9);
+    assert_int_equal(sites.count, count);
     for (int64_t i = 0; i < sites.count; i++) {
         assert_non_null(tensor_operation(sites.ids[i], &config));
         for (int64_t k = 0; k < i; k++)
             assert_string_not_equal(tensor_name(sites.ids[i]).text, tensor_name(sites.ids[k]).text);
     }
     free(sites.ids);
+}
+
+TEST(every_site_has_a_name_of_its_own_and_an_operation_to_blame) {
+    // A linear layer has 9 sites, a norm 2, the QK norm 2 and attention 3.
+    check_names(model_with(HEAD_OWN, true), 3 * (4 * 9 + 2 * 2 + 2 + 3) + 2 + 9);
+    // Without a bias it has 7. The rotation and SiLU have 2 each, and each of Qwen3's norms and the angles 1.
+    ModelConfig qwen3 = model_with(HEAD_TIED, false);
+    qwen3.arch = ARCH_QWEN3;
+    check_names(qwen3, 1 + 3 * (7 * 7 + 2 * 2 + 2 + 2 + 3 + 2) + 2 + 7);
 }
 
 TEST(fp8_casts_the_three_operands_of_every_linear_layer_in_the_blocks_and_nothing_else) {
