@@ -14,6 +14,9 @@ endif
 ifneq ($(filter ~/%,$(firstword $(DATA))),)
 override DATA := $(HOME)$(patsubst ~%,%,$(DATA))
 endif
+ifneq ($(filter ~/%,$(firstword $(MODEL))),)
+override MODEL := $(HOME)$(patsubst ~%,%,$(MODEL))
+endif
 PYTHON := .venv/bin/python
 TORCH_PYTHON ?= .venv-torch/bin/python
 TINY_SHAKESPEARE := data/tinyshakespeare.txt
@@ -24,7 +27,7 @@ include make/test_cuda.mk
 include make/gpu.mk
 include make/package.mk
 
-.PHONY: all help setup data models run compare bench crosscheck crosscheck-quick clean
+.PHONY: all help setup data models shards run compare bench crosscheck crosscheck-quick clean
 
 all: train_gpt ## build ./train_gpt
 
@@ -32,14 +35,19 @@ help: ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' $(filter-out %.d,$(MAKEFILE_LIST)) | awk -F'|' '{printf "  make %-16s %s\n", $$1, $$2}'
 
 setup: ## install what is missing, for the program, its plots and its tests
-	@scripts/setup.sh build plot test
+	@scripts/setup.sh build plot test prepare
 
 data: ## download tiny Shakespeare
 	@data/get_tinyshakespeare.sh $(TINY_SHAKESPEARE)
 
-models: ## download distilgpt2 and gpt2 into data/ (900 MB)
+models: ## download distilgpt2 and gpt2 into data/ (900 MB), or MODEL=OWNER/NAME
 	@scripts/setup.sh models
-	@$(PYTHON) data/get_gpt2.py
+	@$(PYTHON) $(if $(MODEL),data/get_model.py $(MODEL),data/get_gpt2.py)
+
+export MODEL
+shards: ## turn DATA=FILE into token files with the tokenizer of MODEL=DIR (PREPARE_FLAGS=--help)
+	@scripts/setup.sh prepare
+	@$(PYTHON) data/prepare.py $${DATA:+"$$DATA"} --tokenizer "$${MODEL:-bytes}" $(PREPARE_FLAGS)
 
 # The shell's $text is the file to train on: DATA, or tiny Shakespeare, or with no network the sources themselves.
 export DATA
@@ -74,13 +82,15 @@ crosscheck: ## compare losses and gradients with PyTorch's, GPT-2 with transform
 	@scripts/setup.sh build $(if $(filter file,$(origin TORCH_PYTHON)),torch)
 	@$(MAKE) all $(BUILD)/test/crosscheck/mx_cast
 	@$(TORCH_PYTHON) data/get_gpt2.py
+	@$(TORCH_PYTHON) data/get_model.py HuggingFaceTB/SmolLM2-135M
 	@$(CHOOSE_TEXT); CUDA_VISIBLE_DEVICES= DATA="$$text" $(TORCH_PYTHON) -m pytest -q -s test/crosscheck
 
-# Without DATA the tests make up a text. test_transformers.py is the part that needs GPT-2's weights.
+# Without DATA the tests make up a text. test_transformers.py and test_downloaded_*.py need downloaded models.
 crosscheck-quick: ## the part of crosscheck that downloads no model and no text
 	@scripts/setup.sh build $(if $(filter file,$(origin TORCH_PYTHON)),torch)
 	@$(MAKE) all $(BUILD)/test/crosscheck/mx_cast
-	@CUDA_VISIBLE_DEVICES= $(TORCH_PYTHON) -m pytest -q test/crosscheck --ignore test/crosscheck/test_transformers.py
+	@CUDA_VISIBLE_DEVICES= $(TORCH_PYTHON) -m pytest -q test/crosscheck --ignore test/crosscheck/test_transformers.py \
+	    --ignore-glob 'test/crosscheck/test_downloaded_*.py'
 
 clean: ## remove what was built; results and downloads stay
 	rm -rf build dist train_gpt

@@ -6,7 +6,7 @@ CFLAGS ?= -O3 -g1
 PROJECT_CFLAGS := -std=c11 -D_GNU_SOURCE -D_DARWIN_C_SOURCE -I. -pthread -ffp-contract=off -fno-math-errno \
                   -Wall -Wextra -Wshadow -Wstrict-prototypes -Wno-psabi $(if $(WERROR),-Werror)
 PROJECT_LDFLAGS := -pthread
-HOST_LIBS := -lcjson -lcrypto -lpcre2-8 -lm
+HOST_LIBS := -lcjson -lcrypto -lpcre2-8 -lutf8proc -lm
 
 MACHINE := $(shell $(CC) -dumpmachine 2>/dev/null)
 ifneq ($(findstring darwin,$(MACHINE)),)
@@ -15,7 +15,7 @@ PROJECT_CFLAGS += -I$(BREW)/include
 PROJECT_LDFLAGS += -L$(BREW)/lib
 HOST_LIBS += -liconv
 else
-HOST_LIBS += -Wl,-rpath,'$$ORIGIN/../lib' # where `make dist` puts cJSON
+HOST_LIBS += -Wl,-rpath,'$$ORIGIN/../lib' # where `make dist` puts cJSON and utf8proc
 endif
 
 # MPI is built in where it is found. MPI=0 leaves it out. The compiler wrapper is only asked for its flags.

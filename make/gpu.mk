@@ -38,9 +38,9 @@ gpu-bench: ## how fast it is, and why: likewise (RESULTS=DIR)
 	@python3 scripts/gpu_bench.py $(VISIT_FLAGS) $(GPU_BENCH_FLAGS)
 
 # A machine without a network may lack these libraries. The build prefers this folder wherever it exists.
-OFFLINE_LIBRARIES := cjson cmocka crypto pcre2-8
-offline-libraries: ## copy this machine's cJSON, cmocka, libcrypto and PCRE2 into .offline/, to carry to another
+OFFLINE_LIBRARIES := cjson cmocka crypto pcre2-8 utf8proc
+offline-libraries: ## copy this machine's cJSON, cmocka, libcrypto, PCRE2 and utf8proc into .offline/, to carry to another
 	@scripts/setup.sh build test
 	mkdir -p .offline/include .offline/lib
-	cp -r /usr/include/cjson /usr/include/cmocka*.h /usr/include/pcre2.h /usr/include/openssl /usr/include/$(MACHINE)/openssl .offline/include
+	cp -r /usr/include/cjson /usr/include/cmocka*.h /usr/include/pcre2.h /usr/include/utf8proc.h /usr/include/openssl /usr/include/$(MACHINE)/openssl .offline/include
 	cp -P $(OFFLINE_LIBRARIES:%=/usr/lib/$(MACHINE)/lib%.so*) .offline/lib

@@ -30,7 +30,7 @@ $(BUILD)/without_mpi: src/ranks/mpi.c $(BUILD)/train_gpt.o $(filter-out %/ranks/
 	@echo "$(*F):"; grep -E '^\[  (PASSED|SKIPPED) | on [a-z0-9-]+(: |$$)' $<.log | sed 's/^/    /'
 
 test: ## set up, build and run the tests
-	@scripts/setup.sh build plot test
+	@scripts/setup.sh build plot test prepare
 	@$(MAKE) all run-tests
 
 PYTEST_PARALLEL := --numprocesses auto --maxprocesses 4
@@ -47,7 +47,7 @@ SANITIZED := BUILD=build/sanitize CUDA=0 \
              KERNEL_CFLAGS='-fno-sanitize=null,pointer-overflow,object-size -fno-sanitize-address-use-after-scope'
 $(ISAS:%=build/sanitize/%/gemm.o): FILE_CFLAGS = -O2
 test-sanitize: ## the tests under AddressSanitizer and UBSan
-	@scripts/setup.sh build plot test
+	@scripts/setup.sh build plot test prepare
 	@$(MAKE) $(SANITIZED) PYTEST_FLAGS=--sanitized run-tests
 
 ARM_ROOT := build/arm64-root/usr
@@ -63,7 +63,7 @@ test-exhaustive: $(BUILD)/test/kernels/test_casts ## the vector casts on all 2^3
 C_FILES = $(shell find train_gpt.* kernels src bench test -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 
 lint: ## the order of includes, clang-format, clang-tidy, shellcheck, ruff and mypy
-	@scripts/setup.sh build plot test lint simulator
+	@scripts/setup.sh build plot test prepare lint simulator
 	@clang-format --dry-run --Werror $(C_FILES)
 	$(PYTHON) test/check_sources.py
 	shellcheck .ci/run scripts/*.sh data/*.sh

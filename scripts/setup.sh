@@ -1,7 +1,8 @@
 #!/bin/sh
 # Installs what is missing for the named purposes, saying so first. Where it cannot, it prints the command.
 #
-#   scripts/setup.sh [--check] [build] [plot] [test] [lint] [neon] [simulator] [disassembler] [models] [torch] [llama]
+#   scripts/setup.sh [--check] [build] [plot] [test] [lint] [neon] [simulator] [disassembler] [models] [prepare]
+#                    [torch] [llama]
 #
 # With --check it installs nothing. Python packages go into .venv, PyTorch into .venv-torch,
 # and llama.cpp, where there is micromamba, into .venv-llama.
@@ -26,6 +27,7 @@ find_missing() {
         has_header cjson/cJSON.h || missing libcjson-dev cjson cjson-devel
         has_header openssl/sha.h || missing libssl-dev openssl openssl-devel
         has_header pcre2.h -DPCRE2_CODE_UNIT_WIDTH=8 || missing libpcre2-dev pcre2 pcre2-devel
+        has_header utf8proc.h || missing libutf8proc-dev utf8proc utf8proc-devel
         ;;
     plot)
         need_python
@@ -52,7 +54,7 @@ find_missing() {
         echo 'int main(void) {}' | ${CC:-cc} -x c - -lboost_context -o /dev/null 2>/dev/null ||
             missing libboost-context-dev boost boost-devel
         ;;
-    disassembler | models) need_python ;;
+    disassembler | models | prepare) need_python ;;
     llama) ;;
     torch) has micromamba || need_python ;;
     *) say "setup.sh: unknown purpose '$1'" && exit 2 ;;
@@ -137,6 +139,7 @@ for purpose; do
     plot) pip_install .venv 'matplotlib>=3.7' ;;
     test) pip_install .venv 'pytest>=7' 'pytest-xdist>=3' 'safetensors>=0.4' 'tokenizers>=0.20,<1' ;;
     models) pip_install .venv huggingface_hub ;;
+    prepare) pip_install .venv 'datasets>=3' 'tokenizers>=0.20,<1' 'transformers>=5' sentencepiece protobuf zstandard ;;
     lint) pip_install .venv ruff==0.17.8 mypy==2.5.0 ;;
     disassembler) pip_install .venv nvidia-cuda-cuobjdump==13.2.86 nvidia-cuda-nvdisasm==13.2.86 ;;
     neon) unpack_arm_cmocka ;;

@@ -252,7 +252,7 @@ def missing_inputs(machine: Machine, chosen: list[Stage], data: Path, headers: l
     if not find_nvcc():
         missing.append("nvcc: install the CUDA toolkit, or give NVCC=PATH")
     compiler = f"{os.environ.get('CC', 'cc')} -isystem .offline/include -DPCRE2_CODE_UNIT_WIDTH=8 $CPPFLAGS"
-    for header in ["cjson/cJSON.h", "openssl/sha.h", "pcre2.h", *headers]:
+    for header in ["cjson/cJSON.h", "openssl/sha.h", "pcre2.h", "utf8proc.h", *headers]:
         if subprocess.getstatusoutput(f"echo '#include <{header}>' | {compiler} -E -x c -")[0]:
             missing.append(f"{header}: run `make setup`, or bring .offline/ from `make offline-libraries`")
     return missing

@@ -118,7 +118,7 @@ static bool time_sampling(double *tokens_per_s, const Inputs *in, const Settings
     Sampler sampler;
     int32_t token;
     bool done = sampler_open(&sampler, in, &s->inference, recipe, TIMED_TOKENS + 2, error);
-    if (done) sampler_start(&sampler, (uint16_t[]){0}, 1);
+    if (done) sampler_start(&sampler, (int32_t[]){0}, 1);
     done = done && sampler_next(&token, &sampler, error);
     const double started = seconds_now();
     for (int i = 0; done && i < TIMED_TOKENS; i++) done = sampler_next(&token, &sampler, error);

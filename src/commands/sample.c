@@ -5,39 +5,49 @@
 #include "src/base/clock.h"
 #include "src/commands/commands.h"
 #include "src/infer/sampler.h"
+#include "src/setup/data_source.h"
 #include "src/setup/open_inputs.h"
 
-static bool read_prompt(Tokens *prompt, Vocabulary *vocabulary, Settings *s, Error *error) {
+typedef struct {
+    Bytes text; // It is shown as it was given, since its tokens may have a start token or be normalized.
+    Tokens tokens;
+} Prompt;
+
+// An empty prompt starts after the end of a text, or of a line.
+static int32_t first_token(const ModelSource *model) {
+    const Vocabulary *v = &model->vocabulary;
+    const int32_t end = vocabulary_end_of_text(v);
+    if (end != NO_TOKEN && end < model->config.vocab) return end;
+    if (v->bpe) return v->bpe->of_byte['\n'] == NO_TOKEN ? 0 : v->bpe->of_byte['\n'];
+    if (v->kind == TOKENIZER_BYTES) return '\n';
+    for (int32_t id = 0; id < v->size; id++)
+        if (v->code_points[id] == '\n') return id;
+    return 0;
+}
+
+static bool read_prompt(Prompt *prompt, ModelSource *model, const Settings *s, Error *error) {
+    Vocabulary *v = &model->vocabulary;
     if (*s->prompt && *s->prompt_file) return BAD_INPUT(error, "give --prompt or --prompt-file, not both");
-    if (vocabulary->kind == TOKENIZER_NONE)
+    if (v->kind == TOKENIZER_OTHER) return refuse_other_tokenizer(v, s, "write text", "DATA", error);
+    if (v->kind == TOKENIZER_NONE)
         return BAD_INPUT(error,
                          "%s has no tokenizer; name the model whose tokens it learned with --tokenizer-from",
                          s->model);
-    if (!*s->prompt_file)
-        return tokenize(prompt, vocabulary, (Bytes){s->prompt, strlen(s->prompt)}, "--prompt", error);
-    Bytes file;
-    const bool read = file_read(&file, s->prompt_file, 1000000, "1 MB", error) &&
-                      tokenize(prompt, vocabulary, file, s->prompt_file, error);
-    free(file.data);
-    return read;
-}
-
-// An empty prompt starts after the end of a text, or of a line.
-static uint16_t first_token(const Vocabulary *v) {
-    if (vocabulary_end_of_text(v) >= 0) return (uint16_t)vocabulary_end_of_text(v);
-    if (v->kind != TOKENIZER_CHAR) return v->bpe ? v->bpe->of_byte['\n'] : '\n';
-    for (int64_t id = 0; id < v->size; id++)
-        if (v->code_points[id] == '\n') return (uint16_t)id;
-    return 0;
+    const char *name = *s->prompt_file ? s->prompt_file : "--prompt";
+    if (!*s->prompt_file) prompt->text = (Bytes){text_copy(s->prompt), strlen(s->prompt)};
+    if (*s->prompt_file && !file_read(&prompt->text, name, 1000000, "1 MB", error)) return false;
+    if (!tokenize(&prompt->tokens, v, prompt->text, name, error)) return false;
+    if (v->kind != TOKENIZER_BYTES) prompt->text.size = strlen(prompt->text.data); // It has been cleaned.
+    if (prompt->tokens.count == 0) prompt->tokens.ids[prompt->tokens.count++] = first_token(model);
+    return tokens_check_below(prompt->tokens, model->config.vocab, v, name, error);
 }
 
 // The speed leaves out the first token, which waits for the prompt.
 static bool stream_tokens(FILE *to, cJSON *report, Sampler *sampler, const Vocabulary *vocabulary,
-                          Tokens prompt, const Settings *s, Error *error) {
-    const uint16_t first = first_token(vocabulary);
-    sampler_start(sampler, prompt.count ? prompt.ids : &first, max_i64(1, prompt.count));
+                          Prompt prompt, const Settings *s, Error *error) {
+    sampler_start(sampler, prompt.tokens.ids, prompt.tokens.count);
     TextStream stream = {.stream = to};
-    for (int64_t i = 0; i < prompt.count; i++) token_write(&stream, vocabulary, prompt.ids[i]);
+    text_stream_write(&stream, prompt.text.data, prompt.text.size);
     cJSON *ids = cJSON_AddArrayToObject(report, "ids");
     double started = 0;
     for (int64_t i = 0; i < s->tokens; i++) {
@@ -54,7 +64,7 @@ static bool stream_tokens(FILE *to, cJSON *report, Sampler *sampler, const Vocab
     return true;
 }
 
-static bool write_sample(Sampler *sampler, const Vocabulary *vocabulary, Tokens prompt, const Settings *s,
+static bool write_sample(Sampler *sampler, const Vocabulary *vocabulary, Prompt prompt, const Settings *s,
                          Error *error) {
     const bool as_json = s->json;
     Bytes text = {0};
@@ -81,14 +91,15 @@ bool command_sample(Settings *s, Error *error) {
     if (!resolve_for_inference(&recipe, s, error)) return false;
     settings_warn_of_idle(s, NULL);
     Inputs inputs;
-    Tokens prompt = {0};
+    Prompt prompt = {0};
     Sampler sampler = {0};
     const bool done =
-        inputs_open_model(&inputs, s, error) && read_prompt(&prompt, &inputs.model.vocabulary, s, error) &&
-        sampler_open(&sampler, &inputs, &s->inference, recipe, max_i64(1, prompt.count) + s->tokens, error) &&
+        inputs_open_model(&inputs, s, error) && read_prompt(&prompt, &inputs.model, s, error) &&
+        sampler_open(&sampler, &inputs, &s->inference, recipe, prompt.tokens.count + s->tokens, error) &&
         check_json_fits(s, error) && write_sample(&sampler, &inputs.model.vocabulary, prompt, s, error);
     sampler_close(&sampler);
-    free(prompt.ids);
+    free(prompt.text.data);
+    free(prompt.tokens.ids);
     inputs_close(&inputs);
     return done;
 }

@@ -3,9 +3,12 @@
 #include <stdlib.h>
 
 #include "src/commands/commands.h"
+#include "src/setup/data_source.h"
 #include "src/setup/open_inputs.h"
 
-static bool check_out(const Settings *s, Error *error) {
+static bool check_flags(const Settings *s, Error *error) {
+    if (s->data.format != DATA_TEXT && settings_source(s, &s->data.format) == FROM_FLAG)
+        return BAD_INPUT(error, "tokenize reads text; --shard-format is the format that it writes");
     if (!*s->out && (s->overwrite || settings_given(s, &s->token_format)))
         return BAD_INPUT(error, "--overwrite and --shard-format need --out");
     if (!*s->out) return true;
@@ -14,28 +17,29 @@ static bool check_out(const Settings *s, Error *error) {
     return !path_exists(s->out) || atomic_file_try(s->out, s->overwrite, error);
 }
 
-static bool read_tokens(Tokens *tokens, const Settings *s, Error *error) {
-    Vocabulary vocabulary = {0};
-    const bool read = saved_tokenizer_read(&vocabulary, s->model, error) && check_default_data(s, error) &&
-                      dataset_read_text(tokens, &vocabulary, s->data.path, NULL, error);
-    vocabulary_free(&vocabulary);
-    return read;
+static bool read_tokens(Tokens *tokens, Vocabulary *vocabulary, const Settings *s, Error *error) {
+    return saved_tokenizer_read(vocabulary, s->model, error) && check_default_data(s, error) &&
+           check_text_is_readable(vocabulary, s, error) &&
+           dataset_read_text(tokens, vocabulary, s->data.path, NULL, error);
 }
 
-static bool write_token_file(Tokens tokens, const Settings *s, Error *error) {
-    const bool has_header = s->token_format == DATA_LLMC;
+static bool write_token_file(Tokens tokens, int64_t vocab, const Settings *s, Error *error) {
+    const IdType type = token_file_type(s->token_format, vocab);
+    for (int64_t i = 0; type == ID_UINT16 && i < tokens.count; i++)
+        if (tokens.ids[i] > UINT16_MAX)
+            return BAD_INPUT(error, "token %d does not fit in 16 bits; give --shard-format uint32", tokens.ids[i]);
     AtomicFile file;
     if (!make_folders(path_parent(s->out).text, error) ||
         !atomic_file_claim(&file, s->out, s->overwrite, error))
         return false;
-    token_file_write(file.stream, tokens, has_header);
+    token_file_write(file.stream, tokens, s->token_format, type);
     if (!atomic_file_commit(&file, error)) return false;
     fprintf(stderr, "%s: %" PRId64 " tokens, for --data-format %s\n", s->out, tokens.count,
-            has_header ? "llmc" : "uint16");
+            choice_name(DATA_FORMATS, s->token_format));
     return true;
 }
 
-// A tree of cJSON would take 40 times the memory of the ids.
+// A tree of cJSON would take 20 times the memory of the ids.
 static void print_ids(Tokens tokens, bool as_json) {
     if (as_json) putchar('[');
     const char *separator = as_json ? ", " : " ";
@@ -45,9 +49,11 @@ static void print_ids(Tokens tokens, bool as_json) {
 
 bool command_tokenize(Settings *s, Error *error) {
     Tokens tokens = {0};
-    bool done = check_out(s, error) && read_tokens(&tokens, s, error);
-    if (done && *s->out) done = write_token_file(tokens, s, error);
+    Vocabulary vocabulary = {0};
+    bool done = check_flags(s, error) && read_tokens(&tokens, &vocabulary, s, error);
+    if (done && *s->out) done = write_token_file(tokens, vocabulary.size, s, error);
     if (done && (s->json || !*s->out)) print_ids(tokens, s->json);
+    vocabulary_free(&vocabulary);
     free(tokens.ids);
     return done;
 }

@@ -1,16 +1,11 @@
-// Splits text into words, and merges each word's bytes.
+// Finds the added tokens, splits the text between them into words, and merges each word's bytes.
 // The pair of the lowest rank is merged first, and among equals the leftmost.
 #include "src/data/bpe.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
+#include <stdlib.h>
 
 #include "kernels/numerics/scalar.h"
-
-// GPT-2's pattern. Unicode's White_Space is spelled out, because PCRE2's \s also takes U+180E.
-#define SPACE "\\t-\\r\\x{85}\\p{Z}"
-static const char PATTERN[] = "'(?:[stmd]|re|ve|ll)| ?\\p{L}+| ?\\p{N}+| ?[^" SPACE "\\p{L}\\p{N}]+|[" SPACE
-                              "]+(?![^" SPACE "])|[" SPACE "]+";
+#include "src/base/text.h"
 
 #define NOWHERE UINT32_MAX
 enum { WINDOW = 4096 };
@@ -18,13 +13,13 @@ enum { WINDOW = 4096 };
 // A word is a linked list, and its pairs wait in a heap. A scan for each merge would be quadratic.
 typedef struct {
     uint32_t previous, next; // `next` is 0 once it has been merged away
-    uint16_t id;
+    int32_t id;
 } Symbol;
 
 typedef struct {
     const Bpe *bpe;
-    uint16_t *ids;
-    int64_t count;
+    int32_t *ids;
+    int64_t count, capacity;
     Symbol *symbols;
     uint64_t *heap; // Each entry has a pair's rank in its high 32 bits, and its left symbol's index below.
     size_t room, waiting;
@@ -92,7 +87,7 @@ static void merge_bytes(Encoder *e, const uint8_t *word, uint32_t length) {
 // earlier.
 static void encode_long_word(Encoder *e, const uint8_t *word, uint32_t length) {
     uint32_t *starts = allocate(length, sizeof *starts); // the byte at which each token begins
-    uint16_t *ids = e->ids + e->count;
+    int32_t *ids = e->ids + e->count;
     int64_t count = 0;
     for (uint32_t done = 0, end; done < length; done = end) {
         int64_t kept;
@@ -113,7 +108,7 @@ static void encode_long_word(Encoder *e, const uint8_t *word, uint32_t length) {
     free(starts);
 }
 
-static void encode_word(Encoder *e, const uint8_t *word, uint32_t length) {
+static void merge_word(Encoder *e, const uint8_t *word, uint32_t length) {
     if (length > WINDOW) {
         encode_long_word(e, word, length);
         return;
@@ -123,57 +118,99 @@ static void encode_word(Encoder *e, const uint8_t *word, uint32_t length) {
         e->ids[e->count++] = e->symbols[i].id;
 }
 
-// Returns PCRE2's status, which is negative if it failed.
-static int encode_words(Encoder *e, const pcre2_code *pattern, pcre2_match_data *match, const char *text,
-                        size_t length) {
-    for (size_t at = 0, end; at < length; at = end) {
-        const int status =
-            pcre2_match(pattern, (PCRE2_SPTR)text, length, at, PCRE2_NO_UTF_CHECK, match, NULL);
-        if (status < 0) return status;
-        end = pcre2_get_ovector_pointer(match)[1];
-        encode_word(e, (const uint8_t *)text + at, (uint32_t)(end - at));
-    }
-    return 0;
+// A token for each byte is nearly always enough, but normalizing can make a text longer.
+static void make_room(Encoder *e, size_t more) {
+    if (e->count + (int64_t)more <= e->capacity) return;
+    e->capacity = 2 * (e->count + (int64_t)more);
+    int32_t *ids = realloc(e->ids, (size_t)e->capacity * sizeof *ids);
+    if (!ids) exit_out_of_memory((size_t)e->capacity * sizeof *ids);
+    e->ids = ids;
 }
 
-// Returns the longest special token that the text starts with, or -1.
-static int32_t special_at(const Bpe *bpe, const char *text) {
-    int32_t found = -1;
-    for (int i = 0; i < bpe->special_count; i++) {
-        const Bytes piece = bpe->pieces[bpe->special[i]];
-        if (*text == *piece.data && strncmp(text, piece.data, piece.size) == 0 &&
-            (found < 0 || piece.size > bpe->pieces[found].size))
-            found = bpe->special[i];
-    }
+// Returns the token that stands for just those bytes, or NO_TOKEN.
+static int32_t whole_word(const Bpe *bpe, const uint8_t *word, size_t length) {
+    char *name = allocate(length + 1, 2), *to = name;
+    for (size_t i = 0; i < length; i++) to += text_put_character(to, bpe_character_of(word[i]));
+    const int32_t id = bpe_id_of(bpe, name);
+    free(name);
+    // An added token that happens to have this name stands for its own text, which is longer.
+    return id != NO_TOKEN && bpe->pieces[id].size == length ? id : NO_TOKEN;
+}
+
+// The tokenizers library drops a byte that has no token, and merges across the gap.
+static void merge_known_bytes(Encoder *e, const uint8_t *word, size_t length) {
+    uint8_t *known = allocate(length, 1);
+    uint32_t count = 0;
+    for (size_t i = 0; i < length; i++)
+        if (e->bpe->of_byte[word[i]] != NO_TOKEN) known[count++] = word[i];
+    merge_word(e, known, count);
+    free(known);
+}
+
+static void encode_word(void *encoder, const char *text, size_t length) {
+    Encoder *e = encoder;
+    const uint8_t *word = (const uint8_t *)text;
+    make_room(e, length);
+    const int32_t whole = e->bpe->ignore_merges ? whole_word(e->bpe, word, length) : NO_TOKEN;
+    bool all_known = true;
+    for (size_t i = 0; i < length; i++) all_known &= e->bpe->of_byte[word[i]] != NO_TOKEN;
+    if (whole != NO_TOKEN)
+        e->ids[e->count++] = whole;
+    else if (all_known)
+        merge_word(e, word, (uint32_t)length);
+    else
+        merge_known_bytes(e, word, length);
+}
+
+// Returns the longest of those tokens that the text starts with, or NULL.
+static const AddedToken *added_at(const AddedTokens *added, const char *text, size_t length) {
+    if (!added->may_start[(uint8_t)*text]) return NULL;
+    const AddedToken *found = NULL;
+    for (const AddedToken *t = added->tokens; t < added->tokens + added->count; t++)
+        if (t->text.size <= length && memcmp(text, t->text.data, t->text.size) == 0 &&
+            (!found || t->text.size > found->text.size))
+            found = t;
     return found;
 }
 
-bool bpe_encode(uint16_t *ids, int64_t *count, const Bpe *bpe, Bytes text, Error *error) {
-    int status;
-    size_t offset;
-    pcre2_code *pattern = pcre2_compile((PCRE2_SPTR)PATTERN, PCRE2_ZERO_TERMINATED,
-                                        PCRE2_UTF | PCRE2_ANCHORED, &status, &offset, NULL);
-    pcre2_match_data *match = pcre2_match_data_create(1, NULL);
-    Encoder e = {.bpe = bpe, .ids = ids};
-    if (pattern) {
-        status = 0;
-        pcre2_jit_compile(pattern, PCRE2_JIT_COMPLETE);
-    }
-    for (size_t start = 0; status == 0 && start < text.size;) {
+typedef bool (*Stage)(Encoder *, const char *text, size_t length, Error *);
+
+// Takes those tokens out of the text, and leaves what lies between them to the next stage.
+static bool encode_around(Encoder *e, const AddedTokens *added, Stage next, const char *text, size_t length,
+                          Error *error) {
+    for (size_t start = 0; start < length;) {
         size_t end = start;
-        int32_t special = -1;
-        while (end < text.size && (special = special_at(bpe, text.data + end)) < 0) end++;
-        status = encode_words(&e, pattern, match, text.data + start, end - start);
-        if (special >= 0) ids[e.count++] = (uint16_t)special;
-        start = end + (special >= 0 ? bpe->pieces[special].size : 0);
+        const AddedToken *token = NULL;
+        while (end < length && !(token = added_at(added, text + end, length - end))) end++;
+        if (!next(e, text + start, end - start, error)) return false;
+        if (!token) break;
+        make_room(e, 1);
+        e->ids[e->count++] = token->id;
+        start = end + token->text.size;
     }
-    *count = e.count;
+    return true;
+}
+
+static bool encode_words(Encoder *e, const char *text, size_t length, Error *error) {
+    return splitter_run(e->bpe->splitter, text, length, encode_word, e, error);
+}
+
+static bool encode_normalized(Encoder *e, const char *text, size_t length, Error *error) {
+    const Bpe *bpe = e->bpe;
+    if (!splitter_normalizes(bpe->splitter))
+        return encode_around(e, &bpe->normalized, encode_words, text, length, error);
+    const Bytes normal = splitter_normalize(bpe->splitter, text, length);
+    const bool encoded = encode_around(e, &bpe->normalized, encode_words, normal.data, normal.size, error);
+    free(normal.data);
+    return encoded;
+}
+
+bool bpe_encode(Tokens *tokens, const Bpe *bpe, Bytes text, Error *error) {
+    Encoder e = {.bpe = bpe, .ids = tokens->ids, .capacity = (int64_t)text.size + 1};
+    if (bpe->start != NO_TOKEN) e.ids[e.count++] = bpe->start;
+    const bool encoded = encode_around(&e, &bpe->raw, encode_normalized, text.data, text.size, error);
+    *tokens = (Tokens){e.ids, e.count};
     free(e.symbols);
     free(e.heap);
-    pcre2_match_data_free(match);
-    pcre2_code_free(pattern);
-    if (status == 0) return true;
-    PCRE2_UCHAR cause[128];
-    pcre2_get_error_message(status, cause, sizeof cause);
-    return FAIL(error, STATUS_SYSTEM, "PCRE2 cannot split the text: %s", (const char *)cause);
+    return encoded;
 }

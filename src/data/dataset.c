@@ -11,18 +11,20 @@
 // The text and a token for each of its bytes are held together, beside a table of all characters.
 static bool check_text_fits(const char *path, Error *error) {
     const int64_t size = file_size(path);
-    const MemoryNeed need = {size * (1 + (int64_t)sizeof(uint16_t)) + CODE_POINTS * (int64_t)sizeof(uint32_t),
-                             "split the text, and make a token file of each part with `train_gpt tokenize`"};
+    const MemoryNeed need = {size * (1 + (int64_t)sizeof(int32_t)) + CODE_POINTS * (int64_t)sizeof(uint32_t),
+                             "make token files of it with data/prepare.py, or of its parts with `train_gpt tokenize`"};
     return size > LARGEST_TEXT || memory_check(NULL, path, (MemoryNeed){0}, need, error);
 }
 
 bool dataset_read_text(Tokens *tokens, Vocabulary *vocabulary, const char *path, Sha256 *digest,
                        Error *error) {
-    if (token_file_has_header(path))
-        return BAD_INPUT(error, "%s is a token file of llm.c, not text; give --data-format llmc", path);
+    const DataFormat header = token_file_header(path);
+    if (header == DATA_LLMC || (header == DATA_NPY && vocabulary->kind != TOKENIZER_BYTES))
+        return BAD_INPUT(error, "%s is a token file of %s, not text; give --data-format %s", path,
+                         header == DATA_NPY ? "NumPy" : "llm.c", choice_name(DATA_FORMATS, header));
     if (!path_exists(path) && strpbrk(path, "*,"))
         return BAD_INPUT(
-            error, "cannot read %s: text is one file; for token files, give --data-format llmc or uint16",
+            error, "cannot read %s: text is one file; for token files, give --data-format llmc, npy, uint16 or uint32",
             path);
     Bytes text;
     if (!check_text_fits(path, error) ||
@@ -37,15 +39,15 @@ bool dataset_read_text(Tokens *tokens, Vocabulary *vocabulary, const char *path,
 
 typedef struct {
     Vocabulary *vocabulary;
-    DataFormat format;
-    int64_t id_limit;
+    TokenRules rules;
 } Reader;
 
 static bool read_stream(TokenStream *stream, Reader r, const char *path, Sha256 *digest, Error *error) {
-    if (r.format != DATA_TEXT)
-        return token_files_open(stream, path, r.format == DATA_LLMC, r.id_limit, digest, error);
+    if (r.rules.format != DATA_TEXT)
+        return token_files_open(stream, path, r.rules, digest, error);
     Tokens tokens = {0};
-    const bool read = dataset_read_text(&tokens, r.vocabulary, path, digest, error);
+    const bool read = dataset_read_text(&tokens, r.vocabulary, path, digest, error) &&
+ tokens_check_below(tokens, r.rules.vocab, r.vocabulary, path, error);
     stream_add_tokens(stream, tokens);
     return read;
 }
@@ -55,7 +57,7 @@ static bool read_and_hash(TokenStream *stream, Hash *hash, Reader r, const char 
     Sha256 *digest = sha256_begin();
     const bool read = read_stream(stream, r, path, digest, error);
     const Hash result = sha256_end(digest);
-    if (read || (r.format == DATA_TEXT && stream->segments[0].ids)) *hash = result;
+    if (read || (r.rules.format == DATA_TEXT && stream->segments[0].ids)) *hash = result;
     return read;
 }
 
@@ -70,8 +72,8 @@ static bool check_length(const char *path, int64_t count, int64_t context, const
 bool dataset_open(Dataset *data, Vocabulary *vocabulary, const DataOptions *o, int64_t context, int64_t vocab,
                   Error *error) {
     *data = (Dataset){.context = context, .eval_windows = o->eval_windows, .order = o->order};
-    Reader reader = {vocabulary, o->format, vocab ? vocab : vocabulary->size};
-    if (reader.id_limit == 0) reader.id_limit = MAX_TOKENS;
+    Reader reader = {vocabulary, {o->format, vocab ? vocab : vocabulary->size, o->is_resumed}};
+    if (reader.rules.vocab == 0) reader.rules.vocab = MAX_TOKENS;
     if (!read_and_hash(&data->tokens, &data->hash, reader, o->path, error)) return false;
     const int64_t count = data->tokens.count;
     if (count == 0) return BAD_INPUT(error, "%s is empty", o->path);
@@ -85,9 +87,9 @@ bool dataset_open(Dataset *data, Vocabulary *vocabulary, const DataOptions *o, i
 
 void dataset_make_random(Dataset *data, int64_t vocab, int64_t context) {
     const int64_t count = context + (1 << 20);
-    const Tokens tokens = {allocate((size_t)count, sizeof(uint16_t)), count};
+    const Tokens tokens = {allocate((size_t)count, sizeof(int32_t)), count};
     for (int64_t i = 0; i < count; i++)
-        tokens.ids[i] = (uint16_t)(random_bits(0, (uint64_t)i) % (uint64_t)min_i64(vocab, MAX_CHARACTERS));
+        tokens.ids[i] = (int32_t)(random_bits(0, (uint64_t)i) % (uint64_t)vocab);
     *data = (Dataset){.train_count = count, .context = context};
     stream_add_tokens(&data->tokens, tokens);
 }

@@ -3,7 +3,6 @@
 
 #include "src/data/token_files.h"
 
-typedef enum { DATA_TEXT, DATA_LLMC, DATA_UINT16 } DataFormat;
 typedef enum { ORDER_RANDOM, ORDER_SEQUENTIAL } DataOrder;
 
 typedef struct {
@@ -12,6 +11,7 @@ typedef struct {
     DataOrder order;
     double val_fraction;
     int64_t eval_windows; // A validation reads at most this many.
+    bool is_resumed;
 } DataOptions;
 
 typedef struct {

@@ -5,9 +5,8 @@
 #include <stdlib.h>
 
 #include "kernels/numerics/scalar.h"
+#include "src/ranks/ranks.h"
 
-// The header is 256 32-bit words: the magic number, the version, the count of tokens, and zeros.
-enum { HEADER_WORDS = 256, GPT2_MAGIC = 20240520, GPT2_VERSION = 1, LLAMA_MAGIC = 20240801 };
 enum { SCAN_TOKENS = 1 << 22 };
 
 static void add_segment(TokenStream *s, Segment segment) {
@@ -18,7 +17,7 @@ static void add_segment(TokenStream *s, Segment segment) {
 }
 
 void stream_add_tokens(TokenStream *s, Tokens tokens) {
-    add_segment(s, (Segment){.ids = tokens.ids, .count = tokens.count});
+    add_segment(s, (Segment){.ids = tokens.ids, .type = ID_INT32, .count = tokens.count});
 }
 
 void stream_close(TokenStream *s) {
@@ -46,73 +45,85 @@ bool stream_check(const TokenStream *s, Error *error) {
     return true;
 }
 
-bool token_file_has_header(const char *path) {
-    FILE *file = path_is_file(path) ? fopen(path, "rb") : NULL;
-    if (!file) return false;
-    uint32_t magic;
-    const bool read = fread(&magic, sizeof magic, 1, file) == 1;
-    fclose(file);
-    return read && (magic == GPT2_MAGIC || magic == LLAMA_MAGIC);
+static bool check_header(const char *path, TokenRules rules, Error *error) {
+    const DataFormat header = token_file_header(path);
+    const bool is_bare = rules.format == DATA_UINT16 || rules.format == DATA_UINT32;
+    if (header == rules.format || (is_bare && (header == DATA_TEXT || (header == DATA_NPY && rules.is_resumed))))
+        return true;
+    if (header != DATA_TEXT)
+        return BAD_INPUT(error, "%s starts with a header of %s; give --data-format %s", path,
+                         header == DATA_NPY ? "NumPy" : "llm.c", choice_name(DATA_FORMATS, header));
+    return BAD_INPUT(error, "%s has no header of %s; for bare ids, as nanoGPT's are, give --data-format uint16 or uint32",
+                     path, rules.format == DATA_NPY ? "NumPy" : "llm.c");
 }
 
-static bool map_token_file(Segment *segment, const char *path, Error *error) {
+static bool map_token_file(Segment *segment, const char *path, TokenRules rules, Error *error) {
     if (path_is_folder(path))
         return BAD_INPUT(
             error, "%s is not a file; for the token files in a folder, give a pattern such as 'DIR/*.bin'",
             path);
     if (!mapped_file_open(&segment->file, path, error)) return false;
     if (segment->file->size == 0) return BAD_INPUT(error, "%s is empty", path);
-    segment->ids = (const uint16_t *)segment->file->data;
-    segment->count = (int64_t)segment->file->size / 2;
+    TokenLayout layout;
+    if (!check_header(path, rules, error) || !token_layout_read(&layout, segment->file, rules.format, error))
+        return false;
+    segment->ids = segment->file->data + layout.header_bytes;
+    segment->type = layout.type;
+    segment->count = layout.count;
     return true;
 }
 
-static bool skip_header(Segment *segment, const char *path, Error *error) {
-    const uint32_t *header = (const uint32_t *)segment->file->data;
-    if (segment->count < 2 * HEADER_WORDS)
-        return BAD_INPUT(error, "%s is truncated: it ends within its header", path);
-    if (header[0] != GPT2_MAGIC || header[1] != GPT2_VERSION)
-        return BAD_INPUT(error, "%s is %s of version %" PRIu32 "; this program reads GPT-2's, of version 1",
-                         path, header[0] == LLAMA_MAGIC ? "a Llama 3 token file" : "a token file", header[1]);
-    segment->ids += 2 * HEADER_WORDS;
-    segment->count -= 2 * HEADER_WORDS;
-    if (header[2] == (uint32_t)segment->count) return true;
-    return BAD_INPUT(
-        error, "%s is truncated or damaged: its header counts %" PRIu32 " tokens, and it holds %" PRId64,
-        path, header[2], segment->count);
+// A negative id counts as a huge one. The two usual types have loops that the compiler vectorizes.
+static uint64_t largest_id(const Segment *segment, int64_t first, int64_t end) {
+    const uint16_t *narrow = segment->ids;
+    const uint32_t *wide = segment->ids;
+    uint32_t usual = 0;
+    uint64_t other = 0;
+    if (segment->type == ID_UINT16) {
+        for (int64_t i = first; i < end; i++) usual = narrow[i] > usual ? narrow[i] : usual;
+    } else if (segment->type == ID_UINT32) {
+        for (int64_t i = first; i < end; i++) usual = wide[i] > usual ? wide[i] : usual;
+    } else {
+        for (int64_t i = first; i < end; i++) {
+            const uint64_t id = (uint64_t)id_at(segment->ids, segment->type, i);
+            other = id > other ? id : other;
+        }
+    }
+    return usual | other;
 }
 
-static bool check_layout(Segment *segment, const char *path, bool has_header, Error *error) {
-    if (token_file_has_header(path) != has_header)
-        return BAD_INPUT(
-            error,
-            has_header
-                ? "%s has no header of llm.c; for bare ids, as nanoGPT's are, give --data-format uint16"
-                : "%s starts with a header of llm.c; give --data-format llmc",
-            path);
-    if (segment->file->size % 2)
-        return BAD_INPUT(error, "%s is truncated or not 16-bit tokens: it has an odd number of bytes", path);
-    return !has_header || skip_header(segment, path, error);
+static bool refuse_id(const Segment *segment, int64_t at, TokenRules rules, Error *error) {
+    const int64_t offset = (const char *)segment->ids - segment->file->data + at * ID_BYTES[segment->type];
+    return BAD_INPUT(error,
+                     "%s: token %" PRId64 " at position %" PRId64 " (byte offset %" PRId64
+                     ") is outside the vocabulary of %" PRId64 "%s",
+                     segment->file->path, id_at(segment->ids, segment->type, at), at, offset, rules.vocab,
+                     rules.format == DATA_UINT32 ? "; if its ids have 16 bits, give --data-format uint16" : "");
 }
 
 // A bad id found now costs nothing, and one found at its step might cost a night.
-static bool scan(TokenStream *s, const Segment *segment, const char *path, int64_t vocab, Error *error) {
-    const int64_t header_bytes = (const char *)segment->ids - segment->file->data;
+static bool scan(TokenStream *s, const Segment *segment, TokenRules rules, Error *error) {
     for (int64_t at = 0; at < segment->count; at += SCAN_TOKENS) {
-        const int64_t count = min_i64(SCAN_TOKENS, segment->count - at);
-        const uint16_t *ids = segment->ids + at;
-        uint16_t largest = 0;
-        for (int64_t i = 0; i < count; i++) largest = ids[i] > largest ? ids[i] : largest;
-        for (int64_t i = 0; largest >= vocab; i++)
-            if (ids[i] >= vocab)
-                return BAD_INPUT(error,
-                                 "%s: token %d at position %" PRId64 " (byte offset %" PRId64
-                                 ") is outside the vocabulary of %" PRId64,
-                                 path, ids[i], at + i, header_bytes + 2 * (at + i), vocab);
-        s->vocab = max_i64(s->vocab, largest + 1);
+        const int64_t end = min_i64(at + SCAN_TOKENS, segment->count);
+        const uint64_t largest = largest_id(segment, at, end), vocab = (uint64_t)rules.vocab;
+        for (int64_t i = at; largest >= vocab && i < end; i++)
+            if (largest_id(segment, i, i + 1) >= vocab) return refuse_id(segment, i, rules, error);
+        s->vocab = max_i64(s->vocab, min_i64((int64_t)largest + 1, rules.vocab));
         mapped_file_release(segment->file);
     }
     return true;
+}
+
+// The high half of a 32-bit id is 0, or at most 3 in a vocabulary of 262,144.
+static void warn_if_wider(const Segment *segment) {
+    enum { FEWEST = 32, MOST = 1 << 16, HIGH_HALVES = 4 };
+    const uint16_t *ids = segment->ids;
+    uint16_t halves[2] = {0};
+    for (int64_t i = 0; i < min_i64(segment->count, MOST); i++) halves[i % 2] |= ids[i];
+    const bool is_wider = halves[1] == 0 || (halves[1] < HIGH_HALVES && halves[0] > UINT8_MAX);
+    if (is_wider && halves[0] && segment->count >= FEWEST && segment->count % 2 == 0 && ranks_leads())
+        fprintf(stderr, "warning every second id of %s is %s; if its ids have 32 bits, give --data-format uint32\n",
+                segment->file->path, halves[1] ? "below 4" : "0");
 }
 
 static bool list_files(glob_t *files, const char *paths, Error *error) {
@@ -125,7 +136,7 @@ static bool list_files(glob_t *files, const char *paths, Error *error) {
     return true;
 }
 
-bool token_files_open(TokenStream *s, const char *paths, bool has_headers, int64_t vocab, Sha256 *digest,
+bool token_files_open(TokenStream *s, const char *paths, TokenRules rules, Sha256 *digest,
                       Error *error) {
     glob_t files = {0};
     const bool single = path_exists(paths); // whose name may have a comma or a bracket
@@ -133,17 +144,11 @@ bool token_files_open(TokenStream *s, const char *paths, bool has_headers, int64
     for (size_t i = 0; opened && i < (single ? 1 : files.gl_pathc); i++) {
         const char *path = single ? paths : files.gl_pathv[i];
         Segment segment = {0};
-        opened = map_token_file(&segment, path, error) && check_layout(&segment, path, has_headers, error) &&
-                 scan(s, &segment, path, vocab, error);
+        opened = map_token_file(&segment, path, rules, error) && scan(s, &segment, rules, error);
+        if (opened && i == 0 && rules.format == DATA_UINT16) warn_if_wider(&segment);
         if (opened) mapped_file_hash(segment.file, digest);
         add_segment(s, segment);
     }
     if (!single) globfree(&files);
     return opened;
-}
-
-void token_file_write(FILE *stream, Tokens tokens, bool has_header) {
-    const uint32_t header[HEADER_WORDS] = {GPT2_MAGIC, GPT2_VERSION, (uint32_t)tokens.count};
-    if (has_header) fwrite(header, sizeof header, 1, stream);
-    fwrite(tokens.ids, sizeof *tokens.ids, (size_t)tokens.count, stream);
 }

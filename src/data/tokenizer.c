@@ -7,8 +7,14 @@
 const Choice TOKENIZERS[] = {{"char", TOKENIZER_CHAR},
                              {"bytes", TOKENIZER_BYTES},
                              {"bpe", TOKENIZER_BPE},
-                             {"none", TOKENIZER_NONE},
+                             {"none", TOKENIZER_NONE}, {"other", TOKENIZER_OTHER},
                              {0}};
+
+Vocabulary vocabulary_of_other(int64_t size, const char *reason) {
+    Vocabulary other = {.kind = TOKENIZER_OTHER, .size = size};
+    snprintf(other.reason, sizeof other.reason, "%.*s", (int)sizeof other.reason - 1, reason);
+    return other;
+}
 
 void vocabulary_free(Vocabulary *vocabulary) {
     free(vocabulary->code_points);
@@ -16,11 +22,7 @@ void vocabulary_free(Vocabulary *vocabulary) {
     *vocabulary = vocabulary_of(TOKENIZER_NONE);
 }
 
-int32_t vocabulary_end_of_text(const Vocabulary *v) {
-    for (int i = 0; v->bpe && i < v->bpe->special_count; i++)
-        if (strcmp(v->bpe->pieces[v->bpe->special[i]].data, END_OF_TEXT) == 0) return v->bpe->special[i];
-    return -1;
-}
+int32_t vocabulary_end_of_text(const Vocabulary *v) { return v->bpe ? v->bpe->end : NO_TOKEN; }
 
 // `number` is indexed by code point. It holds 1 + the character's id, or 0 outside the vocabulary.
 static bool collect_characters(Vocabulary *vocabulary, uint32_t *number, Bytes text, const char *name,
@@ -52,7 +54,7 @@ static bool tokenize_characters(Tokens *tokens, Vocabulary *vocabulary, Bytes te
             known = BAD_INPUT(
                 error, "%s, line %" PRId64 ": character U+%04" PRIX32 " is not in the model's vocabulary",
                 name, line, character);
-        tokens->ids[tokens->count++] = (uint16_t)(number[character] - 1);
+        tokens->ids[tokens->count++] = (int32_t)number[character] - 1;
         line += character == '\n';
     }
     free(number);
@@ -60,7 +62,7 @@ static bool tokenize_characters(Tokens *tokens, Vocabulary *vocabulary, Bytes te
 }
 
 bool tokenize(Tokens *tokens, Vocabulary *vocabulary, Bytes text, const char *name, Error *error) {
-    *tokens = (Tokens){allocate(text.size, sizeof *tokens->ids), 0};
+    *tokens = (Tokens){allocate(text.size + 1, sizeof *tokens->ids), 0};
     switch (vocabulary->kind) {
     case TOKENIZER_BYTES:
         for (size_t i = 0; i < text.size; i++) tokens->ids[tokens->count++] = (unsigned char)text.data[i];
@@ -69,13 +71,21 @@ bool tokenize(Tokens *tokens, Vocabulary *vocabulary, Bytes text, const char *na
         return text_clean(&text, name, error) && tokenize_characters(tokens, vocabulary, text, name, error);
     case TOKENIZER_BPE:
         return text_clean(&text, name, error) &&
-               bpe_encode(tokens->ids, &tokens->count, vocabulary->bpe, text, error);
+               bpe_encode(tokens, vocabulary->bpe, text, error);
     default:
         return BAD_INPUT(error,
                          "there is no tokenizer to read %s with; name a model that has one with "
                          "--tokenizer-from, or give token ids with --data-format",
                          name);
     }
+}
+
+bool tokens_check_below(Tokens tokens, int64_t vocab, const Vocabulary *v, const char *name, Error *error) {
+    for (int64_t i = 0; v->bpe && v->size > vocab && i < tokens.count; i++)
+        if (tokens.ids[i] >= vocab)
+            return BAD_INPUT(error, "%s holds the token \"%.50s\", whose id %d is outside the model's vocabulary of %" PRId64,
+                             name, v->bpe->pieces[tokens.ids[i]].data, tokens.ids[i], vocab);
+    return true;
 }
 
 void token_write(TextStream *stream, const Vocabulary *vocabulary, int32_t id) {

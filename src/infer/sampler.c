@@ -7,11 +7,11 @@ enum { PROMPT_ROWS = 96 }; // A pass of so many rows pays for packing the weight
 bool sampler_open(Sampler *s, const Inputs *inputs, const InferenceOptions *options, const Recipe *recipe,
                   int64_t total, Error *error) {
     const ModelSource *model = &inputs->model;
-    const int64_t capacity = min_i64(total, model->config.context);
+    const int64_t capacity = min_i64(total, model->config.context), known = model->vocabulary.size;
     *s = (Sampler){.options = options,
                    .window = allocate((size_t)capacity + 1, sizeof *s->window),
                    .logits = allocate((size_t)model->config.vocab, sizeof *s->logits),
-                   .choices = model->vocabulary.size ? model->vocabulary.size : model->config.vocab};
+                   .choices = min_i64(known ? known : INT64_MAX, model->config.vocab)};
     const PredictorShape shape = {
         .rows = min_i64(PROMPT_ROWS, capacity),
         .logit_rows = 1,
@@ -26,7 +26,7 @@ void sampler_close(Sampler *s) {
     free(s->logits);
 }
 
-void sampler_start(Sampler *s, const uint16_t *prompt, int64_t count) {
+void sampler_start(Sampler *s, const int32_t *prompt, int64_t count) {
     s->length = min_i64(count, s->predictor.model.setup.cache.capacity);
     s->cached = 0;
     for (int64_t i = 0; i < s->length; i++) s->window[i] = prompt[count - s->length + i];

@@ -9,7 +9,7 @@ typedef struct {
     int32_t *window;        // the latest tokens, at most a context of them
     int64_t length, cached; // The window has so many tokens, and the cache has seen so many of them.
     float *logits;
-    int64_t choices; // the tokens that the tokenizer knows; a model may have more
+    int64_t choices; // the tokens that both the model and its tokenizer have
     uint64_t draws;
 } Sampler;
 
@@ -19,7 +19,7 @@ bool sampler_open(Sampler *, const Inputs *, const InferenceOptions *, const Rec
 void sampler_close(Sampler *);
 
 // If the prompt is longer than the context, only its end counts.
-void sampler_start(Sampler *, const uint16_t *prompt, int64_t count);
+void sampler_start(Sampler *, const int32_t *prompt, int64_t count);
 bool sampler_next(int32_t *token, Sampler *, Error *);
 
 // At temperature 0, this returns the likeliest token.

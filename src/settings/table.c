@@ -13,8 +13,7 @@ const Choice DEVICES[] = {{"auto", DEVICE_AUTO}, {"cpu", DEVICE_CPU}, {"cuda", D
 const Choice INSTRUCTION_SETS[] = {
     {"auto", ISA_AUTO}, {"avx512", ISA_AVX512}, {"avx2", ISA_AVX2}, {"neon", ISA_NEON}, {"portable", ISA_PORTABLE}, {0}};
 
-static const Choice DATA_FORMATS[] = {{"text", DATA_TEXT}, {"llmc", DATA_LLMC}, {"uint16", DATA_UINT16}, {0}};
-static const Choice TOKEN_FORMATS[] = {{"llmc", DATA_LLMC}, {"uint16", DATA_UINT16}, {0}};
+static const Choice TOKEN_FORMATS[] = {{"llmc", DATA_LLMC}, {"uint16", DATA_UINT16}, {"uint32", DATA_UINT32}, {"npy", DATA_NPY}, {0}};
 static const Choice DATA_ORDERS[] = {{"random", ORDER_RANDOM}, {"sequential", ORDER_SEQUENTIAL}, {0}};
 static const Choice PRESETS[] = {
     {"gpt2", PRESET_GPT2}, {"gpt2-medium", PRESET_GPT2_MEDIUM}, {"gpt2-large", PRESET_GPT2_LARGE},
@@ -57,8 +56,8 @@ static const Setting ROWS[] = {
 
     {{TEXT("data", data.path, "data/tinyshakespeare.txt", "FILE"), .help = "a text, or token files: A,B or 'train_*.bin'"},
      .commands = BATCHES | COMMAND_QUANTIZE | COMMAND_EVAL | COMMAND_TOKENIZE, .traits = COMMON | ANY_TIME, .heading = "Data"},
-    {{CHOICE("data_format", data.format, "text", DATA_FORMATS), .help = "text, or token ids as llm.c or nanoGPT stores them"},
-     .commands = BATCHES | COMMAND_QUANTIZE | COMMAND_EVAL, .traits = FIXED},
+    {{CHOICE("data_format", data.format, "text", DATA_FORMATS), .help = "text, or token ids as llm.c, nanoGPT or NumPy stores them"},
+     .commands = BATCHES | COMMAND_QUANTIZE | COMMAND_EVAL | COMMAND_TOKENIZE, .traits = FIXED},
     {{CHOICE("tokenizer", tokenizer, "char", TOKENIZERS), .help = "the text's characters, or the file's bytes; a model brings its own"},
      .commands = RUNS, .traits = FIXED},
     {{TEXT("tokenizer_from", tokenizer_from, "[no model]", "DIR"), .may_be_empty = true,

@@ -12,9 +12,21 @@ static const char *path_of(InputKind kind, const Settings *s) {
     return kind == INPUT_TOKENIZER && *s->tokenizer_from ? s->tokenizer_from : s->init;
 }
 
+// The keys have this order in every recorded hash.
+static char *bpe_tables_text(const Bpe *bpe) {
+    static const char *const KEYS[] = {"vocab", "merges", "special", "normalizer", "pre_tokenizer", "ignore_merges"};
+    cJSON *tables = cJSON_CreateObject();
+    for (size_t i = 0; i < sizeof KEYS / sizeof *KEYS; i++)
+        if (json_member(bpe->json, KEYS[i]))
+            cJSON_AddItemReferenceToObject(tables, KEYS[i], json_member(bpe->json, KEYS[i]));
+    char *text = cJSON_PrintUnformatted(tables);
+    cJSON_Delete(tables);
+    return text;
+}
+
 static Hash hash_vocabulary(const Vocabulary *v) {
     Sha256 *hash = sha256_begin();
-    char *tables = v->bpe ? cJSON_PrintUnformatted(v->bpe->json) : NULL;
+    char *tables = v->bpe ? bpe_tables_text(v->bpe) : NULL;
     if (tables) sha256_add(hash, tables, strlen(tables));
     if (v->code_points) sha256_add(hash, v->code_points, (size_t)v->size * sizeof *v->code_points);
     cJSON_free(tables);
@@ -33,7 +45,7 @@ void hash_source_model(Inputs *in, const Settings *s, bool has_checkpoint) {
         mapped_file_hash(in->model.file.mapped, hash);
         hashes[INPUT_MODEL] = sha256_end(hash);
     }
-    if (*path_of(INPUT_TOKENIZER, s) && in->model.vocabulary.size)
+    if (*path_of(INPUT_TOKENIZER, s) && in->model.vocabulary.size && in->model.vocabulary.kind != TOKENIZER_OTHER)
         hashes[INPUT_TOKENIZER] = hash_vocabulary(&in->model.vocabulary);
 }
 

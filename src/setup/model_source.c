@@ -52,7 +52,7 @@ static bool settle_tokenizer(ModelSource *m, Settings *s, const char *model, Err
     const bool reads_text = s->data.format == DATA_TEXT;
     if (!settings_given(s, &s->tokenizer) && (model || !reads_text)) s->tokenizer = TOKENIZER_NONE;
     *v = vocabulary_of(s->tokenizer);
-    if (v->kind == TOKENIZER_BPE || (v->kind == TOKENIZER_CHAR && !reads_text))
+    if (v->kind == TOKENIZER_BPE || v->kind == TOKENIZER_OTHER || (v->kind == TOKENIZER_CHAR && !reads_text))
         return BAD_INPUT(
             error, "--tokenizer %s needs its vocabulary; name a model that has it with --tokenizer-from",
             choice_name(TOKENIZERS, v->kind));

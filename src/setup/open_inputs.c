@@ -4,6 +4,7 @@
 
 #include "src/base/version.h"
 #include "src/ranks/ranks.h"
+#include "src/setup/data_source.h"
 #include "src/setup/device.h"
 #include "src/setup/input_hashes.h"
 #include "src/setup/model_source.h"
@@ -49,8 +50,7 @@ bool check_default_data(const Settings *s, Error *error) {
 }
 
 bool inputs_open_data(Inputs *in, const Settings *s, Error *error) {
-    return check_default_data(s, error) && dataset_open(&in->data, &in->model.vocabulary, &s->data,
-                                                        s->config.context, s->config.vocab, error);
+    return check_default_data(s, error) && data_source_open(&in->data, &in->model.vocabulary, s, error);
 }
 
 // Other data is reported as such, since that is the cause of anything else that is wrong with it.

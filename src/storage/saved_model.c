@@ -55,7 +55,7 @@ bool saved_model_is_gpt2(const char *path) {
 
 bool saved_tokenizer_read(Vocabulary *vocabulary, const char *path, Error *error) {
     if (!model_folder_recover(path, error)) return false;
-    if (bpe_in_folder(path) && !path_exists(path_join(path, WEIGHTS_FILE).text))
+    if (tokenizer_in_folder(path) && !path_exists(path_join(path, WEIGHTS_FILE).text))
         return hf_read_tokenizer(vocabulary, path, error);
     ModelSource m;
     const bool opened = saved_model_open(&m, path, error);

@@ -87,7 +87,7 @@ TEST(bad_bytes_anywhere_are_refused_with_their_offset) {
 
 TEST(only_the_return_of_a_line_end_is_dropped) {
     const Result r = read_text("a\r\r\nb\rc\r", 8);
-    const uint16_t want[] = {2, 1, 0, 3, 1, 4, 1};
+    const int32_t want[] = {2, 1, 0, 3, 1, 4, 1};
     assert_int_equal(r.tokens.count, LENGTH(want));
     assert_memory_equal(r.tokens.ids, want, sizeof want);
     release(r);

@@ -1,0 +1,121 @@
+"""Finds a model's tokenizer: in a Hugging Face folder, on the hub, or in the weights of a run."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Callable
+
+from safetensors import SafetensorError, safe_open
+from tokenizers import AddedToken, Tokenizer
+from transformers import AutoTokenizer
+
+from . import BadInputError, first_line
+
+END_OF_TEXT = "<|endoftext|>"
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+
+
+@dataclass
+class Encoder:
+    encode: Callable[[list[str]], list[list[int]]]
+    size: int
+    end: int | None  # It follows each document.
+    start: list[int] = field(default_factory=list)  # They come before each document.
+    save: Callable[[Path], object] | None = None  # A tokenizer from the hub is kept beside the shards.
+
+
+def of_bytes() -> Encoder:
+    return Encoder(lambda texts: [list(text.encode()) for text in texts], 256, ord("\n"))
+
+
+def of_characters(code_points: list[int]) -> Encoder:
+    ids = {chr(code_point): number for number, code_point in enumerate(code_points)}
+
+    def encode(texts: list[str]) -> list[list[int]]:
+        try:
+            return [[ids[character] for character in text] for text in texts]
+        except KeyError as error:
+            raise BadInputError(f"character U+{ord(error.args[0]):04X} is not in the vocabulary") from None
+
+    return Encoder(encode, len(ids), ids.get("\n"))
+
+
+def of_tokenizer(tokenizer: Tokenizer, start: list[int], end: int | None) -> Encoder:
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+
+    def encode(texts: list[str]) -> list[list[int]]:
+        return [one.ids for one in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+    size = max(tokenizer.get_vocab().values()) + 1
+    return Encoder(encode, size, tokenizer.token_to_id(END_OF_TEXT) if end is None else end, start)
+
+
+def of_stored_bpe(bpe: dict[str, Any]) -> Encoder:
+    model = {"type": "BPE", **{key: bpe[key] for key in ("vocab", "merges", "ignore_merges") if key in bpe}}
+    rules = {"normalizer": bpe.get("normalizer"), "pre_tokenizer": bpe.get("pre_tokenizer", BYTE_LEVEL)}
+    tokenizer = Tokenizer.from_str(json.dumps({"model": model, **rules}))
+    normalized = set(bpe.get("normalized", []))
+    tokenizer.add_tokens([AddedToken(text, normalized=text in normalized) for text in bpe["special"]])
+    return of_tokenizer(tokenizer, [bpe["start"]] if "start" in bpe else [], bpe.get("end"))
+
+
+def of_run(model: dict[str, Any], path: Path) -> Encoder:
+    if model["tokenizer"] == "bpe":
+        return of_stored_bpe(model["bpe"])
+    if model["tokenizer"] == "char":
+        return of_characters(model["code_points"])
+    if model["tokenizer"] == "bytes":
+        return of_bytes()
+    raise BadInputError(f"{path} does not hold its tokenizer; give --tokenizer the model that it came from")
+
+
+def of_transformers(name: str) -> Encoder:
+    """A folder's configs change what its tokenizer.json means, and only transformers knows how."""
+    folder = Path(name)
+    is_bare_gpt2 = (folder / "vocab.json").exists() and not any(folder.glob("*config.json"))
+    options = {"tokenizer_type": "gpt2"} if is_bare_gpt2 and not (folder / "tokenizer.json").exists() else {}
+    try:
+        loaded: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
+        tokenizer = loaded.backend_tokenizer
+    except Exception as error:  # The library's errors have no common class.
+        raise BadInputError(f"cannot load the tokenizer of {name}: {first_line(error)}") from error
+    if not loaded("a", add_special_tokens=False).input_ids:  # A folder without one gives an empty tokenizer.
+        raise BadInputError(f"{name} has no tokenizer")
+    probe = loaded("a", return_special_tokens_mask=True)
+    start = probe.input_ids[: probe.special_tokens_mask.index(0)]
+    encoder = of_tokenizer(tokenizer, start, loaded.eos_token_id if loaded.eos_token else loaded.sep_token_id)
+    encoder.save = None if folder.exists() else loaded.save_pretrained
+    return encoder
+
+
+def stored_description(weights: Path) -> dict[str, Any] | None:
+    try:
+        with safe_open(weights, "numpy") as file:
+            description: dict[str, Any] | None = json.loads((file.metadata() or {}).get("ampc_model", "null"))
+    except (SafetensorError, ValueError) as error:
+        raise BadInputError(f"{weights} is not a weights file; give --tokenizer a model's folder") from error
+    return description
+
+
+def find_encoder(name: str, end_token: str | None) -> Encoder:
+    path = Path(name)
+    weights = path / "model.safetensors" if path.is_dir() else path
+    if name == "bytes":
+        encoder = of_bytes()
+    elif weights.is_file() and (model := stored_description(weights)):
+        encoder = of_run(model, path)
+    elif path.exists() or (name.count("/") == 1 and not path.parent.exists()):
+        encoder = of_transformers(str(path.parent) if path.is_file() else name)
+    else:
+        raise BadInputError(f"--tokenizer {name}: no such folder, and a model of the hub is OWNER/NAME")
+    if end_token is not None:
+        (ids,) = encoder.encode([end_token])
+        if len(ids) != 1:
+            raise BadInputError(f"--end-token {end_token!r} is {len(ids)} tokens, not one")
+        encoder.end = ids[0]
+    if encoder.end is None:
+        raise BadInputError(f"{name} has no token that ends a text; name one with --end-token")
+    return encoder
