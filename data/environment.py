@@ -18,4 +18,4 @@ def require(purpose: str, *packages: str) -> None:
         sys.exit(f"This needs some libraries: {sys.executable} -m pip install {' '.join(packages)}")
     if subprocess.run([setup, purpose], stdin=subprocess.DEVNULL).returncode:
         sys.exit(1)
-    os.execve(python, [python, *sys.argv], os.environ | {"AMPC_SET_UP": "1"})
+    os.execve(python, [str(python), *sys.argv], os.environ | {"AMPC_SET_UP": "1"})

@@ -22,7 +22,9 @@ SUBFOLDERS = "*/*"  # They hold the same model in other formats.
 def download(model: str, folder: Path) -> None:
     print(f"Downloading {model} to {folder}", file=sys.stderr)
     try:
-        snapshot_download(model, local_dir=folder, allow_patterns=WEIGHTS + OTHERS, ignore_patterns=SUBFOLDERS)
+        snapshot_download(
+            model, local_dir=folder, allow_patterns=WEIGHTS + OTHERS, ignore_patterns=SUBFOLDERS
+        )
     except Exception as error:  # The client's errors have no common class.
         sys.exit(f"Could not download {model}: {(str(error).strip() or repr(error)).splitlines()[0]}")
     if not any(folder.glob("model*.safetensors")):

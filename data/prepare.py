@@ -95,7 +95,8 @@ def print_flags(train: Shards, val: Shards, tokenizer: str, out: Path, is_saved:
         flags += ["--tokenizer", "bytes"]
         advice = ""
     elif is_saved:
-        advice = f", and --init with the model's folder or --tokenizer-from {shlex.quote(f'{out}/{TOKENIZER_FOLDER}')}"
+        saved = shlex.quote(str(out / TOKENIZER_FOLDER))
+        advice = f", and --init with the model's folder, or --tokenizer-from {saved} for a new model"
     else:
         advice = f", and --init {shlex.quote(tokenizer)} to fine-tune, or --tokenizer-from for a new model"
     print(f"Give train_gpt these flags{advice}:", file=sys.stderr)

@@ -66,8 +66,8 @@ def kind_of(path: Path) -> str:
 
 def open_text(path: Path) -> IO[str]:
     """Invalid bytes become surrogates, so that `check_text` can say on which line they are."""
-    opener = OPENERS.get(path.suffix.lower(), open)
-    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
+    opener: Callable[..., IO[str]] = OPENERS.get(path.suffix.lower(), open)
+    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline="")
 
 
 def check_text(text: str, where: Path, line: int) -> str:
@@ -78,10 +78,13 @@ def check_text(text: str, where: Path, line: int) -> str:
 
 
 def text_blocks(path: Path) -> Iterator[str]:
+    """CRLF reads as LF, as it does in train_gpt."""
     line = 1
     with open_text(path) as file:
         while block := file.read(4 * PIECE):
-            yield check_text(block, path, line)
+            while block.endswith("\r") and (more := file.read(1)):
+                block += more
+            yield check_text(block, path, line).replace("\r\n", "\n")
             line += block.count("\n")
 
 
@@ -104,7 +107,7 @@ def line_records(path: Path) -> Iterator[Record]:
             yield where, record
 
 
-def dataset_records(where: object, *arguments: str | None, **options: Any) -> Iterator[Record]:
+def dataset_records(where: object, *arguments: str | None, **options: str) -> Iterator[Record]:
     for number, row in enumerate(datasets.load_dataset(*arguments, streaming=True, **options), 1):
         yield f"{where}, row {number}", row
 

@@ -54,7 +54,7 @@ def of_tokenizer(tokenizer: Tokenizer, start: list[int], end: int | None) -> Enc
 
 
 def of_stored_bpe(bpe: dict[str, Any]) -> Encoder:
-    model = {"type": "BPE", **{key: bpe[key] for key in ("vocab", "merges", "ignore_merges") if key in bpe}}
+    model = {key: bpe[key] for key in ("vocab", "merges", "ignore_merges") if key in bpe} | {"type": "BPE"}
     rules = {"normalizer": bpe.get("normalizer"), "pre_tokenizer": bpe.get("pre_tokenizer", BYTE_LEVEL)}
     tokenizer = Tokenizer.from_str(json.dumps({"model": model, **rules}))
     normalized = set(bpe.get("normalized", []))

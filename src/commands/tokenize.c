@@ -27,7 +27,8 @@ static bool write_token_file(Tokens tokens, int64_t vocab, const Settings *s, Er
     const IdType type = token_file_type(s->token_format, vocab);
     for (int64_t i = 0; type == ID_UINT16 && i < tokens.count; i++)
         if (tokens.ids[i] > UINT16_MAX)
-            return BAD_INPUT(error, "token %d does not fit in 16 bits; give --shard-format uint32", tokens.ids[i]);
+            return BAD_INPUT(error, "token %d does not fit in 16 bits; give --shard-format uint32",
+                             tokens.ids[i]);
     AtomicFile file;
     if (!make_folders(path_parent(s->out).text, error) ||
         !atomic_file_claim(&file, s->out, s->overwrite, error))

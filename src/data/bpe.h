@@ -31,13 +31,13 @@ typedef struct {
 typedef struct {
     cJSON *json; // the description that a weights file holds; see docs/settings-and-logs.md
     int64_t size;
-    const char **names; // each token as the files spell it
-    Bytes *pieces;      // what each token stands for
+    const char **names;   // each token as the files spell it
+    Bytes *pieces;        // what each token stands for
     int32_t of_byte[256]; // NO_TOKEN for a byte that the vocabulary lacks
     int32_t *by_name;     // a hash table of 1 + id
     Merge *merges;        // a hash table
     uint32_t name_slots, merge_slots;
-    bool ignore_merges;        // A word that is in the vocabulary is that token, whatever the merges say.
+    bool ignore_merges;          // A word that is in the vocabulary is that token, whatever the merges say.
     AddedTokens raw, normalized; // The first are found before the text is normalized, and the second after.
     Splitter *splitter;
     int32_t start, end; // Each text gets the first in front. Either may be NO_TOKEN.

@@ -101,7 +101,8 @@ static Bytes bytes_of(const char *text) { return (Bytes){text_copy(text), strlen
 
 static void add_token(Bpe *bpe, const char *text, bool is_normalized) {
     if (bpe_id_of(bpe, text) == NO_TOKEN) {
-        const cJSON *entry = cJSON_AddNumberToObject(json_member(bpe->json, "vocab"), text, (double)bpe->size);
+        const cJSON *entry =
+            cJSON_AddNumberToObject(json_member(bpe->json, "vocab"), text, (double)bpe->size);
         name_token(bpe, bpe->size++, entry->string);
     }
     const Bytes sought = is_normalized && splitter_normalizes(bpe->splitter)

@@ -11,8 +11,9 @@
 // The text and a token for each of its bytes are held together, beside a table of all characters.
 static bool check_text_fits(const char *path, Error *error) {
     const int64_t size = file_size(path);
-    const MemoryNeed need = {size * (1 + (int64_t)sizeof(int32_t)) + CODE_POINTS * (int64_t)sizeof(uint32_t),
-                             "make token files of it with data/prepare.py, or of its parts with `train_gpt tokenize`"};
+    const MemoryNeed need = {
+        size * (1 + (int64_t)sizeof(int32_t)) + CODE_POINTS * (int64_t)sizeof(uint32_t),
+        "make token files of it with data/prepare.py, or of its parts with `train_gpt tokenize`"};
     return size > LARGEST_TEXT || memory_check(NULL, path, (MemoryNeed){0}, need, error);
 }
 
@@ -23,9 +24,10 @@ bool dataset_read_text(Tokens *tokens, Vocabulary *vocabulary, const char *path,
         return BAD_INPUT(error, "%s is a token file of %s, not text; give --data-format %s", path,
                          header == DATA_NPY ? "NumPy" : "llm.c", choice_name(DATA_FORMATS, header));
     if (!path_exists(path) && strpbrk(path, "*,"))
-        return BAD_INPUT(
-            error, "cannot read %s: text is one file; for token files, give --data-format llmc, npy, uint16 or uint32",
-            path);
+        return BAD_INPUT(error,
+                         "cannot read %s: text is one file; for token files, give --data-format llmc, npy, "
+                         "uint16 or uint32",
+                         path);
     Bytes text;
     if (!check_text_fits(path, error) ||
         !file_read(&text, path, LARGEST_TEXT, "2 GiB of text; token ids have none, with --data-format uint16",
@@ -43,11 +45,10 @@ typedef struct {
 } Reader;
 
 static bool read_stream(TokenStream *stream, Reader r, const char *path, Sha256 *digest, Error *error) {
-    if (r.rules.format != DATA_TEXT)
-        return token_files_open(stream, path, r.rules, digest, error);
+    if (r.rules.format != DATA_TEXT) return token_files_open(stream, path, r.rules, digest, error);
     Tokens tokens = {0};
     const bool read = dataset_read_text(&tokens, r.vocabulary, path, digest, error) &&
- tokens_check_below(tokens, r.rules.vocab, r.vocabulary, path, error);
+                      tokens_check_below(tokens, r.rules.vocab, r.vocabulary, path, error);
     stream_add_tokens(stream, tokens);
     return read;
 }

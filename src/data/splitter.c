@@ -80,8 +80,8 @@ static bool add_step(Splitter *s, const char *pattern, uint32_t options, Error *
     if (s->step_count == MAX_STEPS) return BAD_INPUT(error, "a pre_tokenizer of over %d steps", MAX_STEPS);
     int status;
     size_t offset;
-    pcre2_code *code =
-        pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, PCRE2_UTF | options, &status, &offset, NULL);
+    pcre2_code *code = pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, PCRE2_UTF | options, &status,
+                                     &offset, NULL);
     if (!code) return BAD_INPUT(error, "a Split pattern that PCRE2 cannot compile");
     pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);
     s->steps[s->step_count++] = (Step){code, pcre2_match_data_create(1, NULL)};
@@ -100,7 +100,8 @@ static bool add_split(Splitter *s, const cJSON *split, Error *error) {
     const cJSON *pattern = json_member(split, "pattern");
     if (strcmp(json_text(split, "behavior"), "Isolated") != 0)
         return BAD_INPUT(error, "a Split with the behavior \"%.40s\"", json_text(split, "behavior"));
-    if (json_member(pattern, "String")) return add_step(s, json_text(pattern, "String"), PCRE2_LITERAL, error);
+    if (json_member(pattern, "String"))
+        return add_step(s, json_text(pattern, "String"), PCRE2_LITERAL, error);
     return add_regex(s, json_text(pattern, "Regex"), error);
 }
 
@@ -109,7 +110,8 @@ static bool add_pre_tokenizer(Splitter *s, const cJSON *step, Error *error) {
     if (s->is_byte_level) return BAD_INPUT(error, "the pre_tokenizer \"%.40s\" after ByteLevel", type);
     if (strcmp(type, "Split") == 0) return add_split(s, step, error);
     if (strcmp(type, "Digits") == 0)
-        return add_regex(s, cJSON_IsTrue(json_member(step, "individual_digits")) ? "\\p{N}" : "\\p{N}+", error);
+        return add_regex(s, cJSON_IsTrue(json_member(step, "individual_digits")) ? "\\p{N}" : "\\p{N}+",
+                         error);
     if (strcmp(type, "ByteLevel") == 0) {
         if (cJSON_IsTrue(json_member(step, "add_prefix_space")))
             return BAD_INPUT(error, "a pre_tokenizer with add_prefix_space");
@@ -177,7 +179,8 @@ static int split(const Walk *w, int depth, const char *text, size_t length) {
     const Step step = w->splitter->steps[depth];
     size_t done = 0;
     for (size_t from = 0; from < length;) {
-        int status = pcre2_match(step.pattern, (PCRE2_SPTR)text, length, from, PCRE2_NO_UTF_CHECK, step.match, NULL);
+        int status =
+            pcre2_match(step.pattern, (PCRE2_SPTR)text, length, from, PCRE2_NO_UTF_CHECK, step.match, NULL);
         if (status == PCRE2_ERROR_NOMATCH) break;
         if (status < 0) return status;
         const size_t *bounds = pcre2_get_ovector_pointer(step.match), start = bounds[0], end = bounds[1];

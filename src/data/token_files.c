@@ -48,13 +48,15 @@ bool stream_check(const TokenStream *s, Error *error) {
 static bool check_header(const char *path, TokenRules rules, Error *error) {
     const DataFormat header = token_file_header(path);
     const bool is_bare = rules.format == DATA_UINT16 || rules.format == DATA_UINT32;
-    if (header == rules.format || (is_bare && (header == DATA_TEXT || (header == DATA_NPY && rules.is_resumed))))
+    if (header == rules.format ||
+        (is_bare && (header == DATA_TEXT || (header == DATA_NPY && rules.is_resumed))))
         return true;
     if (header != DATA_TEXT)
         return BAD_INPUT(error, "%s starts with a header of %s; give --data-format %s", path,
                          header == DATA_NPY ? "NumPy" : "llm.c", choice_name(DATA_FORMATS, header));
-    return BAD_INPUT(error, "%s has no header of %s; for bare ids, as nanoGPT's are, give --data-format uint16 or uint32",
-                     path, rules.format == DATA_NPY ? "NumPy" : "llm.c");
+    return BAD_INPUT(
+        error, "%s has no header of %s; for bare ids, as nanoGPT's are, give --data-format uint16 or uint32",
+        path, rules.format == DATA_NPY ? "NumPy" : "llm.c");
 }
 
 static bool map_token_file(Segment *segment, const char *path, TokenRules rules, Error *error) {
@@ -98,7 +100,8 @@ static bool refuse_id(const Segment *segment, int64_t at, TokenRules rules, Erro
                      "%s: token %" PRId64 " at position %" PRId64 " (byte offset %" PRId64
                      ") is outside the vocabulary of %" PRId64 "%s",
                      segment->file->path, id_at(segment->ids, segment->type, at), at, offset, rules.vocab,
-                     rules.format == DATA_UINT32 ? "; if its ids have 16 bits, give --data-format uint16" : "");
+                     rules.format == DATA_UINT32 ? "; if its ids have 16 bits, give --data-format uint16"
+                                                 : "");
 }
 
 // A bad id found now costs nothing, and one found at its step might cost a night.
@@ -122,7 +125,8 @@ static void warn_if_wider(const Segment *segment) {
     for (int64_t i = 0; i < min_i64(segment->count, MOST); i++) halves[i % 2] |= ids[i];
     const bool is_wider = halves[1] == 0 || (halves[1] < HIGH_HALVES && halves[0] > UINT8_MAX);
     if (is_wider && halves[0] && segment->count >= FEWEST && segment->count % 2 == 0 && ranks_leads())
-        fprintf(stderr, "warning every second id of %s is %s; if its ids have 32 bits, give --data-format uint32\n",
+        fprintf(stderr,
+                "warning every second id of %s is %s; if its ids have 32 bits, give --data-format uint32\n",
                 segment->file->path, halves[1] ? "below 4" : "0");
 }
 
@@ -136,8 +140,7 @@ static bool list_files(glob_t *files, const char *paths, Error *error) {
     return true;
 }
 
-bool token_files_open(TokenStream *s, const char *paths, TokenRules rules, Sha256 *digest,
-                      Error *error) {
+bool token_files_open(TokenStream *s, const char *paths, TokenRules rules, Sha256 *digest, Error *error) {
     glob_t files = {0};
     const bool single = path_exists(paths); // whose name may have a comma or a bracket
     bool opened = single || list_files(&files, paths, error);

@@ -18,8 +18,9 @@ static const struct {
 // NumPy's header is this magic, a version of two bytes, the length of a Python dictionary, and that.
 #define NPY_MAGIC "\x93NUMPY"
 enum { NPY_MAGIC_BYTES = 6, NPY_PREFIX_BYTES = 10, NPY_HEADER_BYTES = 128 };
-static const Choice NPY_TYPES[] = {{"<u2", ID_UINT16}, {"<u4", ID_UINT32}, {"|u1", ID_UINT8}, {"<i2", ID_INT16},
-                                   {"<i4", ID_INT32},  {"<i8", ID_INT64},  {"<u8", ID_INT64}, {0}};
+static const Choice NPY_TYPES[] = {
+    {"<u2", ID_UINT16}, {"<u4", ID_UINT32}, {"|u1", ID_UINT8}, {"<i2", ID_INT16},
+    {"<i4", ID_INT32},  {"<i8", ID_INT64},  {"<u8", ID_INT64}, {0}};
 
 DataFormat token_file_header(const char *path) {
     FILE *file = path_is_file(path) ? fopen(path, "rb") : NULL;
@@ -41,7 +42,8 @@ static bool read_llmc_header(TokenLayout *layout, const MappedFile *file, Error 
     const IdType type = header[0] == LLMC_KINDS[ID_UINT32].magic ? ID_UINT32 : ID_UINT16;
     *layout = (TokenLayout){type, LLMC_BYTES, header[2]};
     if (header[1] == LLMC_KINDS[type].version) return true;
-    return BAD_INPUT(error, "%s is a %s token file of version %" PRIu32 ", and this program reads version %" PRIu32,
+    return BAD_INPUT(error,
+                     "%s is a %s token file of version %" PRIu32 ", and this program reads version %" PRIu32,
                      file->path, LLMC_KINDS[type].model, header[1], LLMC_KINDS[type].version);
 }
 
@@ -52,14 +54,17 @@ static const char *npy_value(const char *dictionary, const char *key) {
 }
 
 // The rows of an array with more dimensions are read end to end.
-static bool parse_npy_dictionary(TokenLayout *layout, const char *dictionary, const char *path, Error *error) {
+static bool parse_npy_dictionary(TokenLayout *layout, const char *dictionary, const char *path,
+                                 Error *error) {
     const char *descr = npy_value(dictionary, "'descr"), *shape = npy_value(dictionary, "'shape");
     char name[16];
     snprintf(name, sizeof name, "%.*s", (int)strcspn(descr, "'"), descr);
     const Choice *type = choice_find(NPY_TYPES, name);
-    if (!*name || *shape != '(') return BAD_INPUT(error, "%s is damaged: its header has no type or no shape", path);
+    if (!*name || *shape != '(')
+        return BAD_INPUT(error, "%s is damaged: its header has no type or no shape", path);
     if (!type)
-        return BAD_INPUT(error, "%s holds NumPy's type %s, not token ids; save it with astype('<u4')", path, name);
+        return BAD_INPUT(error, "%s holds NumPy's type %s, not token ids; save it with astype('<u4')", path,
+                         name);
     if (*npy_value(dictionary, "'fortran_order") == 'T')
         return BAD_INPUT(error, "%s is in Fortran's order; save it with np.ascontiguousarray", path);
     double count = 1;
@@ -75,12 +80,14 @@ static bool parse_npy_dictionary(TokenLayout *layout, const char *dictionary, co
 
 static bool read_npy_header(TokenLayout *layout, const MappedFile *file, Error *error) {
     if (file->size < NPY_PREFIX_BYTES + 2) return ends_in_header(file, error);
-    const size_t length_bytes = file->data[NPY_MAGIC_BYTES] == 1 ? 2 : 4, start = NPY_MAGIC_BYTES + 2 + length_bytes;
+    const size_t length_bytes = file->data[NPY_MAGIC_BYTES] == 1 ? 2 : 4,
+                 start = NPY_MAGIC_BYTES + 2 + length_bytes;
     uint32_t length = 0;
     memcpy(&length, file->data + start - length_bytes, length_bytes);
     if (start + length > file->size) return ends_in_header(file, error);
     layout->header_bytes = (int64_t)(start + length);
-    if (layout->header_bytes % 8) return BAD_INPUT(error, "%s is damaged: its header is not padded", file->path);
+    if (layout->header_bytes % 8)
+        return BAD_INPUT(error, "%s is damaged: its header is not padded", file->path);
     char *dictionary = memcpy(allocate((size_t)length + 1, 1), file->data + start, length);
     const bool parsed = parse_npy_dictionary(layout, dictionary, file->path, error);
     free(dictionary);
@@ -95,12 +102,14 @@ bool token_layout_read(TokenLayout *layout, const MappedFile *file, DataFormat f
     const int64_t bytes = (int64_t)file->size - layout->header_bytes, counted = layout->count;
     layout->count = bytes / width;
     if (bytes % width)
-        return BAD_INPUT(error, "%s is truncated or not %d-bit tokens: it ends within a token", file->path, 8 * width);
+        return BAD_INPUT(error, "%s is truncated or not %d-bit tokens: it ends within a token", file->path,
+                         8 * width);
     // llm.c's count has only 32 bits.
     if (!layout->header_bytes || counted == (format == DATA_LLMC ? (uint32_t)layout->count : layout->count))
         return true;
-    return BAD_INPUT(error, "%s is truncated or damaged: its header counts %" PRId64 " tokens, and it holds %" PRId64,
-                     file->path, counted, layout->count);
+    return BAD_INPUT(
+        error, "%s is truncated or damaged: its header counts %" PRId64 " tokens, and it holds %" PRId64,
+        file->path, counted, layout->count);
 }
 
 IdType token_file_type(DataFormat format, int64_t vocab) {
@@ -110,14 +119,16 @@ IdType token_file_type(DataFormat format, int64_t vocab) {
 static void write_npy_header(FILE *stream, int64_t count, IdType type) {
     enum { LENGTH = NPY_HEADER_BYTES - NPY_PREFIX_BYTES };
     char dictionary[LENGTH];
-    snprintf(dictionary, sizeof dictionary, "{'descr': '%s', 'fortran_order': False, 'shape': (%" PRId64 ",), }",
+    snprintf(dictionary, sizeof dictionary,
+             "{'descr': '%s', 'fortran_order': False, 'shape': (%" PRId64 ",), }",
              choice_name(NPY_TYPES, type), count);
     fprintf(stream, NPY_MAGIC "%c%c%c%c%-*s\n", 1, 0, LENGTH, 0, LENGTH - 1, dictionary);
 }
 
 void token_file_write(FILE *stream, Tokens tokens, DataFormat format, IdType type) {
     enum { PIECE = 1 << 14 };
-    const uint32_t header[LLMC_WORDS] = {LLMC_KINDS[type].magic, LLMC_KINDS[type].version, (uint32_t)tokens.count};
+    const uint32_t header[LLMC_WORDS] = {LLMC_KINDS[type].magic, LLMC_KINDS[type].version,
+                                         (uint32_t)tokens.count};
     if (format == DATA_LLMC) fwrite(header, sizeof header, 1, stream);
     if (format == DATA_NPY) write_npy_header(stream, tokens.count, type);
     if (type == ID_UINT32) fwrite(tokens.ids, sizeof *tokens.ids, (size_t)tokens.count, stream);

@@ -9,8 +9,8 @@ extern const Choice DATA_FORMATS[];
 
 // All are little-endian.
 typedef enum { ID_UINT16, ID_UINT32, ID_UINT8, ID_INT16, ID_INT32, ID_INT64 } IdType;
-static const int ID_BYTES[] = {[ID_UINT16] = 2, [ID_UINT32] = 4, [ID_UINT8] = 1,
-                               [ID_INT16] = 2,  [ID_INT32] = 4,  [ID_INT64] = 8};
+static const int ID_BYTES[] = {
+    [ID_UINT16] = 2, [ID_UINT32] = 4, [ID_UINT8] = 1, [ID_INT16] = 2, [ID_INT32] = 4, [ID_INT64] = 8};
 
 static inline int64_t id_at(const void *ids, IdType type, int64_t index) {
     switch (type) {

@@ -4,11 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-const Choice TOKENIZERS[] = {{"char", TOKENIZER_CHAR},
-                             {"bytes", TOKENIZER_BYTES},
-                             {"bpe", TOKENIZER_BPE},
-                             {"none", TOKENIZER_NONE}, {"other", TOKENIZER_OTHER},
-                             {0}};
+const Choice TOKENIZERS[] = {{"char", TOKENIZER_CHAR}, {"bytes", TOKENIZER_BYTES}, {"bpe", TOKENIZER_BPE},
+                             {"none", TOKENIZER_NONE}, {"other", TOKENIZER_OTHER}, {0}};
 
 Vocabulary vocabulary_of_other(int64_t size, const char *reason) {
     Vocabulary other = {.kind = TOKENIZER_OTHER, .size = size};
@@ -70,8 +67,7 @@ bool tokenize(Tokens *tokens, Vocabulary *vocabulary, Bytes text, const char *na
     case TOKENIZER_CHAR:
         return text_clean(&text, name, error) && tokenize_characters(tokens, vocabulary, text, name, error);
     case TOKENIZER_BPE:
-        return text_clean(&text, name, error) &&
-               bpe_encode(tokens, vocabulary->bpe, text, error);
+        return text_clean(&text, name, error) && bpe_encode(tokens, vocabulary->bpe, text, error);
     default:
         return BAD_INPUT(error,
                          "there is no tokenizer to read %s with; name a model that has one with "
@@ -83,8 +79,10 @@ bool tokenize(Tokens *tokens, Vocabulary *vocabulary, Bytes text, const char *na
 bool tokens_check_below(Tokens tokens, int64_t vocab, const Vocabulary *v, const char *name, Error *error) {
     for (int64_t i = 0; v->bpe && v->size > vocab && i < tokens.count; i++)
         if (tokens.ids[i] >= vocab)
-            return BAD_INPUT(error, "%s holds the token \"%.50s\", whose id %d is outside the model's vocabulary of %" PRId64,
-                             name, v->bpe->pieces[tokens.ids[i]].data, tokens.ids[i], vocab);
+            return BAD_INPUT(
+                error,
+                "%s holds the token \"%.50s\", whose id %d is outside the model's vocabulary of %" PRId64,
+                name, v->bpe->pieces[tokens.ids[i]].data, tokens.ids[i], vocab);
     return true;
 }
 

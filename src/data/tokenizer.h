@@ -8,7 +8,13 @@
 enum { MAX_CHARACTERS = 65535 };
 
 // A model with no tokenizer knows only token ids. So does one with a tokenizer that we cannot run.
-typedef enum { TOKENIZER_CHAR, TOKENIZER_BYTES, TOKENIZER_BPE, TOKENIZER_NONE, TOKENIZER_OTHER } TokenizerKind;
+typedef enum {
+    TOKENIZER_CHAR,
+    TOKENIZER_BYTES,
+    TOKENIZER_BPE,
+    TOKENIZER_NONE,
+    TOKENIZER_OTHER
+} TokenizerKind;
 extern const Choice TOKENIZERS[];
 
 typedef struct {

@@ -75,7 +75,8 @@ bool check_keys(const cJSON *object, const char *where, const char *known, const
 }
 
 static const char *class_name(const TokenizerFiles *f) {
-    const char *type = json_text(f->model_config, "model_type"), *name = json_text(f->config, "tokenizer_class");
+    const char *type = json_text(f->model_config, "model_type"),
+               *name = json_text(f->config, "tokenizer_class");
     if (!*name) name = json_text(f->model_config, "tokenizer_class");
     // transformers distrusts the class that a Qwen2 folder names.
     if (strcmp(type, "qwen2") == 0 || (!*name && strcmp(type, "qwen3") == 0)) return CLASSES[QWEN2].name;
@@ -106,17 +107,19 @@ static const cJSON *special_map(const TokenizerFiles *f) { return listed_tokens(
 bool tokenizer_check_keys(const TokenizerFiles *f, Error *error) {
     const cJSON *member;
     cJSON_ArrayForEach (member, f->config)
-        if (!names_token(member) && !check_key(member, TOKENIZER_CONFIG_FILE, CONFIG_KEYS, CONFIG_KEYS_OFF, error))
+        if (!names_token(member) &&
+            !check_key(member, TOKENIZER_CONFIG_FILE, CONFIG_KEYS, CONFIG_KEYS_OFF, error))
             return false;
     cJSON_ArrayForEach (member, special_map(f))
-        if (!names_token(member) &&
-            !check_key(member, SPECIAL_TOKENS_FILE, "additional_special_tokens extra_special_tokens", "", error))
+        if (!names_token(member) && !check_key(member, SPECIAL_TOKENS_FILE,
+                                               "additional_special_tokens extra_special_tokens", "", error))
             return false;
     // A plain call switches truncation and padding off.
-    return check_keys(f->whole, TOKENIZER_FILE,
-                      "version truncation padding added_tokens normalizer pre_tokenizer post_processor decoder "
-                      "model",
-                      "", error);
+    return check_keys(
+        f->whole, TOKENIZER_FILE,
+        "version truncation padding added_tokens normalizer pre_tokenizer post_processor decoder "
+        "model",
+        "", error);
 }
 
 // A token is its text, or an object that also has its options.
@@ -145,36 +148,48 @@ static void append_tokens(cJSON *list, const cJSON *tokens) {
     cJSON_ArrayForEach (token, tokens) append_token(list, token);
 }
 
-// Returns the tokens that have a role or are called special, in the order in which transformers adds them.
-static cJSON *named_tokens(const TokenizerFiles *f) {
-    cJSON *named = cJSON_CreateArray();
-    for (size_t i = 0; i < sizeof ROLES / sizeof *ROLES; i++) {
-        if (!role_token(f, ROLES[i]) && *tokenizer_role(f, ROLES[i]))
-            cJSON_AddItemToArray(named, cJSON_CreateString(END_OF_TEXT));
-        append_token(named, role_token(f, ROLES[i]));
-    }
+static bool is_usual_role(const char *key) {
+    for (size_t i = 0; i < sizeof ROLES / sizeof *ROLES; i++)
+        if (strcmp(key, ROLES[i]) == 0) return true;
+    return false;
+}
+
+static void append_unusual_roles(cJSON *list, const TokenizerFiles *f) {
     const cJSON *files[] = {special_map(f), f->config}, *member;
     for (int i = 0; i < 2; i++)
         cJSON_ArrayForEach (member, files[i])
-            if (names_token(member)) append_token(named, role_token(f, member->string));
-    append_tokens(named, json_member(f->config, "model_specific_special_tokens"));
+            if (names_token(member) && !is_usual_role(member->string)) append_token(list, member);
+    append_tokens(list, json_member(f->config, "model_specific_special_tokens"));
+}
+
+// Returns the tokens that have a role or are called special, in the order in which transformers adds them.
+// Without `all`, they are those that it already knows of when it reads added_tokens.json.
+static cJSON *named_tokens(const TokenizerFiles *f, bool all) {
+    cJSON *named = cJSON_CreateArray();
+    for (size_t i = 0; i < sizeof ROLES / sizeof *ROLES; i++) {
+        if (all && !role_token(f, ROLES[i]) && *tokenizer_role(f, ROLES[i]))
+            cJSON_AddItemToArray(named, cJSON_CreateString(END_OF_TEXT));
+        append_token(named, role_token(f, ROLES[i]));
+    }
+    if (all) append_unusual_roles(named, f);
     const cJSON *extra = json_member(f->config, "extra_special_tokens"),
                 *additional = json_member(f->config, "additional_special_tokens"),
                 *extra_in_map = json_member(special_map(f), "extra_special_tokens");
     if (is_off(extra) && additional) extra = additional;
-    append_tokens(named, extra);
+    if (all || cJSON_IsArray(extra)) append_tokens(named, extra);
     append_tokens(named, extra_in_map);
-    if (!cJSON_IsArray(extra) && !extra_in_map) {
+    if (all && !cJSON_IsArray(extra) && !extra_in_map) {
         const cJSON *in_map = json_member(special_map(f), "additional_special_tokens");
         append_tokens(named, in_map ? in_map : additional);
     }
     return named;
 }
 
+// When it reads added_tokens.json, transformers overlooks a token that the config gives a "__type".
 static bool is_among(const cJSON *tokens, const char *text) {
     const cJSON *token;
     cJSON_ArrayForEach (token, tokens)
-        if (strcmp(text_of(token), text) == 0) return true;
+        if (strcmp(text_of(token), text) == 0 && !json_member(token, "__type")) return true;
     return false;
 }
 
@@ -219,37 +234,54 @@ static Listing list_by_id(const TokenizerFiles *f) {
 static bool add(cJSON *added, const char *text, const cJSON *options, bool is_special, Error *error) {
     if (!*text) return true;
     const cJSON *given = json_member(options, "normalized");
-    const bool normalized = given ? cJSON_IsTrue(given) : !is_special && !cJSON_IsTrue(json_member(options, "special"));
+    const bool normalized =
+        given ? cJSON_IsTrue(given) : !is_special && !cJSON_IsTrue(json_member(options, "special"));
     if (json_member(added, text))
         cJSON_ReplaceItemInObjectCaseSensitive(added, text, cJSON_CreateBool(normalized));
     else
         cJSON_AddBoolToObject(added, text, normalized);
     char where[80];
     snprintf(where, sizeof where, "the token %.50s", text);
-    return check_keys(options, where, "id content normalized special __type", "lstrip rstrip single_word", error);
+    return check_keys(options, where, "id content normalized special __type", "lstrip rstrip single_word",
+                      error);
 }
 
-static bool add_all(cJSON *added, const TokenizerFiles *f, Listing listing, const cJSON *named, Error *error) {
-    const cJSON *token;
-    if (!f->class->has_own_rules)
-        cJSON_ArrayForEach (token, json_member(f->whole, "added_tokens"))
-            if (!add(added, text_of(token), token, false, error)) return false;
-    for (int64_t i = 0; i < listing.count; i++) {
+static bool add_listed(cJSON *added, const TokenizerFiles *f, Error *error) {
+    const cJSON *in_file = f->class->has_own_rules ? NULL : json_member(f->whole, "added_tokens"), *token;
+    cJSON_ArrayForEach (token, in_file)
+        if (!add(added, text_of(token), token, false, error)) return false;
+    const Listing listing = list_by_id(f);
+    cJSON *named = named_tokens(f, false);
+    bool known = true;
+    for (int64_t i = 0; known && i < listing.count; i++) {
         const Listed t = listing.tokens[i];
         const bool is_replaced = i + 1 < listing.count && listing.tokens[i + 1].id == t.id;
-        if (!is_replaced && !add(added, t.text, t.options, !t.options && is_among(named, t.text), error))
-            return false;
+        known = is_replaced || add(added, t.text, t.options, !t.options && is_among(named, t.text), error);
     }
-    cJSON_ArrayForEach (token, named)
-        if (!json_member(added, text_of(token)) && !add(added, text_of(token), token, true, error)) return false;
-    if (f->class->names_are_raw) cJSON_ArrayForEach (token, named) add(added, text_of(token), NULL, true, error);
-    return true;
+    cJSON_Delete(named);
+    free(listing.tokens);
+    return known;
+}
+
+// A token that has been listed keeps the options that it got there.
+static bool add_named(cJSON *added, const TokenizerFiles *f, Error *error) {
+    cJSON *listed = cJSON_Duplicate(added, true), *named = named_tokens(f, true), *token;
+    bool known = true;
+    cJSON_ArrayForEach (token, named) {
+        const char *text = text_of(token);
+        if (f->class->names_are_raw)
+            known = known && add(added, text, NULL, true, error);
+        else if (!json_member(listed, text))
+            known = known && add(added, text, token, true, error);
+    }
+    cJSON_Delete(named);
+    cJSON_Delete(listed);
+    return known;
 }
 
 bool tokenizer_list_added(cJSON *description, const TokenizerFiles *f, Error *error) {
-    cJSON *added = cJSON_CreateObject(), *named = named_tokens(f), *token;
-    const Listing listing = list_by_id(f);
-    const bool known = add_all(added, f, listing, named, error);
+    cJSON *added = cJSON_CreateObject(), *token;
+    const bool known = add_listed(added, f, error) && add_named(added, f, error);
     cJSON *special = cJSON_AddArrayToObject(description, "special"), *normalized = NULL;
     cJSON_ArrayForEach (token, added) {
         cJSON_AddItemToArray(special, cJSON_CreateString(token->string));
@@ -257,8 +289,6 @@ bool tokenizer_list_added(cJSON *description, const TokenizerFiles *f, Error *er
         if (!normalized) normalized = cJSON_AddArrayToObject(description, "normalized");
         cJSON_AddItemToArray(normalized, cJSON_CreateString(token->string));
     }
-    free(listing.tokens);
-    cJSON_Delete(named);
     cJSON_Delete(added);
     return known;
 }

@@ -15,7 +15,7 @@ typedef struct {
     bool has_own_rules;
     const char *normalizer, *pre_tokenizer; // its own, as JSON; NULL for GPT-2's
     const char *end_of_text_roles;          // These default to <|endoftext|>.
-    bool names_are_raw;                     // A token with a role is never normalized, whatever the files say.
+    bool names_are_raw; // A token with a role is never normalized, whatever the files say.
 } TokenizerClass;
 
 // A file that the folder lacks is NULL.

@@ -10,7 +10,8 @@
 #define VOCAB_FILE "vocab.json"
 
 // The first two may be ours to run. The rest are SentencePiece's, tiktoken's and WordPiece's.
-static const char *const MAIN_FILES[] = {TOKENIZER_FILE, VOCAB_FILE, "tokenizer.model", "spiece.model", "vocab.txt"};
+static const char *const MAIN_FILES[] = {TOKENIZER_FILE, VOCAB_FILE, "tokenizer.model", "spiece.model",
+                                         "vocab.txt"};
 
 // Returns the name of the file that has the vocabulary, or NULL.
 static const char *main_file(const char *folder) {
@@ -39,7 +40,9 @@ static void files_free(TokenizerFiles *f) {
     for (size_t i = 0; i < sizeof all / sizeof(cJSON *); i++) cJSON_Delete(all[i]);
 }
 
-static bool is_type(const cJSON *part, const char *type) { return strcmp(json_text(part, "type"), type) == 0; }
+static bool is_type(const cJSON *part, const char *type) {
+    return strcmp(json_text(part, "type"), type) == 0;
+}
 
 // The options for an unknown byte matter only if there is one.
 static bool check_model(const cJSON *model, Error *reason) {
@@ -58,14 +61,18 @@ static bool check_model(const cJSON *model, Error *reason) {
 static bool copy_rules(cJSON *json, const cJSON *whole, Error *reason) {
     const cJSON *normalizer = json_member(whole, "normalizer"), *splits = json_member(whole, "pre_tokenizer"),
                 *decoder = json_member(whole, "decoder"), *model = json_member(whole, "model");
-    if (cJSON_IsObject(normalizer)) cJSON_AddItemToObject(json, "normalizer", cJSON_Duplicate(normalizer, true));
-    const bool splits_as_gpt2 = is_type(splits, "ByteLevel") && !cJSON_IsFalse(json_member(splits, "use_regex")) &&
+    if (cJSON_IsObject(normalizer))
+        cJSON_AddItemToObject(json, "normalizer", cJSON_Duplicate(normalizer, true));
+    const bool splits_as_gpt2 = is_type(splits, "ByteLevel") &&
+                                !cJSON_IsFalse(json_member(splits, "use_regex")) &&
                                 !cJSON_IsTrue(json_member(splits, "add_prefix_space"));
     if (!splits_as_gpt2)
-        cJSON_AddItemToObject(json, "pre_tokenizer", splits ? cJSON_Duplicate(splits, true) : cJSON_CreateNull());
+        cJSON_AddItemToObject(json, "pre_tokenizer",
+                              splits ? cJSON_Duplicate(splits, true) : cJSON_CreateNull());
     if (cJSON_IsTrue(json_member(model, "ignore_merges"))) cJSON_AddTrueToObject(json, "ignore_merges");
     Splitter *splitter;
-    const bool splits_are_known = splitter_open(&splitter, normalizer, json_member(json, "pre_tokenizer"), reason);
+    const bool splits_are_known =
+        splitter_open(&splitter, normalizer, json_member(json, "pre_tokenizer"), reason);
     splitter_free(splitter);
     if (!splits_are_known) return false;
     if (cJSON_IsObject(decoder) && !is_type(decoder, "ByteLevel"))
@@ -99,7 +106,8 @@ static bool find_start(int64_t *start, const cJSON *processor, Error *reason) {
         const char *name = json_text(json_member(part, "SpecialToken"), "id");
         const cJSON *ids = json_member(json_member(json_member(processor, "special_tokens"), name), "ids");
         if (*start != NO_TOKEN || cJSON_GetArraySize(ids) != 1 || json_count(ids->child) < 0)
-            return BAD_INPUT(reason, "a post_processor that adds more than a start token, as add_eos_token does");
+            return BAD_INPUT(reason,
+                             "a post_processor that adds more than a start token, as add_eos_token does");
         *start = json_count(ids->child);
     }
     return true;
@@ -144,7 +152,8 @@ static bool read_tables(cJSON *json, const char *folder, Error *error) {
     Bytes text;
     const bool read = file_read(&text, path.text, FILE_LIMIT, error) && text_clean(&text, path.text, error);
     for (char *rest = read ? text.data : NULL, *line; (line = strsep(&rest, "\n"));)
-        if (*line && strncmp(line, "#version", 8) != 0) cJSON_AddItemToArray(merges, cJSON_CreateString(line));
+        if (*line && strncmp(line, "#version", 8) != 0)
+            cJSON_AddItemToArray(merges, cJSON_CreateString(line));
     free(text.data);
     return read;
 }

@@ -16,12 +16,15 @@ static bool has_suffix(const char *path, const char *const *suffixes) {
 
 // The script is found from the program: in a checkout, in its build folder, or installed.
 static Path prepare_script(void) {
-    static const char *const PLACES[] = {"data/prepare.py", "../../data/prepare.py", "../share/amp.c/data/prepare.py"};
-    const Path folder = path_parent(path_absolute(path_exists("/proc/self/exe") ? "/proc/self/exe" : process_name()).text),
+    static const char *const PLACES[] = {"data/prepare.py", "../../data/prepare.py",
+                                         "../share/amp.c/data/prepare.py"};
+    const Path folder = path_parent(
+                   path_absolute(path_exists("/proc/self/exe") ? "/proc/self/exe" : process_name()).text),
                nearby = path_join(".", PLACES[0]);
     for (size_t i = 0; i < sizeof PLACES / sizeof *PLACES; i++) {
         const Path script = path_absolute(path_join(folder.text, PLACES[i]).text);
-        if (path_exists(script.text) && strcmp(script.text, path_absolute(nearby.text).text) != 0) return script;
+        if (path_exists(script.text) && strcmp(script.text, path_absolute(nearby.text).text) != 0)
+            return script;
     }
     return nearby;
 }
@@ -35,7 +38,8 @@ static const char *tokenizer_source(const Settings *s) {
 static bool refuse_with_command(const char *cause, const char *data, const Settings *s, Error *error) {
     const Path dotted = path_join(".", data); // A name that starts with a dash would be a flag.
     return BAD_INPUT(error, "%s: %s %s --tokenizer %s", cause, shell_word(prepare_script().text).text,
-                     shell_word(*data == '-' ? dotted.text : data).text, shell_word(tokenizer_source(s)).text);
+                     shell_word(*data == '-' ? dotted.text : data).text,
+                     shell_word(tokenizer_source(s)).text);
 }
 
 bool refuse_other_tokenizer(const Vocabulary *v, const Settings *s, const char *action, const char *data,
@@ -50,7 +54,7 @@ bool refuse_other_tokenizer(const Vocabulary *v, const Settings *s, const char *
 
 // A resumed run has its --data-format, so it reads its file as it did.
 static bool check_is_plain_text(const char *path, const Settings *s, Error *error) {
-    const char *kind = path_is_folder(path)            ? "is a directory"
+    const char *kind = path_is_folder(path)           ? "is a directory"
                        : has_suffix(path, RECORDS)    ? "holds records"
                        : has_suffix(path, COMPRESSED) ? "is compressed"
                                                       : NULL;

@@ -7,4 +7,5 @@ bool data_source_open(Dataset *, Vocabulary *, const Settings *, Error *);
 // Refuses to take for text what only data/prepare.py can read, or to read it with a tokenizer that we lack.
 bool check_text_is_readable(const Vocabulary *, const Settings *, Error *);
 // `action` is what cannot be done with a tokenizer of the kind TOKENIZER_OTHER. This returns false.
-bool refuse_other_tokenizer(const Vocabulary *, const Settings *, const char *action, const char *data, Error *);
+bool refuse_other_tokenizer(const Vocabulary *, const Settings *, const char *action, const char *data,
+                            Error *);

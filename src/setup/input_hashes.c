@@ -14,7 +14,8 @@ static const char *path_of(InputKind kind, const Settings *s) {
 
 // The keys have this order in every recorded hash.
 static char *bpe_tables_text(const Bpe *bpe) {
-    static const char *const KEYS[] = {"vocab", "merges", "special", "normalizer", "pre_tokenizer", "ignore_merges"};
+    static const char *const KEYS[] = {"vocab",      "merges",        "special",
+                                       "normalizer", "pre_tokenizer", "ignore_merges"};
     cJSON *tables = cJSON_CreateObject();
     for (size_t i = 0; i < sizeof KEYS / sizeof *KEYS; i++)
         if (json_member(bpe->json, KEYS[i]))
@@ -45,7 +46,8 @@ void hash_source_model(Inputs *in, const Settings *s, bool has_checkpoint) {
         mapped_file_hash(in->model.file.mapped, hash);
         hashes[INPUT_MODEL] = sha256_end(hash);
     }
-    if (*path_of(INPUT_TOKENIZER, s) && in->model.vocabulary.size && in->model.vocabulary.kind != TOKENIZER_OTHER)
+    if (*path_of(INPUT_TOKENIZER, s) && in->model.vocabulary.size &&
+        in->model.vocabulary.kind != TOKENIZER_OTHER)
         hashes[INPUT_TOKENIZER] = hash_vocabulary(&in->model.vocabulary);
 }
 

@@ -26,7 +26,8 @@ bool vocabulary_from_description(Vocabulary *vocabulary, cJSON *model) {
         vocabulary->size = vocabulary->bpe->size;
     }
     if (kind == TOKENIZER_OTHER)
-        *vocabulary = vocabulary_of_other(json_count(json_member(model, "tokenizer_size")), json_text(model, "tokenizer_reason"));
+        *vocabulary = vocabulary_of_other(json_count(json_member(model, "tokenizer_size")),
+                                          json_text(model, "tokenizer_reason"));
     if (kind != TOKENIZER_CHAR) return vocabulary->size >= 0;
     const cJSON *list = json_member(model, "code_points"), *item;
     const int size = cJSON_GetArraySize(list);
@@ -76,8 +77,9 @@ static void list_added(cJSON *list, const Bpe *bpe) {
 static cJSON *start_template(const Bpe *bpe) {
 #define START "{\"SpecialToken\": {\"id\": \"start\", \"type_id\": 0}}, "
 #define TEXT(name) "{\"Sequence\": {\"id\": \"" name "\", \"type_id\": 0}}"
-    cJSON *json = cJSON_Parse("{\"type\": \"TemplateProcessing\", \"single\": [" START TEXT("A") "], "
-                              "\"pair\": [" START TEXT("A") ", " START TEXT("B") "]}");
+    cJSON *json = cJSON_Parse("{\"type\": \"TemplateProcessing\", \"single\": [" START TEXT(
+        "A") "], "
+             "\"pair\": [" START TEXT("A") ", " START TEXT("B") "]}");
     cJSON *start = cJSON_AddObjectToObject(cJSON_AddObjectToObject(json, "special_tokens"), "start");
     cJSON_AddStringToObject(start, "id", "start");
     cJSON_AddItemToObject(start, "ids", cJSON_CreateIntArray(&bpe->start, 1));
@@ -114,7 +116,8 @@ static cJSON *tokenizer_json(const Vocabulary *v) {
 }
 
 static bool has_gpt2_rules(const Bpe *bpe) {
-    return bpe && !bpe->ignore_merges && !json_member(bpe->json, "normalizer") && !json_member(bpe->json, "pre_tokenizer");
+    return bpe && !bpe->ignore_merges && !json_member(bpe->json, "normalizer") &&
+           !json_member(bpe->json, "pre_tokenizer");
 }
 
 // GPT-2's class brings its own rules, and adds <|endoftext|> to a vocabulary that lacks it.
@@ -143,7 +146,8 @@ static bool write_vocab_and_merges(const char *folder, const Bpe *bpe, Error *er
 
 bool hf_write_tokenizer(const char *folder, int64_t positions, const Vocabulary *v, Error *error) {
     if (v->kind == TOKENIZER_OTHER) return true; // Only its own files say what it is.
-    return json_write_file(path_join(folder, "tokenizer_config.json").text, tokenizer_config(v->bpe, positions), error) &&
+    return json_write_file(path_join(folder, "tokenizer_config.json").text,
+                           tokenizer_config(v->bpe, positions), error) &&
            json_write_file(path_join(folder, "tokenizer.json").text, tokenizer_json(v), error) &&
            (!has_gpt2_rules(v->bpe) || write_vocab_and_merges(folder, v->bpe, error));
 }

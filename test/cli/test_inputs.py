@@ -10,7 +10,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from program import PROGRAM, ROOT, execute, sample_text
+from program import PROGRAM, ROOT, execute, resume, sample_text
 
 
 def test_a_text_saved_on_windows_trains_to_the_same_bits(train, tmp_path):
@@ -45,6 +45,16 @@ def test_a_missing_text_a_folder_and_one_past_the_limit(refused, tmp_path):
     with (tmp_path / "huge.txt").open("wb") as file:
         file.truncate(2**31 + 1)
     assert "2 GiB" in refused("--data huge.txt")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "A.PARQUET", "a.txt.gz", "a.jsonl.zst"])
+def test_records_and_compressed_files_are_not_taken_for_text(train, refused, text, tmp_path, name):
+    (tmp_path / name).write_bytes(text.read_bytes())
+    for flag in ("--data", "--val-data"):
+        assert refused(flag, name).endswith(f"data/prepare.py {name} --tokenizer bytes\n")
+    first = train(f"--data {name} --data-format text --steps 3 --eval-every 0")
+    assert resume(first, "--steps 6 --eval-every 100").outcome == train().outcome
+    assert refused(f"--data {name} --init", first.out).endswith(f" --tokenizer {first.out}\n")
 
 
 def test_any_bytes_train_with_the_byte_tokenizer(train, tmp_path):

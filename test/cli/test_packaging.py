@@ -1,6 +1,7 @@
 """Set-up, the download, and the program outside its checkout."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -29,6 +30,12 @@ def test_the_archive_works_outside_the_checkout(tmp_path, text):
     for name in ("plot_formats", "plot_tensors", "plot_window", "report"):
         script = [sys.executable, share / f"scripts/{name}.py", "--help"]
         subprocess.run(script, cwd=tmp_path, check=True, stdout=subprocess.DEVNULL)
+    (tmp_path / "a.jsonl").write_text('{"text": "one"}')
+    refused = subprocess.run([top / "bin/train_gpt", "--data", "a.jsonl"], cwd=tmp_path, capture_output=True)
+    command = shlex.split(refused.stderr.decode().split(": ")[-1])
+    assert command[0] == str(share / "data/prepare.py")
+    subprocess.run([sys.executable, *command], cwd=tmp_path, check=True)
+    assert (tmp_path / "out/shards/a/train_000000.bin").exists()
 
 
 def set_up_with(tmp_path, **programs):

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from gpt2_folder import AWKWARD
-from program import answer, refusal, resume, sample_text
+from program import answer, execute, refusal, resume, sample_text
+from tokenizer_styles import make_style, save_style
 
 MAGIC = 20240520
+LLAMA3 = {"magic": 20240801, "version": 7, "dtype": np.uint32}
 
 
 def tokenize(model, tmp_path, content):
@@ -40,14 +42,12 @@ def test_files_as_people_save_them(gpt2, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda t: t.update(normalizer={"type": "NFC"}), "normalizer"),
-        (lambda t: t["pre_tokenizer"].update(add_prefix_space=True), "add_prefix_space"),
         (lambda t: t["model"]["merges"].append(["th", "nothing"]), "is not of two tokens"),
         (lambda t: t["model"]["vocab"].update(a=0), "no id of its own"),
-        (lambda t: t.update(model={"type": "WordPiece"}), "not BPE"),
+        (lambda t: t["model"].update(vocab={}), "no vocabulary"),
     ],
 )
-def test_another_or_a_damaged_tokenizer_is_refused(gpt2, text, tmp_path, change, cause):
+def test_a_damaged_tokenizer_is_refused(gpt2, text, tmp_path, change, cause):
     file = shutil.copytree(gpt2.folder, tmp_path / "copy") / "tokenizer.json"
     tokenizer = json.loads(file.read_text())
     change(tokenizer)
@@ -55,11 +55,11 @@ def test_another_or_a_damaged_tokenizer_is_refused(gpt2, text, tmp_path, change,
     assert cause in refusal("tokenize", "--model", file.parent, "--data", text)
 
 
-def write_shard(path, ids, header=True, **fields):
+def write_shard(path, ids, header=True, dtype=np.uint16, **fields):
     words = np.zeros(256 if header else 0, np.uint32)
     if header:
         words[:3] = fields.get("magic", MAGIC), fields.get("version", 1), fields.get("count", len(ids))
-    path.write_bytes(words.tobytes() + np.array(ids, np.uint16).tobytes())
+    path.write_bytes(words.tobytes() + np.array(ids, dtype).tobytes())
     return path
 
 
@@ -124,7 +124,13 @@ def test_shards_need_no_tokenizer_and_validate_on_their_own_file(train, tmp_path
         ({"header": False}, "", "--data-format uint16"),
         ({"header": False}, "--data-format llmc", "give --data-format uint16"),
         ({"count": 101}, "--data-format llmc", "counts 101 tokens, and it holds 100"),
-        ({"magic": 20240801, "version": 7}, "--data-format llmc", "Llama 3"),
+        (LLAMA3 | {"version": 8}, "--data-format llmc", "Llama 3 token file of version 8"),
+        (LLAMA3 | {"dtype": np.uint16}, "--data-format llmc", "counts 100 tokens, and it holds 50"),
+        (LLAMA3, "--data-format llmc --vocab-size 77", "token 77 at position 77 (byte offset 1332)"),
+        (LLAMA3, "--data-format uint32", "give --data-format llmc"),
+        ({"header": False}, "--data-format uint32 --vocab-size 99999", "give --data-format uint16"),
+        ({"header": False}, "--data-format npy", "no header of NumPy"),
+        ({}, "--data-format llmc --tokenizer other", "--tokenizer-from"),
         ({}, "--data-format llmc --vocab-size 77", "token 77 at position 77 (byte offset 1178)"),
         ({}, "--data-format llmc --data none_*.bin", "none_*.bin"),
         ({}, "--data-format llmc --tokenizer char", "--tokenizer-from"),
@@ -134,6 +140,63 @@ def test_shards_need_no_tokenizer_and_validate_on_their_own_file(train, tmp_path
 def test_a_bad_shard_names_its_cause(refused, tmp_path, shard, flags, cause):
     write_shard(tmp_path / "s.bin", range(100), **shard)
     assert cause in refused(f"--data s.bin {flags}")
+
+
+def test_every_width_and_header_trains_alike(train, tmp_path):
+    ids = np.random.default_rng(0).integers(0, 200, 600)
+    want = train("--data-format llmc --data", write_shard(tmp_path / "want.bin", ids)).outcome
+    write_shard(tmp_path / "a_0.bin", ids[:99], **LLAMA3)
+    write_shard(tmp_path / "a_1.bin", ids[99:])
+    write_shard(tmp_path / "bare.bin", ids, header=False, dtype=np.uint32)
+    for number, dtype in enumerate(["u1", "i2", "u2", "i4", "u4", "i8"]):
+        with (tmp_path / f"b_{number}.npy").open("wb") as file:
+            part = ids[100 * number :][:100].astype(dtype)
+            np.lib.format.write_array(file, part.reshape(4, 25) if number % 2 else part, (1 + number % 3, 0))
+    for data in ("llmc --data a_*.bin", "uint32 --data bare.bin", "npy --data b_*.npy"):
+        assert train(f"--data-format {data}").outcome == want
+
+
+@pytest.mark.tokenizers
+def test_ids_past_65535_are_written_and_read(train, short_text, tmp_path):
+    tokenizer = make_style("qwen2", filler=66000)
+    folder, ids = save_style(tmp_path / "wide", tokenizer), tokenizer.encode(short_text.read_text()).ids
+    tokenize_to = ["tokenize", "--model", folder, "--data", short_text, "--out"]
+    flags = f"--tokenizer-from {folder} --steps 1 --batch 1 --eval-every 0 --data"
+    want = train(flags, short_text).outcome
+    for name in ("llmc", "uint32", "npy"):
+        execute([*tokenize_to, tmp_path / name, "--shard-format", name], None)
+        assert train(f"{flags} {name} --data-format {name}").outcome == want
+    assert (tmp_path / "llmc").read_bytes() == write_shard(tmp_path / "want", ids, **LLAMA3).read_bytes()
+    assert np.load(tmp_path / "npy").tolist() == np.fromfile(tmp_path / "uint32", np.uint32).tolist() == ids
+    assert "--shard-format uint32" in refusal(*tokenize_to, tmp_path / "narrow", "--shard-format", "uint16")
+
+
+@pytest.mark.parametrize(
+    ("array", "cut", "flags", "cause"),
+    [
+        (np.arange(99, dtype="u2"), 0, "--data-format uint16", "give --data-format npy"),
+        (np.arange(99, dtype="u2"), 0, "", "give --data-format npy"),
+        (np.arange(99, dtype="u2"), 2, "--data-format npy", "counts 99 tokens, and it holds 98"),
+        (np.arange(99, dtype="u4"), 1, "--data-format npy", "ends within a token"),
+        (np.arange(9, dtype="u2"), 99, "--data-format npy", "ends within its header"),
+        (np.arange(99, dtype="f4"), 0, "--data-format npy", "type <f4"),
+        (np.arange(99, dtype=">u2"), 0, "--data-format npy", "type >u2"),
+        (np.arange(99).reshape(9, 11).T, 0, "--data-format npy", "Fortran"),
+        (np.array([1, 2, -100] * 33, "i2"), 0, "--data-format npy", "token -100 at position 2"),
+        (np.array([1, 2**32] * 33), 0, "--data-format npy", "token 4294967296 at position 1"),
+    ],
+)
+def test_a_bad_npy_file_names_its_cause(refused, tmp_path, array, cut, flags, cause):
+    np.save(tmp_path / "a.npy", array)
+    (tmp_path / "a.npy").write_bytes((tmp_path / "a.npy").read_bytes()[: -cut or None])
+    assert cause in refused(f"--data a.npy {flags}")
+
+
+def test_32_bit_ids_given_as_16_get_a_warning(train, tmp_path):
+    for dtype, last in [(np.uint16, 9), (np.uint32, 9), (np.uint32, 70000)]:
+        write_shard(tmp_path / "a.bin", [*range(300), last], header=False, dtype=dtype)
+        stderr = train("--data a.bin --data-format uint16 --steps 1").stderr
+        assert ("--data-format uint32" in stderr) == (dtype == np.uint32)
 
 
 @pytest.mark.release_only
