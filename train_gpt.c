@@ -169,8 +169,7 @@ int main(int argc, char **argv) {
     process_begin(argv[0]);
     Error error;
     bool done = ranks_start(&error) && dispatch(argv + (argc > 0), &error);
-    const bool printed = fflush(stdout) == 0 && !ferror(stdout);
-    if (done && !printed) done = write_failed("standard output", &error);
+    if (done) done = process_flush_output(&error);
     if (!done && ranks_leads()) fprintf(stderr, "train_gpt: %s\n", error_line(&error));
     ranks_finish();
     return done ? STATUS_DONE : (int)error.status;

@@ -12,7 +12,7 @@ typedef struct MappedFile {
     size_t size;
     char *path;
     bool needs_check;                 // A reader of many files marks the ones that it has used.
-    volatile sig_atomic_t is_damaged; // A read has failed, or a reader has found what cannot be there.
+    volatile sig_atomic_t is_damaged; // A read has failed, or has found an id that the first scan had not.
 
     struct stat as_opened;
     bool has_fingerprint;

@@ -93,6 +93,8 @@ bool atomic_file_open(AtomicFile *file, const char *path, Error *error) {
 
 // The lock comes first, so that no other command can finish the same file after the check.
 bool atomic_file_claim(AtomicFile *file, const char *path, bool overwrite, Error *error) {
+    if (path_exists(path) && !path_is_file(path) && !path_is_folder(path))
+        return BAD_INPUT(error, "%s is a pipe or a device; name a file", path);
     if (!atomic_file_open(file, path, error)) return false;
     if (overwrite || !path_exists(path)) return true;
     atomic_file_discard(file);

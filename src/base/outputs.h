@@ -26,7 +26,7 @@ bool file_move(const char *from, const char *to, Error *);
 // Makes the folder's renames last through a power cut, on the file systems that can.
 void folder_sync(const char *folder);
 
-#define TEMPORARY_SUFFIX ".tmp"
+#define TEMPORARY_SUFFIX ".ampc.tmp" // A user's own file may well end in .tmp.
 
 // This file is written under another name, synced, and then renamed.
 typedef struct {

@@ -1,5 +1,6 @@
 #include "src/base/process.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <unistd.h>
@@ -37,3 +38,10 @@ void process_begin(const char *name) {
 }
 
 const char *process_name(void) { return started_as; }
+
+// The cause of an earlier failure is gone by now, so one more write has to find it again.
+bool process_flush_output(Error *error) {
+    if (fflush(stdout) == 0 && !ferror(stdout)) return true;
+    if (write(STDOUT_FILENO, "\n", 1) == 1) errno = EIO;
+    return write_failed("standard output", error);
+}

@@ -22,6 +22,16 @@ bool list_next(const char **cursor, Text item) {
     return true;
 }
 
+bool text_append(Text to, const char *text, const char *escaped) {
+    size_t used = strlen(to);
+    for (; *text && used + 2 < sizeof(Text); text++) {
+        if (strchr(escaped, *text)) to[used++] = '\\';
+        to[used++] = *text;
+    }
+    to[used] = '\0';
+    return !*text;
+}
+
 size_t text_valid_length(const char *bytes, size_t count) {
     static iconv_t decoder;
     if (!decoder) decoder = iconv_open("UTF-32LE", "UTF-8");

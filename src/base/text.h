@@ -11,6 +11,8 @@ typedef char Text[PATH_SIZE];
 // Copies the next item of a list with commas, trimmed, and moves the cursor past it.
 // A comma after a backslash is part of the item, as in a shell pattern. A NULL cursor is the end.
 bool list_next(const char **cursor, Text item);
+// Puts a backslash before each of the `escaped` characters. Returns false if there is no room.
+bool text_append(Text to, const char *text, const char *escaped);
 
 typedef struct {
     char text[4 * PATH_SIZE + 4];

@@ -101,6 +101,11 @@ static bool resume_run(Comparison *c, const Recipe *recipe, Error *error) {
     memcpy(s->resume, s->out, sizeof s->resume);
     s->recorded_by = FROM_DEFAULT;
     if (!resume_open(&c->run_resume, s, error)) return false;
+    if (c->run_resume.point.finished_steps > s->train.steps)
+        return BAD_INPUT(error,
+                         "%s has been extended to %" PRId64
+                         " steps on its own; give those --steps to extend the others",
+                         s->out, c->run_resume.point.finished_steps);
     const Recipe *own = recipe;
     const bool found =
         !c->run_resume.recipe_was_file || resume_read_recipe_copy(&own, &c->run_resume, s->out, error);

@@ -68,13 +68,18 @@ bool checkpoints_make_folder(const char *run, Error *error) {
     return true;
 }
 
-bool checkpoints_remove_torn(const char *run, Error *error) {
-    const CheckpointList torn = list_with_suffix(run, TEMPORARY_SUFFIX);
+static bool remove_with_suffix(const char *run, const char *suffix, Error *error) {
+    const CheckpointList list = list_with_suffix(run, suffix);
     bool removed = true;
-    for (int64_t i = 0; removed && i < torn.count; i++)
-        removed = file_remove(path_of(run, torn.steps[i], TEMPORARY_SUFFIX).text, error);
-    free(torn.steps);
+    for (int64_t i = 0; removed && i < list.count; i++)
+        removed = file_remove(path_of(run, list.steps[i], suffix).text, error);
+    free(list.steps);
     return removed;
+}
+
+// Earlier releases have the shorter suffix.
+bool checkpoints_remove_torn(const char *run, Error *error) {
+    return remove_with_suffix(run, TEMPORARY_SUFFIX, error) && remove_with_suffix(run, ".tmp", error);
 }
 
 bool checkpoints_drop_after(const char *run, int64_t step, Error *error) {

@@ -128,6 +128,22 @@ void folder_restore_replaced(const FolderLock *lock, const char *weights) {
     }
 }
 
+static bool has_weights_or_checkpoints(const char *folder) {
+    return path_exists(path_join(folder, WEIGHTS_FILE).text) || checkpoints_exist(folder);
+}
+
+// Whether the run in the folder, or one of the comparison's, has got that far.
+static bool has_trained(const char *folder) {
+    bool found = has_weights_or_checkpoints(folder);
+    DIR *listing = opendir(folder);
+    for (const struct dirent *entry; !found && listing && (entry = readdir(listing));) {
+        const Path run = path_join(folder, entry->d_name);
+        found = is_compared_run(run.text, entry->d_name) && has_weights_or_checkpoints(run.text);
+    }
+    if (listing) closedir(listing);
+    return found;
+}
+
 static bool set_results_aside(const char *folder, FolderRequest r, Error *error) {
     const char *found = checkpoints_exist(folder) ? CHECKPOINT_FOLDER : NULL;
     for (int i = RESULT_COUNT - 1; i >= 0; i--)
@@ -143,6 +159,10 @@ static bool set_results_aside(const char *folder, FolderRequest r, Error *error)
         return BAD_INPUT(error,
                          "--overwrite would delete the checkpoint that --init names; choose another --out");
     const Path replaced = path_join(folder, REPLACED_FOLDER);
+    // An earlier --overwrite may have been killed before it had anything. What it set aside is then still the
+    // result.
+    if (folder_has_replaced(folder) && !has_trained(folder))
+        return move_results(folder, "", r.weights, error);
     if (!folder_forget_replaced(folder, error)) return false;
     if (move_results(folder, replaced.text, r.weights, error)) return true;
     // One of a comparison's runs may be in use, for example.
@@ -157,8 +177,11 @@ static bool claim_here(Path *folder, FolderLock *lock, FolderRequest r, Error *e
     *folder = path_with_suffix(r.path, "");
     if (!folders_are_ours(error)) return false;
     const bool made = *r.path ? make_folders(r.path, error) : make_new_folder(folder, r.label, error);
-    if (!made || !folder_lock(lock, folder->text, error) || !set_results_aside(folder->text, r, error))
+    if (!made || !folder_lock(lock, folder->text, error)) return false;
+    if (!set_results_aside(folder->text, r, error)) {
+        folder_unlock(lock); // What the folder holds is not this command's to put back or to delete.
         return false;
+    }
     *folder = lock->folder;
     return true;
 }

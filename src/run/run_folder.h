@@ -15,7 +15,7 @@ typedef struct {
 } FolderRequest;
 
 // Collective. Makes and locks the folder, and gives its absolute path. Old results move into a hidden folder
-// until there are new ones, and other files are never touched. Unlock it even if this fails.
+// until there are new ones, and other files are never touched.
 bool folder_claim(Path *, FolderLock *, FolderRequest, Error *);
 
 // The first rank calls these.

@@ -41,11 +41,15 @@ static void warn_of_schedule(const Settings *s, const TrainingProgress *from) {
 void settings_warn_of_idle(const Settings *s, const TrainingProgress *from) {
     warn_if(s->inference.temperature == 0, s, &s->inference.top_k,
             "--temperature 0 always takes the likeliest token");
+    warn_if(s->inference.temperature == 0 && !settings_given(s, s->recipe), s, &s->train.seed,
+            "--temperature 0 draws nothing at random");
     if (!(s->command & RUNS)) return;
     const TrainOptions *t = &s->train;
     warn_of_schedule(s, from);
     warn_if(*s->init, s, &t->weight_init, "the weights come from --init");
     warn_if(*s->init && from->step > 0, s, s->init, "the weights come from the checkpoint");
+    warn_if(s->data.val_fraction == 0 && !*s->data.val_path && s->run.eval_every > 0, s, &s->run.eval_every,
+            "--val-fraction 0 holds nothing out");
     warn_if(s->run.eval_every == 0, s, &s->data.eval_windows, "--eval-every 0 never validates");
     warn_if(*t->inject && !injection_hits_between(t->inject, from->step + 1, t->steps), s, t->inject,
             "it names no step that is still to run");

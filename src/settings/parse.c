@@ -97,8 +97,7 @@ void settings_add_newer_keys(cJSON *saved) {
 }
 
 bool settings_adopt(Settings *settings, const cJSON *json, const char *path, Error *error) {
-    const bool is_comparison = settings->command == COMMAND_COMPARE;
-    Settings saved = {.command = is_comparison ? COMMAND_COMPARE : COMMAND_TRAIN};
+    Settings saved = {.command = settings->command == COMMAND_COMPARE ? COMMAND_COMPARE : COMMAND_TRAIN};
     if (!apply_config(&saved, json, path, error)) return false;
     if (settings->recorded_by != FROM_SAVED) { // The first record is the latest.
         settings->recorded = saved.recorded;
@@ -108,12 +107,12 @@ bool settings_adopt(Settings *settings, const cJSON *json, const char *path, Err
     EACH_SETTING (s) {
         Source *source = &settings->sources[setting_index(s)];
         if (saved.sources[setting_index(s)] == FROM_DEFAULT || (s->traits & UNRECORDED)) continue;
-        const bool is_fixed = is_comparison ? !(s->traits & ANY_TIME) : s->traits & FIXED;
+        const bool is_fixed = settings->is_compared ? !(s->traits & ANY_TIME) : s->traits & FIXED;
         if (*source < FROM_SAVED) {
             field_copy(settings, &saved, &s->field);
             *source = FROM_SAVED;
         } else if (is_fixed && !field_equal(settings, &saved, &s->field)) {
-            return refuse_change(s, json, path, is_comparison ? "comparison" : "run", error);
+            return refuse_change(s, json, path, settings->is_compared ? "comparison" : "run", error);
         }
     }
     return true;
@@ -199,6 +198,7 @@ static bool next_argument(Argument *argument, char ***rest, Command command, Err
 bool settings_parse(Settings *settings, Command command, char **arguments, Error *error) {
     memset(settings, 0, sizeof *settings);
     settings->command = command;
+    settings->is_compared = command == COMMAND_COMPARE;
     EACH_SETTING (s) field_set_default(settings, &s->field);
 
     Argument a;

@@ -17,9 +17,16 @@ bool recipe_list_add(RecipeList *list, const char *name, Error *error) {
     return recipe_find(&recipe, name, error) && append(list, recipe, error);
 }
 
+// This also takes the backslash off a comma in a file's name.
+static bool next_name(const char **cursor, Text name) {
+    if (!list_next(cursor, name)) return false;
+    for (char *at = name; (at = strstr(at, "\\,")); at++) memmove(at, at + 1, strlen(at));
+    return true;
+}
+
 bool recipe_list_add_all(RecipeList *list, const char *names, Error *error) {
     Text item;
-    for (const char *cursor = names; list_next(&cursor, item);)
+    for (const char *cursor = names; next_name(&cursor, item);)
         if (!recipe_list_add(list, item, error)) return false;
     return true;
 }
@@ -27,7 +34,7 @@ bool recipe_list_add_all(RecipeList *list, const char *names, Error *error) {
 void recipe_list_record(cJSON *about, const RecipeList *list, const char *names) {
     cJSON *files = cJSON_AddObjectToObject(about, FILES_KEY);
     Text item;
-    for (const Recipe *const *recipe = list->items; list_next(&names, item); recipe++)
+    for (const Recipe *const *recipe = list->items; next_name(&names, item); recipe++)
         if ((*recipe)->from_file) cJSON_AddItemToObject(files, item, cJSON_Duplicate((*recipe)->json, true));
 }
 
@@ -49,9 +56,11 @@ bool recipe_list_parse(RecipeList *list, Settings *s, Error *error) {
     bool single;
     if (!settings_single_wins(&single, s, s->recipe, s->recipes, "--recipe or --recipes", error))
         return false;
-    if (single)
-        snprintf(s->recipes, sizeof s->recipes, "%s%.*s",
-                 recipe_from_name(s->recipe) != recipe_fp32() ? "fp32," : "", PATH_SIZE - 8, s->recipe);
+    if (single) {
+        snprintf(s->recipes, sizeof s->recipes, "%s",
+                 recipe_from_name(s->recipe) != recipe_fp32() ? "fp32," : "");
+        text_append(s->recipes, s->recipe, ",");
+    }
     const bool named_anew = single || settings_source(s, s->recipes) > s->recorded_by;
     if (!path_is_file(s->record_path.text) || (named_anew && !*s->resume))
         return recipe_list_add_all(list, s->recipes, error);
@@ -59,7 +68,7 @@ bool recipe_list_parse(RecipeList *list, Settings *s, Error *error) {
     bool added = json_read_object(&record, s->record_path.text, error);
     const cJSON *files = json_member(json_member(record, "about"), FILES_KEY);
     Text item;
-    for (const char *cursor = s->recipes; added && list_next(&cursor, item);)
+    for (const char *cursor = s->recipes; added && next_name(&cursor, item);)
         added = add_recorded(list, item, json_member(files, item), named_anew, s->record_path.text, error);
     cJSON_Delete(record);
     return added;

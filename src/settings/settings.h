@@ -36,6 +36,7 @@ enum { MAX_SETTINGS = 128 };
 
 typedef struct {
     Command command;
+    bool is_compared; // These are a comparison's settings, or those of one of its runs.
 
     // These say what to open.
     Text model, init, tokenizer_from, resume;

@@ -140,7 +140,7 @@ static const Setting ROWS[] = {
      .commands = RUNS},
     {{INTEGER("count_every", train.count_every, "[CPU 1, GPU 100]", 1, MANY),
       .help = "count what the casts lose on steps 1-10, every Nth, and after a bad one"},
-     .commands = STEPS},
+     .commands = STEPS, .traits = ANY_TIME},
 
     {{BOOLEAN("alarms", run.alarms, "on"), .help = "say why the run is failing, and what fixes it"},
      .commands = RUNS, .heading = "Diagnosis"},

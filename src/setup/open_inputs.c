@@ -9,17 +9,6 @@
 #include "src/setup/model_source.h"
 #include "src/storage/huggingface.h"
 
-// Appends text to a pattern. With `escaped`, the pattern then matches just that text.
-static bool append(Text pattern, const char *text, bool escaped) {
-    size_t used = strlen(pattern);
-    for (; *text && used + 2 < sizeof(Text); text++) {
-        if (escaped && strchr("*?[\\,", *text)) pattern[used++] = '\\';
-        pattern[used++] = *text;
-    }
-    pattern[used] = '\0';
-    return !*text;
-}
-
 // These two let run.json repeat the run from any folder.
 static void make_absolute(Text path) {
     if (*path) memcpy(path, path_absolute(path).text, sizeof(Text));
@@ -33,8 +22,8 @@ static void make_patterns_absolute(Text paths) {
     const Path here = path_join(path_absolute(".").text, "");
     Text item, all = "";
     for (const char *cursor = paths; list_next(&cursor, item);)
-        if (!append(all, *all ? "," : "", false) || !append(all, *item == '/' ? "" : here.text, true) ||
-            !append(all, item, false))
+        if (!text_append(all, *all ? "," : "", "") ||
+            !text_append(all, *item == '/' ? "" : here.text, "*?[\\,") || !text_append(all, item, ""))
             return;
     memcpy(paths, all, sizeof all);
 }

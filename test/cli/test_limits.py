@@ -119,6 +119,7 @@ def test_a_word_longer_than_a_window_has_the_tokens_of_the_whole(gpt2, tmp_path,
         ("", "--inject overflow@2", "--inject"),
         ("--inject overflow@2", "", None),
         ("--eval-every 0", "--eval-windows 3", "--eval-windows"),
+        ("--val-fraction 0", "--eval-every 3", "--eval-every"),
         ("--weight-decay 0", "--decay matrices", "--decay"),
     ],
 )

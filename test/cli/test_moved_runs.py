@@ -34,7 +34,8 @@ def record_of(command, folder):
 
 @pytest.mark.parametrize("command", RUNS)
 def test_a_moved_folder_is_resumed_repeated_and_audited_with_its_own_recipe(command, text, tmp_path):
-    recipe = tmp_path / "mine.json"
+    recipe = tmp_path / "thesis, v2/mine.json"
+    recipe.parent.mkdir()
     recipe.write_text('{"base": "bf16"}')
     flags = ["--data", text, "--recipe", recipe]
     execute(start(command, *flags, "--steps", 6, out=tmp_path / "whole"), None)
@@ -216,6 +217,15 @@ def test_a_resumed_comparison_refuses_what_would_not_match_its_finished_runs(com
     before = contents(comparison.out)
     assert cause in refusal("compare", "--resume", comparison.out, *flags.split())
     assert contents(comparison.out) == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [("--steps 50", "extended to 50 steps"), ("--lr 0.5", "--lr differs from the 0.5")]
+)
+def test_a_run_that_has_left_its_comparison_gets_no_verdict(comparison, flags, cause):
+    execute(["--resume", comparison.out / "bf16_shrink1_seed0", *flags.split()], None)
+    assert cause in execute(["compare", "--resume", comparison.out], None, 2).stderr.splitlines()[-1]
+    assert [row["gap"] is None for row in comparison.json("summary.json")["runs"]] == [False, True, False]
 
 
 def test_each_kind_of_folder_points_to_its_own_resume(comparison):

@@ -115,6 +115,51 @@ def test_a_kill_at_any_moment_leaves_the_old_model_or_the_new(job, faults, name)
     assert set(seen) == {0, 1}
 
 
+@pytest.fixture(params=["train", "compare"])
+def killed_overwrite(request, job, faults):
+    """Kills an --overwrite just after the first file with that ending has got its name."""
+    j = job(request.param)
+
+    def kill_after(ending):
+        execute(j.first, None)
+        calls = faults.changes([*j.second, "--overwrite"])
+        at = next(
+            i
+            for i, (function, path) in enumerate(calls, 1)
+            if function == "rename" and ".replaced" not in path and path.endswith(ending)
+        )
+        execute([*j.first, "--overwrite"], None)
+        j.old = contents(j.out)
+        faults.run([*j.second, "--overwrite"], at=at + 1, signal=signal.SIGKILL)
+        assert (j.out / ".replaced").exists()
+        return j
+
+    return kill_after
+
+
+def test_a_refused_command_leaves_a_killed_overwrite_alone(killed_overwrite):
+    j = killed_overwrite("step-00000002.safetensors")
+    before = results(j.out)
+    execute(j.first, None, 2)
+    assert results(j.out) == before
+
+
+def test_the_old_results_outlast_two_overwrites_that_got_nowhere(killed_overwrite, faults):
+    j = killed_overwrite("run.json")
+    assert faults.run([*j.second, "--overwrite"], at=1, size=10)[0] == 1
+    assert contents(j.out) == j.old
+
+
+def test_a_users_temporary_file_and_pipe_are_left_alone(job, text):
+    j = job("tokenize")
+    own = shutil.copy(text, f"{j.out}.tmp")
+    execute([*j.first, "--data", own], None)
+    assert os.path.getsize(own) == text.stat().st_size
+    j.out.unlink()
+    os.mkfifo(j.out)
+    assert "is a pipe" in execute([*j.first, "--overwrite"], None, 2).stderr
+
+
 def test_a_run_notices_that_its_log_was_replaced(job, faults):
     j = job("train")
     with faults.paused([*j.first, "--steps", 100], 30) as run:
@@ -154,7 +199,12 @@ def test_lost_output_is_status_1(job, name, stdout):
         )
     os.close(pipe)
     assert done.returncode == 1
-    assert "cannot write standard output" in done.stderr
+    cause = {
+        "full": "No space left on device",
+        "closed": "Bad file descriptor",
+        "broken pipe": "Broken pipe",
+    }[stdout]
+    assert f"cannot write standard output: {cause}" in done.stderr
 
 
 @pytest.mark.parametrize("name", WRITERS)
