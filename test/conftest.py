@@ -13,7 +13,7 @@ from program import ODD_MODEL, execute, sample_text
 
 def pytest_addoption(parser):
     parser.addoption("--sanitized", action="store_true", help="leave out what only repeats the release's run")
-    parser.addoption("--histories", type=int, default=60, help="how many random histories to run")
+    parser.addoption("--histories", type=int, default=80, help="how many random histories to run")
 
 
 def pytest_generate_tests(metafunc):

@@ -146,8 +146,10 @@ static bool has_trained(const char *folder) {
 
 static bool set_results_aside(const char *folder, FolderRequest r, Error *error) {
     const char *found = checkpoints_exist(folder) ? CHECKPOINT_FOLDER : NULL;
-    for (int i = RESULT_COUNT - 1; i >= 0; i--)
-        if (path_exists(path_join(folder, RESULTS[i]).text)) found = RESULTS[i];
+    for (int i = RESULT_COUNT - 1; i >= 0;
+         i--) // A recipe alone is all that a run has left if it was killed at once.
+        if (strcmp(RESULTS[i], RECIPE_FILE) != 0 && path_exists(path_join(folder, RESULTS[i]).text))
+            found = RESULTS[i];
     if (!found) return true;
     if (!r.overwrite)
         return BAD_INPUT(error,

@@ -80,7 +80,8 @@ def unbroken(home, faults, tmp_path_factory):
 
 
 def check_status(job, folder, event, status, said):
-    assert status in STATUSES[event], said
+    has_nothing_to_save = event == "stop" and "nothing to do" in said
+    assert status in STATUSES[event] | ({-signal.SIGTERM} if has_nothing_to_save else set()), said
     assert ("File too large" in said) == (status == 1), said
     assert "warning" not in said or "damaged" not in said, said
     endings = [run.json("run.json")["about"] for run in job.runs(folder) if (run.out / "run.json").exists()]
