@@ -14,8 +14,8 @@ LLAMA3_PATTERN = (
 START = "<|begin_of_text|>"
 MARKS = ["<s>", "</s>", "<pad>", "<extra>", "<s", "a<", START, END]
 TRICKY = AWKWARD + (
-    "in  2024\n\n1234567 WE'LL '\u017f (call).\n\n\tx\ry \ufb01n \u212b A\u030a \u1112\u1161\u11ab \uff46 \ufdfa"
-    " q\u0323\u0307\u0307\u0323 \x04\x06 馬鳥 zebra zebras <s>Hi</s> a<s> <extra>\u0301"
+    "in  2024\n\n1234567 WE'LL '\u017f (call).\n\n\tx\ry \ufb01n \u212b A\u030a \u1112\u1161\u11ab \uff46"
+    " \ufdfa q\u0323\u0307\u0307\u0323 \x04\x06 馬鳥 zebra zebras <s>Hi</s> a<s> <extra>\u0301"
 )
 
 

@@ -69,6 +69,11 @@ def of_run(model: dict[str, Any], path: Path) -> Encoder:
         return of_characters(model["code_points"])
     if model["tokenizer"] == "bytes":
         return of_bytes()
+    # The weights do not hold any other kind, but the run knows where it got it.
+    record = json.loads((path / "run.json").read_text()) if (path / "run.json").exists() else {}
+    source = record.get("tokenizer_from") or record.get("init")
+    if source and Path(source).exists() and not Path(source).samefile(path):
+        return load_encoder(source)
     raise BadInputError(f"{path} does not hold its tokenizer; give --tokenizer the model that it came from")
 
 
@@ -100,17 +105,20 @@ def stored_description(weights: Path) -> dict[str, Any] | None:
     return description
 
 
-def find_encoder(name: str, end_token: str | None) -> Encoder:
+def load_encoder(name: str) -> Encoder:
     path = Path(name)
     weights = path / "model.safetensors" if path.is_dir() else path
     if name == "bytes":
-        encoder = of_bytes()
-    elif weights.is_file() and (model := stored_description(weights)):
-        encoder = of_run(model, path)
-    elif path.exists() or (name.count("/") == 1 and not path.parent.exists()):
-        encoder = of_transformers(str(path.parent) if path.is_file() else name)
-    else:
-        raise BadInputError(f"--tokenizer {name}: no such folder, and a model of the hub is OWNER/NAME")
+        return of_bytes()
+    if weights.is_file() and (model := stored_description(weights)):
+        return of_run(model, path)
+    if path.exists() or (name.count("/") == 1 and not path.parent.exists()):
+        return of_transformers(str(path.parent) if path.is_file() else name)
+    raise BadInputError(f"--tokenizer {name}: no such folder, and a model of the hub is OWNER/NAME")
+
+
+def find_encoder(name: str, end_token: str | None) -> Encoder:
+    encoder = load_encoder(name)
     if end_token is not None:
         (ids,) = encoder.encode([end_token])
         if len(ids) != 1:

@@ -11,9 +11,8 @@
 // The text and a token for each of its bytes are held together, beside a table of all characters.
 static bool check_text_fits(const char *path, Error *error) {
     const int64_t size = file_size(path);
-    const MemoryNeed need = {
-        size * (1 + (int64_t)sizeof(int32_t)) + CODE_POINTS * (int64_t)sizeof(uint32_t),
-        "make token files of it with data/prepare.py, or of its parts with `train_gpt tokenize`"};
+    const MemoryNeed need = {size * (1 + (int64_t)sizeof(int32_t)) + CODE_POINTS * (int64_t)sizeof(uint32_t),
+                             "split the text, or make token files of it with data/prepare.py"};
     return size > LARGEST_TEXT || memory_check(NULL, path, (MemoryNeed){0}, need, error);
 }
 

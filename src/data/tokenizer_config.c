@@ -124,7 +124,8 @@ bool tokenizer_check_keys(const TokenizerFiles *f, Error *error) {
 
 // A token is its text, or an object that also has its options.
 static const char *text_of(const cJSON *token) {
-    return cJSON_IsString(token) ? token->valuestring : json_text(token, "content");
+    const char *text = cJSON_GetStringValue(token);
+    return text ? text : json_text(token, "content");
 }
 
 static const cJSON *role_token(const TokenizerFiles *f, const char *role) {

@@ -146,7 +146,7 @@ def test_too_few_validation_tokens_stay_with_the_others(prepare, gpt2, tmp_path)
     assert not result.val and "--val-data" not in result.flags
 
 
-def test_a_tokenizer_that_train_gpt_cannot_run(prepare, tmp_path):
+def test_a_tokenizer_that_train_gpt_cannot_run(prepare, train, tmp_path):
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     tokenizer = Tokenizer(models.WordLevel({"?": 0, "the": 1, "stop": 2}, "?"))
@@ -154,7 +154,13 @@ def test_a_tokenizer_that_train_gpt_cannot_run(prepare, tmp_path):
     flags = ["a.txt", "--tokenizer", save_style(tmp_path / "words", tokenizer)]
     (tmp_path / "a.txt").write_text("the loss")
     assert "--end-token" in prepare(*flags, status=2).message
-    assert prepare(*flags, "--end-token", "stop").train == [1, 0, 2]
+    (tmp_path / "a.txt").write_text("the loss " * 20)
+    shards = prepare(*flags, "--end-token", "stop")
+    run = train("--tokenizer-from words", *shards.flags)
+    again = ["a.txt", "--tokenizer", run.out, "--end-token", "stop", "--overwrite"]
+    assert shards.train == prepare(*again).train == [1, 0] * 20 + [2]
+    (tmp_path / "words").rename(tmp_path / "moved")
+    assert "the model that it came from" in prepare(*again, status=2).message
 
 
 @pytest.mark.parametrize(
