@@ -78,8 +78,8 @@ bench: ## time training and sampling beside PyTorch and llama.cpp, and two ranks
 	@$(TORCH_PYTHON) data/get_gpt2.py openai-community/gpt2
 	@$(TORCH_PYTHON) scripts/bench_sampling.py --model data/gpt2
 
-crosscheck: ## compare losses and gradients with PyTorch's, GPT-2 with transformers', and roundings with others'
-	@scripts/setup.sh build $(if $(filter file,$(origin TORCH_PYTHON)),torch)
+crosscheck: ## compare losses and gradients with PyTorch's, whole models with transformers', and roundings with others'
+	@scripts/setup.sh build torch converter
 	@$(MAKE) all $(BUILD)/test/crosscheck/mx_cast
 	@$(TORCH_PYTHON) data/get_gpt2.py
 	@$(TORCH_PYTHON) data/get_model.py HuggingFaceTB/SmolLM2-135M

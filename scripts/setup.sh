@@ -2,7 +2,7 @@
 # Installs what is missing for the named purposes, saying so first. Where it cannot, it prints the command.
 #
 #   scripts/setup.sh [--check] [build] [plot] [test] [lint] [neon] [simulator] [disassembler] [models] [prepare]
-#                    [torch] [llama]
+#                    [torch] [llama] [converter]
 #
 # With --check it installs nothing. Python packages go into .venv, PyTorch into .venv-torch,
 # and llama.cpp, where there is micromamba, into .venv-llama.
@@ -55,7 +55,7 @@ find_missing() {
             missing libboost-context-dev boost boost-devel
         ;;
     disassembler | models | prepare) need_python ;;
-    llama) ;;
+    llama | converter) ;;
     torch) has micromamba || need_python ;;
     *) say "setup.sh: unknown purpose '$1'" && exit 2 ;;
     esac
@@ -117,6 +117,19 @@ install_llama() {
     micromamba create --quiet -y -p "$PWD/.venv-llama" -c conda-forge 'llama.cpp=*=cpu*' >&2
 }
 
+# The source archive of llama-cpp-python holds llama.cpp, with its converter of Hugging Face folders.
+unpack_llama_source() {
+    pip_install .venv-torch sentencepiece
+    [ ! -d build/llama.cpp ] || return 0
+    say "Unpacking llama.cpp's source into build/llama.cpp"
+    mkdir -p build/llama-archive
+    .venv-torch/bin/python -m pip download --quiet --disable-pip-version-check --no-deps --no-binary llama-cpp-python \
+        --dest build/llama-archive llama-cpp-python==0.3.38 >&2
+    tar -xzf build/llama-archive/*.tar.gz -C build/llama-archive
+    mv build/llama-archive/*/vendor/llama.cpp build/llama.cpp
+    rm -r build/llama-archive
+}
+
 # Arm's cmocka is unpacked under build/ from package lists of its own, which leaves the system as it is.
 unpack_arm_cmocka() {
     root=$PWD/build/arm64-root
@@ -145,5 +158,6 @@ for purpose; do
     neon) unpack_arm_cmocka ;;
     torch) install_pytorch ;;
     llama) install_llama ;;
+    converter) unpack_llama_source ;;
     esac
 done

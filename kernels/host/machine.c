@@ -35,8 +35,8 @@ static void tighten(CgroupLimits *limits, const char *folder) {
     }
 }
 
-// In a container the deeper folders may not be mounted. The walk then finds the container's limits at the
-// top.
+// In a container the deeper folders may not be mounted.
+// The walk then finds the container's limits at the top.
 static void tighten_up_to_the_top(CgroupLimits *limits, const char *root, const char *controllers,
                                   char *group) {
     for (;;) {

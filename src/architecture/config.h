@@ -79,8 +79,8 @@ typedef struct {
     bool in_every_file; // A file may lack any other field, and then means its default.
     bool derived;       // It follows from the other sizes, unless it is given.
 
-    // These are its keys in transformers' GPT2Config and LlamaConfig. Without one, only the default can be
-    // exported.
+    // These are its keys in transformers' GPT2Config and LlamaConfig.
+    // Without one, only the default can be exported.
     const char *gpt2_key, *llama_key;
     const Choice *hf_choices; // for an enum, its values as JSON
 } ModelField;

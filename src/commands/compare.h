@@ -40,8 +40,8 @@ bool comparison_has_next(const Comparison *);
 // Claims the next run's folder, and fills in `run`, or else the `ending` that it already has.
 // End the run even if this fails.
 bool comparison_begin_run(Comparison *, Error *ending);
-// Makes the run a row, however it has ended. This only fails if the comparison's own folder cannot be
-// written.
+// Makes the run a row, however it has ended.
+// This only fails if the comparison's own folder cannot be written.
 bool comparison_end_run(Comparison *, Error *ending, Error *);
 // Writes summary.json and prints the table. `done` says whether all has gone well so far.
 // A run that failed or was interrupted turns the result to false. One that diverged does not.

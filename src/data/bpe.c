@@ -82,9 +82,9 @@ static void merge_bytes(Encoder *e, const uint8_t *word, uint32_t length) {
 }
 
 // The heap of a huge word would miss the cache at every merge, so such a word is taken a window at a time.
-// Tokens are a word's encoding exactly if each two neighbours are the encoding of their own bytes. So a
-// window starts at one of the last tokens, and fits if it begins with that token again. Otherwise it starts
-// earlier.
+// Tokens are a word's encoding exactly if each two neighbours are the encoding of their own bytes.
+// So a window starts at one of the last tokens, and fits if it begins with that token again.
+// Otherwise it starts earlier.
 static void encode_long_word(Encoder *e, const uint8_t *word, uint32_t length) {
     uint32_t *starts = allocate(length, sizeof *starts); // the byte at which each token begins
     int32_t *ids = e->ids + e->count;

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "src/ranks/ranks.h"
+
 #define QWEN2_SPLIT                                                                                          \
     "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\\\r\\\\n\\\\p{L}\\\\p{N}]?\\\\p{L}+|\\\\p{N}|"                         \
     " ?[^\\\\s\\\\p{L}\\\\p{N}]+[\\\\r\\\\n]*|\\\\s*[\\\\r\\\\n]+|\\\\s+(?!\\\\S)|\\\\s+"
@@ -106,10 +108,16 @@ static const cJSON *special_map(const TokenizerFiles *f) { return listed_tokens(
 
 bool tokenizer_check_keys(const TokenizerFiles *f, Error *error) {
     const cJSON *member;
-    cJSON_ArrayForEach (member, f->config)
-        if (!names_token(member) &&
-            !check_key(member, TOKENIZER_CONFIG_FILE, CONFIG_KEYS, CONFIG_KEYS_OFF, error))
-            return false;
+    cJSON_ArrayForEach (member, f->config) {
+        if (names_token(member) ||
+            check_key(member, TOKENIZER_CONFIG_FILE, CONFIG_KEYS, CONFIG_KEYS_OFF, error))
+            continue;
+        if (list_has(CONFIG_KEYS_OFF, member->string)) return false;
+        // transformers keeps a key that the tokenizer's class does not know, and never reads it.
+        if (ranks_leads())
+            fprintf(stderr, "warning %s is no setting of this kind of tokenizer, and is ignored\n",
+                    error_line(error));
+    }
     cJSON_ArrayForEach (member, special_map(f))
         if (!names_token(member) && !check_key(member, SPECIAL_TOKENS_FILE,
                                                "additional_special_tokens extra_special_tokens", "", error))

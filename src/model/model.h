@@ -3,7 +3,7 @@
 #pragma once
 
 #include "src/architecture/parameters.h"
-#include "src/model/layers.h"
+#include "src/model/parts.h"
 #include "src/recipe/recipe.h"
 
 typedef struct {

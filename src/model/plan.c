@@ -150,8 +150,8 @@ static void link_norms(Model *m) {
     }
 }
 
-// The host computes the table once, from the angles as the recipe rounds them, so all back ends get the same
-// bits.
+// The host computes the table once, from the angles as the recipe rounds them,
+// so all back ends get the same bits.
 static void fill_rotary_table(const Planner *p, Tensor table, Tensor angles, Format format) {
     const int64_t pairs = angles.cols;
     float *exact = allocate(3 * (size_t)(angles.rows * pairs), sizeof *exact),

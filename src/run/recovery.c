@@ -66,8 +66,8 @@ static bool note_resume(Run *run, const ResumePoint *resume, Error *error) {
                          log_is_whole ? "" : "; the log is damaged, and lacks some earlier steps");
 }
 
-// A kill may have come between a save and the removal of an old checkpoint, which a rewind could then go back
-// to.
+// A kill may have come between a save and the removal of an old checkpoint,
+// which a rewind could then go back to.
 static bool tidy_checkpoints(Run *run, Error *error) {
     const char *folder = run_folder(run);
     const int64_t step = run->trainer.progress.step;

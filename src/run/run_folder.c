@@ -161,8 +161,8 @@ static bool set_results_aside(const char *folder, FolderRequest r, Error *error)
         return BAD_INPUT(error,
                          "--overwrite would delete the checkpoint that --init names; choose another --out");
     const Path replaced = path_join(folder, REPLACED_FOLDER);
-    // An earlier --overwrite may have been killed before it had anything. What it set aside is then still the
-    // result.
+    // An earlier --overwrite may have been killed before it had anything.
+    // What it set aside is then still the result.
     if (folder_has_replaced(folder) && !has_trained(folder))
         return move_results(folder, "", r.weights, error);
     if (!folder_forget_replaced(folder, error)) return false;

@@ -43,8 +43,8 @@ static bool adopt_tokenizer(Settings *s, TokenizerKind saved, const char *path, 
     return true;
 }
 
-// A flag for a part that the architecture lacks is refused, unless a later source has changed the
-// architecture.
+// A flag for a part that the architecture lacks is refused,
+// unless a later source has changed the architecture.
 static bool check_fields_apply(Settings *s, Error *error) {
     ModelConfig *c = &s->config;
     const ModelConfig defaults = config_default();
@@ -96,8 +96,8 @@ bool model_source_begin(ModelSource *m, Settings *s, const Safetensors *checkpoi
     return check_fields_apply(s, error) && settle_tokenizer(m, s, described ? file : NULL, error);
 }
 
-// A saved model may lack a few tokens that were added to its tokenizer later. Only a text that has them is
-// refused.
+// A saved model may lack a few tokens that were added to its tokenizer later.
+// Only a text that has them is refused.
 static bool check_vocabulary_fits(const ModelSource *m, const Settings *s, Error *error) {
     const int64_t vocab = s->config.vocab, needed = m->vocabulary.size;
     const bool is_own_tokenizer = m->config.layers > 0 && !*s->tokenizer_from;

@@ -89,8 +89,8 @@ static void move_key(cJSON *config, const char *from, const char *to, bool wins)
     cJSON_DeleteItemFromObjectCaseSensitive(config, from);
 }
 
-// transformers 4 has rope_theta and rope_scaling, and transformers 5 has rope_parameters. Both become flat
-// keys.
+// transformers 4 has rope_theta and rope_scaling, and transformers 5 has rope_parameters.
+// Both become flat keys.
 static void flatten_rope(cJSON *config) {
     cJSON *scaling = cJSON_DetachItemFromObjectCaseSensitive(config, "rope_scaling"),
           *parameters = cJSON_DetachItemFromObjectCaseSensitive(config, "rope_parameters");

@@ -61,8 +61,8 @@ static void set_rope(cJSON *config, const ModelConfig *c) {
     cJSON_Delete(scaling);
 }
 
-// Writes the fields in which the model differs from `before`, or without that all. Returns whether there were
-// any.
+// Writes the fields in which the model differs from `before`, or without that all.
+// Returns whether there were any.
 static bool set_fields(cJSON *config, const ModelConfig *c, const ModelConfig *before) {
     bool any = false;
     EACH_MODEL_FIELD (f) {
@@ -100,8 +100,8 @@ static cJSON *new_config(const ModelConfig *c, const Vocabulary *vocabulary) {
     return config;
 }
 
-// Returns a valid JSON object's members with each value as its own text, so that printing them changes no
-// digit.
+// Returns a valid JSON object's members with each value as its own text,
+// so that printing them changes no digit.
 static cJSON *members_as_written(const char *text) {
     cJSON *members = cJSON_CreateObject();
     for (const char *at = strchr(text, '"'), *end; at; at = strchr(end, '"')) {
@@ -158,8 +158,8 @@ static bool write_config(const char *folder, const ModelSource *m, Format dtype,
 static bool write_weights(const char *folder, const ModelSource *m, Format dtype, Error *error) {
     cJSON *header = cJSON_CreateObject();
     cJSON_AddStringToObject(cJSON_AddObjectToObject(header, METADATA_KEY), "format", "pt");
-    // Characters are not a kind of tokenizer that we read from Hugging Face's files, so we read them back
-    // from here.
+    // Characters are not a kind of tokenizer that we read from Hugging Face's files,
+    // so we read them back from here.
     if (m->vocabulary.kind == TOKENIZER_CHAR) weights_add_description(header, &m->config, &m->vocabulary);
     int64_t bytes = 0;
     for (Parameter p = {0}; parameter_next(&p, &m->config);)

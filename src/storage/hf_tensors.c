@@ -1,5 +1,5 @@
-// Matches the tensors of a Hugging Face model with our parameters. They have the same layouts, and other
-// names.
+// Matches the tensors of a Hugging Face model with our parameters.
+// They have the same layouts, and other names.
 #include <fnmatch.h>
 #include <stdlib.h>
 

@@ -1,7 +1,9 @@
-"""distilgpt2 and gpt2 against transformers and tokenizers."""
+"""distilgpt2, gpt2 and SmolLM2-135M against transformers, tokenizers and llama.cpp's converter."""
 
 import os
 import random
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -16,7 +18,9 @@ from program import ROOT, answer, execute
 DATA = Path(os.environ["DATA"]).resolve()
 TEXT = DATA.read_text(encoding="utf-8-sig")
 MODELS = pytest.mark.parametrize(
-    "model", [ROOT / "data/distilgpt2", ROOT / "data/gpt2"], ids=lambda path: path.name
+    "model",
+    [ROOT / "data/distilgpt2", ROOT / "data/gpt2", ROOT / "data/SmolLM2-135M"],
+    ids=lambda path: path.name,
 )
 
 
@@ -49,11 +53,9 @@ def test_eval(model, excerpt, context):
     assert_same_loss(model, excerpt, context)
 
 
-@MODELS
-@pytest.mark.parametrize("prompt", ["The meaning of life is", TEXT[:700]], ids=["short", "long"])
-def test_greedy_sampling(model, prompt):
+def assert_same_greedy_tokens(model, prompt):
     inputs = AutoTokenizer.from_pretrained(model)(prompt, return_tensors="pt")
-    theirs = AutoModelForCausalLM.from_pretrained(model).generate(
+    theirs = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).generate(
         **inputs, max_new_tokens=50, do_sample=False
     )
     ours = answer("sample", "--model", model, "--prompt", prompt, "--tokens", 50, "--temperature", 0)
@@ -61,26 +63,25 @@ def test_greedy_sampling(model, prompt):
 
 
 @MODELS
+@pytest.mark.parametrize("prompt", ["The meaning of life is", TEXT[:700]], ids=["short", "long"])
+def test_greedy_sampling(model, prompt):
+    assert_same_greedy_tokens(model, prompt)
+
+
+@MODELS
 def test_an_exported_fine_tune(model, excerpt, tmp_path):
-    flags = [
-        "--init",
-        model,
-        "--data",
-        DATA,
-        "--context",
-        64,
-        "--steps",
-        4,
-        "--eval-every",
-        0,
-        "--checkpoint-every",
-        0,
-    ]
-    execute([*flags, "--out", tmp_path / "run"], None)
+    flags = "--context 64 --steps 4 --eval-every 0 --checkpoint-every 0".split()
+    execute(["--init", model, "--data", DATA, *flags, "--out", tmp_path / "run"], None)
     answer("export", "--model", tmp_path / "run", "--out", tmp_path / "export", raw=True)
     tuned = assert_same_loss(tmp_path / "export", excerpt, 64)
     assert tuned == answer("eval", "--model", tmp_path / "run", "--data", excerpt, "--context", 64)["loss"]
     assert tuned < their_loss(model, excerpt.read_text(), 64) - 0.05
+    assert_same_greedy_tokens(tmp_path / "export", "ROMEO:\nBut soft")
+    converter = [sys.executable, ROOT / "build/llama.cpp/convert_hf_to_gguf.py", tmp_path / "export"]
+    converted = subprocess.run(
+        [*converter, "--outfile", tmp_path / "tuned.gguf"], capture_output=True, text=True
+    )
+    assert converted.returncode == 0, converted.stderr[-2000:]
 
 
 @pytest.mark.parametrize(

@@ -102,8 +102,8 @@ static float *partial_sums(const LayerNormJob *job, int64_t task) {
     return job->cpu->shared + task * 2 * round_up(job->norm->out.cols, WIDEST_PANEL);
 }
 
-// Returns the sum of the gradients of all layers that read the norm's output. The scratch has room for two
-// blocks.
+// Returns the sum of the gradients of all layers that read the norm's output.
+// The scratch has room for two blocks.
 static Block read_douts(const LayerNormGradients *g, int64_t row, Block scratch) {
     const Block spare = {block_row(scratch, ROW_GROUP), scratch.rows, scratch.cols, scratch.stride};
     Block sum = block_to_read(&g->dout, row, 0, scratch);

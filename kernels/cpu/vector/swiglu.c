@@ -1,5 +1,5 @@
-// SwiGLU is elementwise, so its tensors are taken as flat arrays, in pieces that stay in the first-level
-// cache.
+// SwiGLU is elementwise, so its tensors are taken as flat arrays,
+// in pieces that stay in the first-level cache.
 #include "kernels/cpu/vector/cast.h"
 #include "kernels/cpu/vector/operations.h"
 #include "kernels/cpu/vector/rows.h"

@@ -87,8 +87,8 @@ INLINE void vtanh_gelu(vfloat *x, const bool slope, const int ways) {
     }
 }
 
-// sigmoid = 1 / (1 + exp(-x)), and rest = 1 - sigmoid. Both come from exp(-|x|), so neither cancels or
-// overflows.
+// sigmoid = 1 / (1 + exp(-x)), and rest = 1 - sigmoid.
+// Both come from exp(-|x|), so neither cancels or overflows.
 INLINE void vsigmoid(vfloat *sigmoid, vfloat *rest, const vfloat *x, const int ways) {
     vfloat e[WAYS];
     EACH_WAY(w) e[w] = (vfloat)((vuint)x[w] | F32_SIGN);

@@ -1,4 +1,4 @@
-#include "src/model/layers.h"
+#include "src/model/parts.h"
 
 #include "src/model/model.h"
 
