@@ -16,7 +16,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-TINY = "--data text.txt --layers 1 --width 8 --heads 2 --context 8 --batch 1 --eval-every 0 --threads 1 --device cpu"
+ONE_CORE = "--threads 1 --device cpu"
+TINY = f"--data text.txt --layers 1 --width 8 --heads 2 --context 8 --batch 1 --eval-every 0 {ONE_CORE}"
 Program = Callable[[str], None]
 
 
@@ -30,7 +31,7 @@ def checkpoints(_: Program, saves: int) -> str:
 
 def loading(program: Program, layers: int) -> str:
     program(f"{TINY} --layers {layers} --steps 1 --checkpoint-every 0 --out l{layers}")
-    return f"sample --model l{layers} --tokens 1 --threads 1 --device cpu"
+    return f"sample --model l{layers} --tokens 1 {ONE_CORE}"
 
 
 def long_word(_: Program, megabytes: int) -> str:

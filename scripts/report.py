@@ -140,7 +140,7 @@ def result_section(summary: Record, rows: list[Record]) -> list[Html]:
         run_table(rows),
         note(f"The loss and the zero gradients are means of up to the last {LAST_STEPS} steps."),
     ]
-    unjudged = "Runs that are still going, or were resumed on their own, have no verdict; `compare --resume` gives one."
+    unjudged = "Runs that are still going, or were resumed on their own, get a verdict from compare --resume."
     unfinished = [tag("p", unjudged)] * (len(rows) > max(1, len(summary["runs"])))
     if not summary["recipes"]:
         return [tag("h2", "Results"), *runs, *unfinished]

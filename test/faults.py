@@ -55,7 +55,7 @@ class Faults:
 
     @contextlib.contextmanager
     def paused(self, arguments, at):
-        """Holds the program before that call. Afterwards, the process has ended, and has its stderr in `said`."""
+        """Holds the program before that call. Afterwards it has ended, and `said` is its stderr."""
         process = self.start(arguments, at=at, signal=signal.SIGSTOP)
         os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         assert process.poll() is None, process.communicate()

@@ -60,7 +60,7 @@ def is_current(row: Record, run: Run) -> bool:
 
 
 def read_summary(folder: Path, runs: Iterable[Run] = ()) -> Record:
-    """Reads what is still true of summary.json. That is nothing for a single run, or until a first run ends."""
+    """Reads what is still true of summary.json. A single run has none."""
     path = folder / "summary.json"
     if not path.exists():
         return {"runs": [], "recipes": []}

@@ -12,6 +12,8 @@ from faults import TINY
 from program import PROGRAM, answer, execute, resume, sample_text
 
 WIDE = "--layers 1 --width 512 --heads 2 --context 128"
+ONE_STEP = "--data text.txt --batch 16 --steps 1 --eval-every 0"
+QUANTIZE = "quantize --model model --data text.txt"
 MEGABYTE = 1 << 20
 
 
@@ -41,11 +43,11 @@ def under_limit(flags, megabytes, folder):
     ("flags", "advice"),
     [
         (
-            f"train {WIDE} --data text.txt --batch 16 --steps 1 --eval-every 0 --out t --overwrite",
+            f"train {WIDE} {ONE_STEP} --out t --overwrite",
             "--grad-accum",
         ),
         (
-            f"compare {WIDE} --data text.txt --batch 16 --steps 1 --eval-every 0 --recipe bf16 --shrinks 1 --out c --overwrite",
+            f"compare {WIDE} {ONE_STEP} --recipe bf16 --shrinks 1 --out c --overwrite",
             "--grad-accum",
         ),
         ("audit --model model --batches 6 --context 8 --no-rank-sites --recipe bf16", "--batches"),
@@ -53,15 +55,15 @@ def under_limit(flags, megabytes, folder):
         ("sample --model model --tokens 2", "quantize"),
         ("tokenize --model model --data long.txt --out long.bin --overwrite", "split the text"),
         (
-            "quantize --model model --data text.txt --method gptq --calibration-tokens 512 --out q --overwrite",
+            f"{QUANTIZE} --method gptq --calibration-tokens 512 --out q --overwrite",
             "--method rtn",
         ),
         (
-            "quantize --model model --data text.txt --calibration-tokens 20000 --out q --overwrite",
+            f"{QUANTIZE} --calibration-tokens 20000 --out q --overwrite",
             "--calibration-tokens",
         ),
         (
-            "quantize --model model --data text.txt --compare --weights int8 --method rtn --calibration-tokens 1 --eval-windows 2",
+            f"{QUANTIZE} --compare --weights int8 --method rtn --calibration-tokens 1 --eval-windows 2",
             "--compare",
         ),
         ("bench --matmul-size 2048 --seconds 0 --recipes fp32 --layers 1 --batch 1", "--matmul-size"),

@@ -1,4 +1,4 @@
-"""A run's folder works wherever it lies and whatever its paths are, and an input that has changed is named."""
+"""A run's folder works anywhere and with any paths, and an input that has changed is named."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Every command's output has one writer and is replaced whole, and every failure of the system is status 1."""
+"""Every command's output has one writer and is replaced whole, and a failure of the system is status 1."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -154,7 +155,7 @@ def test_a_users_temporary_file_and_pipe_are_left_alone(job, text):
     j = job("tokenize")
     own = shutil.copy(text, f"{j.out}.tmp")
     execute([*j.first, "--data", own], None)
-    assert os.path.getsize(own) == text.stat().st_size
+    assert Path(own).stat().st_size == text.stat().st_size
     j.out.unlink()
     os.mkfifo(j.out)
     assert "is a pipe" in execute([*j.first, "--overwrite"], None, 2).stderr
@@ -189,7 +190,7 @@ def test_lost_output_is_status_1(job, name, stdout):
     call = job(name).first + ["--json"] * (name == "tokenize")
     unread, pipe = os.pipe()
     os.close(unread)
-    with open("/dev/full", "w") as full:
+    with Path("/dev/full").open("w") as full:
         done = subprocess.run(
             [PROGRAM, *map(str, call)],
             stdout=pipe if stdout == "broken pipe" else full,
