@@ -1,6 +1,5 @@
 """Hugging Face folders, `eval`, `sample` and `export`, on a tiny generated GPT-2."""
 
-import json
 import re
 import shutil
 
@@ -10,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 from gpt2_folder import END, POSITIONS, greedy, logits_of, loss_of, write_folder
-from program import answer, refusal, resume, execute
+from program import answer, execute, refusal, resume
 
 
 def evaluate(model, text, flags=""):

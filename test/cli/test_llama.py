@@ -38,7 +38,8 @@ def rules(tmp_path):
 
 @pytest.mark.parametrize("name", ALL_RECIPES)
 def test_each_recipe_learns_and_keeps_its_bits_through_recomputation_threads_and_a_resume(llama, name):
-    flags = f"--arch {ARCHS[ALL_RECIPES.index(name) % 3]} --adam-eps 1e-3 --eval-every 5 --grad-accum 2 --recipe {name} --steps"
+    arch = ARCHS[ALL_RECIPES.index(name) % 3]
+    flags = f"--arch {arch} --adam-eps 1e-3 --eval-every 5 --grad-accum 2 --recipe {name} --steps"
     whole = llama(flags, 14)
     assert whole.log[-1]["loss"] < whole.log[0]["loss"] - 0.1
     assert resume(llama(flags, 5, "--recompute"), "--steps 14 --threads 3").outcome == whole.outcome
@@ -207,7 +208,7 @@ def test_an_audit_ranks_llamas_sites_and_suggests_a_recipe(llama, tmp_path):
         for linear in LINEARS
         for role in ("input", "weight", "grad_output")
     )
-    assert 0 < report["suggestion"]["work_share"] and report["suggestion"]["relative_error"] <= 0.05
+    assert report["suggestion"]["work_share"] > 0 and report["suggestion"]["relative_error"] <= 0.05
     llama("--arch qwen3 --layers 1 --recipe", tmp_path / "suggested.json")
 
 

@@ -12,6 +12,7 @@ VOCAB, CONTEXT, BATCH = 97, 24, 3
 SIZES = {"num_hidden_layers": 2, "hidden_size": 48, "num_attention_heads": 4, "max_position_embeddings": 64}
 LLAMA_SIZES = {"intermediate_size": 72, "num_key_value_heads": 2}
 IDS = np.random.default_rng(0).integers(VOCAB, size=2000)
+WINDOWS = (len(IDS) - 1) // CONTEXT
 
 
 def random_model(model_type, **options):
@@ -41,7 +42,7 @@ def token_file(folder):
     return ["--data", folder / "ids.bin", "--data-format", "uint16", "--context", CONTEXT]
 
 
-def loss_of(model, first=0, rows=(len(IDS) - 1) // CONTEXT):
+def loss_of(model, first=0, rows=WINDOWS):
     """The mean loss of windows that follow each other, which is how `eval` and a sequential run read."""
     ids = torch.tensor(IDS[first * CONTEXT : (first + rows) * CONTEXT + 1])
     logits = model(ids[:-1].view(rows, CONTEXT)).logits

@@ -77,7 +77,7 @@ def our_name(name):
 
 @pytest.mark.parametrize(("recipe", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_16_bit_gradients_follow_autocast(model, tmp_path, recipe, dtype):
-    """Ours are as far from fp32's as autocast's are. They are nearer to autocast's, since most roundings are the same."""
+    """Ours are as far from fp32's as autocast's are. Most roundings are the same in both."""
 
     def gradient(enabled):
         model.zero_grad()

@@ -70,7 +70,7 @@ def test_greedy_sampling(model, prompt):
 
 @MODELS
 def test_an_exported_fine_tune(model, excerpt, tmp_path):
-    flags = "--context 64 --steps 4 --eval-every 0 --checkpoint-every 0".split()
+    flags = ["--context=64", "--steps=4", "--eval-every=0", "--checkpoint-every=0"]
     execute(["--init", model, "--data", DATA, *flags, "--out", tmp_path / "run"], None)
     answer("export", "--model", tmp_path / "run", "--out", tmp_path / "export", raw=True)
     tuned = assert_same_loss(tmp_path / "export", excerpt, 64)
