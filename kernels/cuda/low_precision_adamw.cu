@@ -42,7 +42,7 @@ DEVICE Pack load_coded(const void *array, int64_t at, int n, const float (&share
 }
 
 // The whole warp must call this together.
-DEVICE void store_coded(void *array, int64_t at, int n, Pack pack, bool is_signed) {
+DEVICE void store_coded(void *array, int64_t at, int n, Pack pack, bool is_signed, uint64_t key) {
     uint32_t bits = 0, words[PACK / 4] = {};
     EACH_IN_PACK(i) {
         if (i >= n) pack.v[i] = 0;
@@ -51,7 +51,10 @@ DEVICE void store_coded(void *array, int64_t at, int n, Pack pack, bool is_signe
     const float amax = float_from_bits(reduce<GROUP>(bits, Max()));
     __syncwarp(); // only a fence: all lanes have read the old amax
     if (n == 0) return;
-    EACH_IN_PACK(i) words[i / 4] |= (uint32_t)moment_encode(pack.v[i], amax, is_signed) << i % 4 * 8;
+    EACH_IN_PACK(i) {
+        const float dither = moment_dither(key, (uint32_t)at + i, is_signed);
+        words[i / 4] |= (uint32_t)moment_encode(pack.v[i], amax, is_signed, dither) << i % 4 * 8;
+    }
     MomentBlock &block = ((MomentBlock *)array)[at / MOMENT_BLOCK];
     uint32_t *to = (uint32_t *)&block.codes[at % MOMENT_BLOCK];
     to[0] = words[0], to[1] = words[1];
@@ -110,8 +113,8 @@ template <Format WEIGHTS> KERNEL(BLOCK, 2) update(LowPrecisionAdamW op) {
         store_pack(op.weights, WEIGHTS, at, n, s.weights);
         if (op.compensation) store_pack(op.compensation, WEIGHTS, at, n, s.compensation);
         if (kind.coded_moments) {
-            store_coded(op.m, at, n, s.m, true);
-            store_coded(op.v, at, n, s.v, false);
+            store_coded(op.m, at, n, s.m, true, key);
+            store_coded(op.v, at, n, s.v, false, key);
         } else {
             // Ruling out the other formats keeps the software rounding out of this kernel.
             const Format f = is_16_bit(kind.moments) ? kind.moments : FORMAT_FP32;

@@ -3,6 +3,7 @@
 
 #include "kernels/numerics/adamw.h"
 #include "kernels/numerics/format.h"
+#include "kernels/numerics/random.h"
 
 typedef enum {
     UPDATE_NEAREST,    // an update below half a ULP of the weight is lost
@@ -89,25 +90,47 @@ NUMERIC float moment_decode(uint8_t code, float amax, bool is_signed) {
     return (is_signed && code >> 7 ? -share : share) * amax;
 }
 
+// A step changes a moment by less than the gap between most codes. Rounded to nearest, it would keep its
+// code for ever, and a weight without a gradient would never stop. So an update rounds it stochastically.
+// This returns the dither for that, which is uniform in (0, 1). `key` is also that of the weights' rounding.
+NUMERIC float moment_dither(uint64_t key, uint32_t index, bool is_signed) {
+    const uint32_t word = random_word(~key, index);
+    return ((float)(is_signed ? word >> 16 : word & 0xFFFF) + 0.5f) * 0x1p-16f;
+}
+#define DITHER_TO_NEAREST 0.5f
+
 // A non-zero second moment never rounds to zero, or the update would divide by epsilon alone.
-NUMERIC uint8_t moment_encode(float value, float amax, bool is_signed) {
+NUMERIC uint8_t moment_encode(float value, float amax, bool is_signed, float dither) {
     const float share = fabsf(value) / amax;
     if (value == 0 || !(share <= 1)) return 0;
     const int finer = !is_signed;
     int decade = MOMENT_DECADES - 1;
     while (decade > 0 && share <= moment_decade_top(decade - 1)) decade--;
     const int steps = 1 << (decade + finer);
-    // NOLINTNEXTLINE(bugprone-incorrect-roundings): it is never negative, and lround would be a call
-    const int below_top = (int)((1 - share / moment_decade_top(decade)) * (float)steps / 0.9f + 0.5f);
+    const int below_top = (int)((1 - share / moment_decade_top(decade)) * (float)steps / 0.9f + dither);
     const int level = (int)max_i64(0, (((2 << decade) - 1) << finer) - below_top);
     return (uint8_t)(is_signed ? level | (level && value < 0) << 7 : level + 1);
 }
 
-// Encodes `count` values, at most MOMENT_BLOCK of them.
-NUMERIC void moment_block_encode(MomentBlock *block, const float *values, int count, bool is_signed) {
+NUMERIC float moment_amax(const float *values, int count) {
     uint32_t amax = 0;
     for (int i = 0; i < count; i++)
         amax = magnitude_bits(values[i]) > amax ? magnitude_bits(values[i]) : amax;
-    block->amax = float_from_bits(amax);
-    for (int i = 0; i < count; i++) block->codes[i] = moment_encode(values[i], block->amax, is_signed);
+    return float_from_bits(amax);
+}
+
+// Encodes at most MOMENT_BLOCK values to nearest, which gives those of a checkpoint their own codes back.
+NUMERIC void moment_block_encode(MomentBlock *block, const float *values, int count, bool is_signed) {
+    block->amax = moment_amax(values, count);
+    for (int i = 0; i < count; i++)
+        block->codes[i] = moment_encode(values[i], block->amax, is_signed, DITHER_TO_NEAREST);
+}
+
+// Encodes the values after an update. The first of them is element `first` of its array.
+NUMERIC void moment_block_update(MomentBlock *block, const float *values, int count, bool is_signed,
+                                 uint64_t key, uint32_t first) {
+    block->amax = moment_amax(values, count);
+    for (int i = 0; i < count; i++)
+        block->codes[i] = moment_encode(values[i], block->amax, is_signed,
+                                        moment_dither(key, first + (uint32_t)i, is_signed));
 }

@@ -72,8 +72,68 @@ TEST(eight_bit_moments_follow_the_exact_ones) {
     for (int i = 0; i < COUNT; i++) g[i] = ldexp(copysign(0.5, g[i]) + g[i] / 2, -(i / MOMENT_BLOCK));
     const double *w =
         train((OptimizerKind){FORMAT_FP32, FORMAT_FP32, FORMAT_FP32, UPDATE_NEAREST, true}, 1e-3, 1e-8, g);
-    // A steady moment stalls within a few of its codes' steps, which are 1.4% of the block's amax.
+    // A steady moment stays within a few of its codes' steps, which are 1.4% of the block's amax.
     for (int i = 0; i < COUNT; i++) assert_near(w[i], 1 - copysign(0.1, g[i]), 0.02);
+}
+
+// One block has rows of 32 weights. The first row has gradients of 1 throughout. The others have theirs in
+// step 1, and from then on those of `later`.
+enum { ROW = 32, SETTLED = 100, LAST = 400 };
+
+// Returns how many learning rates each weight moves after step SETTLED, less what it moves in exact AdamW.
+static double *excess_movement(const double *first, const double *later) {
+    const double lr = 0x1p-10, epsilon = 1e-8, *zeros = host_zeros(MOMENT_BLOCK);
+    StepState state = {0}, *on_device = device_copy(&state, sizeof state);
+    const float *gradients[] = {device_floats(first, MOMENT_BLOCK), device_floats(later, MOMENT_BLOCK)};
+    LowPrecisionAdamW op = {.weights = device_floats(zeros, MOMENT_BLOCK),
+                            .m = device_copy(zeros, sizeof(MomentBlock)),
+                            .v = device_copy(zeros, sizeof(MomentBlock)),
+                            .count = MOMENT_BLOCK,
+                            .step = on_device,
+                            .kind = {FORMAT_FP32, FORMAT_FP32, FORMAT_FP32, UPDATE_NEAREST, true}};
+    double *m = host_zeros(MOMENT_BLOCK), *v = host_zeros(MOMENT_BLOCK), *excess = host_zeros(MOMENT_BLOCK);
+    for (int step = 1; step <= LAST; step++) {
+        state.adam = adam_step(state.updates = step, lr, 0, epsilon);
+        backend->upload(backend, on_device, &state, sizeof state);
+        op.gradients = gradients[step > 1];
+        backend->low_precision_adamw(backend, &op);
+        const double *weights =
+            step == SETTLED || step == LAST ? float_values(op.weights, MOMENT_BLOCK) : zeros;
+        for (int i = 0; i < MOMENT_BLOCK; i++) {
+            const double g = (step > 1 ? later : first)[i];
+            m[i] = 0.9 * m[i] + 0.1 * g, v[i] = 0.999 * v[i] + 0.001 * g * g;
+            const double exact =
+                m[i] / (1 - pow(0.9, step)) / (sqrt(v[i] / (1 - pow(0.999, step))) + epsilon);
+            excess[i] += (step == SETTLED ? weights[i] : -weights[i]) / lr - (step > SETTLED ? exact : 0);
+        }
+    }
+    return excess;
+}
+
+static double *rows_of(double second, double third, double fourth) {
+    const double sizes[] = {1, second, third, fourth};
+    double *g = host_zeros(MOMENT_BLOCK);
+    for (int i = 0; i < MOMENT_BLOCK; i++) g[i] = sizes[i / ROW];
+    return g;
+}
+
+static double mean_of_row(const double *values, int row) {
+    double sum = 0;
+    for (int i = 0; i < ROW; i++) sum += values[row * ROW + i];
+    return sum / ROW;
+}
+
+TEST(a_row_without_gradients_stands_still_beside_a_busy_one) {
+    const double *excess = excess_movement(rows_of(1, -0.1, 0.01), rows_of(0, 0, 0));
+    for (int i = ROW; i < MOMENT_BLOCK; i++) assert_near(excess[i], 0, 0.05);
+}
+
+// These rows' moments change by less than a code's gap in every step. The first row of them should nearly
+// stop, and the other two need their second moments to keep growing.
+TEST(moments_follow_changes_that_are_smaller_than_their_codes_gaps) {
+    const double *excess = excess_movement(rows_of(0.1, 0.01, 0.003), rows_of(1e-6, 0.3, 0.05));
+    assert_near(mean_of_row(excess, 1), 0, 0.05);
+    for (int row = 2; row < 4; row++) assert_near(mean_of_row(excess, row), 0, 0.02 * (LAST - SETTLED));
 }
 
 enum { ODD_COUNT = 2 * MOMENT_BLOCK + 11, ODD_BLOCKS = 3 };
@@ -90,13 +150,13 @@ static Array random_array(double bound, Format f, bool is_signed) {
     return (Array){device_tensor(values, 1, ODD_COUNT, f), values};
 }
 
-// Rounds the values to their codes.
-static void encode_moments(MomentBlock *blocks, double *values, bool is_signed) {
+// Rounds the values to their codes, as an update with this key does.
+static void encode_moments(MomentBlock *blocks, double *values, bool is_signed, uint64_t key) {
     for (int b = 0; b < ODD_BLOCKS; b++, values += MOMENT_BLOCK) {
         float floats[MOMENT_BLOCK];
         const int count = (int)min_i64(MOMENT_BLOCK, ODD_COUNT - b * MOMENT_BLOCK);
         for (int i = 0; i < count; i++) floats[i] = (float)values[i];
-        moment_block_encode(blocks + b, floats, count, is_signed);
+        moment_block_update(blocks + b, floats, count, is_signed, key, (uint32_t)b * MOMENT_BLOCK);
         for (int i = 0; i < count; i++)
             values[i] = moment_decode(blocks[b].codes[i], blocks[b].amax, is_signed);
     }
@@ -160,7 +220,7 @@ static void check_one_update(OptimizerKind kind) {
     MomentBlock blocks[2][ODD_BLOCKS] = {0}, got[ODD_BLOCKS];
     void *stored[] = {moments[0].tensor.data, moments[1].tensor.data};
     for (int k = 0; k < 2 && kind.coded_moments; k++) {
-        encode_moments(blocks[k], moments[k].want, k == 0);
+        encode_moments(blocks[k], moments[k].want, k == 0, 0);
         stored[k] = device_copy(blocks[k], sizeof blocks[k]);
     }
     uint8_t no_decay_mask[(ODD_COUNT + 7) / 8];
@@ -193,7 +253,7 @@ static void check_one_update(OptimizerKind kind) {
     assert_stored(&compensation);
     for (int k = 0; k < 2; k++) {
         if (kind.coded_moments) {
-            encode_moments(blocks[k], moments[k].want, k == 0);
+            encode_moments(blocks[k], moments[k].want, k == 0, random_key(5, UPDATE));
             device_read(got, stored[k], sizeof got);
             assert_memory_equal(got, blocks[k], sizeof got);
         } else {
@@ -218,13 +278,14 @@ TEST(moment_codes_ascend_and_encode_to_themselves) {
         for (int code = 1; code <= top; code++) {
             const float value = moment_decode((uint8_t)code, 3.7f, is_signed);
             assert_true(value > moment_decode((uint8_t)(code - 1), 3.7f, is_signed));
-            assert_int_equal(moment_encode(value, 3.7f, is_signed), code);
+            assert_int_equal(moment_encode(value, 3.7f, is_signed, DITHER_TO_NEAREST), code);
             if (is_signed)
-                assert_exactly(moment_decode(moment_encode(-value, 3.7f, true), 3.7f, true), -value);
+                assert_exactly(
+                    moment_decode(moment_encode(-value, 3.7f, true, DITHER_TO_NEAREST), 3.7f, true), -value);
         }
     }
-    assert_int_equal(moment_encode(1e-20f, 1, false), 1);
-    assert_int_equal(moment_encode(1e-20f, 1, true), 0);
+    assert_int_equal(moment_encode(1e-20f, 1, false, 0.99f), 1);
+    assert_int_equal(moment_encode(1e-20f, 1, true, 0.01f), 0);
 }
 
 int main(void) {
@@ -232,6 +293,8 @@ int main(void) {
         RIG_TEST(small_updates_are_lost_to_nearest_and_kept_by_both_cures),
         RIG_TEST(in_fp16_epsilon_and_a_small_second_moment_are_zero),
         RIG_TEST(eight_bit_moments_follow_the_exact_ones),
+        RIG_TEST(a_row_without_gradients_stands_still_beside_a_busy_one),
+        RIG_TEST(moments_follow_changes_that_are_smaller_than_their_codes_gaps),
         RIG_TEST(every_kind_is_adamw_and_gives_the_bits_of_the_scalar_definition),
         RIG_TEST(moment_codes_ascend_and_encode_to_themselves),
     };

@@ -32,10 +32,11 @@ static void load_moments(Block to, const LowPrecisionAdamW *op, void *data, int6
         to.data[i] = moment_decode(block->codes[i], block->amax, data == op->m);
 }
 
-static void store_moments(const LowPrecisionAdamW *op, void *data, int64_t first, Block values) {
+static void store_moments(const LowPrecisionAdamW *op, void *data, int64_t first, Block values,
+                          uint64_t key) {
     if (op->kind.coded_moments)
-        moment_block_encode((MomentBlock *)data + first / MOMENT_BLOCK, values.data, (int)values.cols,
-                            data == op->m);
+        moment_block_update((MomentBlock *)data + first / MOMENT_BLOCK, values.data, (int)values.cols,
+                            data == op->m, key, (uint32_t)first);
     else
         store(data, op->kind.moments, first, values);
 }
@@ -65,8 +66,8 @@ static void low_precision_task(const void *argument, int64_t task, int thread) {
             compensation[i] = e.compensation;
         }
         store(op->weights, kind.weights, first, (Block){w, 1, n, n});
-        store_moments(op, op->m, first, (Block){m, 1, n, n});
-        store_moments(op, op->v, first, (Block){v, 1, n, n});
+        store_moments(op, op->m, first, (Block){m, 1, n, n}, key);
+        store_moments(op, op->v, first, (Block){v, 1, n, n}, key);
         if (op->compensation) store(op->compensation, kind.weights, first, (Block){compensation, 1, n, n});
     }
 }
