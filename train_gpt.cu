@@ -115,6 +115,10 @@ static void fill_table(Backend *b) {
     b->layernorm_backward = gpu_layernorm_backward;
     b->qk_norm_forward = gpu_qk_norm_forward;
     b->qk_norm_backward = gpu_qk_norm_backward;
+    b->rotary_forward = gpu_rotary_forward;
+    b->rotary_backward = gpu_rotary_backward;
+    b->swiglu_forward = gpu_swiglu_forward;
+    b->swiglu_backward = gpu_swiglu_backward;
     b->attention_forward = gpu_attention_forward;
     b->attention_backward = gpu_attention_backward;
     b->attention_cached = gpu_attention_cached;

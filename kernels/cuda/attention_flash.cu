@@ -14,12 +14,12 @@ template <typename Block> KERNEL(Block::THREADS, Block::RESIDENT) forward(Attent
     const Attention &a = job.a;
     const Block block(a);
     using Reader = typename Block::Reader;
-    Reader keys(block, a.qkv, block.qkv + block.D, 0), values(block, a.qkv, block.qkv + 2 * block.D, 0);
+    Reader keys(block, a.qkv, block.k, 0), values(block, a.qkv, block.v, 0);
     const auto fetch = [&](int stage) {
         keys.fetch(shared.k[stage]);
         values.fetch(shared.v[stage]);
     };
-    Reader(block, a.qkv, block.qkv, block.first).fetch(shared.q);
+    Reader(block, a.qkv, block.q, block.first).fetch(shared.q);
     fetch(0);
     wait_for_copies();
     __syncthreads();
@@ -84,12 +84,12 @@ template <typename Block> KERNEL(Block::THREADS, Block::RESIDENT) query_gradient
     const Attention &a = job.a;
     const Block block(a);
     using Reader = typename Block::Reader;
-    Reader keys(block, a.qkv, block.qkv + block.D, 0), values(block, a.qkv, block.qkv + 2 * block.D, 0);
+    Reader keys(block, a.qkv, block.k, 0), values(block, a.qkv, block.v, 0);
     const auto fetch = [&](int stage) {
         keys.fetch(shared.k[stage]);
         values.fetch(shared.v[stage]);
     };
-    Reader(block, a.qkv, block.qkv, block.first).fetch(shared.q);
+    Reader(block, a.qkv, block.q, block.first).fetch(shared.q);
     Reader(block, job.dout, block.out, block.first).fetch(shared.dout);
     fetch(0);
     float logsumexp[ROWS], delta[ROWS] = {};
@@ -97,7 +97,7 @@ template <typename Block> KERNEL(Block::THREADS, Block::RESIDENT) query_gradient
     EACH(i, ROWS) {
         const int64_t query = min_i64(block.own_row(i), block.T - 1);
         logsumexp[i] = a.logsumexp[block.statistics + query];
-        const uint4 *row = (const uint4 *)((const uint16_t *)a.out.data + block.out + query * block.D);
+        const uint4 *row = (const uint4 *)((const uint16_t *)a.out.data + block.out + query * a.out.cols);
         EACH(j, PACKS) out[i][j] = row[4 * j + block.t];
     }
     wait_for_copies();
@@ -131,7 +131,7 @@ template <typename Block> KERNEL(Block::THREADS, Block::RESIDENT) query_gradient
     });
     counter.flush<Block::THREADS>();
     EACH_FRAGMENT(m, n, r, Block::SIZE) dq[m][n][r] *= a.scale;
-    block.store(job.dqkv, block.qkv, dq, shared.q);
+    block.store(job.dqkv, block.q, dq, shared.q);
 }
 
 template <typename Block> struct KeyMemory {
@@ -147,7 +147,7 @@ template <typename Block> KERNEL(Block::THREADS, Block::RESIDENT) key_gradients(
     const Attention &a = job.a;
     const Block block(a);
     using Reader = typename Block::Reader;
-    Reader queries(block, a.qkv, block.qkv, block.first), gradients(block, job.dout, block.out, block.first);
+    Reader queries(block, a.qkv, block.q, block.first), gradients(block, job.dout, block.out, block.first);
     int query = block.first + (int)(threadIdx.x / 2); // two threads fetch each query's statistics
     const float *statistics = (threadIdx.x % 2 ? job.delta : a.logsumexp) + block.statistics;
     const auto fetch = [&](int stage) {
@@ -161,8 +161,14 @@ template <typename Block> KERNEL(Block::THREADS, Block::RESIDENT) key_gradients(
         }
         query += Block::STREAMED;
     };
-    Reader(block, a.qkv, block.qkv + block.D, block.first).fetch(shared.k);
-    Reader(block, a.qkv, block.qkv + 2 * block.D, block.first).fetch(shared.v);
+    const auto next_head = [&](int rows_fetched) {
+        queries.next_head(rows_fetched);
+        gradients.next_head(rows_fetched);
+        statistics += block.T;
+        query -= rows_fetched;
+    };
+    Reader(block, a.qkv, block.k, block.first).fetch(shared.k);
+    Reader(block, a.qkv, block.v, block.first).fetch(shared.v);
     fetch(0);
     wait_for_copies();
     __syncthreads();
@@ -170,7 +176,7 @@ template <typename Block> KERNEL(Block::THREADS, Block::RESIDENT) key_gradients(
     const typename Block::SecondOperand v(block, shared.v);
 
     typename Block::Sums dk = {}, dv = {};
-    block.stream(fetch, [&](int stage, int top, int at, auto masked) {
+    const auto step = [&](int stage, int top, int at, auto masked) {
         typename Block::Scores p, ds;
         k.dot_products(p, shared.q[stage], at);
         v.dot_products(ds, shared.dout[stage], at);
@@ -184,10 +190,11 @@ template <typename Block> KERNEL(Block::THREADS, Block::RESIDENT) key_gradients(
         }
         block.accumulate(dv, p, shared.dout[stage], at);
         block.accumulate(dk, ds, shared.q[stage], at);
-    });
+    };
+    block.stream(fetch, step, next_head);
     EACH_FRAGMENT(m, n, r, Block::SIZE) dk[m][n][r] *= a.scale;
-    block.store(job.dqkv, block.qkv + block.D, dk, shared.k);
-    block.store(job.dqkv, block.qkv + 2 * block.D, dv, shared.v);
+    block.store(job.dqkv, block.k, dk, shared.k);
+    block.store(job.dqkv, block.v, dv, shared.v);
 }
 
 // Tiling's arguments are strips, warps, streamed rows, step, kept matrices and blocks. With one strip per
@@ -209,7 +216,8 @@ struct Wide {
 template <typename Block, template <typename> typename Memory>
 static void launch_pass(Gpu *gpu, const char *name, void (*kernel)(AttentionJob), const AttentionJob &job) {
     launch(gpu, attention_work(name, job.a, Block::PASS), kernel,
-           {attention_blocks(job.a, Block::OWN_ROWS), Block::THREADS, sizeof(Memory<Block>)}, job);
+           {attention_blocks(job.a, Block::OWN_ROWS, Block::PASS), Block::THREADS, sizeof(Memory<Block>)},
+           job);
 }
 
 template <Format F, int SIZE, typename Tilings, bool COUNTED>
@@ -230,7 +238,7 @@ static bool launch_flash(Gpu *gpu, const AttentionJob &job) {
 }
 
 template <Format F, bool COUNTED> static bool launch_for_size(Gpu *gpu, const AttentionJob &job) {
-    switch (head_size(job.a)) {
+    switch (attention_head_size(&job.a)) {
     case 32: return launch_flash<F, 32, Narrow<32>, COUNTED>(gpu, job);
     case 64:
         return (job.a.context > 64 && launch_flash<F, 64, Wide, COUNTED>(gpu, job)) ||

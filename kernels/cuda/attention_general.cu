@@ -45,7 +45,7 @@ struct GeneralBlock : Place {
     const bool keeps_own; // whether the own rows stay in shared memory, or are reloaded for each product
 
     MEMBER GeneralBlock(const Attention &a, bool owns_keys, bool keeps)
-        : Place(a, TILE, owns_keys), keeps_own(keeps) {}
+        : Place(a, (int)a.out.cols / (int)a.heads, TILE, owns_keys), keeps_own(keeps) {}
 
     MEMBER bool sees(int query, int key) const { return key <= query && query < T; }
 
@@ -151,8 +151,7 @@ DEVICE Counter counter_of_first_block(Cast cast, int slot = 0) {
 KERNEL(THREADS, 2) forward(AttentionJob job, bool keeps_own) {
     const Attention &a = job.a;
     const GeneralBlock block(a, false, keeps_own);
-    const HeadMatrix q = {a.qkv, block.qkv}, k = {a.qkv, block.qkv + block.D},
-                     v = {a.qkv, block.qkv + 2 * block.D};
+    const HeadMatrix q = {a.qkv, block.q}, k = {a.qkv, block.k}, v = {a.qkv, block.v};
     Counter counter = counter_of_first_block(a.probabilities),
             score_counter = counter_of_first_block(a.scores, 1);
     block.keep(0, q);
@@ -192,7 +191,7 @@ KERNEL(THREADS, 2) forward(AttentionJob job, bool keeps_own) {
 // Two threads share each of the block's rows.
 DEVICE void compute_delta(float (&delta)[TILE], const AttentionJob &job, const Place &place) {
     const int row = (int)threadIdx.x / 2, query = place.first + row;
-    const int64_t start = place.out + query * place.D, end = query < place.T ? start + place.size : 0;
+    const int64_t start = place.out + query * job.a.out.cols, end = query < place.T ? start + place.size : 0;
     float dot = 0;
     for (int64_t at = start + lane() % 2 * PACK; at < end; at += 2 * PACK) {
         const int n = pack_length(at, end);
@@ -210,21 +209,20 @@ template <bool OWNS_KEYS> KERNEL(THREADS, 2) backward(AttentionJob job, bool kee
     __shared__ float own_delta[TILE];
     const Attention &a = job.a;
     const GeneralBlock block(a, OWNS_KEYS, keeps_own);
-    const HeadMatrix q = {a.qkv, block.qkv}, k = {a.qkv, block.qkv + block.D},
-                     v = {a.qkv, block.qkv + 2 * block.D}, dout = {job.dout, block.out};
-    const HeadMatrix own = OWNS_KEYS ? k : q, other = OWNS_KEYS ? q : k;
+    const HeadMatrix v = {a.qkv, block.v}, own = {a.qkv, OWNS_KEYS ? block.k : block.q};
     Counter counter = counter_of_first_block({job.dscores.format, OWNS_KEYS ? nullptr : job.dscores.counts});
     block.keep(0, own);
-    block.keep(1, OWNS_KEYS ? v : dout);
+    block.keep(1, OWNS_KEYS ? v : HeadMatrix{job.dout, block.out});
     if (!OWNS_KEYS) compute_delta(own_delta, job, block);
     Share dq_or_dk = {}, dv = {}, p, ds;
-    for (int top = OWNS_KEYS ? block.first : 0; top < (OWNS_KEYS ? block.T : block.first + 1); top += TILE) {
+    const auto add_tile = [&](QueryHead head, int top) {
+        const HeadMatrix dout = {job.dout, head.out}, other = {a.qkv, OWNS_KEYS ? head.q : block.k};
         block.dot_products(ds, 1, OWNS_KEYS ? v : dout, OWNS_KEYS ? dout : v, top);
         block.dot_products(p, 0, own, other, top);
         block.round(a.scores.format, p);
         EACH_ELEMENT(i, j) {
             const int row = block.first + row_of(i), col = top + col_of(j), query = OWNS_KEYS ? col : row;
-            const int64_t at = block.statistics + (query < block.T ? query : 0);
+            const int64_t at = head.statistics + (query < block.T ? query : 0);
             const float probability = expf(p[i][j] * a.scale - a.logsumexp[at]);
             const float delta = OWNS_KEYS ? job.delta[at] : own_delta[row_of(i)];
             const bool seen = block.sees(query, OWNS_KEYS ? row : col);
@@ -234,7 +232,11 @@ template <bool OWNS_KEYS> KERNEL(THREADS, 2) backward(AttentionJob job, bool kee
         if (counter.counts) EACH_ELEMENT(i, j) counter.add(ds[i][j]);
         block.accumulate(dq_or_dk, ds, job.dscores.format, other, top, true);
         if (OWNS_KEYS) block.accumulate(dv, p, a.probabilities.format, dout, top, false);
-    }
+    };
+    for (int member = 0; member < (OWNS_KEYS ? block.group : 1); member++)
+        for (int top = OWNS_KEYS ? block.first : 0; top < (OWNS_KEYS ? block.T : block.first + 1);
+             top += TILE)
+            add_tile(block.member(member), top);
     counter.flush<THREADS>();
     block.store({job.dqkv, own.corner}, dq_or_dk, a.scale);
     if (OWNS_KEYS) block.store({job.dqkv, v.corner}, dv, 1);
@@ -243,9 +245,10 @@ template <bool OWNS_KEYS> KERNEL(THREADS, 2) backward(AttentionJob job, bool kee
 static void launch_pass(Gpu *gpu, const char *name, AttentionPass pass, void (*kernel)(AttentionJob, bool),
                         const AttentionJob &job) {
     const int least = 2 * sizeof(Tile), with_own = least + (pass == FORWARD ? 1 : 2) * (int)sizeof(Tile);
-    const bool keeps_own = head_size(job.a) <= TILE && with_own + STATIC_SHARED_BYTES <= gpu->shared_bytes;
-    Grid grid = {attention_blocks(job.a, TILE), THREADS, keeps_own ? with_own : least};
-    grid.blocks.y = (unsigned)ceil_div(head_size(job.a), TILE);
+    const bool keeps_own =
+        attention_head_size(&job.a) <= TILE && with_own + STATIC_SHARED_BYTES <= gpu->shared_bytes;
+    Grid grid = {attention_blocks(job.a, TILE, pass), THREADS, keeps_own ? with_own : least};
+    grid.blocks.y = (unsigned)ceil_div(attention_head_size(&job.a), TILE);
     launch(gpu, attention_work(name, job.a, pass), kernel, grid, job, keeps_own);
 }
 

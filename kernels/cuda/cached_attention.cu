@@ -5,12 +5,12 @@ enum { COLS = 64, KEY_GROUPS = BLOCK / COLS };
 
 // Each warp appends one line, which is one head's key or value for one token.
 KERNEL(BLOCK) append(Attention a, KvCache cache, int64_t first) {
-    const int64_t size = a.out.cols / a.heads;
-    for (int64_t index = grid_index<WARP>(); index < a.out.rows * 2 * a.heads; index += grid_size<WARP>()) {
-        const int64_t row = index / (2 * a.heads), head = index % a.heads;
-        const int section = (int)(index / a.heads % 2);
-        const int64_t from = row * a.qkv.cols + (section + 1) * a.out.cols + head * size,
-                      line = cache_line(&cache, a.heads, section, head, first + row);
+    const int64_t size = attention_head_size(&a), G = a.kv_heads;
+    for (int64_t index = grid_index<WARP>(); index < a.out.rows * 2 * G; index += grid_size<WARP>()) {
+        const int64_t row = index / (2 * G), head = index % G;
+        const int section = (int)(index / G % 2);
+        const int64_t from = row * a.qkv.cols + a.out.cols + (section * G + head) * size,
+                      line = cache_line(&cache, G, section, head, first + row);
         uint32_t amax = 0;
         for (int64_t i = lane(); i < size; i += WARP)
             amax = Max()(amax, magnitude_bits(load_value(a.qkv.data, a.qkv.cast.format, from + i)));
@@ -44,10 +44,11 @@ DEVICE float score_of(const Attention &a, const KvCache &cache, int64_t query, i
 // A thread first scores a key, then sums a column.
 KERNEL(BLOCK, 1) attend(Attention a, KvCache cache, int64_t first) {
     __shared__ float shared[BLOCK];
-    const int64_t size = a.out.cols / a.heads, row = blockIdx.x / a.heads, head = blockIdx.x % a.heads;
+    const int64_t size = attention_head_size(&a), row = blockIdx.x / a.heads, head = blockIdx.x % a.heads;
     const int64_t seen = first + row + 1, col = (int64_t)blockIdx.y * COLS + threadIdx.x % COLS;
-    const int64_t keys = cache_line(&cache, a.heads, 0, head, 0),
-                  values = cache_line(&cache, a.heads, 1, head, 0);
+    const int64_t kv_head = head / (a.heads / a.kv_heads);
+    const int64_t keys = cache_line(&cache, a.kv_heads, 0, kv_head, 0),
+                  values = cache_line(&cache, a.kv_heads, 1, kv_head, 0);
     float largest = -FLT_MAX, sum = 0, out = 0;
     for (int64_t top = 0; top < seen; top += BLOCK) {
         const int64_t key = top + threadIdx.x;
@@ -73,13 +74,13 @@ KERNEL(BLOCK, 1) attend(Attention a, KvCache cache, int64_t first) {
 
 void gpu_attention_cached(Backend *backend, const Attention *a, const KvCache *cache, int64_t first) {
     Gpu *gpu = as_gpu(backend);
-    const int64_t queries = a->out.rows * a->heads;
-    const int64_t row_bytes = 2 * a->out.cols * format_bytes(cache->format), seen = first + a->out.rows;
-    launch(gpu, {"append to cache", tensor_bytes(&a->qkv) / 3 * 2 + a->out.rows * row_bytes}, append,
-           grid_for(gpu, 2 * queries, BLOCK_WARPS), *a, *cache, first);
-    const Grid grid = {dim3((unsigned)queries, (unsigned)ceil_div(a->out.cols / a->heads, COLS))};
-    const Work work = {"cached attention",
-                       tensor_bytes(&a->qkv) / 3 + seen * row_bytes + tensor_bytes(&a->out),
-                       2 * a->out.rows * a->out.cols * (first + seen + 1)};
+    const int64_t rows = a->out.rows, size = attention_head_size(a), seen = first + rows;
+    const int64_t row_bytes = 2 * a->kv_heads * size * format_bytes(cache->format);
+    const int64_t query_bytes = rows * a->out.cols * format_bytes(a->qkv.cast.format);
+    launch(gpu, {"append to cache", tensor_bytes(&a->qkv) - query_bytes + rows * row_bytes}, append,
+           grid_for(gpu, 2 * rows * a->kv_heads, BLOCK_WARPS), *a, *cache, first);
+    const Grid grid = {dim3((unsigned)(rows * a->heads), (unsigned)ceil_div(size, COLS))};
+    const Work work = {"cached attention", query_bytes + seen * row_bytes + tensor_bytes(&a->out),
+                       2 * rows * a->out.cols * (first + seen + 1)};
     launch(gpu, work, attend, grid, *a, *cache, first);
 }

@@ -39,19 +39,27 @@ void gpu_finish_sums(Backend *backend) {
     pending->floats = 0;
 }
 
-float *gpu_queue_sums(Gpu *gpu, const ColumnSums *sums, int count, int strip_count, int64_t cols) {
-    if (count == 0) return nullptr;
-    PendingSums *pending = &gpu->pending_sums;
-    const int64_t each = strip_count * cols, floats = round_up(count * each, PACK);
-    assert(floats <= gpu->strip_floats);
-    bool waits = pending->count + count > MAX_PENDING_SUMS || pending->floats + floats > gpu->strip_floats;
-    for (int i = 0; i < pending->count * count; i++) // two blocks must not add to one sum
-        waits |= pending->items[i / count].sums.data == sums[i % count].data;
-    if (waits) gpu_finish_sums(&gpu->base);
+static int64_t floats_of(const PendingSum &sum) {
+    return sum.sums.data ? round_up(sum.strip_count * sum.stride, PACK) : 0;
+}
 
-    float *strips = gpu->strips + pending->floats;
-    for (int i = 0; i < count; i++)
-        pending->items[pending->count++] = {sums[i], strips + i * each, cols, strip_count};
-    pending->floats += floats;
-    return strips;
+void gpu_queue_sums(Gpu *gpu, PendingSum *sums, int count) {
+    PendingSums *pending = &gpu->pending_sums;
+    int64_t wanted = 0, floats = 0;
+    bool repeats = false; // Two blocks must not add to one sum.
+    for (const PendingSum *sum = sums; sum < sums + count; sum++) {
+        wanted += sum->sums.data != nullptr;
+        floats += floats_of(*sum);
+        for (int i = 0; i < pending->count; i++) repeats |= pending->items[i].sums.data == sum->sums.data;
+    }
+    assert(floats <= gpu->strip_floats);
+    if (repeats || pending->count + wanted > MAX_PENDING_SUMS || pending->floats + floats > gpu->strip_floats)
+        gpu_finish_sums(&gpu->base);
+
+    for (PendingSum *sum = sums; sum < sums + count; sum++) {
+        if (!sum->sums.data) continue;
+        sum->strips = gpu->strips + pending->floats;
+        pending->items[pending->count++] = *sum;
+        pending->floats += floats_of(*sum);
+    }
 }

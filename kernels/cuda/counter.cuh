@@ -7,11 +7,12 @@
 struct SharedBin {
     uint32_t count, squares[2];
 };
-enum { HISTOGRAM_SLOTS = 2, NO_HISTOGRAM = -1 };
+enum { NO_HISTOGRAM = -1 };
 
+// The three slots are separate arrays, so that a kernel has memory only for those that it uses.
 DEVICE SharedBin *shared_histogram(int slot) {
-    __shared__ SharedBin histograms[HISTOGRAM_SLOTS][HISTOGRAM_BINS];
-    return histograms[slot];
+    __shared__ SharedBin first[HISTOGRAM_BINS], second[HISTOGRAM_BINS], third[HISTOGRAM_BINS];
+    return slot == 0 ? first : slot == 1 ? second : third;
 }
 
 // All threads of a block construct and flush a Counter together.

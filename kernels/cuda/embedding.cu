@@ -6,7 +6,8 @@ KERNEL(BLOCK) embed_forward(float *out, const float *token_table, const float *p
     for (int64_t index = grid_index(); index < e.rows * row_packs; index += grid_size()) {
         const int64_t row = index / row_packs, col = index % row_packs * PACK;
         const int n = pack_length(col, e.width);
-        const Pack position = load_pack(position_table, row % e.context * e.width + col, n);
+        const Pack position =
+            load_pack(position_table, row % e.context * e.width + col, position_table ? n : 0);
         Pack x = load_pack(token_table, e.tokens[row] * e.width + col, n);
         EACH_IN_PACK(i) x.v[i] = (x.v[i] + position.v[i]) * e.gain;
         store_pack(out, row * e.width + col, n, x);
@@ -16,16 +17,16 @@ KERNEL(BLOCK) embed_forward(float *out, const float *token_table, const float *p
 KERNEL(BLOCK) forward_packed(float *out, const float *position_table, Embedding e) {
     for (int64_t at = grid_index(); at < e.rows * e.width; at += grid_size()) {
         const int64_t row = at / e.width, col = at % e.width;
-        out[at] =
-            (packed_weight(&e.packed, col, e.tokens[row]) + position_table[row % e.context * e.width + col]) *
-            e.gain;
+        const float position = position_table ? position_table[row % e.context * e.width + col] : 0;
+        out[at] = (packed_weight(&e.packed, col, e.tokens[row]) + position) * e.gain;
     }
 }
 
 void gpu_embed_forward(Backend *backend, float *out, const float *token_table, const float *position_table,
                        const Embedding *e) {
     Gpu *gpu = as_gpu(backend);
-    const Work work = {"embedding forward", (2 * e->rows + e->context) * e->width * (int64_t)sizeof(float)};
+    const int64_t positions = position_table ? e->context : 0;
+    const Work work = {"embedding forward", (2 * e->rows + positions) * e->width * (int64_t)sizeof(float)};
     if (e->packed.words)
         return launch(gpu, work, forward_packed, grid_for(gpu, e->rows * e->width), out, position_table, *e);
     launch(gpu, work, embed_forward, grid_for(gpu, e->rows * ceil_div(e->width, PACK)), out, token_table,
@@ -72,13 +73,14 @@ struct Gatherer {
     }
 };
 
-// The first T blocks each sum one position's gradient. Every other block takes eight entries of the sorted
-// order, and sums the gradients of the tokens that begin there. A token gets one warp, but a frequent token,
-// which may have a sixth of all rows, gets all the block's warps.
+// With a position table, the first T blocks each sum one position's gradient. Every other block takes eight
+// entries of the sorted order, and sums the gradients of the tokens that begin there. A token gets one warp,
+// but a frequent token, which may have a sixth of all rows, gets all the block's warps.
 KERNEL(BLOCK) embed_backward(float *dtoken_table, float *dposition_table, const float *dout, Embedding e) {
     const int64_t col = ((int64_t)blockIdx.y * WARP + lane()) * PACK;
     const Gatherer gatherer = {dout, e, col, pack_length(col, e.width)};
-    if (blockIdx.x < e.context) {
+    const int64_t positions = dposition_table ? e.context : 0;
+    if (blockIdx.x < positions) {
         const auto row_at = [&](int64_t sequence) {
             const int64_t row = sequence * e.context + blockIdx.x;
             return row < e.rows ? (int)row : -1;
@@ -86,13 +88,15 @@ KERNEL(BLOCK) embed_backward(float *dtoken_table, float *dposition_table, const 
         return gatherer.add_together_to(dposition_table, blockIdx.x,
                                         gatherer.gather(warp(), BLOCK_WARPS, row_at));
     }
+    // The padding token counts as no token, like the places outside the order.
     const auto token_at = [&](int64_t place) {
-        return place >= 0 && place < e.rows ? e.tokens[e.order[place]] : -1;
+        const int token = place >= 0 && place < e.rows ? e.tokens[e.order[place]] : -1;
+        return e.has_padding && token == e.padding_token ? -1 : token;
     };
     const auto rows_of = [&](int token) {
         return [&, token](int64_t place) { return token_at(place) == token ? e.order[place] : -1; };
     };
-    const int64_t first = (blockIdx.x - e.context) * BLOCK_WARPS, place = first + warp();
+    const int64_t first = (blockIdx.x - positions) * BLOCK_WARPS, place = first + warp();
     const int token = token_at(place), last = token_at(first + BLOCK_WARPS - 1);
     const bool last_is_frequent = last >= 0 && token_at(first + WARP) == last && token_at(first - 1) != last;
     if (token >= 0 && token_at(place - 1) != token && !(last_is_frequent && token == last))
@@ -105,9 +109,10 @@ KERNEL(BLOCK) embed_backward(float *dtoken_table, float *dposition_table, const 
 
 void gpu_embed_backward(Backend *backend, float *dtoken_table, float *dposition_table, const float *dout,
                         const Embedding *e) {
+    const int64_t positions = dposition_table ? e->context : 0;
     const int64_t rows =
-        e->rows + 2 * (min_i64(e->rows, e->vocab) + e->context); // the rows moved, in dout and in the tables
-    const dim3 blocks((unsigned)(e->context + ceil_div(e->rows, BLOCK_WARPS)),
+        e->rows + 2 * (min_i64(e->rows, e->vocab) + positions); // the rows moved, in dout and in the tables
+    const dim3 blocks((unsigned)(positions + ceil_div(e->rows, BLOCK_WARPS)),
                       (unsigned)ceil_div(e->width, WARP * PACK));
     launch(as_gpu(backend), {"embedding backward", rows * e->width * (int64_t)sizeof(float)}, embed_backward,
            {blocks}, dtoken_table, dposition_table, dout, *e);

@@ -58,7 +58,7 @@ struct FlashBlock : Sizes, Place {
     const unsigned lane = threadIdx.x % WARP, g = lane / 4, t = lane % 4;
     const int warp_top = same_in_warp((int)(threadIdx.x / WARP) * WARP_ROWS); // the warp's first row
 
-    MEMBER explicit FlashBlock(const Attention &a) : Place(a, OWN_ROWS, OWNS_KEYS) {
+    MEMBER explicit FlashBlock(const Attention &a) : Place(a, SIZE, OWN_ROWS, OWNS_KEYS) {
         if (F == FORMAT_BF16 || SIZE > 64) require_sm_80(); // a T4 has no bf16, and too little shared memory
     }
 
@@ -85,6 +85,12 @@ struct FlashBlock : Sizes, Place {
                 copy_async<16>(tile.pack(i, 0, row, index), next, i < rows_left);
             }
             rows_left -= ROWS;
+        }
+
+        // Goes back by `rows`, and on to the neighbouring head.
+        MEMBER void next_head(int rows) {
+            next += SIZE - rows * pitch;
+            rows_left += rows;
         }
     };
 
@@ -144,11 +150,17 @@ struct FlashBlock : Sizes, Place {
     // is computed the next one is fetched into the other stage, so a tile costs one barrier.
     // `step(stage, top, at, masked)` gets STEP rows from row `at` of the tile that starts at row `top`.
     // It is compiled twice, since only the diagonal needs a mask. What is wholly masked is skipped.
-    template <typename Fetch, typename Step> MEMBER void stream(Fetch fetch, Step step) const {
+    // A block that owns keys goes through the queries of each head of its group, with no pause between them.
+    // It calls `next_head(rows_fetched)` before it fetches the first tile of another head.
+    template <typename Fetch, typename Step, typename NextHead = std::nullptr_t>
+    MEMBER void stream(Fetch fetch, Step step, NextHead next_head = {}) const {
         const int low = first + warp_top, high = low + WARP_ROWS; // the warp's rows
         const int end = OWNS_KEYS || T < first + OWN_ROWS ? T : first + OWN_ROWS;
-        for (int top = OWNS_KEYS ? first : 0, stage = 0;; top += STREAMED, stage ^= 1) {
-            const bool last = top + STREAMED >= end;
+        for (int top = OWNS_KEYS ? first : 0, stage = 0, heads_left = group;; stage ^= 1) {
+            const bool ends_head = top + STREAMED >= end,
+                       last = ends_head && (!OWNS_KEYS || --heads_left == 0);
+            if constexpr (OWNS_KEYS)
+                if (ends_head) next_head(top + STREAMED - first);
             if (!last) fetch(stage ^ 1);
             if (!COUNTED && (OWNS_KEYS ? top >= high : top + STREAMED <= low)) {
                 EACH(i, STREAMED / STEP) step(stage, top, i * STEP, std::false_type());
@@ -160,6 +172,7 @@ struct FlashBlock : Sizes, Place {
                 }
             }
             if (last) return;
+            top = OWNS_KEYS && ends_head ? first : top + STREAMED;
             wait_for_copies();
             __syncthreads(); // the next tile has arrived, and this one has been read
         }

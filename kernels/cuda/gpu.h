@@ -28,18 +28,18 @@ typedef struct {
 
 enum {
     BLAS_WORKSPACE_BYTES = 32 << 20,
-    STATIC_SHARED_BYTES = 8 << 10, // the most that counters and reductions add to dynamic shared memory
-    MAX_PARTIALS = 1024,           // the most thread blocks in a reduction over a whole tensor
-    MAX_STRIPS = 512,              // the most strips of rows in a column sum
-    MAX_PENDING_SUMS = 48,         // as many pending sums as fit a kernel's arguments
+    STATIC_SHARED_BYTES = 11 << 10, // the most that counters and reductions add to dynamic shared memory
+    MAX_PARTIALS = 1024,            // the most thread blocks in a reduction over a whole tensor
+    MAX_STRIPS = 512,               // the most strips of rows in a column sum
+    MAX_PENDING_SUMS = 48,          // as many pending sums as fit a kernel's arguments
 };
 
 // A pending column sum has its strips written, and waits for them to be added up.
 typedef struct {
     ColumnSums sums;
-    const float *strips; // [strip_count, stride]
     int64_t stride;
     int strip_count;
+    float *strips; // [strip_count, stride]
 } PendingSum;
 
 typedef struct {
@@ -131,9 +131,9 @@ bool gpu_check_network(Gpu *);
 void gpu_disconnect(Gpu *);
 
 // column_sums.cu
-// Returns where a kernel must write these sums' strips, as
-// [count, strip_count, cols], or NULL if `count` is 0.
-float *gpu_queue_sums(Gpu *, const ColumnSums *sums, int count, int strip_count, int64_t cols);
+// Queues those of the sums that have `data`, and sets their `strips` to where the kernel must write them.
+// All sums of a kernel must come in one call, since a call may finish the earlier ones to make room.
+void gpu_queue_sums(Gpu *, PendingSum *sums, int count);
 
 // These implement the operations of backend.h.
 void gpu_cast_tensor(Backend *, const Tensor *out, const Tensor *in);
@@ -153,6 +153,10 @@ void gpu_layernorm_backward(Backend *, const LayerNormGradients *, const LayerNo
 void gpu_qk_norm_forward(Backend *, const Tensor *out, const Tensor *qkv, int64_t heads);
 void gpu_qk_norm_backward(Backend *, const Tensor *dqkv, const Tensor *dout, const Tensor *qkv,
                           int64_t heads);
+void gpu_rotary_forward(Backend *, const Rotary *);
+void gpu_rotary_backward(Backend *, const RotaryGradients *, const Rotary *);
+void gpu_swiglu_forward(Backend *, const SwiGlu *);
+void gpu_swiglu_backward(Backend *, const SwiGluGradients *, const SwiGlu *);
 void gpu_attention_forward(Backend *, const Attention *);
 void gpu_attention_backward(Backend *, const Tensor *dqkv, Cast dscores, const Tensor *dout,
                             const Attention *);

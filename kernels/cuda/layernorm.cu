@@ -1,5 +1,7 @@
-// LayerNorm runs in fp32, in one pass each way: a team of threads holds a row in its registers.
+// LayerNorm and RMSNorm run in fp32, in one pass each way: a team of threads holds a row in its registers.
 // A row that is too long for the largest team is cut into spans, and each span's block reads the whole row.
+#include <initializer_list>
+
 #include "kernels/cuda/matmul.h"
 #include "kernels/cuda/writer.cuh"
 
@@ -46,10 +48,6 @@ template <typename Visit> DEVICE void each_span(const Tensor &shape, int64_t row
         visit(col, pack_length(col, shape.cols));
 }
 
-DEVICE float sum_of(const Pack &x) {
-    return (x.v[0] + x.v[1] + (x.v[2] + x.v[3])) + (x.v[4] + x.v[5] + (x.v[6] + x.v[7]));
-}
-
 // The squares are taken about the mean, so that the variance does not cancel.
 DEVICE float squares_of(const Pack &x, int n, float mean) {
     float squares = 0;
@@ -67,7 +65,7 @@ norm_forward(Output to, LayerNorm norm, float *sum, const float *residual, Tenso
     Writer<Path> writer(to);
     TeamSums sum_over_team = {to.tiling.team};
     const Pack weight = load_pack(norm.weight, writer.col, writer.n),
-               bias = load_pack(norm.bias, writer.col, writer.n);
+               bias = load_pack(norm.bias, writer.col, norm.bias ? writer.n : 0);
     writer.template write<ROWS>([&](const RowPack<Path>(&packs)[ROWS], Pack(&x)[ROWS]) {
         EACH(k, ROWS) x[k] = Path::load(residual, packs[k].at, packs[k].n);
         if (branch.data) {
@@ -80,13 +78,16 @@ norm_forward(Output to, LayerNorm norm, float *sum, const float *residual, Tenso
         }
         float mean[ROWS] = {}, squares[ROWS] = {};
         const int64_t row = packs[0].row;
-        if (is_wide<Path>())
-            each_span(to.result, row,
-                      [&](int64_t col, int n) { mean[0] += sum_of(load_pack(residual, row * D + col, n)); });
-        else
-            EACH(k, ROWS) mean[k] = packs[k].n ? sum_of(x[k]) : 0;
-        sum_over_team(mean);
-        EACH(k, ROWS) mean[k] /= (float)D;
+        if (norm.mean) {
+            if (is_wide<Path>())
+                each_span(to.result, row, [&](int64_t col, int n) {
+                    mean[0] += sum_of(load_pack(residual, row * D + col, n));
+                });
+            else
+                EACH(k, ROWS) mean[k] = packs[k].n ? sum_of(x[k]) : 0;
+            sum_over_team(mean);
+            EACH(k, ROWS) mean[k] /= (float)D;
+        }
         if (is_wide<Path>())
             each_span(to.result, row, [&](int64_t col, int n) {
                 squares[0] += squares_of(load_pack(residual, row * D + col, n), n, mean[0]);
@@ -96,9 +97,11 @@ norm_forward(Output to, LayerNorm norm, float *sum, const float *residual, Tenso
         squares[k] = packs[k].n ? squares_of(x[k], Path::FAST ? PACK : packs[k].n, mean[k]) : 0;
         sum_over_team(squares);
         EACH(k, ROWS) {
-            const float rstd = 1 / sqrtf(squares[k] * per_column + LAYERNORM_EPSILON);
-            if (writer.col == 0 && packs[k].n)
-                norm.mean[packs[k].row] = mean[k], norm.rstd[packs[k].row] = rstd;
+            const float rstd = 1 / sqrtf(squares[k] * per_column + norm.epsilon);
+            if (writer.col == 0 && packs[k].n) {
+                if (norm.mean) norm.mean[packs[k].row] = mean[k];
+                norm.rstd[packs[k].row] = rstd;
+            }
             EACH_IN_PACK(i) x[k].v[i] = fmaf((x[k].v[i] - mean[k]) * rstd, weight.v[i], bias.v[i]);
         }
     });
@@ -131,28 +134,46 @@ DEVICE void add_row_terms(float *sums, const Pack &normal, const Pack &dout, con
     }
 }
 
-// dx = rstd * (g - mean(g) - normal * mean(g * normal)), where g = dout * weight.
-// `strips` gets the partial sums of dweight, and then those of dbias.
+enum { MOST_READERS = 3 };
+
+// Returns the sum of the gradients of the layers that read the norm's output: the first, and so many others.
+template <typename Path>
+DEVICE Pack load_dout(const LayerNormGradients &g, int others, typename Path::Index at, int n) {
+    Pack sum = Path::load(g.dout, at, n);
+    for (int reader = 0; reader < others; reader++) {
+        const Pack other = Path::load(g.other_douts[reader], at, n);
+        EACH_IN_PACK(i) sum.v[i] += other.v[i];
+    }
+    return sum;
+}
+
+// dx = rstd * (g - mean(g) - normal * mean(g * normal)), where g = dout * weight. An RMSNorm has no mean(g).
 template <typename Path>
 KERNEL(LARGEST_TEAM, 1)
-norm_backward(Output to, LayerNormGradients g, LayerNorm norm, float *strips) {
+norm_backward(Output to, LayerNormGradients g, LayerNorm norm, float *dweight_strips, float *dbias_strips) {
     constexpr int ROWS = Path::FAST ? 2 : 1;
     const int64_t D = to.result.cols;
     const float per_column = 1 / (float)D;
     Writer<Path> writer(to);
     TeamSums sum_over_team = {to.tiling.team};
     const Pack weight = load_pack(norm.weight, writer.col, writer.n);
+    const int others = (g.other_douts[0].data != nullptr) + (g.other_douts[1].data != nullptr);
     Pack dweight = {}, dbias = {};
     writer.template write<ROWS>([&](const RowPack<Path>(&packs)[ROWS], Pack(&dx)[ROWS]) {
-        Pack normal[ROWS], dout[ROWS];
+        Pack normal[ROWS], dout[ROWS] = {};
         float mean[ROWS], rstd[ROWS], sums[2 * ROWS] = {};
         EACH(k, ROWS) {
             const RowPack<Path> &p = packs[k];
             const auto row = p.row < to.result.rows ? p.row : 0;
-            mean[k] = norm.mean[row], rstd[k] = norm.rstd[row];
+            mean[k] = norm.mean ? norm.mean[row] : 0, rstd[k] = norm.rstd[row];
             normal[k] = Path::load(norm.input, p.at, p.n);
-            dout[k] = Path::load(g.dout, p.at, p.n);
             dx[k] = Path::load(g.dresidual, p.at, g.accumulate ? p.n : 0);
+        }
+        // On a fast path each number of readers has its own branch, so that all their loads are in flight at
+        // once.
+        EACH(known, Path::FAST ? MOST_READERS : 1) {
+            if (Path::FAST && known != others) continue;
+            EACH(k, ROWS) dout[k] = load_dout<Path>(g, Path::FAST ? known : others, packs[k].at, packs[k].n);
         }
         EACH(k, ROWS) {
             if (!packs[k].n) continue;
@@ -165,19 +186,20 @@ norm_backward(Output to, LayerNormGradients g, LayerNorm norm, float *strips) {
         if (is_wide<Path>())
             each_span(to.result, row, [&](int64_t col, int n) {
                 add_row_terms(sums, normalized(load_pack(norm.input, row * D + col, n), mean[0], rstd[0]),
-                              load_pack(g.dout, row * D + col, n), load_pack(norm.weight, col, n));
+                              load_dout<Path>(g, others, row * D + col, n), load_pack(norm.weight, col, n));
             });
         sum_over_team(sums);
         EACH(k, ROWS) {
-            const float mean_g = sums[2 * k] * per_column, mean_g_normal = sums[2 * k + 1] * per_column;
+            const float mean_g = norm.mean ? sums[2 * k] * per_column : 0,
+                        mean_g_normal = sums[2 * k + 1] * per_column;
             EACH_IN_PACK(i)
             dx[k].v[i] = fmaf(fmaf(normal[k].v[i], -mean_g_normal, dout[k].v[i] * weight.v[i] - mean_g),
                               rstd[k], g.accumulate ? dx[k].v[i] : 0);
             Path::store(g.dresidual, packs[k].at, packs[k].n, dx[k]);
         }
     });
-    writer.store_strip(strips, dweight);
-    writer.store_strip(strips + gridDim.x * D, dbias);
+    writer.store_strip(dweight_strips, dweight);
+    if (dbias_strips) writer.store_strip(dbias_strips, dbias);
 }
 
 void gpu_layernorm_backward(Backend *backend, const LayerNormGradients *g, const LayerNorm *norm) {
@@ -185,18 +207,23 @@ void gpu_layernorm_backward(Backend *backend, const LayerNormGradients *g, const
     const int64_t R = g->dout.rows, D = g->dout.cols;
     const Tiling tiling = row_tiling(gpu, g->dout);
     const Cast exact = {FORMAT_FP32, nullptr};
-    const ColumnSums sums[] = {
-        {g->dweight, D, exact, g->overwrite}, {g->dbias, D, exact, g->overwrite}, g->also.sums};
-    float *strips = gpu_queue_sums(gpu, sums, g->also.sums.data ? 3 : 2, tiling.strips, D);
+    PendingSum sums[] = {{{g->dweight, D, exact, g->overwrite}, D, tiling.strips},
+                         {{g->dbias, D, exact, g->overwrite}, D, tiling.strips},
+                         {g->also.sums, D, tiling.strips}};
+    gpu_queue_sums(gpu, sums, 3);
     const Output to = {g->rounded_copy.data ? g->rounded_copy : fp32_tensor(nullptr, R, D), g->also.fp8,
-                       g->also.sums.data ? strips + 2 * tiling.strips * D : nullptr, tiling};
+                       sums[2].strips, tiling};
 
     // At the embeddings there is no result but dresidual, so any path that can read dout will do.
     const bool writes = g->rounded_copy.data || to.fp8.data || to.strips;
-    const PathChoice path =
+    PathChoice path =
         writes ? path_of(to) : PathChoice{tiling.spans == 1 ? g->dout.cast.format : ANY_FORMAT, false};
-    const int64_t floats = ((g->accumulate ? 3 : 2) * R + 2 * tiling.strips) * D;
-    launch(gpu, {"norm backward", to.bytes() + tensor_bytes(&g->dout) + floats * (int64_t)sizeof(float)},
-           KERNEL_FOR(path.with(g->dout).with(norm->input).with(g->dresidual), norm_backward), to.grid(), to,
-           *g, *norm, strips);
+    const int64_t floats = ((g->accumulate ? 3 : 2) * R + (g->dbias ? 2 : 1) * tiling.strips) * D;
+    Work work = {"norm backward", to.bytes() + floats * (int64_t)sizeof(float)};
+    for (const Tensor &dout : {g->dout, g->other_douts[0], g->other_douts[1]}) {
+        path = path.with(dout);
+        work.bytes += tensor_bytes(&dout);
+    }
+    launch(gpu, work, KERNEL_FOR(path.with(norm->input).with(g->dresidual), norm_backward), to.grid(), to, *g,
+           *norm, sums[0].strips, sums[1].strips);
 }

@@ -11,9 +11,7 @@ DEVICE Pack apply_epilogue(Epilogue epilogue, bool by_tanh, Pack p, const Pack &
         EACH_IN_PACK(i) p.v[i] += aux.v[i];
         return p;
     }
-    const Pack slope = gelu<true>(aux, by_tanh);
-    EACH_IN_PACK(i) p.v[i] *= slope.v[i];
-    return p;
+    return p * gelu<true>(aux, by_tanh);
 }
 
 template <typename Path, Epilogue EPILOGUE>

@@ -13,6 +13,20 @@ struct alignas(16) Pack {
     float v[PACK];
 };
 
+DEVICE Pack operator*(Pack a, const Pack &b) {
+    EACH_IN_PACK(i) a.v[i] *= b.v[i];
+    return a;
+}
+
+DEVICE Pack operator*(Pack a, float factor) {
+    EACH_IN_PACK(i) a.v[i] *= factor;
+    return a;
+}
+
+DEVICE float sum_of(const Pack &x) {
+    return (x.v[0] + x.v[1] + (x.v[2] + x.v[3])) + (x.v[4] + x.v[5] + (x.v[6] + x.v[7]));
+}
+
 // Returns how many values of the pack that starts at `at` lie before `end`, which may be none.
 DEVICE int pack_length(int64_t at, int64_t end) { return (int)max_i64(0, min_i64(PACK, end - at)); }
 

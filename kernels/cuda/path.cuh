@@ -11,9 +11,11 @@ constexpr Format ANY_FORMAT = (Format)0;
 
 template <Format F, bool WITH_FP8 = false> struct Path {
     static constexpr bool FAST = F != ANY_FORMAT, FP8 = WITH_FP8;
+    using WithoutFp8 = Path<F>;
     using Index = std::conditional_t<FAST, uint32_t, int64_t>;
 
-    static MEMBER Format format(const Tensor &t) { return FAST ? F : t.cast.format; }
+    static MEMBER Format format(Cast cast) { return FAST ? F : cast.format; }
+    static MEMBER Format format(const Tensor &t) { return format(t.cast); }
     static MEMBER Cast counted(Cast cast) { return FAST ? Cast{FORMAT_FP32, nullptr} : cast; }
 
     // With an `n` of 0 a fast path reads the tensor's first pack, which the kernel has to ignore.
@@ -52,6 +54,12 @@ struct PathChoice {
     // Falls back to the general path unless this array of floats is aligned.
     PathChoice with(const float *array) const {
         return {(uintptr_t)array % 16 == 0 ? format : ANY_FORMAT, fp8};
+    }
+    // Falls back to the general path unless this rounding has the path's format and is not counted.
+    PathChoice with(Cast cast) const { return with(PathChoice{cast.counts ? ANY_FORMAT : cast.format, fp8}); }
+    // Falls back to the general path unless another output of the kernel has chosen the same one.
+    PathChoice with(PathChoice other) const {
+        return {other.format == format && other.fp8 == fp8 ? format : ANY_FORMAT, fp8};
     }
 
     // Returns of_path(Path<...>()), which is a kernel.

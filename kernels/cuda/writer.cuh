@@ -24,20 +24,30 @@ struct Tiling {
     int team, teams, tile_rows; // `teams` is a power of two, and `team` is one too or else whole warps
     int tiles;
     int strips, spans; // the grid's size: blocks down the rows, and blocks across
+    int first_span;    // the spans of other tensors that come before this one's in the grid
+
+    constexpr __host__ __device__ int code_bytes() const { return tile_rows * team * PACK + WARP * 4; }
+
+    // Shared memory holds a tile's codes for each writer that transposes, and at the end the teams' sums.
+    Grid grid(int transposing) const {
+        return {dim3(strips, first_span + spans), team * teams,
+                (int)max_i64(transposing * code_bytes(), (teams - 1) * team * (int)sizeof(Pack))};
+    }
 };
 
 static inline Tiling tiling_of(const Tensor &shape, int team, int teams, int tile_rows,
                                int64_t resident_blocks) {
     const int64_t tiles = ceil_div(shape.rows, tile_rows), spans = ceil_div(shape.cols, team * PACK);
     const int64_t strips = min_i64(min_i64(MAX_STRIPS, tiles), max_i64(1, resident_blocks / spans));
-    return {team, teams, tile_rows, (int)tiles, (int)strips, (int)spans};
+    return {team, teams, tile_rows, (int)tiles, (int)strips, (int)spans, 0};
 }
 
 // This tiling is for an element-wise kernel, with blocks of BLOCK threads.
-static inline Tiling elementwise_tiling(const Gpu *gpu, const Tensor &shape) {
+static inline Tiling elementwise_tiling(const Gpu *gpu, const Tensor &shape,
+                                        int blocks = ELEMENTWISE_BLOCKS) {
     static_assert(ELEMENTWISE_TILE_COLS == WARP * PACK, "a team is one warp");
     const int rows = shape.rows * shape.cols >= tall_tiles_from(gpu) ? TALL_TILE_ROWS : SHORT_TILE_ROWS;
-    return tiling_of(shape, WARP, BLOCK_WARPS, rows, ELEMENTWISE_BLOCKS * gpu->multiprocessors);
+    return tiling_of(shape, WARP, BLOCK_WARPS, rows, blocks * gpu->multiprocessors);
 }
 
 struct Output {
@@ -46,12 +56,7 @@ struct Output {
     float *strips; // [tiling.strips, cols]: each block's column sums; or NULL
     Tiling tiling;
 
-    // Shared memory holds a tile's codes, and at the end the teams' sums.
-    Grid grid() const {
-        const int cols = tiling.team * PACK, codes = fp8.transposed ? tiling.tile_rows * cols + WARP * 4 : 0;
-        return {dim3(tiling.strips, tiling.spans), tiling.team * tiling.teams,
-                (int)max_i64(codes, (tiling.teams - 1) * cols * (int)sizeof(float))};
-    }
+    Grid grid() const { return tiling.grid(fp8.transposed ? 1 : 0); }
 
     PathChoice path() const {
         const bool counts = result.cast.counts && result.cast.format != FORMAT_FP32;
@@ -66,8 +71,9 @@ struct Output {
 };
 
 static inline Output output_of(Gpu *gpu, const Tensor &result, const Byproducts &also, Tiling tiling) {
-    return {result, also.fp8,
-            gpu_queue_sums(gpu, &also.sums, also.sums.data ? 1 : 0, tiling.strips, result.cols), tiling};
+    PendingSum sum = {also.sums, result.cols, tiling.strips};
+    gpu_queue_sums(gpu, &sum, 1);
+    return {result, also.fp8, sum.strips, tiling};
 }
 
 // All threads of the block call it. The first team gets the sum of all teams' packs. `shared` has a pack for
@@ -93,7 +99,7 @@ DEVICE void transpose_bytes(uint32_t (&w)[4]) {
 // A RowPack locates a thread's pack in one row. Outside the tensor, `n` is 0.
 template <typename Path> struct RowPack {
     typename Path::Index row, at;
-    int n;
+    int n, row_in_tile;
 };
 
 template <typename Path> class Writer {
@@ -104,19 +110,23 @@ template <typename Path> class Writer {
     const int n;     // the number of columns that the thread has
 
     // A cast that has measured its own tensor passes `own_scale`. With 0, the delayed scale is used.
-    MEMBER explicit Writer(const Output &output, float own_scale = 0)
-        : col(((Index)blockIdx.y * output.tiling.team + threadIdx.x % output.tiling.team) * PACK),
-          n(pack_length(col, output.result.cols)), to(output), counter(Path::counted(output.result.cast)),
+    // A kernel's second writer has `slot` 1, which gives it a histogram and a tile of codes of its own.
+    MEMBER explicit Writer(const Output &output, float own_scale = 0, int slot = 0)
+        : col((span_of(output) * output.tiling.team + threadIdx.x % output.tiling.team) * PACK),
+          n(pack_length(col, output.result.cols)), to(output), codes_at(slot * output.tiling.code_bytes()),
+          counter(Path::counted(output.result.cast), slot),
           fp8_counter(has_fp8() ? output.fp8.cast : Cast{FORMAT_FP32, nullptr}, NO_HISTOGRAM) {
         if (!has_fp8()) return;
         scale = own_scale != 0 ? own_scale : to.fp8.scale->scale;
-        if (blockIdx.x + blockIdx.y + threadIdx.x == 0) to.fp8.scale->inverse_scale = 1 / scale;
+        if (blockIdx.x + span_of(to) + threadIdx.x == 0) to.fp8.scale->inverse_scale = 1 / scale;
     }
 
     // Writes the block's share of the result. All threads call compute(packs, results) together, for ROWS
     // rows at a time, so that their loads are in flight at once. The last rows come first: the product before
     // this kernel has left them in the cache, and the next one starts at the first.
-    template <int ROWS, typename Compute> MEMBER void write(Compute compute) {
+    // If there is a `second` writer, which has the same tiling, `compute` calls its `put` for each pack.
+    template <int ROWS, typename Compute, typename... Second>
+    MEMBER void write(Compute compute, Second &...second) {
         const Tiling &t = to.tiling;
         const auto rows = (Index)to.result.rows, cols = (Index)to.result.cols;
         const int team_number = (int)threadIdx.x / t.team;
@@ -128,41 +138,21 @@ template <typename Path> class Writer {
                 RowPack<Path> packs[ROWS];
                 Pack results[ROWS];
                 EACH(k, ROWS) {
-                    const Index row = top + first + k * t.teams + team_number;
-                    packs[k] = {row, row * cols + col, row < rows ? n : 0};
+                    const int row_in_tile = first + k * t.teams + team_number;
+                    const Index row = top + row_in_tile;
+                    packs[k] = {row, row * cols + col, row < rows ? n : 0, row_in_tile};
                 }
                 compute(packs, results);
-                EACH(k, ROWS) put(packs[k], first + k * t.teams + team_number, results[k]);
+                EACH(k, ROWS) put(packs[k], results[k]);
             }
-            if (has_fp8() && to.fp8.transposed) store_transposed(top);
+            store_transposed(top);
+            (second.store_transposed(top), ...);
         }
-        if (to.strips) store_strip(to.strips, sum);
-        counter.flush<0>();
-        fp8_counter.flush<0>();
+        finish();
+        (second.finish(), ...);
     }
 
-    // Writes the block's strip of a column sum. A kernel may also call it for further sums of its own.
-    MEMBER void store_strip(float *strips, const Pack &mine) const {
-        const Pack total = sum_over_teams(mine, to.tiling.team, (Pack *)dynamic_shared());
-        if ((int)threadIdx.x < to.tiling.team)
-            store_pack(strips, blockIdx.x * to.result.cols + col, n, total);
-    }
-
-  private:
-    const Output &to;
-    Counter counter, fp8_counter;
-    Pack sum = {};
-    float scale = 1;
-
-    MEMBER bool has_fp8() const { return Path::FAST ? Path::FP8 : to.fp8.data != nullptr; }
-
-    // Each run of rows starts in different banks of shared memory.
-    MEMBER uint32_t *tile_row(int row) const {
-        const int skew = to.tiling.tile_rows > 2 * RUN ? 8 : 16;
-        return (uint32_t *)dynamic_shared() + row * to.tiling.team * (PACK / 4) + row / RUN * skew;
-    }
-
-    MEMBER void put(const RowPack<Path> &place, int row_in_tile, Pack p) {
+    MEMBER void put(const RowPack<Path> &place, Pack p) {
         uint2 codes = {};
         if (place.n) {
             if (!Path::FAST) EACH_IN_PACK(i) p.v[i] = i < place.n ? p.v[i] : 0;
@@ -177,7 +167,38 @@ template <typename Path> class Writer {
             }
         }
         if (has_fp8() && to.fp8.transposed)
-            ((uint2 *)tile_row(row_in_tile))[threadIdx.x % to.tiling.team] = codes;
+            ((uint2 *)tile_row(place.row_in_tile))[threadIdx.x % to.tiling.team] = codes;
+    }
+
+    // Writes the block's strip of a column sum. A kernel may also call it for further sums of its own.
+    MEMBER void store_strip(float *strips, const Pack &mine) const {
+        const Pack total = sum_over_teams(mine, to.tiling.team, (Pack *)dynamic_shared());
+        if ((int)threadIdx.x < to.tiling.team)
+            store_pack(strips, blockIdx.x * to.result.cols + col, n, total);
+    }
+
+  private:
+    const Output &to;
+    const int codes_at; // the offset of the tile's codes in shared memory
+    Counter counter, fp8_counter;
+    Pack sum = {};
+    float scale = 1;
+
+    static MEMBER Index span_of(const Output &output) { return blockIdx.y - output.tiling.first_span; }
+
+    MEMBER void finish() {
+        if (to.strips) store_strip(to.strips, sum);
+        counter.flush<0>();
+        fp8_counter.flush<0>();
+    }
+
+    MEMBER bool has_fp8() const { return Path::FAST ? Path::FP8 : to.fp8.data != nullptr; }
+
+    // Each run of rows starts in different banks of shared memory.
+    MEMBER uint32_t *tile_row(int row) const {
+        const int skew = to.tiling.tile_rows > 2 * RUN ? 8 : 16;
+        return (uint32_t *)dynamic_shared() + codes_at / 4 + row * to.tiling.team * (PACK / 4) +
+               row / RUN * skew;
     }
 
     static MEMBER void store_codes(uint8_t *bytes, int count, uint2 codes) {
@@ -189,6 +210,7 @@ template <typename Path> class Writer {
 
     // A thread takes four columns of a run, and its neighbours the other runs of those columns.
     MEMBER void store_transposed(int64_t top) const {
+        if (!has_fp8() || !to.fp8.transposed) return;
         const int runs = to.tiling.tile_rows / RUN, words = to.tiling.team * (PACK / 4);
         const int64_t stride = padded_depth(to.result.rows);
         __syncthreads();
@@ -201,7 +223,7 @@ template <typename Path> class Writer {
                 EACH(r, 4) codes[q][r] = from[(4 * q + r) * words];
                 transpose_bytes(codes[q]);
             }
-            const int64_t left = ((int64_t)blockIdx.y * words + word) * 4;
+            const int64_t left = ((int64_t)span_of(to) * words + word) * 4;
             EACH(c, 4)
             if (left + c < to.result.cols)
                 store_128((uint8_t *)to.fp8.transposed + (left + c) * stride + top + first,

@@ -17,6 +17,7 @@ WAITS = re.compile(r"(__syncthreads|__syncwarp|wait_for_copies)\(\);(?! // only 
 NOT_SIMULATED = "hardware.cuh"
 # The tests that cover each file, the likeliest first.
 TESTS = {
+    "attention.cuh": "attention",
     "attention_flash.cu": "attention",
     "attention_general.cu": "attention",
     "blas.c": "matmul",
@@ -24,6 +25,7 @@ TESTS = {
     "column_sums.cu": "byproducts layers",
     "counter.cuh": "byproducts casts",
     "cross_entropy.cu": "layers",
+    "embedding.cu": "layers",
     "flash_tiles.cuh": "attention",
     "grid.cuh": "optimizer",
     "layernorm.cu": "layers",
@@ -34,26 +36,42 @@ TESTS = {
     "optimizer.cu": "optimizer",
     "packed.cu": "packed",
     "cast_operand.cu": "operands",
+    "rotary.cu": "llama_layers byproducts",
+    "swiglu.cu": "byproducts llama_layers",
     "tensor_scale.cuh": "casts operands",
     "transfers.c": "transfers",
     "writer.cuh": "byproducts layers",
 }
 EDITS = [
+    ("attention.cuh", "in_row / group * size", "in_row % a.kv_heads * size"),
+    ("attention.cuh", "statistics + index * T", "statistics"),
+    ("attention_flash.cu", "statistics += block.T;", ""),
     ("blas.c", "{g->b.stride, g->a.stride,", "{g->b.stride, g->K,"),
     ("blas.c", "g->out_stride, g->out_stride}", "g->N, g->N}"),
     ("blas.c", "(uintptr_t)g->b.scale | misalign", "(uintptr_t)g->a.scale | misalign"),
     ("blas.c", "return CUBLAS_COMPUTE_32F_PEDANTIC", "return CUBLAS_COMPUTE_32F"),
     ("blas.c", "id != 66 ||", "id != 67 ||"),
+    ("cached_attention.cu", "head / (a.heads / a.kv_heads)", "head % a.kv_heads"),
+    ("column_sums.cu", "pending->count + wanted >", "pending->count + 1 >"),
+    ("embedding.cu", "token == e.padding_token ? -1 : token", "false ? -1 : token"),
+    ("flash_tiles.cuh", "rows_left += rows;", ""),
+    ("layernorm.cu", "        path = path.with(dout);", ""),
+    ("low_precision_adamw.cu", "(uint32_t)at + i, is_signed", "(uint32_t)at, is_signed"),
     ("matmul.c", "t->transposed, padded_depth(t->rows)", "t->transposed, t->rows"),
     ("matmul.c", "&t->scale->inverse_scale", "&t->scale->scale"),
     ("matmul.c", "g->M <= FEW_ROWS", "false"),
     ("matmul.c", " && g->M == m->out.rows;", ";"),
     ("matmul.c", "tensor_at(&m->a.tensor, 0, first)", "m->a.tensor.data"),
+    ("rotary.cu", "distance * PACK < size", "distance * PACK <= size"),
+    ("rotary.cu", "if (p.n)", "if (true)"),
+    ("rotary.cu", "strips * (int)(g->din[kind].cols / S)", "strips"),
+    ("swiglu.cu", "of_dup(to_dup, 0, 1)", "of_dup(to_dup)"),
     ("tensor_scale.cuh", "state->inverse_scale = 1 / scale", "state->inverse_scale = scale"),
     ("transfers.c", "if (!wait_for(gpu, sent)) return;", ""),
     ("transfers.c", "if (!wait_for(gpu, gpu->slot_sent[piece % STAGING_SLOTS])) break;", ""),
     ("transfers.c", "wait_for(gpu, gpu->handover);", "(void)0;"),
     ("writer.cuh", "to.fp8.scale->inverse_scale = 1 / scale", "to.fp8.scale->inverse_scale = scale"),
+    ("writer.cuh", "(int64_t)span_of(to) * words", "(int64_t)blockIdx.y * words"),
 ]
 
 

@@ -22,13 +22,16 @@ def on_each_path(*kernels):
 # The start of each kernel's name, by its source file.
 HOT_KERNELS = {
     "attention_flash": [
-        f"{kernel}<FlashBlock<(AttentionPass){number}, {BF16}, 64,"
+        f"{kernel}<FlashBlock<(AttentionPass){number}, {BF16}, {size},"
         for number, kernel in enumerate(["forward", "query_gradients", "key_gradients"])
+        for size in (64, 128)
     ],
     "cross_entropy": [f"row_losses<Path<{BF16}", f"row_losses<Path<{FP16}"],
     "embedding": ["embed_forward(", "embed_backward("],
     "layernorm": on_each_path("norm_forward", "norm_backward"),
     "matmul_epilogue": on_each_path("gelu_forward", "gelu_backward"),
+    "rotary": [*on_each_path("rotary_backward"), *(f"rotary_forward<{path}" for path in PATHS[::2])],
+    "swiglu": on_each_path("swiglu_forward", "swiglu_backward"),
     "low_precision_adamw": ["update<"],
     "optimizer": ["adamw("],
     "cast_tensor": [*on_each_path("pass_over"), f"pass_over<Path<{FP32}, true>"],

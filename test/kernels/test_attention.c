@@ -144,6 +144,7 @@ TEST(query_heads_share_their_keys_and_values) {
 // A GPU takes 64 heads at a time.
 TEST(every_head_is_served_when_there_are_many) {
     check_against_the_formulas((Shape){6, 65, 11, 1, 0}, FORMAT_FP32);
+    check_against_the_formulas((Shape){22, 3, 6, 1, 1}, FORMAT_FP32);
 }
 
 TEST(later_tokens_never_change_earlier_outputs) {

@@ -83,6 +83,84 @@ static void gelu_backward(const Tensor *result, Byproducts also) {
     backend->matmul(backend, &m);
 }
 
+static Tensor fp8_tensor(Case c, float scale) {
+    const DelayedScale state = {.ceiling = format_largest(c.fp8), .length = AMAX_HISTORY, .scale = scale};
+    Tensor t = device_tensor(NULL, c.R, c.D, c.fp8);
+    t.scale = device_copy(&state, sizeof state);
+    if (backend->transposes_fp8) t.transposed = device_tensor(NULL, c.D, padded_depth(c.R), c.fp8).data;
+    return t;
+}
+
+static Cast cast_like(const Tensor *t) {
+    return t->cast.counts ? counted_cast(t->cast.format) : (Cast){t->cast.format, NULL};
+}
+
+static Tensor tensor_like(const Tensor *t, int64_t cols) {
+    Tensor like = device_tensor(NULL, t->rows, cols, t->cast.format);
+    like.cast = cast_like(t);
+    return like;
+}
+
+// An operation's other results get byproducts of the same kinds, so that a GPU keeps to its fast path.
+static Byproducts byproducts_like(Byproducts also, const Tensor *of) {
+    if (also.fp8.data)
+        also.fp8 = fp8_tensor((Case){of->rows, of->cols, of->cast.format, also.fp8.cast.format}, 7);
+    if (also.sums.data) also.sums.data = device_floats(NULL, also.sums.count = of->cols);
+    return also;
+}
+
+static SwiGlu swiglu_of(const Tensor *out, Byproducts also) {
+    return (SwiGlu){.out = *out,
+                    .gate = inputs.other,
+                    .up = inputs.low_precision,
+                    .activation = cast_like(out),
+                    .also = also};
+}
+
+static void swiglu_forward(const Tensor *result, Byproducts also) {
+    const SwiGlu op = swiglu_of(result, also);
+    backend->swiglu_forward(backend, &op);
+}
+
+static void swiglu_backward(const Tensor *result, Byproducts also, bool of_gate) {
+    const SwiGlu op = swiglu_of(result, (Byproducts){0});
+    const Tensor other = tensor_like(result, result->cols);
+    const Byproducts of_other = byproducts_like(also, &other);
+    const SwiGluGradients g = {.dgate = of_gate ? *result : other,
+                               .dup = of_gate ? other : *result,
+                               .dout = inputs.low_precision,
+                               .dactivation = cast_like(result),
+                               .of_dgate = of_gate ? also : of_other,
+                               .of_dup = of_gate ? of_other : also};
+    backend->swiglu_backward(backend, &g, &op);
+}
+
+static void gate_gradient(const Tensor *result, Byproducts also) { swiglu_backward(result, also, true); }
+static void up_gradient(const Tensor *result, Byproducts also) { swiglu_backward(result, also, false); }
+
+// The result is the gradient of one of three projections, which are equally wide.
+static void rotary_backward(const Tensor *result, Byproducts also, int kind) {
+    const int64_t R = result->rows, D = result->cols, size = D % 16 == 0 ? 16 : 2;
+    const double *values = tensor_values(&inputs.low_precision);
+    double *dout = host_zeros(R * 3 * D);
+    for (int64_t i = 0; i < R * 3 * D; i++) dout[i] = values[i / (3 * D) * D + i % D];
+    RotaryGradients g = {.dout = device_tensor(dout, R, 3 * D, result->cast.format)};
+    const Rotary op = {.out = g.dout,
+                       .in = {inputs.other, inputs.other, inputs.other},
+                       .table = inputs.fp32.data,
+                       .context = R,
+                       .head_size = size};
+    for (int k = HEAD_Q; k < HEAD_KINDS; k++) {
+        g.din[k] = k == kind ? *result : tensor_like(result, D);
+        g.also[k] = k == kind ? also : byproducts_like(also, result);
+    }
+    backend->rotary_backward(backend, &g, &op);
+}
+
+static void query_gradient(const Tensor *result, Byproducts also) { rotary_backward(result, also, HEAD_Q); }
+static void key_gradient(const Tensor *result, Byproducts also) { rotary_backward(result, also, HEAD_K); }
+static void value_gradient(const Tensor *result, Byproducts also) { rotary_backward(result, also, HEAD_V); }
+
 // The values span enough powers of two that some codes are clipped, some subnormal and some zero.
 static void make_inputs(Case c) {
     double *values = host_random(c.R * c.D, 4, FORMAT_E5M2), *identity = host_zeros(c.D * c.D);
@@ -97,14 +175,6 @@ static void make_inputs(Case c) {
     inputs.fp32 = device_tensor(host_random(c.R * c.D, 1, FORMAT_FP32), c.R, c.D, FORMAT_FP32);
     inputs.identity = device_tensor(identity, c.D, c.D, c.format);
     inputs.weight = device_floats(weight, c.D);
-}
-
-static Tensor fp8_tensor(Case c, float scale) {
-    const DelayedScale state = {.ceiling = format_largest(c.fp8), .length = AMAX_HISTORY, .scale = scale};
-    Tensor t = device_tensor(NULL, c.R, c.D, c.fp8);
-    t.scale = device_copy(&state, sizeof state);
-    if (backend->transposes_fp8) t.transposed = device_tensor(NULL, c.D, padded_depth(c.R), c.fp8).data;
-    return t;
 }
 
 static void assert_same_counts(CastCounts got, CastCounts want) {
@@ -177,6 +247,16 @@ TEST(each_operation_makes_the_codes_and_sums_of_its_rounded_result) {
         check_producer(PRODUCERS[i / LENGTH(CASES)], CASES[i % LENGTH(CASES)]);
 }
 
+// On a GPU, a tensor of 272 columns takes two spans of thread blocks.
+TEST(each_of_an_operation_s_results_has_its_own_codes_and_sums) {
+    static const Producer PRODUCERS[] = {swiglu_forward, gate_gradient, up_gradient,
+                                         query_gradient, key_gradient,  value_gradient};
+    static const Case CASES[] = {
+        {35, 272, FORMAT_BF16, FORMAT_E5M2}, {70, 16, FORMAT_FP16, 0}, {21, 38, FORMAT_BF16, FORMAT_E4M3}};
+    for (int i = 0; i < LENGTH(PRODUCERS) * LENGTH(CASES); i++)
+        check_producer(PRODUCERS[i / LENGTH(CASES)], CASES[i % LENGTH(CASES)]);
+}
+
 // The size at which a GPU takes 64 rows at a time grows with its multiprocessors. The last tile is not whole.
 TEST(tall_tiles_are_transposed_too) {
     const int64_t cols = 256, rows = test_backend_large_tensor() / cols + 22;
@@ -200,6 +280,22 @@ TEST(sums_may_wait_in_any_number_and_twice_for_one_place) {
     assert_floats_near("sums", sums, SUMS * COLS, want, 0);
 }
 
+// A GPU lets 48 sums wait. It must not finish the 48th, the gate's, to make room for its twin.
+TEST(the_sums_of_one_operation_wait_together) {
+    const Tensor ones = device_tensor((double[]){1}, 1, 1, FORMAT_FP32);
+    float *sums = device_floats(NULL, 49);
+    Byproducts also[49] = {0};
+    for (int i = 0; i < 49; i++) also[i].sums = (ColumnSums){sums + i, 1, {FORMAT_FP32, NULL}, true};
+    for (int i = 0; i < 47; i++) backend->byproducts(backend, &also[i], &ones);
+    const SwiGlu op = {
+        .gate = device_tensor((double[]){0}, 1, 1, FORMAT_FP32), .up = ones, .activation = ones.cast};
+    const SwiGluGradients g = {
+        tensor_like(&ones, 1), tensor_like(&ones, 1), ones, ones.cast, also[47], also[48]};
+    backend->swiglu_backward(backend, &g, &op);
+    backend->finish_sums(backend);
+    assert_floats_near("sums", sums + 46, 3, (double[]){1, 0.5, 0}, 0);
+}
+
 TEST(a_weight_gradient_can_overwrite_whatever_was_there) {
     const double x[] = {1, 2, 3}, dy[] = {0.5, 4}, want[] = {0.5, 4, 1, 8, 1.5, 12};
     for (int i = 0; i < LENGTH(STORAGE_FORMATS); i++) {
@@ -216,8 +312,10 @@ TEST(a_weight_gradient_can_overwrite_whatever_was_there) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         RIG_TEST(each_operation_makes_the_codes_and_sums_of_its_rounded_result),
+        RIG_TEST(each_of_an_operation_s_results_has_its_own_codes_and_sums),
         RIG_TEST(tall_tiles_are_transposed_too),
         RIG_TEST(sums_may_wait_in_any_number_and_twice_for_one_place),
+        RIG_TEST(the_sums_of_one_operation_wait_together),
         RIG_TEST(a_weight_gradient_can_overwrite_whatever_was_there),
     };
     return rig_run("byproducts", tests, LENGTH(tests));

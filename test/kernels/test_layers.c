@@ -178,6 +178,8 @@ TEST(rmsnorm_adds_up_its_readers_gradients) {
         check_rmsnorm(9, 291, same, 2);
     }
     check_rmsnorm(21, 64, STORAGE_FORMATS, 3);
+    check_rmsnorm(21, 64, (Format[]){FORMAT_BF16, FORMAT_FP16}, 2);
+    check_rmsnorm(19, 1536, (Format[]){FORMAT_BF16, FORMAT_BF16}, 2);
     check_rmsnorm(3, 4203, (Format[]){FORMAT_BF16, FORMAT_BF16}, 2);
 }
 

@@ -103,15 +103,78 @@ static void check_rotary(Shape s, const Format *formats, bool overwrite) {
 }
 
 TEST(rotary) {
-    static const Shape SHAPES[] = {{5, 17, 3, 1, 12, NO_NORM},     {2, 40, 4, 2, 64, NO_NORM},
-                                   {1, 1, 1, 1, 2, NO_NORM},       {3, 9, 2, 2, 10, PLAIN_NORM},
-                                   {7, 31, 6, 2, 6, LEARNED_NORM}, {2, 35, 4, 1, 128, LEARNED_NORM},
-                                   {1, 5, 2, 1, 150, LEARNED_NORM}};
+    static const Shape SHAPES[] = {
+        {5, 17, 3, 1, 12, NO_NORM},      {2, 40, 4, 2, 64, NO_NORM},     {1, 1, 1, 1, 2, NO_NORM},
+        {3, 9, 2, 2, 10, PLAIN_NORM},    {7, 31, 6, 2, 6, LEARNED_NORM}, {2, 35, 4, 1, 128, LEARNED_NORM},
+        {1, 5, 2, 1, 150, LEARNED_NORM}, {2, 19, 7, 3, 48, NO_NORM},     {1, 9, 3, 3, 96, LEARNED_NORM}};
     for (int i = 0; i < 3 * LENGTH(SHAPES); i++) {
         const Format f = STORAGE_FORMATS[i % 3];
         check_rotary(SHAPES[i / 3], (Format[]){f, f, f}, i % 2);
     }
     check_rotary((Shape){2, 9, 4, 2, 32, LEARNED_NORM}, STORAGE_FORMATS, true);
+}
+
+static void assert_same_bits(const Tensor *a, const Tensor *b) {
+    assert_memory_equal(tensor_values(a), tensor_values(b), (size_t)(a->rows * a->cols) * sizeof(double));
+}
+
+static Tensor random_tensor(int64_t rows, int64_t cols, Format f) {
+    return device_tensor(host_random(rows * cols, 2, f), rows, cols, f);
+}
+
+// Replaces a tensor that has been written and counted by a new one that is not counted, and returns the old
+// one.
+static Tensor renew_uncounted(Tensor *t) {
+    const Tensor old = *t;
+    *t = device_tensor(NULL, old.rows, old.cols, old.cast.format);
+    t->cast.counts = NULL;
+    return old;
+}
+
+// A GPU has other kernels for a step that counts nothing.
+static void check_uncounted_rotary(Shape s, Format f) {
+    const int64_t R = s.B * s.T, heads[] = {s.H, s.G, s.G}, cols = (s.H + 2 * s.G) * s.size;
+    Rotary op = {.out = device_tensor(NULL, R, cols, f),
+                 .table = random_tensor(s.T, s.size, FORMAT_FP32).data,
+                 .context = s.T,
+                 .head_size = s.size,
+                 .norm_epsilon = s.norm ? 0.125f : 0,
+                 .normalized = {counted_cast(f), counted_cast(f)}};
+    RotaryGradients g = {.dout = random_tensor(R, cols, f), .overwrite = true};
+    Tensor dweights[2], *results[HEAD_KINDS + 3] = {&op.out}, counted[LENGTH(results)];
+    int count = 1;
+    for (int kind = HEAD_Q; kind < HEAD_KINDS; kind++) {
+        op.in[kind] = random_tensor(R, heads[kind] * s.size, f);
+        *(results[count++] = &g.din[kind]) = device_tensor(NULL, R, op.in[kind].cols, f);
+        if (s.norm != LEARNED_NORM || kind == HEAD_V) continue;
+        op.weights[kind] = random_tensor(1, s.size, FORMAT_FP32).data;
+        *(results[count++] = &dweights[kind]) = device_tensor(NULL, 1, s.size, FORMAT_FP32);
+    }
+    for (int pass = 0; pass < 2; pass++) {
+        for (int i = 0; pass == 1 && i < count; i++) counted[i] = renew_uncounted(results[i]);
+        for (int kind = HEAD_Q; kind < HEAD_V; kind++) {
+            if (op.weights[kind]) g.dweights[kind] = dweights[kind].data;
+            if (pass == 0) continue;
+            assert_int_equal(counts_of(op.normalized[kind]).nonzero, s.norm ? R * op.in[kind].cols : 0);
+            op.normalized[kind].counts = NULL;
+        }
+        backend->rotary_forward(backend, &op);
+        backend->rotary_backward(backend, &g, &op);
+        backend->finish_sums(backend);
+    }
+    assert_int_equal(counts_of(counted[0].cast).nonzero, R * cols);
+    for (int i = 0; i < count; i++) assert_same_bits(results[i], &counted[i]);
+    rig_reset();
+}
+
+TEST(counting_changes_no_bit_of_the_rotary_positions) {
+    static const Shape SHAPES[] = {{3, 13, 5, 3, 128, LEARNED_NORM},
+                                   {2, 35, 9, 3, 32, PLAIN_NORM},
+                                   {1, 7, 2, 1, 256, LEARNED_NORM},
+                                   {2, 19, 7, 3, 48, NO_NORM},
+                                   {1, 9, 3, 1, 96, LEARNED_NORM}};
+    for (int i = 0; i < LENGTH(SHAPES); i++)
+        check_uncounted_rotary(SHAPES[i], i % 2 ? FORMAT_FP16 : FORMAT_BF16);
 }
 
 // The normalized values are 1, 1, 1 and sqrt(1 / 4), times sqrt(16 / 13), which E5M2 rounds to 1, 1, 1 and
@@ -205,7 +268,8 @@ TEST(swiglu_overflows_in_fp16_and_passes_a_nan_on) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        RIG_TEST(rotary), RIG_TEST(a_qk_norm_rounds_before_its_weight_and_counts_once), RIG_TEST(swiglu),
+        RIG_TEST(rotary), RIG_TEST(counting_changes_no_bit_of_the_rotary_positions),
+        RIG_TEST(a_qk_norm_rounds_before_its_weight_and_counts_once), RIG_TEST(swiglu),
         RIG_TEST(swiglu_overflows_in_fp16_and_passes_a_nan_on)};
     return rig_run("Llama's layers", tests, LENGTH(tests));
 }
