@@ -42,7 +42,8 @@ def stages(data: Path, scratch: Path, machine: Machine, measured: Measurements) 
         return Stage(name, command, seconds, after=(COMPILING,), digest=measured.digest(name, show))
 
     def measure(program: str, model: str, recipes: str, *flags: str) -> list[str]:
-        return [machine.program(program), *MODELS[model], f"--recipes={recipes}", *flags, *tiny]
+        own_sizes = machine.shrunk("--kv-heads=1", "--mlp-width=96") if model == "qwen1.5b" else []
+        return [machine.program(program), *MODELS[model], f"--recipes={recipes}", *flags, *tiny, *own_sizes]
 
     def speed(model: str, recipes: str, *flags: str) -> Stage:
         program, *rest = measure("train_gpt", model, recipes, "--device=cuda", "--json", *flags)
@@ -77,7 +78,7 @@ def stages(data: Path, scratch: Path, machine: Machine, measured: Measurements) 
             60,
             lacks,
             after=(COMPILING,),
-            digest=lambda text, _: measured.profile(recipe, text),
+            digest=lambda text, _: measured.profile(f"{model}_{recipe}", text),
         )
 
     def real_run() -> Stage:
@@ -111,6 +112,7 @@ def stages(data: Path, scratch: Path, machine: Machine, measured: Measurements) 
         replace(headline, command=with_sensors(headline.command)),
         speed("default", "bf16,fp8", "--seconds=0.3", "--matmul-size=1024"),
         launches("124m", "bf16,fp8", 40),
+        launches("qwen1.5b", "bf16,fp8", 90),
         launches("1558m", "bf16,fp8,fp8_block", 120),
         launches("default", "bf16", 20),
         pytorch("steps", 120, "124m:eager", "default:eager", "124m:compiled", "default:compiled"),
@@ -118,6 +120,7 @@ def stages(data: Path, scratch: Path, machine: Machine, measured: Measurements) 
         timed("a copy", measure("copy", "124m", "bf16", "--seconds=0.2"), 20, measured.copy),
         products("124m", "bf16"),
         products("1558m", "bf16,fp8", "--layers=2"),
+        products("qwen1.5b", "bf16,fp8", "--layers=2"),
         *(
             timed(
                 f"124m with {flag}",
@@ -130,6 +133,7 @@ def stages(data: Path, scratch: Path, machine: Machine, measured: Measurements) 
         real_run(),
         counters("124m", "bf16"),
         counters("1558m", "fp8"),
+        counters("qwen1.5b", "fp8"),
     ]
 
 

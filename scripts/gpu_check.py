@@ -32,9 +32,9 @@ OPERATIONS = sorted(
     {path.stem.removeprefix("test_") for path in ROOT.glob("test/kernels/test_*.c")} - {"numerics"}
 )
 # These kernels use shared memory, so racecheck applies.
-SHARE_MEMORY = ("attention", "layers", "casts", "byproducts", "operands")
+SHARE_MEMORY = ("attention", "layers", "llama_layers", "casts", "byproducts", "operands")
 TEST_PACKAGES = ("pytest", "numpy", "safetensors")
-WHOLE_RUNS = ("device", "diagnosis", "inference")
+WHOLE_RUNS = ("device", "diagnosis", "inference", "llama_runs")
 LIBRARY_KERNELS = ("cublas", "cutlass", "nvjet", "xmma")  # memcheck reports false errors in these.
 OPERATION_LANES = 4
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from gpu.launches import MODELS, Json, Total, headline, step_tables
 
-PLANS = ("124m_bf16", "1558m_fp8", "1558m_fp8_block", "default_bf16")
+PLANS = ("124m_bf16", "1558m_fp8", "1558m_fp8_block", "qwen1.5b_bf16", "qwen1.5b_fp8", "default_bf16")
 
 
 def flags_of(plan: str) -> list[str]:

@@ -3,8 +3,7 @@
 // Both follow FlashAttention-2 (Dao, arXiv 2307.08691): a thread block owns some rows of one head, and the
 // rows that they meet stream past in tiles. The backward pass is two kernels, one that owns queries and one
 // that owns keys. That computes the scores twice, and in return needs no float atomic.
-// A block that owns keys takes the query heads that share them in turn, and keeps its sums in fp32
-// throughout.
+// A block that owns keys takes the query heads that share them in turn, and rounds its sums only at the end.
 #pragma once
 
 #include "kernels/cuda/counter.cuh"
@@ -20,7 +19,6 @@ struct AttentionJob {
 
 enum AttentionPass { FORWARD, QUERY_GRADIENTS, KEY_GRADIENTS };
 
-// A block that owns keys owns them for all the query heads that share them.
 static inline dim3 attention_blocks(const Attention &a, int own_rows, AttentionPass pass) {
     const int64_t heads = pass == KEY_GRADIENTS ? a.kv_heads : a.heads;
     return dim3((unsigned)(a.out.rows / a.context * heads * ceil_div(a.context, own_rows)));
@@ -61,8 +59,8 @@ struct Place : QueryHead {
         const unsigned first_head = from_end / tiles / HEADS_TOGETHER * HEADS_TOGETHER;
         const unsigned left = gridDim.x / tiles - first_head, index = from_end - first_head * tiles;
         const unsigned heads = left < HEADS_TOGETHER ? left : HEADS_TOGETHER, rank = index / heads;
-        const unsigned head =
-            (first_head + index % heads) * (owns_keys ? group : 1); // of all B H query heads
+        // The query head has a number among all B H of them, and one within its row.
+        const unsigned head = (first_head + index % heads) * (owns_keys ? group : 1);
         const unsigned in_row = head % (unsigned)a.heads;
         const int64_t row = head / (unsigned)a.heads * a.context;
         first = (int)(owns_keys ? tiles - 1 - rank : rank) * own_rows;

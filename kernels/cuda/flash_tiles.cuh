@@ -157,8 +157,8 @@ struct FlashBlock : Sizes, Place {
         const int low = first + warp_top, high = low + WARP_ROWS; // the warp's rows
         const int end = OWNS_KEYS || T < first + OWN_ROWS ? T : first + OWN_ROWS;
         for (int top = OWNS_KEYS ? first : 0, stage = 0, heads_left = group;; stage ^= 1) {
-            const bool ends_head = top + STREAMED >= end,
-                       last = ends_head && (!OWNS_KEYS || --heads_left == 0);
+            const bool ends_head = top + STREAMED >= end;
+            const bool last = ends_head && (!OWNS_KEYS || --heads_left == 0);
             if constexpr (OWNS_KEYS)
                 if (ends_head) next_head(top + STREAMED - first);
             if (!last) fetch(stage ^ 1);

@@ -32,7 +32,8 @@ DEVICE Action action_of(const Rotary &op, int kind) {
     return kind == HEAD_V ? COPY : op.norm_epsilon > 0 ? NORMALIZE_AND_ROTATE : ROTATE;
 }
 
-// A Piece is `n` columns of a projection. Outside the tensor, `n` is 0.
+// A Piece is `n` columns of a projection from `col`, which is value `in_head` of its head.
+// Outside the tensor, `n` is 0.
 struct Piece {
     int col, in_head, n;
 };
@@ -81,13 +82,12 @@ template <typename Path> struct Row {
         const bool is_first = p.in_head < size / 2;
         const Index at = row % (Index)op.context * size + (is_first ? p.in_head : p.in_head - size / 2);
         const Pack cosines = Path::load(op.table, at, p.n), sines = Path::load(op.table, at + size / 2, p.n);
-        EACH_IN_PACK(i)
-        own.v[i] = own.v[i] * cosines.v[i] + of_partner.v[i] * sines.v[i] * (is_first ? -sign : sign);
+        const Pack across = of_partner * sines * (is_first ? -sign : sign);
+        EACH_IN_PACK(i) own.v[i] = own.v[i] * cosines.v[i] + across.v[i];
         return own;
     }
 
-    // Returns the mean over the piece's head of some terms. They are `own` here, and terms_of(piece)
-    // anywhere.
+    // Returns the mean of some terms over the piece's head. `own` has the piece's, and `terms_of` gives any.
     template <typename Terms> MEMBER float head_mean(Piece p, const Pack &own, Terms terms_of) const {
         float sum = 0;
         if (Path::FAST || fits_lanes(size)) {
@@ -96,8 +96,9 @@ template <typename Path> struct Row {
                 if (distance * PACK < size) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
             }
         } else {
-            ROLLED for (int i = 0; p.n && i < size; i += step) sum +=
-                sum_of(terms_of(moved(p, i - p.in_head)));
+            ROLLED for (int i = 0; p.n && i < size; i += step) {
+                sum += sum_of(terms_of(moved(p, i - p.in_head)));
+            }
         }
         return sum / (float)size;
     }
@@ -122,8 +123,8 @@ template <typename Path> struct Row {
     }
 
     MEMBER Pack turned_back(const Tensor &dout, Piece p) const {
-        return rotated(p, Path::load(dout, joined(p.col), p.n), Path::load(dout, joined(partner(p).col), p.n),
-                       -1);
+        const auto gradient = [&](Piece of) { return Path::load(dout, joined(of.col), of.n); };
+        return rotated(p, gradient(p), gradient(partner(p)), -1);
     }
 
     // With y = x * factor and g = dy * weight: dx = factor * (g - y * mean(g * y)).

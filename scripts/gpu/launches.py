@@ -15,7 +15,8 @@ Json = dict[str, Any]
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 GPT2_124M = [f"--config={CONFIGS / 'gpt2_124m.json'}", "--vocab-size=50257", "--batch=32"]
 GPT2_1558M = [f"--config={CONFIGS / 'gpt2_1558m.json'}", "--batch=8"]
-MODELS = {"124m": GPT2_124M, "1558m": GPT2_1558M, "default": []}
+QWEN_1500M = ["--preset=qwen2.5-1.5b", "--batch=16"]
+MODELS = {"124m": GPT2_124M, "1558m": GPT2_1558M, "qwen1.5b": QWEN_1500M, "default": []}
 
 # These are the best rates that an H100 SXM reaches, in bytes and FLOPs per second.
 ROOFLINE_BYTES = 3.35e12

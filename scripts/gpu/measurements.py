@@ -36,6 +36,9 @@ OTHER_METRICS = (
 )
 ALL_METRICS = [*METRICS.values(), *STALL_METRICS.values(), *OTHER_METRICS]
 
+# These tokens a second on one H100 are from the README of IST-DASLab/llmq, in May 2026.
+LLMQ_TOKENS_PER_S = {"qwen1.5b_bf16": 59_000, "qwen1.5b_fp8": 73_000}
+
 
 def objects_in(text: str) -> list[Json]:
     """Returns the JSON objects that start a line. It skips library logs and a truncated last object."""
@@ -132,6 +135,8 @@ class Measurements:
             self.plans[name] = plan
             ratio = f", {mean_step_ms(plans[0]) / mean_step_ms(plan):.2f} times {plans[0]['recipe']}'s"
             summary.append(headline(name, plan) + ratio * (plan is not plans[0]))
+            if name in LLMQ_TOKENS_PER_S:
+                summary.append(f"    llmq publishes {LLMQ_TOKENS_PER_S[name]} tokens/s on an H100")
             for kind in ("plain", "counted"):
                 details += ["", f"{name}, a {kind} step", *step_tables(plan[kind]["launches"])]
         return [*summary, *details, "", "* An estimate in ms: the least time at an H100's best rates."]
@@ -170,15 +175,15 @@ class Measurements:
             f"the loss goes from {log[0]['loss']:.3f} to {log[-1]['loss']:.3f}"
         )
 
-    def profile(self, recipe: str, text: str) -> str:
+    def profile(self, plan: str, text: str) -> str:
         """Makes a table from ncu's raw CSV, which has a row of units and then a row for each launch."""
         table = csv.DictReader(line for line in text.splitlines() if line.startswith('"'))
-        rows = [{"recipe": recipe, **row} for row in table if row["ID"]]
+        rows = [{"plan": plan, **row} for row in table if row["ID"]]
         if not rows:
             raise ValueError("ncu profiled no kernel")
         self.profiles += rows
         with (self.folder / "gpu-kernels.csv").open("w", newline="") as file:
-            columns = ["recipe", "Kernel Name", "Grid Size", "Block Size", *ALL_METRICS]
+            columns = ["plan", "Kernel Name", "Grid Size", "Block Size", *ALL_METRICS]
             writer = csv.DictWriter(file, columns, extrasaction="ignore")
             writer.writeheader()
             writer.writerows(self.profiles)

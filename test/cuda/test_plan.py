@@ -6,12 +6,14 @@ import sys
 
 import pytest
 
-from gpu_plan import flags_of, record
+from gpu_plan import PLANS, flags_of, record
 from program import PROGRAM, ROOT
 
 LAUNCHES = PROGRAM.with_name("launches")
 MOST_LAUNCHES = {"124m_bf16": 380, "1558m_fp8": 1900, "default_bf16": 110}
+MOST_LAUNCHES |= {"qwen1.5b_bf16": 950, "qwen1.5b_fp8": 1175}
 MOST_BYTES = {"124m_bf16": 97e9, "1558m_fp8": 225e9, "1558m_fp8_block": 300e9}
+MOST_BYTES |= {"qwen1.5b_bf16": 350e9, "qwen1.5b_fp8": 320e9}
 
 
 def gpu_plan(out, *flags, check=True):
@@ -44,13 +46,21 @@ def test_large_models_take_the_fast_ways(name):
     ]
 
 
-@pytest.mark.parametrize("name", ["1558m_fp8", "1558m_fp8_block"])
-def test_all_three_products_of_every_linear_layer_take_fp8_codes(name):
+@pytest.mark.parametrize(
+    ("name", "linear_layers"),
+    [
+        ("1558m_fp8", 48 * 4),
+        ("1558m_fp8_block", 48 * 4),
+        ("qwen1.5b_fp8", 28 * 7),
+        ("qwen1.5b_fp8_block", 28 * 7),
+    ],
+)
+def test_all_three_products_of_every_linear_layer_take_fp8_codes(name, linear_layers):
     launches = record(LAUNCHES, flags_of(name))["plain"]["launches"]
     operands = [
         {launch["product"]["a"], launch["product"]["b"]} for launch in launches if "product" in launch
     ]
-    assert sum(formats <= {"e4m3", "e5m2"} for formats in operands) == 48 * 4 * 3
+    assert sum(formats <= {"e4m3", "e5m2"} for formats in operands) == linear_layers * 3
 
 
 @pytest.mark.parametrize("name", ["124m_bf16", "124m_fp16_scaler"])
@@ -79,7 +89,7 @@ def test_a_flag_with_a_value_changes_the_named_plans_or_the_default_ones(tmp_pat
     out = tmp_path / "gpu-plan.json"
     assert "default_fp8: 192 tokens" in gpu_plan(out, "default_fp8", "--batch", "3", "--counted").stdout
     assert "124m_bf16: 16384 tokens" in gpu_plan(out, "--batch", "16", "--layers", "1").stdout
-    assert len(json.loads(out.read_text())) == 4
+    assert len(json.loads(out.read_text())) == len(PLANS)
 
 
 @pytest.mark.parametrize("flags", ["default_bf16 --recipes=bf16,fp8", "--recipe fp8", "default_bf16,fp8"])

@@ -1,4 +1,4 @@
-"""GPT-2's sizes on a real GPU, where many blocks run at once and the library takes its large kernels.
+"""Real sizes on a real GPU, where many blocks run at once and the library takes its large kernels.
 
 With TINY_SIZES in the environment, the same runs are small enough for the simulator.
 """
@@ -13,6 +13,10 @@ TINY = "TINY_SIZES" in os.environ
 VOCABULARY = 67 if TINY else 50257
 GPT2 = f"--preset gpt2 --vocab-size {VOCABULARY} --data-format uint16 --eval-windows 2 --warmup 1"
 SHRUNK = "--layers 1 --width 32 --heads 1 --context 8 --batch 1" if TINY else ""
+# It has Qwen's vocabulary and head size, and is narrow enough for the CPU to follow.
+QWEN = "--preset qwen2.5-1.5b --arch qwen3 --data-format uint16 --eval-windows 2 --warmup 1"
+QWEN += " --width 384 --heads 6 --head-size 128 --mlp-width 1280"
+QWEN += f" --kv-heads 1 --head-size 32 --mlp-width 32 --vocab-size {VOCABULARY}" * TINY
 RECIPES = ["bf16"] if TINY else ["bf16", "fp8"]
 
 
@@ -32,13 +36,14 @@ def mean_gradients(run):
     return {name: values.astype(float) for name, values in tensors.items() if ".adam_m." in name}
 
 
+@pytest.mark.parametrize("model", [GPT2, QWEN], ids=["gpt2", "qwen3"])
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_every_gradient_is_as_near_to_fp32_s_as_the_cpu_s_is(train, recipe):
+def test_every_gradient_is_as_near_to_fp32_s_as_the_cpu_s_is(train, recipe, model):
     """The two devices round the same values to the same formats, so their errors have the same size.
 
     A factor of two leaves room for a second rounding of every value, which gives the root of two.
     """
-    flags = f"{GPT2} --layers 2 --batch 3 --logit-rows 1280 --steps 4 {SHRUNK}"
+    flags = f"{model} --layers 2 --batch 3 --logit-rows 1280 --steps 4 {SHRUNK}"
     gpu = train(f"{flags} --device cuda --recipe {recipe}", model="")
     cpu, exact = (train(f"{flags} --device cpu --recipe {name}", model="") for name in (recipe, "fp32"))
     wanted = mean_gradients(exact)
@@ -46,7 +51,7 @@ def test_every_gradient_is_as_near_to_fp32_s_as_the_cpu_s_is(train, recipe):
         {name: np.linalg.norm(got - wanted[name]) for name, got in mean_gradients(run).items()}
         for run in (gpu, cpu)
     )
-    assert on_gpu.keys() == wanted.keys() and len(wanted) >= 16
+    assert on_gpu.keys() == wanted.keys() and len(wanted) >= (16 if model == GPT2 else 13)
     assert {
         name: error / on_cpu[name] for name, error in on_gpu.items() if not error <= 2 * on_cpu[name]
     } == {}

@@ -50,7 +50,8 @@ def test_gpu_check(rehearse):
     assert [name for name in results if results[name] != "passed"] == ["the comparison's conclusions"]
     assert {"operations: matmul", "NCCL on one rank", "runs from a GPT-2 folder"} <= results.keys()
     assert {f"racecheck: {name}" for name in ("attention", "byproducts", "operands")} <= results.keys()
-    assert "2 passed" in report.partition("## runs at a real size")[2].partition("##")[0]
+    assert "test_llama_runs.py" in report.partition("## runs beside the CPU's")[2].partition("##")[0]
+    assert "3 passed" in report.partition("## runs at a real size")[2].partition("##")[0]
 
 
 def test_gpu_bench(rehearse, tmp_path):
@@ -61,7 +62,8 @@ def test_gpu_bench(rehearse, tmp_path):
 
     figures = json.loads((tmp_path / "results/gpu-bench.json").read_text())
     assert [plan["recipe"] for plan in figures["launches: 1558m"]] == ["bf16", "fp8", "fp8_block"]
-    for plan in figures["launches: 1558m"]:
+    assert re.search(r"qwen1.5b_fp8: .*\n +llmq publishes 73000", report)
+    for plan in figures["launches: 1558m"] + figures["launches: qwen1.5b"]:
         for step in (plan["plain"], plan["counted"]):
             assert not step["skipped"] and all(launch["ms"] > 0 for launch in step["launches"])
     surveys = figures["products: 1558m"] + figures["products: 124m"]
@@ -70,7 +72,7 @@ def test_gpu_bench(rehearse, tmp_path):
     assert all(product["forms"]["as it is"] for survey in surveys for product in survey["products"])
 
     with (tmp_path / "results/gpu-kernels.csv").open() as file:
-        assert [row["recipe"] for row in csv.DictReader(file)] == ["bf16", "fp8"]
+        assert [row["plan"] for row in csv.DictReader(file)] == ["124m_bf16", "1558m_fp8", "qwen1.5b_fp8"]
     assert re.search(r"update<1, 2>\(AdamW\) +12.5 ", report)
 
 
