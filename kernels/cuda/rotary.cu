@@ -6,7 +6,7 @@
 // partner from the other half, which a neighbour brings into the cache.
 #include "kernels/cuda/writer.cuh"
 
-enum { BACKWARD_BLOCKS = 2 }; // The byproducts and the weights' gradient need more registers.
+enum { BLOCKS_PER_MULTIPROCESSOR = 2 }; // The table's packs take too many registers for a third.
 
 struct Projections {
     Output of[HEAD_KINDS];
@@ -82,8 +82,8 @@ template <typename Path> struct Row {
         const bool is_first = p.in_head < size / 2;
         const Index at = row % (Index)op.context * size + (is_first ? p.in_head : p.in_head - size / 2);
         const Pack cosines = Path::load(op.table, at, p.n), sines = Path::load(op.table, at + size / 2, p.n);
-        const Pack across = of_partner * sines * (is_first ? -sign : sign);
-        EACH_IN_PACK(i) own.v[i] = own.v[i] * cosines.v[i] + across.v[i];
+        if (is_first) sign = -sign;
+        EACH_IN_PACK(i) own.v[i] = own.v[i] * cosines.v[i] + of_partner.v[i] * sines.v[i] * sign;
         return own;
     }
 
@@ -163,7 +163,7 @@ DEVICE void compute_rows(Pack (&results)[ROWS], const RowPack<Path> (&packs)[ROW
 
 // The writer only counts the results, since they go into a wider tensor.
 template <typename Path>
-KERNEL(BLOCK, Path::FAST ? ELEMENTWISE_BLOCKS : 1)
+KERNEL(BLOCK, Path::FAST ? BLOCKS_PER_MULTIPROCESSOR : 1)
 rotary_forward(Projections to, Rotary op) {
     constexpr int ROWS = Path::FAST ? 2 : 1;
     const int kind = to.own_kind();
@@ -182,7 +182,7 @@ rotary_forward(Projections to, Rotary op) {
 }
 
 template <typename Path>
-KERNEL(BLOCK, Path::FAST ? BACKWARD_BLOCKS : 1)
+KERNEL(BLOCK, Path::FAST ? BLOCKS_PER_MULTIPROCESSOR : 1)
 rotary_backward(Projections to, Tensor dout, Rotary op) {
     constexpr int ROWS = Path::FAST ? 2 : 1;
     const int kind = to.own_kind();
@@ -199,12 +199,13 @@ rotary_backward(Projections to, Tensor dout, Rotary op) {
 }
 
 // The three tilings have the same strips, and each has its own spans.
-static Projections projections_of(const Gpu *gpu, const Rotary &op, int blocks) {
+static Projections projections_of(const Gpu *gpu, const Rotary &op) {
     Projections to = {};
     const int64_t span = ELEMENTWISE_TILE_COLS;
     int64_t cols = 0;
     for (const Tensor &in : op.in) cols += round_up(in.cols, span);
-    Tiling tiling = elementwise_tiling(gpu, fp32_tensor(nullptr, op.out.rows, cols), blocks);
+    Tiling tiling =
+        elementwise_tiling(gpu, fp32_tensor(nullptr, op.out.rows, cols), BLOCKS_PER_MULTIPROCESSOR);
     for (int kind = HEAD_Q; kind < HEAD_KINDS; kind++, tiling.first_span += tiling.spans) {
         tiling.spans = (int)ceil_div(op.in[kind].cols, span);
         to.of[kind] = {tensor_of(nullptr, op.out.rows, op.in[kind].cols, op.out.cast), {}, nullptr, tiling};
@@ -229,7 +230,7 @@ static int64_t table_bytes(const Rotary &op) {
 
 void gpu_rotary_forward(Backend *backend, const Rotary *op) {
     Gpu *gpu = as_gpu(backend);
-    const Projections to = projections_of(gpu, *op, ELEMENTWISE_BLOCKS);
+    const Projections to = projections_of(gpu, *op);
     Work work = {"rotary forward", tensor_bytes(&op->out) + table_bytes(*op)};
     for (const Tensor &in : op->in) work.bytes += tensor_bytes(&in);
     const auto of_path = [](auto path) { return &rotary_forward<typename decltype(path)::WithoutFp8>; };
@@ -238,7 +239,7 @@ void gpu_rotary_forward(Backend *backend, const Rotary *op) {
 
 void gpu_rotary_backward(Backend *backend, const RotaryGradients *g, const Rotary *op) {
     Gpu *gpu = as_gpu(backend);
-    Projections to = projections_of(gpu, *op, BACKWARD_BLOCKS);
+    Projections to = projections_of(gpu, *op);
     const int strips = to.of[HEAD_Q].tiling.strips;
     const int64_t S = op->head_size;
     PendingSum sums[HEAD_KINDS + 2], *of_weights = sums + HEAD_KINDS;
