@@ -141,7 +141,7 @@ static void check_uncounted_rotary(Shape s, Format f) {
                  .norm_epsilon = s.norm ? 0.125f : 0,
                  .normalized = {counted_cast(f), counted_cast(f)}};
     RotaryGradients g = {.dout = random_tensor(R, cols, f), .overwrite = true};
-    Tensor dweights[2], *results[HEAD_KINDS + 3] = {&op.out}, counted[LENGTH(results)];
+    Tensor dweights[2], *results[HEAD_KINDS + 3] = {&op.out}, counted[HEAD_KINDS + 3];
     int count = 1;
     for (int kind = HEAD_Q; kind < HEAD_KINDS; kind++) {
         op.in[kind] = random_tensor(R, heads[kind] * s.size, f);
