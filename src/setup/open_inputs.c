@@ -4,21 +4,11 @@
 
 #include "src/base/version.h"
 #include "src/ranks/ranks.h"
+#include "src/setup/data_source.h"
 #include "src/setup/device.h"
 #include "src/setup/input_hashes.h"
 #include "src/setup/model_source.h"
 #include "src/storage/huggingface.h"
-
-// Appends text to a pattern. With `escaped`, the pattern then matches just that text.
-static bool append(Text pattern, const char *text, bool escaped) {
-    size_t used = strlen(pattern);
-    for (; *text && used + 2 < sizeof(Text); text++) {
-        if (escaped && strchr("*?[\\,", *text)) pattern[used++] = '\\';
-        pattern[used++] = *text;
-    }
-    pattern[used] = '\0';
-    return !*text;
-}
 
 // These two let run.json repeat the run from any folder.
 static void make_absolute(Text path) {
@@ -33,8 +23,8 @@ static void make_patterns_absolute(Text paths) {
     const Path here = path_join(path_absolute(".").text, "");
     Text item, all = "";
     for (const char *cursor = paths; list_next(&cursor, item);)
-        if (!append(all, *all ? "," : "", false) || !append(all, *item == '/' ? "" : here.text, true) ||
-            !append(all, item, false))
+        if (!text_append(all, *all ? "," : "", "") ||
+            !text_append(all, *item == '/' ? "" : here.text, "*?[\\,") || !text_append(all, item, ""))
             return;
     memcpy(paths, all, sizeof all);
 }
@@ -49,8 +39,7 @@ bool check_default_data(const Settings *s, Error *error) {
 }
 
 bool inputs_open_data(Inputs *in, const Settings *s, Error *error) {
-    return check_default_data(s, error) && dataset_open(&in->data, &in->model.vocabulary, &s->data,
-                                                        s->config.context, s->config.vocab, error);
+    return check_default_data(s, error) && data_source_open(&in->data, &in->model.vocabulary, s, error);
 }
 
 // Other data is reported as such, since that is the cause of anything else that is wrong with it.

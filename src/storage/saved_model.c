@@ -64,7 +64,7 @@ static bool is_hf_tokenizer(const char *path) {
     const bool has_own =
         safetensors_open(&file, path_join(path, WEIGHTS_FILE).text, &none) && weights_have_description(&file);
     safetensors_close(&file);
-    return !has_own && (bpe_in_folder(path) || path_exists(path_join(path, "tokenizer.model").text));
+    return !has_own && tokenizer_in_folder(path);
 }
 
 bool saved_tokenizer_read(Vocabulary *vocabulary, const char *path, Error *error) {
