@@ -120,9 +120,9 @@ def test_help_run_json_and_the_manual_list_the_same_settings(train, tmp_path):
             re.findall(r"^  --(?:\[no-\])?([a-z0-9-]+)", execute([command, "--help-all"], None).stdout, re.M)
         )
 
-    recorded = train("--recipe all.json --schedule cosine --rewind-on-spike --zero-stage 1").json(
-        "run.json"
-    ).keys() - {"about"}
+    gpt2 = train("--recipe all.json --schedule cosine --rewind-on-spike --zero-stage 1")
+    llama = train("--arch llama --kv-heads 1 --head-size 4 --mlp-width 8")
+    recorded = (gpt2.json("run.json") | llama.json("run.json")).keys() - {"about"}
     assert {key.replace("_", "-") for key in recorded} == flags_of("train") - {
         "config",
         "resume",
@@ -152,11 +152,14 @@ def test_help_is_short_and_help_all_has_every_command_s_flags():
 
 @pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.json")))
 @pytest.mark.release_only
-def test_the_shipped_configs_run(train, gpt2, tmp_path, config):
+def test_the_shipped_configs_run(train, gpt2, text, tmp_path, config):
     (tmp_path / "data").mkdir()
-    (tmp_path / "data/distilgpt2").symlink_to(gpt2.folder)
+    for model in "distilgpt2", "SmolLM2-135M":
+        (tmp_path / "data" / model).symlink_to(gpt2.folder)
+    execute(["tokenize", "--model", gpt2.folder, "--data", text, "--out", tmp_path / "ids.bin"], None)
+    data = ["--data", "ids.bin"] * (config == "smollm2.json")
     command = "compare" if config == "compare.json" else "train"
-    result = train("--steps 1 --config", ROOT / "configs" / config, command=command)
+    result = train("--steps 1 --config", ROOT / "configs" / config, *data, command=command)
     recorded = result.json("compare.json" if command == "compare" else "run.json")
     wanted = json.loads((ROOT / "configs" / config).read_text())
     by_flags = {"about", "steps", "data", "init", "layers", "width", "heads", "context", "batch"}

@@ -126,7 +126,6 @@ def in_config(**members):
         (in_config(tokenizer_class="BertTokenizer"), "tokenizer_class BertTokenizer"),
         (in_config(auto_map={"AutoTokenizer": ["a.B", None]}), "auto_map"),
         (in_config(pad_token={"content": "<pad>", "rstrip": True}), '"rstrip": true in the token <pad>'),
-        (in_config(novelty="x"), '"novelty": "x" in tokenizer_config.json'),
         (("special_tokens_map.json", lambda file: file.update(novelty=[])), "in special_tokens_map.json"),
     ],
 )
@@ -135,6 +134,15 @@ def test_what_we_cannot_run_is_refused_by_name(gpt2, text, tmp_path, change, rea
     change_json(folder / change[0], change[1])
     message = refusal("tokenize", "--model", folder, "--data", text)
     assert reason in message and message.endswith(f"prepare.py {text} --tokenizer {folder}\n")
+
+
+def test_a_key_that_transformers_never_reads_gets_a_warning(gpt2, text, tmp_path):
+    folder = save_style(tmp_path / "style", gpt2.tokenizer)
+    before = execute(["tokenize", "--model", folder, "--data", text], None)
+    change_json(folder / "tokenizer_config.json", lambda config: config.update(novelty="x"))
+    after = execute(["tokenize", "--model", folder, "--data", text], None)
+    assert after.stdout == before.stdout
+    assert 'warning "novelty": "x" in tokenizer_config.json' in after.stderr
 
 
 @pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer.model"])
