@@ -33,6 +33,7 @@ static void before_change(const char *call, const char *path) {
 
 #define REAL(function) ((__typeof__(function) *)dlsym(RTLD_NEXT, #function))
 
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): the C library's names are reserved.
 int rename(const char *from, const char *to) {
     before_change("rename", to);
     return REAL(rename)(from, to);
@@ -68,3 +69,4 @@ struct dirent *readdir(DIR *listing) {
     trace("readdir", "");
     return REAL(readdir)(listing);
 }
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -33,8 +33,9 @@ NEITHER = {".csv", ".tsv", ".zip", ".tar", ".tgz", ".bin", ".npy"}
 NOT_DATA = {"README.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 
 PIECE = 1 << 14  # characters
-# No token spans these places, so the pieces have the ids of the whole.
-CUT = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\S)")
+# No token spans these places, so the pieces have the ids of the whole. The second is for text without spaces,
+# where a tokenizer like SentencePiece then adds its mark for the start of a word.
+CUTS = re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=\S\n)(?=\S)")
 
 
 class Piece(NamedTuple):
@@ -49,7 +50,8 @@ def cut_into_pieces(blocks: Iterable[str]) -> Iterator[Piece]:
     for block in blocks:
         rest, at = rest + block, 0
         while len(rest) - at > 2 * PIECE:
-            cut = CUT.search(rest, at + PIECE, at + 64 * PIECE)
+            found = (place.search(rest, at + PIECE, at + 64 * PIECE) for place in CUTS)
+            cut = next(filter(None, found), None)
             if not cut and len(rest) - at <= 64 * PIECE:
                 break
             end = cut.start() if cut else at + 64 * PIECE
@@ -125,6 +127,8 @@ def files_in(folder: Path) -> list[Path]:
         raise BadInputError(f"{folder} has no file that ends in {', '.join(sorted(LINES | TABLES | TEXTS))}")
     if others := sorted(set(files) - set(known)):
         print(f"Leaving out {len(others)} of the files in {folder}, such as {others[0]}", file=sys.stderr)
+    if held_out := [path for path in known if re.match(r"(test|val|validation|dev)\b", path.name)]:
+        print(f"Warning: {held_out[0]} becomes training data too; name files to avoid that", file=sys.stderr)
     return known
 
 
@@ -188,7 +192,8 @@ def choose_field(record: dict[str, Any], where: str) -> str:
     strings = [name for name, value in record.items() if isinstance(value, str)]
     if "text" in record:
         return "text"
-    if len(strings) == 1:
+    if len(strings) == 1:  # In a file of chats, that may be an id.
+        print(f"Taking the only string, {strings[0]!r}, such as {record[strings[0]][:60]!r}", file=sys.stderr)
         return strings[0]
     if strings:
         raise BadInputError(f"{where} has several strings; choose with --field: {', '.join(strings)}")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import json
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Callable
@@ -62,18 +64,19 @@ def of_stored_bpe(bpe: dict[str, Any]) -> Encoder:
     return of_tokenizer(tokenizer, [bpe["start"]] if "start" in bpe else [], bpe.get("end"))
 
 
-def of_run(model: dict[str, Any], path: Path) -> Encoder:
+def of_run(metadata: dict[str, str], path: Path) -> Encoder:
+    model = json.loads(metadata["ampc_model"])
     if model["tokenizer"] == "bpe":
         return of_stored_bpe(model["bpe"])
     if model["tokenizer"] == "char":
         return of_characters(model["code_points"])
     if model["tokenizer"] == "bytes":
         return of_bytes()
-    # The weights do not hold any other kind, but the run knows where it got it.
-    record = json.loads((path / "run.json").read_text()) if (path / "run.json").exists() else {}
-    source = record.get("tokenizer_from") or record.get("init")
-    if source and Path(source).exists() and not Path(source).samefile(path):
-        return load_encoder(source)
+    if model["tokenizer"] == "other" and "ampc_source_files" in metadata:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in json.loads(metadata["ampc_source_files"]).items():
+                Path(folder, Path(name).name).write_bytes(base64.b64decode(content))
+            return of_transformers(folder)
     raise BadInputError(f"{path} does not hold its tokenizer; give --tokenizer the model that it came from")
 
 
@@ -96,13 +99,12 @@ def of_transformers(name: str) -> Encoder:
     return encoder
 
 
-def stored_description(weights: Path) -> dict[str, Any] | None:
+def metadata_of(weights: Path) -> dict[str, str]:
     try:
         with safe_open(weights, "numpy") as file:
-            description: dict[str, Any] | None = json.loads((file.metadata() or {}).get("ampc_model", "null"))
+            return dict(file.metadata() or {})
     except (SafetensorError, ValueError) as error:
         raise BadInputError(f"{weights} is not a weights file; give --tokenizer a model's folder") from error
-    return description
 
 
 def load_encoder(name: str) -> Encoder:
@@ -110,8 +112,8 @@ def load_encoder(name: str) -> Encoder:
     weights = path / "model.safetensors" if path.is_dir() else path
     if name == "bytes":
         return of_bytes()
-    if weights.is_file() and (model := stored_description(weights)):
-        return of_run(model, path)
+    if weights.is_file() and "ampc_model" in (metadata := metadata_of(weights)):
+        return of_run(metadata, path)
     if path.exists() or (name.count("/") == 1 and not path.parent.exists()):
         return of_transformers(str(path.parent) if path.is_file() else name)
     raise BadInputError(f"--tokenizer {name}: no such folder, and a model of the hub is OWNER/NAME")

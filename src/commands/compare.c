@@ -197,7 +197,8 @@ static bool check_all_ended(const Comparison *c, Error *error) {
     if (c->failures > 0)
         return FAIL(error, c->failure.status, "%d of the %d runs failed: %.5000s", c->failures, c->total,
                     c->failure.message);
-    const bool cut_short = c->finished > 0 && c->runs[c->finished - 1].status == STATUS_INTERRUPTED;
+    const bool cut_short =
+        c->runs && c->finished > 0 && c->runs[c->finished - 1].status == STATUS_INTERRUPTED;
     if (c->finished == c->total && !cut_short) return true;
     char when[64];
     snprintf(when, sizeof when, "with %d of %d runs finished", c->finished - cut_short, c->total);

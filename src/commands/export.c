@@ -13,6 +13,11 @@ static bool export_model(const ModelSource *m, const Settings *s, Error *error) 
                          model_folder_commit(&folder, error);
     model_folder_close(&folder);
     if (!written) return false;
+    if (!hf_keeps_tokenizer(s->out, m))
+        fprintf(stderr,
+                "warning AutoTokenizer gives a %s folder its own rules, which are not this model's; "
+                "load it with PreTrainedTokenizerFast, or from the folder that it came from\n",
+                choice_name(ARCHS, m->config.arch));
     fprintf(stderr, "out     %s%s\n", s->out,
             m->vocabulary.kind == TOKENIZER_NONE && !source_files_have_tokenizer(m->source_files)
                 ? ", without a tokenizer"

@@ -20,9 +20,10 @@ static const TokenizerClass CLASSES[] = {
                                 "{\"type\": \"ByteLevel\", \"add_prefix_space\": false,"
                                 " \"trim_offsets\": true, \"use_regex\": false}]}",
                .end_of_text_roles = "eos_token unk_token pad_token", .names_are_raw = true},
+    {"CodeGenTokenizer", .has_own_rules = true, .end_of_text_roles = "bos_token eos_token unk_token"},
     {"TokenizersBackend", .end_of_text_roles = ""},
     {"PreTrainedTokenizer", .end_of_text_roles = ""},
-    {"LlamaTokenizer", .end_of_text_roles = ""}, // With a byte-level file, it is one of the two above.
+    {"LlamaTokenizer", .end_of_text_roles = ""}, // transformers reads a byte-level file of it as it is.
 };
 
 // None of these changes the ids of a plain call, or else this file honours it.
@@ -32,11 +33,12 @@ static const char CONFIG_KEYS[] =
     "model_max_length max_len max_length stride truncation_side truncation_strategy padding_side "
     "pad_to_multiple_of pad_token_type_id model_input_names return_token_type_ids trim_offsets "
     "chat_template chat_control_tokens response_template response_schema use_default_system_prompt "
-    "clean_up_tokenization_spaces spaces_between_special_tokens errors legacy sp_model_kwargs verbose "
+    "clean_up_tokenization_spaces spaces_between_special_tokens errors legacy do_lower_case sp_model_kwargs "
+    "verbose "
     "backend is_local local_files_only files_loaded name_or_path processor_class from_slow use_fast "
     "vocab_size vocab_file merges_file tokenizer_file special_tokens_map_file _commit_hash _from_auto";
 static const char CONFIG_KEYS_OFF[] =
-    "add_prefix_space split_special_tokens sanitize_control_tokens fix_mistral_regex do_lower_case auto_map "
+    "add_prefix_space split_special_tokens sanitize_control_tokens fix_mistral_regex auto_map "
     "init_inputs clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output";
 static const char *const ROLES[] = {"bos_token", "eos_token", "unk_token", "sep_token",
                                     "pad_token", "cls_token", "mask_token"};
@@ -54,7 +56,7 @@ static bool is_off(const cJSON *value) {
     return !value || (!cJSON_IsTrue(value) && !value->child);
 }
 
-// Any key that ends so gives a token a role.
+// Any key that ends in _token, such as bos_token, gives a token a role.
 static bool names_token(const cJSON *member) {
     return fnmatch("*_token", member->string, 0) == 0 && (cJSON_IsString(member) || cJSON_IsObject(member));
 }
@@ -239,7 +241,8 @@ static Listing list_by_id(const TokenizerFiles *f) {
     return l;
 }
 
-// `added` maps each text to whether it is found after normalizing. A later word on a token wins.
+// `added` maps each text to whether it is found after normalizing. A token that is listed again takes the
+// later options.
 static bool add(cJSON *added, const char *text, const cJSON *options, bool is_special, Error *error) {
     if (!*text) return true;
     const cJSON *given = json_member(options, "normalized");

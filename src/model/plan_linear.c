@@ -112,7 +112,8 @@ static int64_t logit_rows(const Planner *p) {
                    round_up(ceil_div(rows, ceil_div(rows, most)), p->backend->logits_multiple));
 }
 
-// Padding would shift a cast's random numbers, and would cost an fp32 weight a copy that it can do without.
+// Only a head with a plain 16-bit copy is padded. An fp32 head would need a copy for it, and stochastic
+// rounding draws by an element's index, which padding would change.
 int64_t padded_vocab(const Planner *p) {
     const ModelConfig *c = &p->model->config;
     const SiteFormats weight = formats_at(p, (TensorId){top_module(MODULE_HEAD), ROLE_WEIGHT});

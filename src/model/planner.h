@@ -56,8 +56,9 @@ typedef struct {
     bool keeps_input;  // Another operation reads its input in the backward pass.
     bool after_gelu;   // Its input's gradient goes straight through GELU's derivative.
     bool brief_output; // The backward pass does not read its output.
-    // These are for the readers of one norm. See `Linear`.
-    unsigned place;
+    // Several linear layers may read one norm's output, as q, k and v do. `Linear` explains how they share
+    // it.
+    unsigned place; // This layer's number among them picks its part of the shared memory.
     const Module *shares_with;
     Tensor unrounded_input;
 } Wiring;

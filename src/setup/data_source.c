@@ -58,10 +58,14 @@ static bool check_is_plain_text(const char *path, const Settings *s, Error *erro
                        : has_suffix(path, RECORDS)    ? "holds records"
                        : has_suffix(path, COMPRESSED) ? "is compressed"
                                                       : NULL;
-    if (!kind || settings_given(s, &s->data.format)) return true;
+    // Text and bare ids can be any bytes, so whoever asks for those is believed. The other formats have a
+    // header.
+    const bool has_header = s->data.format == DATA_LLMC || s->data.format == DATA_NPY;
+    if (!kind || (has_header ? path_is_folder(path) : settings_given(s, &s->data.format))) return true;
     Error cause;
-    error_set(&cause, STATUS_BAD_INPUT, "%s %s, not plain text%s; make token files of it with", path, kind,
-              path_is_folder(path) ? "" : " (--data-format text would take it as it is)");
+    error_set(&cause, STATUS_BAD_INPUT, "%s %s, not %s%s; make token files of it with", path, kind,
+              has_header ? "token ids" : "plain text",
+              path_is_folder(path) || has_header ? "" : " (--data-format text would take it as it is)");
     return refuse_with_command(cause.message, path, s, error);
 }
 
@@ -74,6 +78,8 @@ bool check_text_is_readable(const Vocabulary *v, const Settings *s, Error *error
 bool data_source_open(Dataset *data, Vocabulary *v, const Settings *s, Error *error) {
     DataOptions options = s->data;
     options.is_resumed = *s->resume;
+    if (options.format != DATA_TEXT && !options.is_resumed && !check_is_plain_text(s->data.path, s, error))
+        return false;
     return (options.format != DATA_TEXT || check_text_is_readable(v, s, error)) &&
            dataset_open(data, v, &options, s->config.context, s->config.vocab, error);
 }

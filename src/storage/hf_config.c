@@ -47,7 +47,7 @@ static const char *const HARMLESS[] = {
     "reorder_and_upcast_attn", "gradient_checkpointing", "chunk_size_feed_forward", "torchscript", "use_bfloat16",
     "id2label", "label2id", "num_labels", "problem_type", "task_specific_params", "finetuning_task", "is_decoder",
     "tie_encoder_decoder", "cross_attention_hidden_size", "tf_legacy_loss", "tokenizer_class", "attn_implementation",
-    "is_llama_config", "use_mrope", "unsloth_*", ROPE_PREFIX "type",
+    "is_llama_config", "use_mrope", "unsloth_*", 
     // Older versions kept the settings of `generate` here.
     "*_length", "*_penalty", "*no_repeat_ngram_size", "*suppress_tokens", "num_beam*", "num_return_sequences", "do_sample",
     "early_stopping", "temperature", "top_k", "top_p", "typical_p", "bad_words_ids", "remove_invalid_values", "prefix",
@@ -68,6 +68,7 @@ bool hf_model_is_at(const char *path) {
 
 static bool refuse_value(const cJSON *config, const char *key, const char *path, Error *error) {
     char *value = cJSON_PrintUnformatted(json_member(config, key));
+    if (strncmp(key, ROPE_PREFIX, strlen(ROPE_PREFIX)) == 0) key += strlen(ROPE_PREFIX);
     error_set(error, STATUS_BAD_INPUT, "%s has \"%s\": %.80s, which this program does not compute", path, key,
               value ? value : "");
     cJSON_free(value);
@@ -96,10 +97,10 @@ static void flatten_rope(cJSON *config) {
           *parameters = cJSON_DetachItemFromObjectCaseSensitive(config, "rope_parameters");
     const cJSON *rope = cJSON_GetArraySize(scaling) > 0 ? scaling : parameters, *value;
     cJSON_ArrayForEach (value, rope) {
+        // A nested object is for one kind of layer. It takes the type's place, where it is refused.
         char key[128];
         snprintf(key, sizeof key, ROPE_PREFIX "%s", value->string ? value->string : "");
-        set_copy(config, cJSON_IsObject(value) ? ROPE_PREFIX "rope_type" : key,
-                 value); // One for each kind of layer is refused.
+        set_copy(config, cJSON_IsObject(value) ? ROPE_PREFIX "rope_type" : key, value);
     }
     cJSON_Delete(scaling);
     cJSON_Delete(parameters);
@@ -148,6 +149,10 @@ static bool set_field(ModelConfig *c, const ModelField *f, const cJSON *value, c
 // Takes the keys that it has read out of the config.
 static bool read_fields(ModelConfig *c, cJSON *config, const char *path, Error *error) {
     Error cause;
+    const char *rope_type = json_text(config, ROPE_PREFIX "rope_type");
+    if ((strcmp(rope_type, "linear") == 0 || strcmp(rope_type, "llama3") == 0) &&
+        !is_set(json_member(config, ROPE_PREFIX "factor")))
+        return BAD_INPUT(error, "%s is damaged: its rope_type has no \"factor\"", path);
     const bool pads_from_the_end = config_is_llama(c) && json_number(config, "pad_token_id") < 0;
     if (pads_from_the_end)
         cJSON_SetNumberHelper(json_member(config, "pad_token_id"),

@@ -90,12 +90,14 @@ static cJSON *new_config(const ModelConfig *c, const Vocabulary *vocabulary) {
     cJSON *config = cJSON_Parse(config_is_llama(c) ? "{\"hidden_act\": \"silu\"}" : GPT2);
     if (config_is_llama(c)) set_key(config, "architectures", cJSON_CreateStringArray(&class, 1));
     set_fields(config, c, NULL);
+    const bool has_start = vocabulary->bpe && vocabulary->bpe->start != NO_TOKEN;
     if (config_is_llama(c))
         set_key(config, "pad_token_id", token_or_null(c->padding_token));
     else
         cJSON_AddNumberToObject(config, "n_ctx",
                                 (double)c->positions); // llama.cpp's converter reads this older name.
-    set_key(config, "bos_token_id", token_or_null(vocabulary_end_of_text(vocabulary)));
+    set_key(config, "bos_token_id",
+            token_or_null(has_start ? vocabulary->bpe->start : vocabulary_end_of_text(vocabulary)));
     set_key(config, "eos_token_id", token_or_null(vocabulary_end_of_text(vocabulary)));
     return config;
 }
@@ -170,6 +172,29 @@ static bool write_weights(const char *folder, const ModelSource *m, Format dtype
     for (Parameter p = {0}; parameter_next(&p, &m->config);)
         tensor_writer_copy(&writer, &m->file, p.name.text, dtype);
     return tensor_writer_close(&writer, error);
+}
+
+static bool tokenize_sample(Tokens *tokens, Vocabulary vocabulary) {
+    char sample[] = "It's 12345 o'clock:\n\n  (e\xCC\x81) DON'T";
+    Error unreadable;
+    return tokenize(tokens, &vocabulary, (Bytes){sample, strlen(sample)}, "", &unreadable);
+}
+
+bool hf_keeps_tokenizer(const char *folder, const ModelSource *m) {
+    const TokenizerKind kind = m->vocabulary.kind;
+    if (kind != TOKENIZER_BPE)
+        return m->config.arch != ARCH_QWEN2 || (kind != TOKENIZER_CHAR && kind != TOKENIZER_BYTES);
+    Vocabulary written;
+    Tokens before = {0}, after = {0};
+    Error unreadable;
+    const bool same = hf_read_tokenizer(&written, folder, &unreadable) &&
+                      tokenize_sample(&before, m->vocabulary) && tokenize_sample(&after, written) &&
+                      before.count == after.count &&
+                      memcmp(before.ids, after.ids, (size_t)before.count * sizeof *before.ids) == 0;
+    vocabulary_free(&written);
+    free(before.ids);
+    free(after.ids);
+    return same;
 }
 
 bool hf_write(const char *folder, const ModelSource *m, Format dtype, Error *error) {

@@ -35,3 +35,6 @@ bool hf_rename_tensors(Safetensors *, ModelConfig *, Error *);
 bool hf_check_exportable(const ModelConfig *, const char *name, Error *);
 // The model's weights have passed `weights_check`. `dtype` is fp32 or bf16.
 bool hf_write(const char *folder, const ModelSource *, Format dtype, Error *);
+// transformers chooses a tokenizer's rules by the model's type. This says whether a written folder still has
+// the model's.
+bool hf_keeps_tokenizer(const char *folder, const ModelSource *);

@@ -1,9 +1,12 @@
 #include "src/storage/saved_model.h"
 
+#include <fnmatch.h>
+
 #include "src/storage/huggingface.h"
 #include "src/storage/model_folder.h"
 
 static bool open_weights(Safetensors *file, const char *path, Error *error) {
+    if (fnmatch("*.index.json", path, 0) == 0) return safetensors_open_index(file, path, error);
     if (!path_is_folder(path)) return safetensors_open(file, path, error);
     const Path whole = path_join(path, WEIGHTS_FILE), index = path_join(path, HF_INDEX_FILE);
     if (path_exists(whole.text)) return safetensors_open(file, whole.text, error);

@@ -15,6 +15,8 @@ const char *const SOURCE_FILES[SOURCE_FILE_COUNT] = {HF_CONFIG_FILE,
                                                      "vocab.json",
                                                      "merges.txt",
                                                      "tokenizer.model",
+                                                     "spiece.model",
+                                                     "vocab.txt",
                                                      "chat_template.jinja"};
 
 bool source_files_read(cJSON **files, const char *folder, int first, Error *error) {

@@ -5,7 +5,7 @@
 #include "src/storage/safetensors.h"
 
 // The list has config.json first, and the tokenizer's files from FIRST_TOKENIZER_FILE on.
-enum { FIRST_TOKENIZER_FILE = 2, SOURCE_FILE_COUNT = 10 };
+enum { FIRST_TOKENIZER_FILE = 2, SOURCE_FILE_COUNT = 12 };
 extern const char *const SOURCE_FILES[SOURCE_FILE_COUNT];
 
 // Reads those files of the list that the folder has, from number `first` on.

@@ -115,7 +115,8 @@ static bool find_tensor(StoredTensor *t, const Safetensors *file, const char *pr
     if (!safetensors_find(t, file, name.text, error)) return false;
     if (t->rank == p->rank && t->rows == p->rows && t->cols == p->cols) return true;
     return BAD_INPUT(error,
-                     "%s: tensor %s is %s, and this model's is %s; check the size flags and the vocabulary",
+                     "%s: tensor %s is %s, and this model's is %s; check the sizes in its config or the "
+                     "flags, and the vocabulary",
                      file->path.text, name.text, shape_text(t->rank, t->rows, t->cols).text,
                      shape_text(p->rank, p->rows, p->cols).text);
 }

@@ -230,3 +230,20 @@ def test_sampling_from_the_cache_is_sampling_from_the_whole_prompt(llama):
     greedy = ["sample", "--model", run.out, "--temperature", 0]
     whole = answer(*greedy, "--prompt", "the ", "--tokens", 30)
     assert answer(*greedy, "--prompt", whole["text"][:24], "--tokens", 10)["ids"] == whole["ids"][20:]
+
+
+@pytest.mark.parametrize(("arch", "warns"), [("llama", False), ("qwen2", True)])
+@pytest.mark.parametrize("tokenizer", ["char", "bytes", "borrowed"])
+def test_an_export_warns_if_transformers_would_change_its_tokenizer(
+    llama, gpt2, tmp_path, arch, warns, tokenizer
+):
+    flags = ["--tokenizer-from", gpt2.folder] if tokenizer == "borrowed" else ["--tokenizer", tokenizer]
+    run = llama(f"--arch {arch} --steps 1", *flags)
+    assert (
+        "AutoTokenizer" in execute(["export", "--model", run.out, "--out", tmp_path / "hub"], None).stderr
+    ) == warns
+
+
+def test_records_given_as_token_files_get_the_command_that_prepares_them(refused, tmp_path):
+    (tmp_path / "my.jsonl").write_text('{"text": "ab"}\n' * 100)
+    assert "prepare.py my.jsonl" in refused("--data my.jsonl --data-format llmc")

@@ -158,9 +158,8 @@ def test_a_tokenizer_that_train_gpt_cannot_run(prepare, train, tmp_path):
     shards = prepare(*flags, "--end-token", "stop")
     run = train("--tokenizer-from words", *shards.flags)
     again = ["a.txt", "--tokenizer", run.out, "--end-token", "stop", "--overwrite"]
-    assert shards.train == prepare(*again).train == [1, 0] * 20 + [2]
     (tmp_path / "words").rename(tmp_path / "moved")
-    assert "the model that it came from" in prepare(*again, status=2).message
+    assert shards.train == prepare(*again).train == [1, 0] * 20 + [2]
 
 
 @pytest.mark.parametrize(

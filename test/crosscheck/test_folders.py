@@ -5,10 +5,12 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import GPT2DoubleHeadsModel
+from transformers import AutoTokenizer, GPT2DoubleHeadsModel
 
+from gpt2_folder import AWKWARD, write_folder
 from program import execute, refusal
 from saved_by_transformers import edit_config, load, loss_of, our_loss, random_model, token_file
+from tokenizer_styles import our_ids
 
 TYPES = ["gpt2", "llama", "qwen2", "qwen3"]
 OLD_LAYOUT = {
@@ -105,6 +107,7 @@ def test_each_option_is_honoured(tmp_path, model_type, options, changes):
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, '"yarn"'),
         ("llama", {"rope_scaling": {"type": "longrope"}}, '"longrope"'),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"rope_parameters": {"rope_type": "linear"}}, '"factor"'),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
@@ -229,3 +232,17 @@ def test_a_model_trained_from_scratch_loads_in_transformers(tmp_path, flags):
     )
     execute(["export", "--model", tmp_path / "run", "--out", tmp_path / "export"], None)
     assert our_loss(tmp_path / "run") == pytest.approx(loss_of(load(tmp_path / "export")).item(), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokenizer_class": "CodeGenTokenizer"},
+        {"do_lower_case": True},
+        {"do_lower_case": True, "tokenizer_class": "TokenizersBackend"},
+    ],
+)
+def test_tokenizer_settings_that_change_no_id(gpt2, tmp_path, settings):
+    folder = write_folder(tmp_path / "model", gpt2.weights, gpt2.tokenizer)
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert our_ids(folder, tmp_path, AWKWARD) == AutoTokenizer.from_pretrained(folder)(AWKWARD).input_ids
