@@ -18,7 +18,10 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "history" in metafunc.fixturenames:
-        metafunc.parametrize("history", range(metafunc.config.getoption("--histories")))
+        count = metafunc.config.getoption("--histories")
+        metafunc.parametrize(
+            "history", range(count // 5 if metafunc.config.getoption("--sanitized") else count)
+        )
 
 
 # Where a test goes through a list of recipes, the sanitizers skip these, because another recipe runs the same
