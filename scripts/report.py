@@ -8,22 +8,33 @@ import json
 import math
 import sys
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 import plot
 import plot_window
+from plots.facets import facet_of, facets_of
 from plots.figures import add_out, in_order, percent, run_titles, scale_label, with_status, write
 from plots.histograms import histogram_figure, snapshot_of
 from plots.markup import Html, facts, join, note, page, picture, table, tag
+from plots.sweeps import finished_runs, main_key, sweep_figure
 from plots.underflow import underflow_figure
 from readers.audits import read_audit
-from readers.results import LAST_STEPS, read_alarms, read_summary, run_rows
-from readers.runs import Record, Run, read_runs, read_settings
+from readers.comparisons import Comparison, read_comparison, sweep_of
+from readers.results import DEFAULT_BASELINE, LAST_STEPS, read_alarms, read_summary, run_rows
+from readers.runs import Record, Run, point_of, read_runs, read_settings, setting_label
 from readers.traces import is_traced, last_live_step, read_trace
 
 MOST_CURVES = 20
+MOST_FACETS = 16
+MOST_ALARMS = 4
+MOST_ENDINGS = 2
 MOST_TRACES = 4
 WORST_SITES = 3
+SENSITIVITY = (
+    "The sensitivity is the mean excess over the best loss, across the learning rates."
+    " A run counts at its first loss if it diverged or ended above it."
+)
 MISSING = "\N{EN DASH}"
 Alarms = dict[Path, list[Record]]  # The key is the run's folder.
 
@@ -44,8 +55,29 @@ def setting(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def interval(ends: list[float | None] | None, written: Callable[[float | None], str] = gap) -> str:
+    return " to ".join(map(written, ends or [])) or MISSING
+
+
+def case(row: Record) -> dict[str, object]:
+    """Returns the cells that say which runs a row is about. Each swept setting has a column."""
+    point = {key: setting_label(value) for key, value in point_of(row)}
+    return {"recipe": row["recipe"], "shrink": f"{row['loss_shrink']:g}", **point}
+
+
+def row_table(rows: list[Record], cells: Callable[[Record], dict[str, object]]) -> Html:
+    keys = dict.fromkeys(key for row in rows for key in case(row))
+    body = ([*(case(row).get(key, MISSING) for key in keys), *cells(row).values()] for row in rows)
+    return table([*keys, *cells(rows[0])], body)
+
+
 def verdict(word: object) -> Html:
     return tag("strong", word, css=str(word))
+
+
+def folded(parts: list[Html], most: int, what: str) -> list[Html]:
+    rest = parts[most:]
+    return [*parts[:most], tag("details", tag("summary", f"{len(rest)} {what}"), *rest)] if rest else parts
 
 
 def overview(runs: list[Run], rows: list[Record]) -> list[Html]:
@@ -59,6 +91,8 @@ def overview(runs: list[Run], rows: list[Record]) -> list[Html]:
                 texts.append("unknown")
         return "; ".join(dict.fromkeys(texts))
 
+    sweep = sweep_of(runs, {})
+    learning_rate = "" if "lr" in sweep else ", at learning rate {lr:g}"
     endings = Counter(str(row.get("ended") or "unknown") for row in rows)
     reasons = [
         (title, run.settings.get("about", {}).get("reason")) for run, title in zip(runs, run_titles(runs))
@@ -67,12 +101,14 @@ def overview(runs: list[Run], rows: list[Record]) -> list[Html]:
         "recipes": ", ".join(dict.fromkeys(row["recipe"] for row in rows)),
         "loss shrinks": ", ".join(dict.fromkeys(f"{row['loss_shrink']:g}" for row in rows)),
         "model": across("{layers} layers of width {width}, {heads} heads, {parameters:,} parameters"),
-        "training": across("{steps} steps of {batch} x {context} tokens, at learning rate {lr:g}"),
+        "training": across("{steps} steps of {batch} x {context} tokens" + learning_rate),
+        **{f"swept {key}": ", ".join(map(setting_label, values)) for key, values in sweep.items()},
         "data": across("{data}"),
         "program": across("amp.c {version} on {device} ({isa})"),
         "runs": ", ".join(f"{count} {ending}" for ending, count in endings.items()),
     }
-    return [facts(known), *(tag("p", f"{title} ended early: {why}") for title, why in reasons if why)]
+    early = [tag("p", f"{title} ended early: {why}") for title, why in reasons if why]
+    return [facts(known), *folded(early, MOST_ENDINGS, "more that ended early")]
 
 
 def alarm_section(runs: list[Run], alarms: Alarms) -> list[Html]:
@@ -80,7 +116,7 @@ def alarm_section(runs: list[Run], alarms: Alarms) -> list[Html]:
     groups: dict[tuple[object, ...], list[tuple[Run, str, Record]]] = {}
     for run, title in zip(runs, run_titles(runs)):
         for alarm in alarms[run.folder]:
-            groups.setdefault((run.recipe, run.shrink, alarm["kind"]), []).append((run, title, alarm))
+            groups.setdefault((run.recipe, facet_of(run), alarm["kind"]), []).append((run, title, alarm))
     boxes = []
     for (_, title, alarm), *others in groups.values():
         also = ", ".join(f"seed {run.seed} at step {other['step']}" for run, _, other in others)
@@ -93,35 +129,44 @@ def alarm_section(runs: list[Run], alarms: Alarms) -> list[Html]:
             *([note(f"Also {also}.")] if also else []),
         ]
         boxes.append(tag("div", *lines, css=f"alarm {alarm['level']}"))
+    boxes = folded(boxes, MOST_ALARMS, "more")
     unwatched = sum(run.settings.get("alarms") is False for run in runs)
     if unwatched:
         boxes.append(tag("p", f"Alarms were off in {unwatched} of {len(runs)} runs."))
     return [tag("h2", "Alarms"), *(boxes or [tag("p", "None was raised.")])]
 
 
-def verdict_table(rows: list[Record]) -> Html:
-    headings = ("recipe", "shrink", "seeds", "gap to fp32", "95% interval", "fp32's seed spread", "verdict")
-    cells = (
-        (
-            row["recipe"],
-            f"{row['loss_shrink']:g}",
-            row["seeds"],
-            gap(row.get("mean_gap")),
-            " to ".join(map(gap, row.get("interval") or [])) or MISSING,
-            number(row.get("seed_spread"), ".4f"),
-            verdict(row["verdict"]),
-        )
-        for row in rows
-    )
-    return table(headings, cells)
+def verdict_table(rows: list[Record], baseline: str = DEFAULT_BASELINE) -> Html:
+    def cells(row: Record) -> dict[str, object]:
+        return {
+            "seeds": row["seeds"],
+            f"gap to {baseline}": gap(row.get("mean_gap")),
+            "95% interval": interval(row.get("interval")),
+            f"{baseline}'s seed spread": number(row.get("seed_spread"), ".4f"),
+            "verdict": verdict(row["verdict"]),
+        }
+
+    return row_table(rows, cells)
+
+
+def sensitivity_table(rows: list[Record]) -> Html:
+    def cells(row: Record) -> dict[str, object]:
+        return {
+            "seeds": row["seeds"],
+            "best lr": number(row.get("best_lr"), "g"),
+            "best loss": number(row.get("best_loss"), ".4f"),
+            "lr sensitivity": number(row.get("lr_sensitivity"), ".4f"),
+            "95% interval": interval(row.get("interval"), lambda end: number(end, ".4f")),
+            "largest safe lr": number(row.get("largest_safe_lr"), "g"),
+        }
+
+    return row_table(rows, cells)
 
 
 def run_table(rows: list[Record]) -> Html:
     def cells(row: Record) -> dict[str, object]:
         loss = row.get("final_loss")
         return {
-            "recipe": row["recipe"],
-            "shrink": f"{row['loss_shrink']:g}",
             "seed": row["seed"],
             "ended": row.get("ended") or MISSING,
             "steps": number(row.get("steps"), ",.0f"),
@@ -132,7 +177,7 @@ def run_table(rows: list[Record]) -> Html:
             "skipped": number(row.get("skipped_steps"), ",.0f"),
         } | ({"verdict": verdict(row.get("verdict", MISSING))} if any("verdict" in r for r in rows) else {})
 
-    return table(cells(rows[0]), (cells(row).values() for row in rows))
+    return row_table(rows, cells)
 
 
 def result_section(summary: Record, rows: list[Record]) -> list[Html]:
@@ -144,21 +189,47 @@ def result_section(summary: Record, rows: list[Record]) -> list[Html]:
     unfinished = [tag("p", unjudged)] * (len(rows) > max(1, len(summary["runs"])))
     if not summary["recipes"]:
         return [tag("h2", "Results"), *runs, *unfinished]
-    return [
-        tag("h2", "Results"),
-        verdict_table(summary["recipes"]),
-        note("A gap is the final loss less that of the fp32 run with the same shrink and seed."),
-        *unfinished,
-        tag("details", tag("summary", "Each run"), *runs),
+    baseline = summary.get("baseline", DEFAULT_BASELINE)
+    paired = "shrink, swept settings and seed" if summary.get("sweep") else "shrink and seed"
+    verdicts = [
+        verdict_table(summary["recipes"], baseline or "the baseline"),
+        note(f"A gap is the final loss less that of the {baseline} run with the same {paired}.")
+        if baseline
+        else note("There is no baseline. Name one with compare --baseline."),
     ]
+    if summary.get("lr_sweeps"):
+        verdicts = [
+            sensitivity_table(summary["lr_sweeps"]),
+            note(SENSITIVITY),
+            tag("details", tag("summary", "Each learning rate"), *verdicts),
+        ]
+    return [tag("h2", "Results"), *verdicts, *unfinished, tag("details", tag("summary", "Each run"), *runs)]
 
 
-def curve_section(runs: list[Run]) -> list[Html]:
+def answer_section(comparison: Comparison) -> list[Html]:
+    """Draws a sweep against its setting, and another comparison's gaps by step."""
+    if comparison.sweep and any(run.point for run in finished_runs(comparison)):
+        key = main_key(comparison.sweep)
+        return [
+            tag("h2", "Sweep"),
+            picture(sweep_figure(comparison, key), f"Each recipe's loss against {key}"),
+        ]
+    if not comparison.pairs:
+        return []
+    gaps = plot.make_figure(comparison.runs, ["gap"], comparison)
+    return [tag("h2", f"Gap to {comparison.baseline}"), picture(gaps, "Each recipe's smoothed gap by step")]
+
+
+def curve_section(runs: list[Run], comparison: Comparison | None = None) -> list[Html]:
+    heading, sweep = tag("h2", "Training"), comparison.sweep if comparison else sweep_of(runs, {})
+    if len(facets_of(runs, sweep)) > MOST_FACETS:
+        return [heading, note("There are too many points to draw. plot.py --against step draws any runs.")]
     first_seed = min(run.seed for run in runs)
     shown = runs if len(runs) <= MOST_CURVES else [run for run in runs if run.seed == first_seed]
-    curves = picture(plot.make_figure(shown), "Loss, zero gradients, NaNs and loss scale by step")
+    keys = ["loss", "grad_norm"] if comparison and sweep else plot.telling_panels(shown, None)
+    curves = picture(plot.make_figure(shown, keys, comparison), "The training curves by step")
     left_out = [note(f"Only seed {first_seed} is drawn.")] * (len(shown) < len(runs))
-    return [tag("h2", "Training"), curves, *left_out]
+    return [heading, curves, *left_out]
 
 
 def most_telling(runs: list[Run], alarms: Alarms) -> list[Run]:
@@ -236,14 +307,16 @@ def make_page(path: Path, audit_path: Path | None = None) -> str:
     folder = (path if path.is_dir() else path.parent).resolve()
     summary = read_summary(folder, runs)
     rows = run_rows(runs, summary)
+    comparison = read_comparison(runs)
     alarms = {run.folder: read_alarms(run) for run in runs}
     settings = read_settings(folder / "compare.json") or (runs[0].settings if len(runs) == 1 else {})
     return page(
         f"amp.c: {folder.name}",
         *overview(runs, rows),
-        *alarm_section(runs, alarms),
+        *(answer_section(comparison) if comparison else []),
         *result_section(summary, rows),
-        *curve_section(runs),
+        *alarm_section(runs, alarms),
+        *curve_section(runs, comparison),
         *tensor_section(runs, alarms),
         *(audit_section(audit) if audit else []),
         *settings_section(settings),

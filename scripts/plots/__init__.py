@@ -1,1 +1,1 @@
-"""These modules draw for the plot scripts and for report.py. They need matplotlib."""
+"""These modules draw for the plot scripts and for report.py. All but command.py need matplotlib."""

@@ -1,4 +1,4 @@
-"""Holds what the plot scripts share: colours, labels, saving and the exit status.
+"""Holds what the plot scripts share: colours, labels and saving.
 
 Import it before matplotlib, so that a missing matplotlib is one line and not a traceback.
 """
@@ -6,20 +6,25 @@ Import it before matplotlib, so that a missing matplotlib is one line and not a 
 from __future__ import annotations
 
 import argparse
+import colorsys
 import io
+import itertools
 import math
 import os
 import sys
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
 
-from readers.runs import Run, RunError
+from plots.command import printable as printable
+from plots.command import with_status as with_status
+from readers.runs import Point, Run, RunError, setting_label
 
 try:
     from matplotlib import rc_context
     from matplotlib.axes import Axes
+    from matplotlib.colors import to_hex
     from matplotlib.figure import Figure, SubFigure
 except ImportError:
     sys.exit("plots need matplotlib: use .venv/bin/python after `make setup`, or `pip install matplotlib`")
@@ -34,26 +39,50 @@ STYLES = {
     "bf16": ("#56B4E9", 1.5),
     "fp8": ("#009E73", 0.7),
 }
-OTHER_COLOURS = ("#CC79A7", "#0072B2", "#882255", "#999933", "#332288", "#44AA99")
+# The other built-in recipes. Those that are often compared are the furthest apart.
+COLOURS = {
+    "tf32": "#B4B4B4",
+    "fp16_static": "#E8DC00",
+    "fp16_pure": "#F5054F",
+    "bf16_pure": "#0A5CF5",
+    "bf16_sr": "#A033FF",
+    "bf16_kahan": "#00E5CF",
+    "bf16_adam8": "#00687F",
+    "fp8_current": "#5FDB1E",
+    "fp8_block": "#882255",
+    "mxfp8": "#999933",
+    "mxfp4": "#DD70B4",
+    "nvfp4": "#2A1A8F",
+    "qat_int8": "#FFB9A0",
+    "qat_int4": "#7F4400",
+}
+OTHER_COLOURS = ("#F500F5", "#000000", "#146B00", "#BBA5FF", "#A80000", "#9FE6A8")
+THIN = 1.2
+GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+Styles = dict[str, tuple[str, float]]  # A recipe's name gives its colour and its line width.
 SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 def style_of(recipe: str) -> tuple[str, float]:
-    """Returns a recipe's colour and line width, which are the same in every plot."""
-    return STYLES.get(recipe) or (
-        OTHER_COLOURS[zlib.crc32(printable(recipe).encode()) % len(OTHER_COLOURS)],
-        1.2,
-    )
+    """Returns a recipe's colour and line width. Those of a built-in recipe are the same in every plot."""
+    by_name = OTHER_COLOURS[zlib.crc32(printable(recipe).encode()) % len(OTHER_COLOURS)]
+    return STYLES.get(recipe) or (COLOURS.get(recipe, by_name), THIN)
+
+
+def styles_of(recipes: Iterable[str]) -> Styles:
+    """Gives each recipe a colour of its own. Recipe files take theirs in alphabetical order."""
+    styles = {recipe: style_of(recipe) for recipe in recipes}
+    hues = (to_hex(colorsys.hsv_to_rgb(i * GOLDEN_RATIO % 1, 0.7, 0.75)) for i in itertools.count())
+    unused = (colour for recipe, colour in COLOURS.items() if recipe not in styles)
+    files = sorted(styles.keys() - STYLES.keys() - COLOURS.keys())
+    return styles | {
+        recipe: (colour, THIN) for recipe, colour in zip(files, itertools.chain(OTHER_COLOURS, unused, hues))
+    }
 
 
 def in_order(runs: list[Run]) -> list[Run]:
-    order = list(STYLES)
-    return sorted(runs, key=lambda r: (order.index(r.recipe) if r.recipe in order else len(order), r.seed))
-
-
-def printable(text: str) -> str:
-    """Replaces control characters and invalid UTF-8, which a path can hold but SVG and HTML cannot."""
-    return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)
+    places = {recipe: place for place, recipe in enumerate([*STYLES, *COLOURS])}
+    return sorted(runs, key=lambda run: (places.get(run.recipe, len(places)), run.recipe, run.seed))
 
 
 def plain(text: str) -> str:
@@ -84,9 +113,16 @@ def tidy(axes: Axes) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
+def point_labels(point: Point) -> list[str]:
+    return [f"{key} {setting_label(value)}" for key, value in point]
+
+
 def run_titles(runs: list[Run]) -> list[str]:
-    """Titles each run by recipe, loss shrink and seed, and by folder if two titles would be equal."""
-    titles = [f"{run.recipe}, shrink {run.shrink:g}, seed {run.seed}" for run in runs]
+    """Titles each run by recipe, loss shrink, point and seed, and by folder if two titles would be equal."""
+    titles = [
+        ", ".join([run.recipe, f"shrink {run.shrink:g}", *point_labels(run.point), f"seed {run.seed}"])
+        for run in runs
+    ]
     return [
         f"{title}, {run.folder.parent.name}/{run.folder.name}" if titles.count(title) > 1 else title
         for run, title in zip(runs, titles)
@@ -135,13 +171,3 @@ def add_out(parser: argparse.ArgumentParser, suffixes: tuple[str, ...] = PICTURE
         return Path(text)
 
     parser.add_argument("--out", type=checked, required=True, metavar="FILE", help=f"ending in {endings}")
-
-
-def with_status(main: Callable[[list[str]], None], arguments: list[str]) -> int:
-    """Runs `main`, and returns an exit status as train_gpt does: 2 for bad input, 1 if the system failed."""
-    try:
-        main(arguments)
-    except (RunError, OSError) as error:
-        print(f"{Path(sys.argv[0]).name}: {printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, RunError) else 1
-    return 0

@@ -2,52 +2,71 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 
-from readers.runs import NUMBER, NUMBER_OR_NULL, Record, Run, has, read_json, read_lines
+from readers.runs import (
+    NUMBER,
+    NUMBER_OR_NULL,
+    LineReader,
+    Point,
+    Record,
+    Run,
+    has,
+    has_point,
+    is_value,
+    point_of,
+    read_json,
+)
 
 LAST_STEPS = 50  # summary.json also averages over this many steps.
 RUN_METRICS = ("steps", "final_loss", "val_loss", "zero_grad_fraction", "nan_count", "skipped_steps", "gap")
+LR_METRICS = ("best_lr", "best_loss", "lr_sensitivity", "largest_safe_lr")
+TABLES = ("runs", "recipes", "lr_sweeps")
+DEFAULT_BASELINE = "fp32"
 
 
 def is_event(event: Record) -> bool:
     return has(event, step=NUMBER, level=str, kind=str, message=str)
 
 
+def event_reader(folder: Path) -> LineReader:
+    return LineReader(folder / "events.jsonl", is_event, "an event of a train_gpt run")
+
+
 def read_alarms(run: Run) -> list[Record]:
-    path = run.folder / "events.jsonl"
-    events = read_lines(path, is_event, "an event of a train_gpt run") if path.exists() else []
+    reader = event_reader(run.folder)
+    events = reader.new_records() if reader.path.exists() else []
     return [event for event in events if event["level"] != "info"]
 
 
-def is_run_row(row: Record) -> bool:
-    return has(row, recipe=str, loss_shrink=NUMBER, seed=NUMBER, **dict.fromkeys(RUN_METRICS, NUMBER_OR_NULL))
-
-
-def is_recipe_row(row: Record) -> bool:
+def is_row(row: Record, metrics: Iterable[str], **types: type | tuple[type, ...]) -> bool:
     return (
-        has(
-            row,
-            recipe=str,
-            loss_shrink=NUMBER,
-            seeds=int,
-            verdict=str,
-            mean_gap=NUMBER_OR_NULL,
-            seed_spread=NUMBER_OR_NULL,
-        )
-        and has(row, interval=(list, type(None)))
+        has(row, recipe=str, loss_shrink=NUMBER, interval=(list, type(None)), **types)
+        and has(row, **dict.fromkeys(metrics, NUMBER_OR_NULL))
+        and has_point(row)
         and all(isinstance(end, NUMBER_OR_NULL) for end in row.get("interval") or [])
     )
 
 
 def is_summary(summary: Record) -> bool:
     return (
-        has(summary, runs=list, recipes=list)
-        and all(map(is_run_row, summary["runs"]))
-        and all(map(is_recipe_row, summary["recipes"]))
+        has(summary, runs=list, recipes=list, lr_sweeps=(list, type(None)))
+        and has(summary, baseline=(str, type(None)), sweep=(dict, type(None)))
+        and all(isinstance(v, list) and all(map(is_value, v)) for v in (summary.get("sweep") or {}).values())
+        and all(is_row(row, RUN_METRICS, seed=NUMBER) for row in summary["runs"])
+        and all(
+            is_row(row, ("mean_gap", "seed_spread"), seeds=int, verdict=str) for row in summary["recipes"]
+        )
+        and all(is_row(row, LR_METRICS, seeds=int) for row in summary.get("lr_sweeps") or [])
     )
+
+
+def key_of(row: Record) -> tuple[str, float, Point, int]:
+    """Returns the `key` of the row's run."""
+    return row["recipe"], row["loss_shrink"], point_of(row), row["seed"]
 
 
 def is_current(row: Record, run: Run) -> bool:
@@ -55,7 +74,7 @@ def is_current(row: Record, run: Run) -> bool:
     about = run.settings.get("about", {})
     return bool(
         row.get("ended") == about.get("ended", row.get("ended"))
-        and row["steps"] == about.get("steps_done", row["steps"])
+        and row.get("steps") == about.get("steps_done", row.get("steps"))
     )
 
 
@@ -63,25 +82,32 @@ def read_summary(folder: Path, runs: Iterable[Run] = ()) -> Record:
     """Reads what is still true of summary.json. A single run has none."""
     path = folder / "summary.json"
     if not path.exists():
-        return {"runs": [], "recipes": []}
+        return {name: [] for name in TABLES}
     summary = read_json(path, is_summary, "a comparison's summary")
-    by_key = {(run.recipe, run.shrink, run.seed): run for run in runs}
-    rows = [(row, by_key.get((row["recipe"], row["loss_shrink"], row["seed"]))) for row in summary["runs"]]
-    outdated = {(run.recipe, run.shrink) for row, run in rows if run and not is_current(row, run)}
+    summary.setdefault("baseline", DEFAULT_BASELINE)
+    rows = {key_of(row): row for row in summary["runs"]}
+    outdated = [run for run in runs if run.key in rows and not is_current(rows[run.key], run)]
 
-    def holds(row: Record) -> bool:  # Every gap also rests on the fp32 runs.
-        return not outdated & {(row["recipe"], row["loss_shrink"]), ("fp32", row["loss_shrink"])}
+    def holds(row: Record) -> bool:
+        """Every gap also rests on the baseline's runs, and a row of lr_sweeps on every learning rate."""
+        return not any(
+            run.recipe in (row["recipe"], summary["baseline"])
+            and run.shrink == row["loss_shrink"]
+            and set(point_of(row)) <= set(run.point)
+            for run in outdated
+        )
 
-    return {key: list(filter(holds, summary[key])) for key in ("runs", "recipes")}
+    return summary | {name: list(filter(holds, summary.get(name) or [])) for name in TABLES}
 
 
 def row_from_log(run: Run) -> Record:
-    """Computes a run's row of summary.json from its log so far, without the gap to fp32 and the verdict."""
+    """Computes a run's row of summary.json from its log so far, without the gap and the verdict."""
     evaluated = [line["val_loss"] for line in run.steps if "val_loss" in line]
     means = {"final_loss": "loss", "zero_grad_fraction": "zero_grad_fraction"}
     return {
         "recipe": run.recipe,
         "loss_shrink": run.shrink,
+        "point": dict(run.point),
         "seed": run.seed,
         "ended": run.settings.get("about", {}).get("ended"),
         "steps": len(run.steps),
@@ -94,5 +120,12 @@ def row_from_log(run: Run) -> Record:
 
 def run_rows(runs: list[Run], summary: Record) -> list[Record]:
     """Returns the summary's rows, and adds one for each run that the summary does not list yet."""
-    known = {(row["recipe"], row["loss_shrink"], row["seed"]) for row in summary["runs"]}
-    return [*summary["runs"], *(row_from_log(r) for r in runs if (r.recipe, r.shrink, r.seed) not in known)]
+    known = set(map(key_of, summary["runs"]))
+    return [*summary["runs"], *(row_from_log(run) for run in runs if run.key not in known)]
+
+
+def has_diverged(row: Record) -> bool:
+    """Follows the verdict. Until there is one, only a stop or a loss that is not finite counts."""
+    if "verdict" in row:
+        return bool(row["verdict"] == "diverged")
+    return row.get("ended") == "stopped" or not math.isfinite(row.get("final_loss") or 0)

@@ -7,12 +7,18 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Union
 
 LOG_FILE = "log.jsonl"
 Record = dict[str, Any]
+Value = Union[float, bool, str]
+Point = tuple[tuple[str, Value], ...]  # It holds the swept settings, sorted by key.
 NUMBER = (int, float)
 NUMBER_OR_NULL = (int, float, type(None))  # train_gpt writes an infinity or a NaN as null.
+METRICS = (
+    *("loss", "val_loss", "initial_val_loss", "grad_norm", "zero_grad_fraction"),
+    *("nan_count", "loss_scale", "skipped", "step_ms"),
+)
 
 
 class RunError(Exception):
@@ -27,6 +33,12 @@ class Run:
     seed: int
     settings: Record
     steps: list[Record]
+    point: Point = ()
+
+    @property
+    def key(self) -> tuple[str, float, Point, int]:
+        """Tells the runs of a comparison apart."""
+        return self.recipe, self.shrink, self.point, self.seed
 
     def series(self, key: str) -> list[float]:
         """Returns one value per step, with NaN where the log has none."""
@@ -36,6 +48,25 @@ class Run:
 def has(record: object, **types: type | tuple[type, ...]) -> bool:
     """Checks that the record is a JSON object whose keys have those types. A missing key counts as null."""
     return isinstance(record, dict) and all(isinstance(record.get(key), kind) for key, kind in types.items())
+
+
+def is_value(value: object) -> bool:
+    return isinstance(value, (int, str)) or (isinstance(value, float) and math.isfinite(value))
+
+
+def has_point(record: Record) -> bool:
+    point = record.get("point") or {}
+    return isinstance(point, dict) and all(map(is_value, point.values()))
+
+
+def point_of(record: Record) -> Point:
+    return tuple(sorted((record.get("point") or {}).items()))
+
+
+def setting_label(value: Value) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
 
 
 def read_json(path: Path, is_valid: Callable[[Any], bool], what: str) -> Record:
@@ -50,27 +81,59 @@ def read_json(path: Path, is_valid: Callable[[Any], bool], what: str) -> Record:
     return record
 
 
+@dataclass
+class LineReader:
+    """Reads a JSON Lines file that may still grow, and remembers how far it came."""
+
+    path: Path
+    is_valid: Callable[[Any], bool]
+    what: str
+    offset: int = 0
+    lines: int = 0
+    last: bytes = b""
+
+    def new_records(self) -> Iterator[Record]:
+        """Yields what was added since the last call. A last line that is still being written has to wait."""
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset)
+                for text in file:
+                    try:
+                        record = json.loads(text.decode("utf-8-sig", errors="replace"))
+                    except ValueError:
+                        if not text.endswith(b"\n"):
+                            return
+                        record = None
+                    if text.strip() and not self.is_valid(record):
+                        raise RunError(f"{self.path}, line {self.lines + 1}: not {self.what}")
+                    self.offset += len(text)
+                    self.lines += text.endswith(b"\n")
+                    self.last = text if text.strip() else self.last + text
+                    if text.strip():
+                        yield record
+        except OSError as error:
+            raise RunError(f"cannot read {self.path}: {error.strerror}") from error
+
+    def was_cut(self) -> bool:
+        """Checks whether the last line read is gone. A rewind or a resume takes lines back."""
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset - len(self.last))
+                return file.read(len(self.last)) != self.last
+        except FileNotFoundError:
+            return self.offset > 0
+
+
 def read_lines(path: Path, is_valid: Callable[[Any], bool], what: str) -> Iterator[Record]:
-    """Yields the records of a JSON Lines file. It skips a last line that is still being written."""
-    try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            for number, text in enumerate(file, start=1):
-                try:
-                    line = json.loads(text)
-                except ValueError:
-                    if not text.endswith("\n") or not text.strip():
-                        continue
-                    line = None
-                if not is_valid(line):
-                    raise RunError(f"{path}, line {number}: not {what}")
-                yield line
-    except OSError as error:
-        raise RunError(f"cannot read {path}: {error.strerror}") from error
+    return LineReader(path, is_valid, what).new_records()
 
 
 def is_step(line: object) -> bool:
-    metrics = ("loss", "val_loss", "zero_grad_fraction", "nan_count", "loss_scale", "skipped")
-    return has(line, step=NUMBER, **dict.fromkeys(metrics, NUMBER_OR_NULL))
+    return has(line, step=NUMBER, **dict.fromkeys(METRICS, NUMBER_OR_NULL))
+
+
+def log_reader(log: Path) -> LineReader:
+    return LineReader(log, is_step, "a step of a train_gpt log")
 
 
 def read_settings(path: Path) -> Record:
@@ -86,8 +149,10 @@ def read_run(log: Path) -> Run:
         shrink, seed = float(settings.get("loss_shrink", 1)), int(settings.get("seed", 0))
     except (ValueError, TypeError, AttributeError) as error:
         raise RunError(f"{path} is damaged: {error}") from error
-    steps = list(read_lines(log, is_step, "a step of a train_gpt log"))
-    return Run(folder, recipe, shrink, seed, settings, steps)
+    about = settings.get("about", {})
+    if not has_point(about):
+        raise RunError(f"{path} is damaged: about.point must give each swept setting a value")
+    return Run(folder, recipe, shrink, seed, settings, list(log_reader(log).new_records()), point_of(about))
 
 
 def find_logs(path: Path) -> list[Path]:

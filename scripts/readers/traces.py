@@ -10,8 +10,9 @@ import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
+from pathlib import Path
 
-from readers.runs import NUMBER, NUMBER_OR_NULL, Record, Run, RunError, has, read_lines
+from readers.runs import NUMBER, NUMBER_OR_NULL, LineReader, Record, Run, RunError, has
 
 TRACE_FILE = "tensors.jsonl"
 ALIASES = {"fp32": "e8m23", "tf32": "e8m10", "fp16": "e5m10", "bf16": "e8m7"}
@@ -84,6 +85,21 @@ def is_site(line: Record) -> bool:
     )
 
 
+def trace_reader(folder: Path) -> LineReader:
+    return LineReader(folder / TRACE_FILE, is_site, "a site of a train_gpt trace")
+
+
+def histogram_of(line: Record, path: Path) -> dict[int, float]:
+    """Returns a site's counts by exponent. The exponents of fp32 bound them."""
+    try:
+        histogram = {int(exponent): float(count) for exponent, count in line["histogram"].items()}
+        if any(abs(exponent) > 150 for exponent in histogram):
+            raise ValueError("an exponent is out of range")
+    except (ValueError, TypeError) as error:
+        raise RunError(f"{path}: the histogram of {line['tensor']} is damaged") from error
+    return histogram
+
+
 def is_traced(run: Run) -> bool:
     path = run.folder / TRACE_FILE
     return path.is_file() and path.stat().st_size > 0
@@ -93,17 +109,13 @@ def read_trace(run: Run, pattern: str = "*") -> Trace:
     """Reads the gradient sites that match a shell pattern. The trace is empty until a step is complete."""
     path = run.folder / TRACE_FILE
     steps: dict[int, dict[str, Site]] = {}
-    for line in read_lines(path, is_site, "a site of a train_gpt trace"):
+    for line in trace_reader(run.folder).new_records():
         name = line["tensor"]
         if ".grad_" not in name or not fnmatchcase(name, pattern):
             continue
         limits = range_of(line["format"])
         if limits is None:
             raise RunError(f"{path}: {name} has the unknown format {line['format']}")
-        try:
-            histogram = {int(exponent): float(count) for exponent, count in line["histogram"].items()}
-        except (ValueError, TypeError) as error:
-            raise RunError(f"{path}: the histogram of {name} is damaged") from error
         steps.setdefault(line["step"], {})[name] = Site(
             name=name,
             layer=line.get("layer"),
@@ -113,7 +125,7 @@ def read_trace(run: Run, pattern: str = "*") -> Trace:
             loss_scale=line["loss_scale"],
             scale=line.get("scale"),
             flushed=line["flushed"],
-            histogram=histogram,
+            histogram=histogram_of(line, path),
         )
     if len(steps) == 1 and not run.steps:  # a step is logged after it is traced
         return {}

@@ -245,7 +245,7 @@ def test_a_comparisons_page_has_its_verdicts_alarms_and_audit(comparison, audit,
     assert page.has_row(alarm["message"], "Remedy: ", alarm["remedy"], "Also seed 1 at step 3.")
     row = audit["recipes"][1]
     assert page.has_row("bf16", "1", f"{row['cosine']:.6f}", percent(row["relative_error"]))
-    assert len(page.pictures) == 4
+    assert len(page.pictures) == 5
 
 
 def test_a_runs_row_is_the_same_without_the_summary(comparison, tmp_path, undrawn):
