@@ -5,7 +5,7 @@ VERSION := $(shell sed -n 's/.*AMPC_VERSION "\(.*\)"/\1/p' src/base/version.h)
 DIST_NAME := amp.c-$(VERSION)-$(MACHINE)
 ROOT = $(DESTDIR)$(PREFIX)
 SHARE = $(ROOT)/share/amp.c
-PLOT_SCRIPTS := plot plot_formats plot_tensors plot_window report
+PLOT_SCRIPTS := plot plot_formats plot_tensors plot_window report tensorboard_events
 PLOT_PACKAGES := plots readers
 
 install: $(BUILD)/train_gpt ## install under PREFIX (/usr/local)

@@ -2,7 +2,7 @@
 # Installs what is missing for the named purposes, saying so first. Where it cannot, it prints the command.
 #
 #   scripts/setup.sh [--check] [build] [plot] [test] [lint] [neon] [simulator] [disassembler] [models] [prepare]
-#                    [torch] [llama] [converter]
+#                    [torch] [llama] [converter] [tensorboard]
 #
 # With --check it installs nothing. Python packages go into .venv, PyTorch into .venv-torch,
 # and llama.cpp, where there is micromamba, into .venv-llama.
@@ -54,7 +54,7 @@ find_missing() {
         echo 'int main(void) {}' | ${CC:-cc} -x c - -lboost_context -o /dev/null 2>/dev/null ||
             missing libboost-context-dev boost boost-devel
         ;;
-    disassembler | models | prepare) need_python ;;
+    disassembler | models | prepare | tensorboard) need_python ;;
     llama | converter) ;;
     torch) has micromamba || need_python ;;
     *) say "setup.sh: unknown purpose '$1'" && exit 2 ;;
@@ -150,7 +150,8 @@ install_system_packages
 for purpose; do
     case $purpose in
     plot) pip_install .venv 'matplotlib>=3.7' ;;
-    test) pip_install .venv 'pytest>=7' 'pytest-xdist>=3' 'safetensors>=0.4' 'tokenizers>=0.20,<1' ;;
+    test) pip_install .venv 'pytest>=7' 'pytest-xdist>=3' 'safetensors>=0.4' 'tokenizers>=0.20,<1' 'tensorboard>=2.18' ;;
+    tensorboard) pip_install .venv 'tensorboard>=2.18' ;;
     models) pip_install .venv huggingface_hub ;;
     prepare) pip_install .venv 'datasets>=3' 'tokenizers>=0.20,<1' 'transformers>=5' sentencepiece protobuf zstandard ;;
     lint) pip_install .venv ruff==0.17.8 mypy==2.5.0 ;;

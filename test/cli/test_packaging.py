@@ -27,7 +27,7 @@ def test_the_archive_works_outside_the_checkout(tmp_path, text):
         [sys.executable, share / "scripts/plot.py", "c", "--out", "c.png"], cwd=tmp_path, check=True
     )
     assert (tmp_path / "c.png").stat().st_size > 0
-    for name in ("plot_formats", "plot_tensors", "plot_window", "report"):
+    for name in ("plot_formats", "plot_tensors", "plot_window", "report", "tensorboard_events"):
         script = [sys.executable, share / f"scripts/{name}.py", "--help"]
         subprocess.run(script, cwd=tmp_path, check=True, stdout=subprocess.DEVNULL)
     (tmp_path / "a.jsonl").write_text('{"text": "one"}')
