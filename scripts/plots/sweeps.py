@@ -63,9 +63,9 @@ def set_setting_axis(axes: Axes, values: list[Value]) -> dict[Value, float]:
 
 
 def draw_recipe(axes: Axes, outcomes: dict[float, list[Outcome]], recipe: str, styles: Styles) -> None:
-    """Draws the mean over the seeds and their range. Each recipe is moved aside, so none is hidden."""
-    points = (list(styles).index(recipe) - (len(styles) - 1) / 2) * min(4, 22 / len(styles))
-    colour = styles[recipe][0]
+    """Draws the mean over the seeds and their range. Only the marks move aside: a line would mislead."""
+    points = (list(styles).index(recipe) - (len(styles) - 1) / 2) * min(4, 26 / len(styles))
+    colour, width = styles[recipe]
     shift = ScaledTranslation(points / 72, 0, axes.figure.dpi_scale_trans)
     aside, edge = axes.transData + shift, axes.get_xaxis_transform() + shift
     means = []
@@ -76,8 +76,10 @@ def draw_recipe(axes: Axes, outcomes: dict[float, list[Outcome]], recipe: str, s
             axes.plot([place] * 2, [min(values), max(values)], "_-", color=colour, lw=1, transform=aside)
         if any(seed.diverged for seed in seeds):
             axes.plot(place, 0.97, marker=DIVERGED, markersize=8, color=colour, transform=edge)
+        axes.update_datalim([(place, 0)], updatey=False)
         axes.update_datalim([(place, value) for value in values])
-    axes.plot(sorted(outcomes), means, "o-", color=colour, markersize=4, transform=aside, label=recipe)
+    axes.plot(sorted(outcomes), means, color=colour, linewidth=max(1.2, 0.8 * width), label=recipe)
+    axes.plot(sorted(outcomes), means, "o", color=colour, markersize=4, transform=aside, zorder=3)
 
 
 def sweep_figure(comparison: Comparison, key: str) -> Figure:
@@ -109,14 +111,15 @@ def sweep_figure(comparison: Comparison, key: str) -> Figure:
 
     seeds = len({run.seed for run in runs})
     validated = any(comparison.rows[run.key].get("val_loss") is not None for run in runs)
+    kind = "validation" if validated else "final"
     bars = f"\nbars: range of {seeds} seeds" if seeds > 1 else ""
     for column in grid.values():
-        column[0].set_ylabel(("validation loss" if validated else "final loss") + bars)
+        column[0].set_ylabel(f"{kind} loss{bars}")
         column[0].margins(x=0.07, y=0.09)
         column[0].ticklabel_format(axis="y", useOffset=False)
         if gaps and comparison.baseline:
             column[1].margins(x=0.07)
-            column[1].set_ylabel(plain(f"gap to {comparison.baseline}"))
+            column[1].set_ylabel(plain(f"{kind} gap to {comparison.baseline}"))
             draw_references(column[1], styles[comparison.baseline][0])
             set_gap_scale(column[1], (gap.value for gap in gaps.values()))
     entries = recipe_entries(styles, comparison.baseline)

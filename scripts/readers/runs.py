@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Union
 
 LOG_FILE = "log.jsonl"
+LINE_ENDS = (b"\n", b"\r")
 Record = dict[str, Any]
 Value = Union[float, bool, str]
 Point = tuple[tuple[str, Value], ...]  # It holds the swept settings, sorted by key.
@@ -97,17 +98,17 @@ class LineReader:
         try:
             with self.path.open("rb") as file:
                 file.seek(self.offset)
-                for text in file:
+                for text in (text for chunk in file for text in chunk.splitlines(keepends=True)):
                     try:
                         record = json.loads(text.decode("utf-8-sig", errors="replace"))
                     except ValueError:
-                        if not text.endswith(b"\n"):
+                        if not text.endswith(LINE_ENDS):
                             return
                         record = None
                     if text.strip() and not self.is_valid(record):
                         raise RunError(f"{self.path}, line {self.lines + 1}: not {self.what}")
                     self.offset += len(text)
-                    self.lines += text.endswith(b"\n")
+                    self.lines += text.endswith(LINE_ENDS)
                     self.last = text if text.strip() else self.last + text
                     if text.strip():
                         yield record

@@ -43,7 +43,7 @@ def test_a_column_per_shrink_a_colour_per_recipe_and_skips_marked(train):
 def test_a_log_that_is_being_written(train):
     log = train().out / "log.jsonl"
     whole = log.read_text()
-    for text, steps in [(whole[:-20], 5), (whole[:-1], 6), ("", 0)]:
+    for text, steps in [(whole[:-20], 5), (whole[:-1], 6), (whole.replace("\n", "\r"), 6), ("", 0)]:
         log.write_text(text)
         (line,) = make_figure(read_runs([log])).axes[0].lines
         assert len(line.get_xdata()) == steps
