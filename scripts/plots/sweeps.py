@@ -19,6 +19,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 from matplotlib.transforms import ScaledTranslation
 
+BASELINE_WIDTH = 4.4
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -78,7 +80,8 @@ def draw_recipe(axes: Axes, outcomes: dict[float, list[Outcome]], recipe: str, s
             axes.plot(place, 0.97, marker=DIVERGED, markersize=8, color=colour, transform=edge)
         axes.update_datalim([(place, 0)], updatey=False)
         axes.update_datalim([(place, value) for value in values])
-    axes.plot(sorted(outcomes), means, color=colour, linewidth=max(1.2, 0.8 * width), label=recipe)
+    layer = 2 - width / 100  # Wider lines lie further down.
+    axes.plot(sorted(outcomes), means, color=colour, lw=max(1.2, 0.8 * width), zorder=layer, label=recipe)
     axes.plot(sorted(outcomes), means, "o", color=colour, markersize=4, transform=aside, zorder=3)
 
 
@@ -93,6 +96,8 @@ def sweep_figure(comparison: Comparison, key: str) -> Figure:
             gaps[run.key] = Outcome(gap, own.diverged)
 
     styles = styles_of(run.recipe for run in in_order(comparison.runs))
+    if comparison.baseline:  # It has to show from under the lines that follow it closely.
+        styles[comparison.baseline] = (styles[comparison.baseline][0], BASELINE_WIDTH)
     figure, grid = facet_grid(facets_of(runs, comparison.sweep, key), (3.6, 2.8) if gaps else (4.2,))
     for column in grid.values():
         places = set_setting_axis(column[0], comparison.sweep[key])

@@ -70,12 +70,10 @@ def key_of(row: Record) -> tuple[str, float, Point, int]:
 
 
 def is_current(row: Record, run: Run) -> bool:
-    """A run that was resumed on its own has moved past its row."""
+    """A run that was resumed on its own has moved past its row. A branch's row may count its own steps."""
     about = run.settings.get("about", {})
-    return bool(
-        row.get("ended") == about.get("ended", row.get("ended"))
-        and row.get("steps") == about.get("steps_done", row.get("steps"))
-    )
+    same_steps = "steps_done" not in about or row.get("steps") in (about["steps_done"], len(run.steps))
+    return same_steps and bool(row.get("ended") == about.get("ended", row.get("ended")))
 
 
 def read_summary(folder: Path, runs: Iterable[Run] = ()) -> Record:

@@ -170,6 +170,14 @@ def test_the_page_of_a_real_sweep_agrees_with_its_summary(train):
         assert page.has_row(row["recipe"], "1", f"{row['point']['lr']:g}", "2", report.gap(row["mean_gap"]))
 
 
+def test_the_page_of_a_branched_comparison_has_its_verdicts(train, monkeypatch):
+    monkeypatch.setattr("plots.markup.render", lambda figure, suffix: b"<svg/>")
+    flags = "--recipes fp32,fp8 --steps 9 --branch"
+    branches = train(flags, train().out, command="compare")
+    row = branches.json("summary.json")["recipes"][1]
+    assert Page(report.make_page(branches.out)).has_row("fp8", "1", "1", report.gap(row["mean_gap"]))
+
+
 def test_bad_input_is_one_line_and_status_2(write, tmp_path, capsys):
     def refusal(*flags):
         assert with_status(plot.main, [str(tmp_path), *flags, "--out", str(tmp_path / "a.png")]) == 2
