@@ -27,7 +27,7 @@ include make/test_cuda.mk
 include make/gpu.mk
 include make/package.mk
 
-.PHONY: all help setup data models shards run compare bench crosscheck crosscheck-quick clean
+.PHONY: all help setup data models shards run compare sweep bench crosscheck crosscheck-quick clean
 
 all: train_gpt ## build ./train_gpt
 
@@ -67,8 +67,15 @@ run compare:
 	@$(MAKE) all
 	@$(CHOOSE_TEXT); out=out/$@-$$(date +%Y%m%d-%H%M%S); \
 	./train_gpt compare --config configs/compare.json --steps $(STEPS) --data "$$text" --out $$out && \
-	$(PYTHON) scripts/plot.py $$out --out $$out/plot.png && \
+	$(PYTHON) scripts/plot.py $$out --panels gap,loss,zero_grad_fraction,nan_count,loss_scale --out $$out/plot.png && \
 	printf '\nWhat the bf16 run writes:\n\n' && ./train_gpt sample --model $$out/bf16_shrink1_seed0 --temperature 0.8 && echo
+
+sweep: ## the table and the plot of recipe against learning rate (DATA=FILE, SWEEP_FLAGS='--seeds 1')
+	@scripts/setup.sh build plot
+	@$(MAKE) all
+	@$(CHOOSE_TEXT); out=out/$@-$$(date +%Y%m%d-%H%M%S); \
+	./train_gpt compare --config configs/experiments/lr_by_recipe.json --data "$$text" --out $$out $(SWEEP_FLAGS) && \
+	$(PYTHON) scripts/plot.py $$out --out $$out/plot.png
 
 bench: ## time training and sampling beside PyTorch and llama.cpp, and two ranks (BENCH_FLAGS=--help)
 	@scripts/setup.sh build llama $(if $(filter file,$(origin TORCH_PYTHON)),torch)

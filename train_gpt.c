@@ -15,9 +15,18 @@ static bool is_due(const Run *run, int64_t every, int64_t step) {
     return every > 0 && (step % every == 0 || step == run->arguments.train->steps);
 }
 
-static bool evaluates(const Run *run, int64_t step) {
-    return is_due(run, run->arguments.options->eval_every, step) &&
+static bool validates(const Run *run) {
+    return run->arguments.options->eval_every > 0 &&
            dataset_validation_windows(&run->arguments.inputs->data) > 0;
+}
+
+static bool evaluates(const Run *run, int64_t step) {
+    return validates(run) && is_due(run, run->arguments.options->eval_every, step);
+}
+
+// A run from saved weights shows where it starts.
+static bool evaluates_before(const Run *run, int64_t step) {
+    return step == 1 && validates(run) && *run->arguments.inputs->hashes.of[INPUT_MODEL].text;
 }
 
 static bool saves(const Run *run, int64_t step) {
@@ -50,6 +59,11 @@ static bool training_loop(Run *run, Error *error) {
 
     while (t->progress.step < t->options->steps) {
         const int64_t step = t->progress.step + 1;
+        double initial_val_loss = NAN;
+        if (evaluates_before(run, step)) {
+            if (!trainer_evaluate(t, &initial_val_loss, error)) return false;
+            started = seconds_now();
+        }
         if (trainer_injects_weight_fault(t, step) && !trainer_inject_weight_fault(t, step, error))
             return false;
         if (trace_is_due(t, step)) {
@@ -58,7 +72,7 @@ static bool training_loop(Run *run, Error *error) {
         }
 
         // Run forward and backward in the recipe's formats.
-        // Then skip the step if a gradient is not finite, or apply AdamW.
+        // Then skip the step if a gradient is not finite, or update the weights.
         const int64_t last_to_launch = step + (!interrupted && may_run_ahead(run, step));
         while (launched < last_to_launch)
             if (!trainer_launch(t, ++launched, error)) return false;
@@ -67,6 +81,8 @@ static bool training_loop(Run *run, Error *error) {
         report.seconds = seconds_now() - started;
 
         // Validate, write the log, and raise any alarm.
+        report.evaluated_before = evaluates_before(run, step);
+        report.initial_val_loss = initial_val_loss;
         report.evaluated = evaluates(run, step);
         if (report.evaluated && !trainer_evaluate(t, &report.val_loss, error)) return false;
         started = seconds_now();

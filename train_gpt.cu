@@ -130,6 +130,8 @@ static void fill_table(Backend *b) {
     b->gradient_stats = gpu_gradient_stats;
     b->finish_step = gpu_finish_step;
     b->adamw = gpu_adamw;
+    b->muon = gpu_muon;
+    b->combine = gpu_combine;
 }
 
 static bool find_device(cudaDeviceProp *properties, int index, Error *error) {

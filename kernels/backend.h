@@ -13,9 +13,8 @@
 #include "kernels/error.h"
 #include "kernels/numerics/cache.h"
 #include "kernels/numerics/comm_block.h"
-#include "kernels/numerics/low_precision_adamw.h"
+#include "kernels/numerics/muon.h"
 #include "kernels/numerics/packed.h"
-#include "kernels/numerics/step.h"
 #include "kernels/tensor.h"
 
 #define QK_NORM_EPSILON 1e-6f
@@ -176,16 +175,22 @@ typedef struct {
 
 typedef struct {
     double *loss_sum; // the running total, to which every row's loss is added
-    // dlogits[R, V] = (softmax - one-hot) * gradient_factor * *loss_scale
+    // dlogits[R, V] = (softmax * (1 + 2 z_loss logsumexp) - one-hot) * gradient_factor * *loss_scale
     // It may be absent, or share its memory with `logits`.
     Tensor dlogits;
     Tensor logits;          // [R, V]
     const int32_t *targets; // [R]
     float gradient_factor;
     const float *loss_scale;
+    float z_loss; // The gradient, but not `loss_sum`, includes that of z_loss * logsumexp^2.
     // This many last columns are not classes, and get a gradient of zero. See `Backend.logits_multiple`.
     int64_t padding;
 } CrossEntropy;
+
+// The z-loss (PaLM, arXiv 2204.02311) multiplies the softmax in the gradient by this.
+NUMERIC float z_loss_gain(float z_loss, float logsumexp) {
+    return z_loss > 0 ? 1 + 2 * z_loss * logsumexp : 1;
+}
 
 // The matmuls read this unscaled 16-bit copy of parameters `first` to `first + count - 1`.
 typedef struct {
@@ -202,7 +207,7 @@ typedef struct {
     const StepState *step;
     const WeightCopy *copies; // the 16-bit copies to refresh, in ascending order of `first`
     int64_t copy_count;
-    const uint8_t *no_decay_mask; // a bit per weight, set where there is no weight decay; or NULL
+    ParameterGroups groups;
 } AdamW;
 
 // These are the arguments of AdamW on arrays that are stored as `kind` says. It writes no weight copies.
@@ -215,7 +220,7 @@ typedef struct {
     OptimizerKind kind;
     // Stochastic rounding of element i draws `random_word(random_key(key, step->updates), i)`.
     uint64_t key;
-    const uint8_t *no_decay_mask;
+    ParameterGroups groups;
 } LowPrecisionAdamW;
 
 // These pointers lead into the one block of memory that holds all the state of numerics/step.h.
@@ -355,6 +360,11 @@ struct Backend {
     void (*adamw)(Backend *, const AdamW *);
     // Applies `step->adam` to low-precision weights or moments, unless the step was skipped.
     void (*low_precision_adamw)(Backend *, const LowPrecisionAdamW *);
+    // Runs one element-wise stage of Muon on a matrix.
+    void (*muon)(Backend *, const MuonMatrix *, MuonStage);
+    // Writes out = a x + b y, rounded once. The tensors have one shape, and `out` may be either of the
+    // others.
+    void (*combine)(Backend *, const Tensor *out, float a, const Tensor *x, float b, const Tensor *y);
 };
 
 // Opens the CPU back end. `isa` is "auto" or an instruction set's name.

@@ -76,7 +76,8 @@ row_losses(LossJob job) {
         }
 
         const auto weight_of = [largest](float logit) { return exp2f((logit - largest) * LOG2_E); };
-        const float share = factor / sum, target_gradient = (weight_of(at_target) / sum - 1) * factor;
+        const float gain = z_loss_gain(op.z_loss, largest + logf(sum)), share = factor / sum * gain;
+        const float target_gradient = (weight_of(at_target) / sum * gain - 1) * factor;
         __syncwarp(); // only a fence: the gradient may replace the target's logit, which all lanes have read
         each_pack(row, [&](int col, Pack x, int n) {
             EACH_IN_PACK(i) x.v[i] = i < n ? weight_of(x.v[i]) * share : 0;

@@ -169,6 +169,8 @@ void gpu_inject_overflow(Backend *, float *gradient, const int32_t *wanted);
 void gpu_gradient_stats(Backend *, GradientStats *, const float *gradients, int64_t count);
 void gpu_finish_step(Backend *, const StepBlock *, const StepRules *);
 void gpu_adamw(Backend *, const AdamW *);
+void gpu_muon(Backend *, const MuonMatrix *, MuonStage);
+void gpu_combine(Backend *, const Tensor *out, float a, const Tensor *x, float b, const Tensor *y);
 
 #ifdef __cplusplus
 }

@@ -65,14 +65,14 @@ struct State {
     Pack weights, m, v, compensation;
 };
 
-// `no_decay_mask` has a bit for each element.
+// The two masks have a bit for each element.
 template <Format WEIGHTS, Format ARITHMETIC>
-DEVICE void update_pack(State &s, const Pack &gradients, AdamStep step, uint8_t no_decay_mask,
+DEVICE void update_pack(State &s, const Pack &gradients, AdamStep step, uint8_t no_decay, uint8_t muon,
                         OptimizerKind kind, uint64_t key, uint32_t at) {
     kind.weights = WEIGHTS, kind.arithmetic = ARITHMETIC;
     EACH_IN_PACK(i) {
         AdamElement e = {s.weights.v[i], s.m.v[i], s.v.v[i], s.compensation.v[i]};
-        low_precision_adam_update(&e, gradients.v[i], adam_step_of(step, &no_decay_mask, i), &kind,
+        low_precision_adam_update(&e, gradients.v[i], adam_step_of(step, {&no_decay, &muon}, i), &kind,
                                   random_word(key, at + i));
         s.weights.v[i] = e.weight, s.m.v[i] = e.m, s.v.v[i] = e.v, s.compensation.v[i] = e.compensation;
     }
@@ -96,7 +96,8 @@ template <Format WEIGHTS> KERNEL(BLOCK, 2) update(LowPrecisionAdamW op) {
             compensation(op.compensation, WEIGHTS, at, n),
             m(kind.coded_moments ? nullptr : op.m, kind.moments, at, n),
             v(kind.coded_moments ? nullptr : op.v, kind.moments, at, n);
-        const uint8_t no_decay_mask = op.no_decay_mask && n ? op.no_decay_mask[at / 8] : 0;
+        const uint8_t no_decay = op.groups.no_decay && n ? op.groups.no_decay[at / 8] : 0,
+                      muon = op.groups.muon && n ? op.groups.muon[at / 8] : 0;
         State s;
         s.m = kind.coded_moments ? load_coded(op.m, at, n, m_shares) : m.decode();
         s.v = kind.coded_moments ? load_coded(op.v, at, n, v_shares) : v.decode();
@@ -104,11 +105,11 @@ template <Format WEIGHTS> KERNEL(BLOCK, 2) update(LowPrecisionAdamW op) {
 
         const Pack g = gradients.decode();
         if (kind.arithmetic == FORMAT_FP32)
-            update_pack<WEIGHTS, FORMAT_FP32>(s, g, step, no_decay_mask, kind, key, (uint32_t)at);
+            update_pack<WEIGHTS, FORMAT_FP32>(s, g, step, no_decay, muon, kind, key, (uint32_t)at);
         else if (kind.arithmetic == FORMAT_BF16)
-            update_pack<WEIGHTS, FORMAT_BF16>(s, g, step, no_decay_mask, kind, key, (uint32_t)at);
+            update_pack<WEIGHTS, FORMAT_BF16>(s, g, step, no_decay, muon, kind, key, (uint32_t)at);
         else
-            update_pack<WEIGHTS, FORMAT_FP16>(s, g, step, no_decay_mask, kind, key, (uint32_t)at);
+            update_pack<WEIGHTS, FORMAT_FP16>(s, g, step, no_decay, muon, kind, key, (uint32_t)at);
 
         store_pack(op.weights, WEIGHTS, at, n, s.weights);
         if (op.compensation) store_pack(op.compensation, WEIGHTS, at, n, s.compensation);

@@ -104,7 +104,7 @@ KERNEL(BLOCK) adamw(AdamW op, int64_t stretch) {
         const Pack g = load_pack(op.gradients, at, n);
         Pack w = load_pack(op.weights, at, n), m = load_pack(op.m, at, n), v = load_pack(op.v, at, n);
         EACH_IN_PACK(i)
-        adam_update(&w.v[i], &m.v[i], &v.v[i], g.v[i], adam_step_of(step, op.no_decay_mask, at + i));
+        adam_update(&w.v[i], &m.v[i], &v.v[i], g.v[i], adam_step_of(step, op.groups, at + i));
         store_pack(op.weights, at, n, w);
         store_pack(op.m, at, n, m);
         store_pack(op.v, at, n, v);

@@ -146,3 +146,11 @@ NUMERIC void format_store_code(Format f, void *array, int64_t index, uint32_t co
     else
         ((uint8_t *)array)[index] = (uint8_t)code;
 }
+
+// Rounds a value into element `index` of an array that is stored in format `f`.
+NUMERIC void format_store(Format f, void *array, int64_t index, float value) {
+    if (format_is_packed(f))
+        format_store_code(f, array, index, format_encode(f, value, false));
+    else
+        ((float *)array)[index] = f == FORMAT_FP32 ? value : format_round(f, value, false);
+}

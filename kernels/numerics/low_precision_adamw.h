@@ -39,18 +39,9 @@ typedef struct {
     float weight, m, v, compensation;
 } AdamElement;
 
-// Low-precision arithmetic rounds after each operation of PyTorch's AdamW, as it does on such tensors.
-// The new weight is exact in its format. The caller rounds the moments when it stores them.
-NUMERIC void low_precision_adam_update(AdamElement *e, float gradient, AdamStep step, const OptimizerKind *k,
-                                       uint32_t random) {
-    const Format f = k->arithmetic;
-    const float g = round_to_storage(f, gradient * step.unscale * step.clip);
-    e->m = round_to_storage(f, e->m + (g - e->m) * (float)(1 - ADAM_BETA1));
-    e->v =
-        round_to_storage(f, round_to_storage(f, e->v * (float)ADAM_BETA2) + g * (float)(1 - ADAM_BETA2) * g);
-    const float root = round_to_storage(f, round_to_storage(f, sqrtf(e->v)) * step.v_correction);
-    const float change = step.step_size * e->m / round_to_storage(f, root + step.epsilon);
-    const float decayed = round_to_storage(f, e->weight * step.decay);
+// Decays the weight and takes `change` off it. The new weight is exact in its format.
+NUMERIC void move_weight(AdamElement *e, float decay, float change, const OptimizerKind *k, uint32_t random) {
+    const float decayed = round_to_storage(k->arithmetic, e->weight * decay);
     if (k->rounding == UPDATE_KAHAN) {
         const float wanted = (decayed - e->weight) - change + e->compensation, before = e->weight;
         e->weight = round_to_storage(k->weights, before + wanted);
@@ -60,6 +51,18 @@ NUMERIC void low_precision_adam_update(AdamElement *e, float gradient, AdamStep 
     } else {
         e->weight = round_to_storage(k->weights, decayed - change);
     }
+}
+
+// Low-precision arithmetic rounds after each operation of PyTorch's AdamW, as it does on such tensors.
+// The caller rounds the moments when it stores them.
+NUMERIC void low_precision_adam_update(AdamElement *e, float gradient, AdamStep step, const OptimizerKind *k,
+                                       uint32_t random) {
+    const Format f = k->arithmetic;
+    const float g = round_to_storage(f, gradient * step.unscale * step.clip);
+    e->m = round_to_storage(f, e->m + (g - e->m) * step.new_m);
+    e->v = round_to_storage(f, round_to_storage(f, e->v * step.beta2) + g * step.new_v * g);
+    const float root = round_to_storage(f, round_to_storage(f, sqrtf(e->v)) * step.v_correction);
+    move_weight(e, step.decay, step.step_size * e->m / round_to_storage(f, root + step.epsilon), k, random);
 }
 
 // An 8-bit moment (Dettmers et al., arXiv 2110.02861) is a share of its block's amax, in a dynamic tree code.

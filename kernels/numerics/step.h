@@ -16,7 +16,7 @@
 typedef struct {
     Schedule schedule;
     ScalerRule scaler;
-    double weight_decay, adam_epsilon;
+    AdamRule adam;
     double clip_norm; // 0 for no clipping
 } StepRules;
 
@@ -140,7 +140,7 @@ NUMERIC void step_decide(StepState *state, StepRecord record, const StepRules *r
     // A step is skipped if its gradient norm is infinite or NaN, or overflows fp32 once it is unscaled.
     record.skipped |= !(record.grad_norm <= FLT_MAX);
     if (!record.skipped) {
-        state->adam = adam_step(++state->updates, record.lr, rules->weight_decay, rules->adam_epsilon);
+        state->adam = adam_step(&rules->adam, ++state->updates, record.lr);
         state->adam.unscale = 1 / record.loss_scale;
         if (rules->clip_norm > 0)
             state->adam.clip = (float)fmin(1.0, rules->clip_norm / (record.grad_norm + 1e-6));

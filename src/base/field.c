@@ -44,6 +44,14 @@ static bool set_choice(int *member, const Field *f, const char *text, const char
     return BAD_INPUT(error, "%s must be one of %s, not '%s'", where, choice_list(f->choices).text, text);
 }
 
+static bool set_boolean(bool *member, const char *text, const char *where, Error *error) {
+    static const Choice WORDS[] = {{"on", 1}, {"off", 0}, {"true", 1}, {"false", 0}, {"1", 1}, {"0", 0}, {0}};
+    int value = 0;
+    if (!set_choice(&value, &(Field){.choices = WORDS}, text, where, error)) return false;
+    *member = value;
+    return true;
+}
+
 bool field_set_text(void *record, const Field *f, const char *text, const char *where, Error *error) {
     void *member = member_of(record, f);
     switch (f->kind) {
@@ -54,7 +62,7 @@ bool field_set_text(void *record, const Field *f, const char *text, const char *
         if (end == text || *end) return BAD_INPUT(error, "%s must be a number, not '%s'", where, text);
         return set_number(member, f, value, where, error);
     }
-    case FIELD_BOOLEAN: *(bool *)member = strcmp(text, "on") == 0; return true;
+    case FIELD_BOOLEAN: return set_boolean(member, text, where, error);
     case FIELD_CHOICE: return set_choice(member, f, text, where, error);
     default:
         if (!*text && !f->may_be_empty) return BAD_INPUT(error, "%s must not be empty", where);
@@ -65,11 +73,11 @@ bool field_set_text(void *record, const Field *f, const char *text, const char *
     }
 }
 
-static bool append_item(char *list, size_t size, const cJSON *item) {
+static bool append_item(char *list, size_t size, const cJSON *item, const Field *f) {
     const size_t used = strlen(list);
-    if (cJSON_IsString(item)) snprintf(list + used, size - used, "%s%s", used ? "," : "", item->valuestring);
-    if (cJSON_IsNumber(item))
-        snprintf(list + used, size - used, "%s%.15g", used ? "," : "", item->valuedouble);
+    const char *separator = !used ? "" : f->kind == FIELD_LINES ? "\n" : ",";
+    if (cJSON_IsString(item)) snprintf(list + used, size - used, "%s%s", separator, item->valuestring);
+    if (cJSON_IsNumber(item)) snprintf(list + used, size - used, "%s%.15g", separator, item->valuedouble);
     return cJSON_IsString(item) || cJSON_IsNumber(item);
 }
 
@@ -78,9 +86,9 @@ static bool set_list(void *record, const Field *f, const cJSON *value, const cha
     const cJSON *item;
     if (cJSON_IsArray(value)) {
         cJSON_ArrayForEach (item, value)
-            if (!append_item(list, sizeof list, item))
+            if (!append_item(list, sizeof list, item, f))
                 return BAD_INPUT(error, "%s may hold only names and numbers", where);
-    } else if (!append_item(list, sizeof list, value)) {
+    } else if (!append_item(list, sizeof list, value, f)) {
         return BAD_INPUT(error, "%s must be a list or a string", where);
     }
     return field_set_text(record, f, list, where, error);
@@ -95,7 +103,8 @@ bool field_set_json(void *record, const Field *f, const cJSON *value, const char
     case FIELD_BOOLEAN:
         if (!cJSON_IsBool(value)) return BAD_INPUT(error, "%s must be true or false", where);
         return field_set_text(record, f, cJSON_IsTrue(value) ? "on" : "off", where, error);
-    case FIELD_LIST: return set_list(record, f, value, where, error);
+    case FIELD_LIST:
+    case FIELD_LINES: return set_list(record, f, value, where, error);
     default:
         if (!cJSON_IsString(value)) return BAD_INPUT(error, "%s must be a string", where);
         return field_set_text(record, f, value->valuestring, where, error);
@@ -114,6 +123,13 @@ static cJSON *text_or_null(const char *text) {
     return text && *text ? cJSON_CreateString(text) : cJSON_CreateNull();
 }
 
+static cJSON *lines_to_json(const char *text) {
+    cJSON *lines = *text ? cJSON_CreateArray() : cJSON_CreateNull();
+    Text line;
+    while (line_next(&text, line)) cJSON_AddItemToArray(lines, cJSON_CreateString(line));
+    return lines;
+}
+
 cJSON *field_to_json(const void *record, const Field *f) {
     const void *member = member_of(record, f);
     switch (f->kind) {
@@ -121,13 +137,14 @@ cJSON *field_to_json(const void *record, const Field *f) {
     case FIELD_NUMBER: return json_exact_number(*(const double *)member);
     case FIELD_BOOLEAN: return cJSON_CreateBool(*(const bool *)member);
     case FIELD_CHOICE: return text_or_null(choice_name(f->choices, *(const int *)member));
+    case FIELD_LINES: return lines_to_json(member);
     default: return text_or_null(member);
     }
 }
 
 bool field_equal(const void *record, const void *other, const Field *f) {
     const void *a = member_of(record, f), *b = member_of(other, f);
-    return (f->kind == FIELD_TEXT || f->kind == FIELD_LIST ? strcmp(a, b) : memcmp(a, b, size_of(f))) == 0;
+    return (size_of(f) == sizeof(Text) ? strcmp(a, b) : memcmp(a, b, size_of(f))) == 0;
 }
 
 void field_copy(void *to, const void *from, const Field *f) {
@@ -142,11 +159,21 @@ Flag field_flag(const Field *f) {
     return flag;
 }
 
+Flag flag_spelling(const cJSON *value) {
+    Flag text;
+    if (cJSON_IsNumber(value))
+        snprintf(text.text, sizeof text.text, "%.15g", value->valuedouble);
+    else
+        snprintf(text.text, sizeof text.text, "%s",
+                 value->valuestring    ? value->valuestring
+                 : cJSON_IsTrue(value) ? "on"
+                                       : "off");
+    return text;
+}
+
 Flag field_value_text(const void *record, const Field *f) {
     cJSON *value = field_to_json(record, f);
-    const char *as_switch = cJSON_IsTrue(value) ? "on" : "off";
-    Flag text;
-    snprintf(text.text, sizeof text.text, "%s", value->valuestring ? value->valuestring : as_switch);
+    const Flag text = flag_spelling(value);
     cJSON_Delete(value);
     return text;
 }

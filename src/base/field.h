@@ -13,6 +13,7 @@ typedef enum {
     FIELD_CHOICE,  // an enum
     FIELD_TEXT,    // Text
     FIELD_LIST,    // Text, with commas between the items; JSON may also give an array
+    FIELD_LINES,   // Text, with a line for each time that the flag is given; JSON has an array
 } FieldKind;
 
 typedef struct {
@@ -59,7 +60,8 @@ typedef struct {
 
 // Returns "--loss-shrink" for loss_shrink.
 Flag field_flag(const Field *);
-// Returns the member's value as a flag would spell it.
+// These return a value, or the member's, as a flag would spell it.
+Flag flag_spelling(const cJSON *);
 Flag field_value_text(const void *record, const Field *);
 // Returns the flag that gives the member its present value, such as "--layers 4" or "--no-qk-norm".
 Flag field_flag_with_value(const void *record, const Field *);

@@ -38,7 +38,7 @@ void progress_bar_draw(const ProgressBar *p, int64_t reached, const char *detail
     static const char FULL[] = "================", EMPTY[] = "                ";
     if (!p->terminal) return;
     const int width = sizeof FULL - 1, filled = (int)((double)reached / (double)p->total * width);
-    char line[256];
+    char line[320];
     snprintf(line, sizeof line, "%s [%.*s%.*s] %" PRId64 "/%" PRId64 " %.64s", p->label, filled, FULL,
              width - filled, EMPTY, reached, p->total, detail);
     struct winsize size;

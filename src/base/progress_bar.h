@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 typedef struct {
-    char label[96];
+    char label[160];
     int64_t total;
     bool terminal;
     double started, last_shown;

@@ -11,7 +11,7 @@ typedef struct {
     bool hidden; // The column's cells are added, but not printed.
 } Column;
 
-enum { MAX_COLUMNS = 16 };
+enum { MAX_COLUMNS = 48 };
 
 typedef struct Cell Cell;
 

@@ -22,6 +22,20 @@ bool list_next(const char **cursor, Text item) {
     return true;
 }
 
+bool list_next_name(const char **cursor, Text name) {
+    if (!list_next(cursor, name)) return false;
+    for (char *at = name; (at = strstr(at, "\\,")); at++) memmove(at, at + 1, strlen(at));
+    return true;
+}
+
+bool line_next(const char **cursor, Text line) {
+    if (!**cursor) return false;
+    const size_t length = strcspn(*cursor, "\n");
+    snprintf(line, sizeof(Text), "%.*s", (int)length, *cursor);
+    *cursor += length + ((*cursor)[length] == '\n');
+    return true;
+}
+
 bool text_append(Text to, const char *text, const char *escaped) {
     size_t used = strlen(to);
     for (; *text && used + 2 < sizeof(Text); text++) {

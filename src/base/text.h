@@ -11,6 +11,10 @@ typedef char Text[PATH_SIZE];
 // Copies the next item of a list with commas, trimmed, and moves the cursor past it.
 // A comma after a backslash is part of the item, as in a shell pattern. A NULL cursor is the end.
 bool list_next(const char **cursor, Text item);
+// This also takes the backslash off such a comma, as a file's name needs.
+bool list_next_name(const char **cursor, Text name);
+// Copies the next line, and moves the cursor past it.
+bool line_next(const char **cursor, Text line);
 // Puts a backslash before each of the `escaped` characters. Returns false if there is no room.
 bool text_append(Text to, const char *text, const char *escaped);
 

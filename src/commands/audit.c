@@ -32,7 +32,7 @@ static bool adopt_run(Settings *s, Error *error) {
             cJSON_AddItemToObject(inherited, row->field.key,
                                   cJSON_DetachItemFromObjectCaseSensitive(run, row->field.key));
     cJSON_AddItemToObject(inherited, "about", cJSON_DetachItemFromObjectCaseSensitive(run, "about"));
-    const bool adopted = settings_adopt(s, inherited, path.text, error);
+    const bool adopted = settings_adopt(s, inherited, path.text, FOR_RESUME, error);
     cJSON_Delete(inherited);
     cJSON_Delete(run);
 
@@ -114,8 +114,8 @@ bool command_audit(Settings *s, Error *error) {
     s->audit.overwrite = s->overwrite;
     Inputs inputs;
     cJSON *report = cJSON_CreateObject();
-    const bool done =
-        inputs_open_for_training(&inputs, s, NULL, error) && audit_all(report, &inputs, s, &recipes, error);
+    const bool done = inputs_open_for_training(&inputs, s, NULL, NULL, error) &&
+                      audit_all(report, &inputs, s, &recipes, error);
     inputs_close(&inputs);
     if (done && !s->json) audit_print(report);
     print_json_if(done && s->json, report);

@@ -3,91 +3,32 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "src/base/point.h"
 #include "src/ranks/interrupts.h"
 #include "src/ranks/ranks.h"
 #include "src/setup/input_hashes.h"
 
-static bool parse_shrinks(Comparison *c, Settings *s, Error *error) {
-    bool single;
-    if (!settings_single_wins(&single, s, &s->train.loss_shrink, s->shrinks, "--loss-shrink or --shrinks",
-                              error))
-        return false;
-    if (single) snprintf(s->shrinks, sizeof s->shrinks, "%.15g", s->train.loss_shrink);
-    Text item;
-    for (const char *cursor = s->shrinks; list_next(&cursor, item);) {
-        double shrink;
-        if (!settings_parse_item(&shrink, s, &s->train.loss_shrink, item, "--shrinks", error)) return false;
-        for (int i = 0; i < c->shrink_count; i++)
-            if ((float)c->shrinks[i] == (float)shrink)
-                return BAD_INPUT(error, "--shrinks names %g twice", shrink);
-        if (c->shrink_count == MAX_ITEMS)
-            return BAD_INPUT(error, "--shrinks takes at most %d items", MAX_ITEMS);
-        c->shrinks[c->shrink_count++] = shrink;
-    }
-    return true;
-}
-
-// More steps or seeds extend a comparison. Anything less, or other lists, would not match its finished runs.
-static bool check_extends(const Settings *s, const cJSON *record, Error *error) {
-    const char *flag = NULL;
-    if (strcmp(s->recipes, json_text(record, "recipes")) != 0) flag = "recipes";
-    if (strcmp(s->shrinks, json_text(record, "shrinks")) != 0) flag = "shrinks";
-    if (flag)
-        return BAD_INPUT(
-            error, "the %s differ from the \"%.200s\" of %s, and a resumed comparison cannot change them",
-            flag, json_text(record, flag), s->resume);
-    if (s->train.steps < json_count(json_member(record, "steps"))) flag = "steps";
-    if (s->seeds < json_count(json_member(record, "seeds"))) flag = "seeds";
-    if (flag)
-        return BAD_INPUT(error,
-                         "--%s is fewer than the %" PRId64 " of %s, and a resumed comparison can only grow",
-                         flag, json_count(json_member(record, flag)), s->resume);
-    return true;
-}
-
-static bool settle_settings(Comparison *c, Settings *s, Error *error) {
-    cJSON *record = NULL;
-    const bool settled = (!*s->resume || resume_open_comparison(&c->resume, &record, s, error)) &&
-                         ranks_agree(recipe_list_parse(&c->recipes, s, error), error) &&
-                         parse_shrinks(c, s, error) && (!record || check_extends(s, record, error)) &&
-                         settings_resolve(s, c->recipes.features, error);
-    cJSON_Delete(record);
-    c->seeds = (int)s->seeds;
-    c->total = c->recipes.count * c->shrink_count * c->seeds;
-    return settled;
-}
-
-static bool check_recipes(const Comparison *c, Error *error) {
-    enum { ROW_AS_JSON = 4096 };
-    const Settings *s = c->settings;
-    const MemoryNeed rows = {c->total * (int64_t)(sizeof(RunSummary) + sizeof(Judgement) + ROW_AS_JSON),
-                             "lower --seeds"};
-    for (int i = 0; i < c->recipes.count; i++)
-        if (!trainer_check(&c->inputs, &s->train, c->recipes.items[i],
-                           *s->resume ? FOR_STORED_MODEL : FOR_NEW_RUN, rows, error))
-            return false;
-    return true;
-}
-
-static bool write_record(const Comparison *c, Error *error) {
-    cJSON *record = inputs_record(&c->inputs, c->settings, c->recipes.features);
-    recipe_list_record(json_member(record, "about"), &c->recipes, c->settings->recipes);
-    return json_write_file(path_join(c->folder.text, COMPARE_FILE).text, record, error);
-}
-
-bool comparison_open(Comparison *c, Settings *s, Error *error) {
-    *c = (Comparison){.settings = s};
-    if (!settle_settings(c, s, error)) return false;
-    const TrainingProgress start = progress_begin();
-    settings_warn_of_idle(s, &start);
-    if (!inputs_open_for_training(&c->inputs, s, NULL, error) || !check_recipes(c, error)) return false;
+static bool claim_folder(Comparison *c, const cJSON *record, Error *error) {
+    const Settings *s = &c->point_settings;
     interrupts_catch();
     if (*s->resume)
         c->folder = path_absolute(s->resume);
     else if (!folder_claim(&c->folder, &c->lock, folder_request(&c->inputs, s, "compare"), error))
         return false;
-    if (!ON_FIRST_RANK(write_record(c, error), error)) return false;
-    inputs_announce(&c->inputs, s, c->folder.text);
+    const Path path = path_join(c->folder.text, COMPARE_FILE);
+    return ON_FIRST_RANK(json_write_file(path.text, cJSON_Duplicate(record, true), error), error);
+}
+
+bool comparison_open(Comparison *c, Settings *s, Error *error) {
+    *c = (Comparison){.settings = s};
+    cJSON *record = NULL;
+    const bool opened = comparison_settle(c, s, error) && comparison_check_points(c, &record, error) &&
+                        claim_folder(c, record, error);
+    cJSON_Delete(record);
+    if (!opened) return false;
+    const TrainingProgress start = checkpoint_progress(&c->branch);
+    settings_warn_of_idle(&c->point_settings, &start);
+    inputs_announce(&c->inputs, &c->point_settings, c->folder.text);
     c->runs = allocate((size_t)c->total, sizeof *c->runs);
     c->judgements = allocate((size_t)c->total, sizeof *c->judgements);
     return true;
@@ -119,29 +60,40 @@ static bool take_result(Comparison *c, RunSummary *summary, Error *ending) {
     const Resume *r = &c->run_resume;
     if (!r->finished && !r->point.was_stopped) return false;
     if (ranks_leads()) journal_read_summary(summary);
-    if (ranks_leads() && r->finished) journal_is_whole(summary, r->point.finished_steps);
+    if (ranks_leads() && r->finished)
+        journal_is_whole(summary, r->point.finished_steps - c->run_settings.train.branched_after);
     error_set(ending, r->finished ? STATUS_DONE : STATUS_SAFEGUARD, "a safeguard had stopped it");
     return true;
 }
 
-bool comparison_begin_run(Comparison *c, Error *ending) {
+// Starts the next run's row, with all that tells it from the others.
+static RunSummary *begin_row(Comparison *c) {
     const int index = c->finished, group = index / c->recipes.count;
-    const Recipe *recipe = c->recipes.items[index % c->recipes.count];
+    RunSummary *row = &c->runs[index];
+    *row = summary_begin(c->recipes.items[index % c->recipes.count]->name,
+                         c->shrinks[group / c->seeds % c->shrink_count],
+                         c->settings->train.seed + group % c->seeds);
+    row->point = c->sweep.points[group / c->seeds / c->shrink_count];
+    row->dir = path_join(c->folder.text,
+                         compared_run_name(row->recipe, row->loss_shrink, row->seed, row->point).text);
+    snprintf(c->label, sizeof c->label, "%d/%d %s, shrink %g%.60s:", index + 1, c->total, row->recipe,
+             row->loss_shrink, point_words(row->point).text);
+    return row;
+}
+
+bool comparison_begin_run(Comparison *c, Error *ending) {
+    const Recipe *recipe = c->recipes.items[c->finished % c->recipes.count];
+    RunSummary *summary = begin_row(c);
+    c->has_run = false;
+    if (c->point != summary->point && !comparison_open_point(c, summary->point, ending)) return false;
     Settings *s = &c->run_settings;
-    *s = *c->settings;
+    *s = c->point_settings;
     s->command = COMMAND_TRAIN;
-    s->train.loss_shrink = c->shrinks[group / c->seeds];
-    s->train.seed += group % c->seeds;
+    s->train.loss_shrink = summary->loss_shrink;
+    s->train.seed = summary->seed;
     snprintf(s->recipe, sizeof s->recipe, "%s", recipe->from_file ? RECIPE_FILE : recipe->name);
-    snprintf(c->label, sizeof c->label, "%d/%d %s, shrink %g:", index + 1, c->total, recipe->name,
-             s->train.loss_shrink);
-    RunSummary *summary = &c->runs[index];
-    *summary = summary_begin(recipe->name, s->train.loss_shrink, s->train.seed);
-    summary->dir =
-        path_join(c->folder.text, compared_run_name(recipe->name, s->train.loss_shrink, s->train.seed).text);
     memcpy(s->out, summary->dir.text, sizeof s->out);
 
-    c->has_run = false;
     const bool resumes = *s->resume && ranks_any(ranks_leads() && resume_finds_run(s->out));
     if (resumes && !resume_run(c, recipe, ending)) return false;
     if (resumes && take_result(c, summary, ending)) return true;
@@ -157,7 +109,8 @@ bool comparison_begin_run(Comparison *c, Error *ending) {
                             .resume = resumes ? &c->run_resume.point : NULL,
                             .summary = summary,
                             .label = c->label,
-                            .steps_after = saturating_multiply(c->total - index - 1, s->train.steps)};
+                            .steps_after = saturating_multiply(c->total - c->finished - 1,
+                                                               s->train.steps - s->train.branched_after)};
     c->has_run = true;
     return true;
 }
@@ -218,6 +171,8 @@ bool comparison_close(Comparison *c, bool done, Error *error) {
     inputs_close(&c->inputs);
     folder_unlock(&c->lock);
     resume_close(&c->resume);
+    safetensors_close(&c->branch);
+    sweep_free(&c->sweep);
     free(c->runs);
     free(c->judgements);
     return done;

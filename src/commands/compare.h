@@ -1,22 +1,30 @@
-// `train_gpt compare` has one run per loss shrink, seed and recipe.
+// `train_gpt compare` has one run per point of its sweep, loss shrink, seed and recipe.
 // Runs with the same seed start from the same weights and see the same batches.
 #pragma once
 
 #include "src/report/verdict.h"
 #include "src/settings/recipe_list.h"
+#include "src/settings/sweep.h"
 #include "src/setup/open_inputs.h"
 
 typedef struct {
-    const Settings *settings;
-    Inputs inputs;
+    const Settings *settings; // Each point resolves a copy of these.
+    Sweep sweep;
     RecipeList recipes;
+    int baseline; // its place among the recipes, or -1
     double shrinks[MAX_ITEMS];
     int shrink_count, seeds;
     Path folder;
     FolderLock lock;
     Resume resume;
+    Safetensors branch;
 
-    RunSummary *runs; // These lie in groups of one shrink and seed.
+    // These belong to the point that is open. A point may have a model or data of its own.
+    const cJSON *point;
+    Settings point_settings;
+    Inputs inputs;
+
+    RunSummary *runs; // [points, shrinks, seeds, recipes]
     Judgement *judgements;
     int finished, total;
     int64_t steps_since_summary;
@@ -30,7 +38,7 @@ typedef struct {
     FolderLock run_lock;
     Resume run_resume;
     cJSON *record;
-    char label[96];
+    char label[160];
 } Comparison;
 
 // Checks every recipe and claims the folder. Close it even if this fails.
@@ -46,6 +54,17 @@ bool comparison_end_run(Comparison *, Error *ending, Error *);
 // Writes summary.json and prints the table. `done` says whether all has gone well so far.
 // A run that failed or was interrupted turns the result to false. One that diverged does not.
 bool comparison_close(Comparison *, bool done, Error *);
+
+// compare_settings.c
+
+// Works out the recipes, the shrinks, the seeds and the sweep, from the flags and any resumed or branched
+// run.
+bool comparison_settle(Comparison *, Settings *, Error *);
+// Resolves the settings at that point, and opens their inputs.
+bool comparison_open_point(Comparison *, const cJSON *point, Error *);
+// Checks every recipe at every point, and leaves the first point open. The caller deletes the record, which
+// has the settings that all points share.
+bool comparison_check_points(Comparison *, cJSON **record, Error *);
 
 // compare_summary.c
 

@@ -3,6 +3,7 @@
 #include "src/ranks/interrupts.h"
 #include "src/ranks/ranks.h"
 #include "src/report/results_table.h"
+#include "src/setup/branch.h"
 
 static void print_summary(const Training *t) {
     if (!ranks_leads()) return;
@@ -15,7 +16,7 @@ static void print_summary(const Training *t) {
 static bool report_finished(Training *t) {
     if (!ranks_leads()) return true;
     journal_read_summary(&t->summary);
-    journal_is_whole(&t->summary, t->resume.point.finished_steps);
+    journal_is_whole(&t->summary, t->resume.point.finished_steps - t->settings->train.branched_after);
     fprintf(stderr, "resume  nothing to do: the run has finished; a larger --steps extends it\n");
     print_summary(t);
     return true;
@@ -44,6 +45,13 @@ static bool prepare_run(Training *t, const Recipe *recipe, const Resume *resume,
     return true;
 }
 
+static bool find_recipe(const Recipe **recipe, const Training *t, Settings *s, Error *error) {
+    if (*s->resume) return resume_recipe(recipe, &t->resume, s, error);
+    if (*s->branch && !settings_given(s, s->recipe))
+        return branch_recipe(recipe, s->recipe, &t->branch, error);
+    return recipe_find(recipe, s->recipe, error);
+}
+
 bool training_open(Training *t, Settings *s, Error *error) {
     *t = (Training){.settings = s};
     const Recipe *recipe = recipe_from_name(s->recipe);
@@ -51,20 +59,23 @@ bool training_open(Training *t, Settings *s, Error *error) {
         snprintf(s->recipe, sizeof s->recipe, "%s", recipe->name); // It is recorded in its own spelling.
     const Resume *resume = *s->resume ? &t->resume : NULL;
     if (resume && !resume_open(&t->resume, s, error)) return false;
-    const bool found =
-        resume ? resume_recipe(&recipe, resume, s, error) : recipe_find(&recipe, s->recipe, error);
+    const bool branches = *s->branch && !resume_checkpoint(&t->resume) && !t->resume.finished;
+    if (branches && !branch_open(&t->branch, s, error)) return false;
+    const bool found = find_recipe(&recipe, t, s, error);
     if (!ranks_agree(found, error) || !found || !settings_resolve(s, recipe->features, error)) return false;
     t->summary = summary_begin(recipe->name, s->train.loss_shrink, s->train.seed);
     if (resume) t->summary.dir = path_absolute(s->resume);
+    t->summary.point = t->resume.sweep_point;
 
-    const TrainingProgress start = checkpoint_progress(&t->resume.point.checkpoint);
+    const TrainingProgress start = checkpoint_progress(branches ? &t->branch : &t->resume.point.checkpoint);
     if (!t->resume.finished) settings_warn_of_idle(s, &start);
 
     // A finished run needs neither its data nor its device.
     // But other data that a flag names is still refused.
     const bool finished = resume && resume->finished;
     if (finished && settings_source(s, s->data.path) != FROM_FLAG) return report_finished(t);
-    if (!inputs_open_for_training(&t->inputs, s, resume_checkpoint(&t->resume), error)) return false;
+    if (!inputs_open_for_training(&t->inputs, s, resume_checkpoint(&t->resume), &t->branch, error))
+        return false;
     return finished ? report_finished(t) : prepare_run(t, recipe, resume, error);
 }
 
@@ -74,5 +85,6 @@ void training_close(Training *t) {
     folder_restore_replaced(&t->lock, t->inputs.model.file.path.text);
     folder_unlock(&t->lock);
     inputs_close(&t->inputs);
+    safetensors_close(&t->branch);
     resume_close(&t->resume);
 }

@@ -6,6 +6,7 @@
 typedef struct {
     const Settings *settings;
     Resume resume;
+    Safetensors branch;
     Inputs inputs;
     FolderLock lock;
     RunSummary summary;

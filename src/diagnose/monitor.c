@@ -62,7 +62,7 @@ static void find_optimizer_faults(Monitor *m, const Inspection *seen, double lr)
         monitor_raise(m, finding_of(CAUSE_ZERO_MOMENTS, seen->zero_moments));
 
     // While the schedule itself holds the learning rate down, small updates are intended.
-    const OptimizerOptions *o = &t->options->optimizer;
+    const Schedule *o = &t->options->optimizer.schedule;
     if (seen->lost_updates.share >= STAGNATION_SHARE && t->progress.updates >= o->warmup && lr >= o->lr / 5)
         monitor_raise(m, finding_of(CAUSE_UPDATES_ROUND_AWAY, seen->lost_updates));
 
@@ -98,7 +98,7 @@ static bool inspects(const Monitor *m, int64_t step) {
     const TrainOptions *o = m->trainer->options;
     const bool is_power_of_two = (step & (step - 1)) == 0;
     return step == m->first_step || is_power_of_two || step % INSPECT_EVERY == 0 ||
-           step == o->optimizer.warmup || step == o->steps;
+           step == o->optimizer.schedule.warmup || step == o->steps;
 }
 
 bool monitor_holds_next_step(const Monitor *m, int64_t step) {

@@ -129,7 +129,7 @@ static void word_zero_moments(Draft *d) {
     char epsilon[96] = "epsilon alone divides those updates";
     if (optimizer_loses_epsilon(&d->trainer->optimizer))
         WRITE(epsilon, "its epsilon of %g is 0 in %s, so those updates divide by zero",
-              d->trainer->options->optimizer.adam_eps, format_name(kind->arithmetic).text);
+              d->trainer->options->optimizer.adam.epsilon, format_name(kind->arithmetic).text);
     MESSAGE(
         d,
         "Adam's second moment is zero for %.0f%% of the weights that have a gradient, most of them in %s; %s",
@@ -164,7 +164,7 @@ static void word_stall(Draft *d) {
         REMEDY(d, "add --grad-clip 1, or lower the loss shrink");
     else
         REMEDY(d, "lower epsilon with --adam-eps %g",
-               fmax(1e-37, d->trainer->options->optimizer.adam_eps * 1e-8));
+               fmax(1e-37, d->trainer->options->optimizer.adam.epsilon * 1e-8));
 }
 
 static void word_spike(Draft *d) {

@@ -100,6 +100,7 @@ static void head_forward_and_backward(const Pass *pass, int64_t first, int64_t r
         .loss_sum = pass->loss_sum,
         // The first gradient is multiplied by the loss scale here, and then rounded.
         .gradient_factor = pass->gradient_factor,
+        .z_loss = pass->z_loss,
         .loss_scale = &pass->model->state.step->scaler.scale,
         .dlogits = pass->training ? pass_tensor(&c.pass, c.head.grad_output.source) : (Tensor){0},
     };

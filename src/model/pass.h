@@ -29,6 +29,7 @@ typedef struct {
     const int32_t *order;      // [R] row indices, stably sorted by their inputs
     bool overwrites;           // The pass is a step's first, so it replaces the gradients that it finds.
     float gradient_factor;     // This multiplies each token's loss, as the loss scale does.
+    float z_loss;              // What is differentiated has so much of the squared logsumexp added.
     uint64_t salt;             // This gives each pass of a step its own stochastic roundings.
     bool scales_are_ready;     // No delayed scale has to measure its tensor.
     bool histories_are_empty;  // Every delayed scale has to measure its tensor.

@@ -53,7 +53,7 @@ static bool has_only(const Reader *r, const char *keys) {
     return true;
 }
 
-// The next four functions leave their result as it is if the key is absent.
+// The next five functions leave their result as it is if the key is absent.
 
 static bool read_text(const char **text, const Reader *r, const char *key) {
     const cJSON *item = json_member(r->object, key);
@@ -76,6 +76,14 @@ static bool read_choice(int *value, const Reader *r, const char *key, const Choi
     if (word && !choice)
         return REFUSE(r, "\"%s\" must be one of %s, not \"%.50s\"", key, choice_list(choices).text, word);
     if (choice) *value = choice->value;
+    return true;
+}
+
+static bool read_format(Format *format, const Reader *r, const char *key) {
+    const char *name = NULL;
+    Error cause;
+    if (!read_text(&name, r, key)) return false;
+    if (name && !format_parse(format, name, &cause)) return REFUSE(r, "%.150s", cause.message);
     return true;
 }
 
@@ -158,8 +166,7 @@ static bool read_rule(RecipeRule *rule, const Reader *r) {
         rule->kind = RULE_RECIPE;
         return true;
     }
-    Error cause;
-    if (!format_parse(&how->format, format, &cause)) return REFUSE(r, "%.150s", cause.message);
+    if (!read_format(&how->format, r, "format")) return false;
     rule->kind = has_more_keys ? RULE_OPERAND : RULE_STORE;
     if (rule->kind == RULE_STORE) return true;
     how->scaling = (Scaling)scaling;
@@ -172,10 +179,12 @@ static bool read_rule(RecipeRule *rule, const Reader *r) {
     return read_blocks(how, r);
 }
 
-static bool read_optimizer(OptimizerKind *kind, const Reader *r) {
+static bool read_optimizer(Recipe *recipe, const Reader *r) {
+    OptimizerKind *kind = &recipe->optimizer;
     int weights = kind->weights, moments = kind->coded_moments ? DYNAMIC8 : (int)kind->moments;
     int arithmetic = kind->arithmetic, rounding = kind->rounding;
-    if (!has_only(r, "weights|moments|arithmetic|rounding") ||
+    if (!has_only(r, "weights|moments|arithmetic|rounding|newton_schulz") ||
+        !read_format(&recipe->newton_schulz, r, "newton_schulz") ||
         !read_choice(&weights, r, "weights", STORAGE_FORMATS) ||
         !read_choice(&moments, r, "moments", MOMENT_FORMATS) ||
         !read_choice(&arithmetic, r, "arithmetic", STORAGE_FORMATS) ||
@@ -255,7 +264,8 @@ bool recipe_from_json(const Recipe **result, cJSON *json, const char *path, Erro
     if (!read_choice(&loss_scaling, &r, "loss_scaling", LOSS_SCALINGS)) return false;
     recipe->features = (inherited & ~(unsigned)LOSS_SCALE_FEATURES) | (unsigned)loss_scaling;
     recipe->optimizer = recipe->base ? recipe->base->optimizer : plain;
-    if (optimizer.object && !read_optimizer(&recipe->optimizer, &optimizer)) return false;
+    recipe->newton_schulz = recipe->base ? recipe->base->newton_schulz : FORMAT_FP32;
+    if (optimizer.object && !read_optimizer(recipe, &optimizer)) return false;
     if (!read_rules(recipe, &r)) return false;
     if (path)
         name_file(recipe, name, path);

@@ -43,6 +43,7 @@ struct Recipe {
     RecipeRule *rules;  // A later rule wins.
     int rule_count;
     OptimizerKind optimizer;
+    Format newton_schulz; // the format of Muon's iteration
     unsigned features;
     Recipe *next; // Recipes are small, and stay on this list until the process ends.
 };

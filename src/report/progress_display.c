@@ -29,6 +29,11 @@ void progress_display_step(ProgressDisplay *d, const StepReport *report) {
     const bool notable = report->record.skipped || report->evaluated || report->step == d->bar.total;
     const bool due = progress_bar_is_due(&d->bar) || d->steps_shown == 0;
     d->steps_shown++;
+    if (report->evaluated_before) {
+        char line[64];
+        snprintf(line, sizeof line, "before training  val %.4f", report->initial_val_loss);
+        progress_bar_note(&d->bar, line);
+    }
     if (notable || (due && !d->bar.terminal)) print_line(d, report);
     if (notable || due) draw_bar(d, report);
 }

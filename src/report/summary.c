@@ -19,6 +19,7 @@ cJSON *step_report_to_json(const StepReport *report) {
     cJSON_AddNumberToObject(line, "step_ms", round(report->seconds * 1e7) / 1e4);
     cJSON_AddNumberToObject(line, "tokens_per_s",
                             round((double)report->tokens / report->seconds * 100) / 100);
+    if (report->evaluated_before) cJSON_AddNumberToObject(line, "initial_val_loss", report->initial_val_loss);
     if (report->evaluated) cJSON_AddNumberToObject(line, "val_loss", report->val_loss);
     return line;
 }
@@ -35,6 +36,8 @@ StepReport step_report_from_json(const cJSON *line) {
         .zero_grad_fraction = cJSON_GetNumberValue(json_member(line, "zero_grad_fraction")),
         .tokens = tokens >= 0 && tokens < 0x1p53 ? llround(tokens) : 0,
         .seconds = seconds,
+        .evaluated_before = json_member(line, "initial_val_loss") != NULL,
+        .initial_val_loss = json_number(line, "initial_val_loss"),
         .evaluated = json_member(line, "val_loss") != NULL,
         .val_loss = cJSON_GetNumberValue(json_member(line, "val_loss")),
     };
@@ -45,14 +48,18 @@ RunSummary summary_begin(const char *recipe, double loss_shrink, int64_t seed) {
                         .loss_shrink = loss_shrink,
                         .seed = seed,
                         .first_loss = NAN,
+                        .initial_val_loss = NAN,
+                        .lowest_mean = INFINITY,
                         .val_loss = NAN,
                         .loss_scale = NAN};
 }
 
 void summary_clear(RunSummary *s) {
     const Path dir = s->dir;
+    const cJSON *point = s->point;
     *s = summary_begin(s->recipe, s->loss_shrink, s->seed);
     s->dir = dir;
+    s->point = point;
 }
 
 void summary_add(RunSummary *s, const StepReport *report) {
@@ -66,6 +73,10 @@ void summary_add(RunSummary *s, const StepReport *report) {
     s->tokens += (double)report->tokens;
     s->seconds += report->seconds;
     if (report->evaluated) s->val_loss = report->val_loss;
+    if (report->evaluated_before) s->initial_val_loss = report->initial_val_loss;
+    if (s->steps < SUMMARY_WINDOW) return;
+    s->lowest_mean = fmin(s->lowest_mean, summary_final_loss(s));
+    s->relapse = fmax(s->relapse, summary_final_loss(s) - s->lowest_mean);
 }
 
 static double recent_mean(const RunSummary *s, const double *values) {
@@ -93,9 +104,12 @@ cJSON *summary_to_json(const RunSummary *s) {
     cJSON_AddStringToObject(json, "recipe", s->recipe);
     cJSON_AddNumberToObject(json, "loss_shrink", s->loss_shrink);
     cJSON_AddNumberToObject(json, "seed", (double)s->seed);
+    if (s->point) cJSON_AddItemToObject(json, "point", cJSON_Duplicate(s->point, true));
     cJSON_AddStringToObject(json, "dir", s->dir.text);
     cJSON_AddStringToObject(json, "ended", ending_name(s->status));
     cJSON_AddNumberToObject(json, "steps", (double)s->steps);
+    cJSON_AddNumberToObject(json, "first_loss", s->first_loss);
+    cJSON_AddNumberToObject(json, "initial_val_loss", s->initial_val_loss);
     cJSON_AddNumberToObject(json, "final_loss", summary_final_loss(s));
     cJSON_AddNumberToObject(json, "val_loss", s->val_loss);
     cJSON_AddNumberToObject(json, "zero_grad_fraction", summary_zero_fraction(s));

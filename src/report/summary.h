@@ -15,12 +15,15 @@ typedef struct {
     const char *recipe;
     double loss_shrink;
     int64_t seed;
+    const cJSON *point; // its settings in a sweep, or NULL
     Path dir;
     Status status; // how the run ended
 
     int64_t steps, skipped_steps;
     uint64_t nan_count;
-    double first_loss, val_loss, loss_scale;
+    double first_loss, initial_val_loss, val_loss, loss_scale;
+    // These follow the mean loss over a whole window: its lowest so far, and its largest rise above that.
+    double lowest_mean, relapse;
     double tokens, seconds;
     double recent_losses[SUMMARY_WINDOW], recent_zero_fractions[SUMMARY_WINDOW];
     Alarms alarms;

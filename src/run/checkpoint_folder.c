@@ -61,6 +61,12 @@ bool checkpoint_is_whole(const char *run, int64_t step) {
     return false;
 }
 
+int64_t checkpoints_latest_whole(const CheckpointList *list, const char *run) {
+    for (int64_t i = list->count - 1; i >= 0; i--)
+        if (checkpoint_is_whole(run, list->steps[i])) return list->steps[i];
+    return NO_CHECKPOINT;
+}
+
 bool checkpoints_make_folder(const char *run, Error *error) {
     const Path folder = path_join(run, CHECKPOINT_FOLDER);
     if (!folders_are_ours(error)) return false;

@@ -18,6 +18,9 @@ bool checkpoints_exist(const char *run);
 // Warns on stderr if it is damaged.
 bool checkpoint_is_whole(const char *run, int64_t step);
 
+// Returns the step of the latest whole one in the list, or NO_CHECKPOINT.
+int64_t checkpoints_latest_whole(const CheckpointList *, const char *run);
+
 bool checkpoints_make_folder(const char *run, Error *);
 // Removes what a killed save has left.
 bool checkpoints_remove_torn(const char *run, Error *);

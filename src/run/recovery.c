@@ -42,12 +42,16 @@ static bool keep_finished_results(const char *folder, int64_t step, Error *error
     return true;
 }
 
+static bool load_first_state(Trainer *t, const ResumePoint *resume, Error *error) {
+    if (resume && resume->checkpoint.header) return checkpoint_load(t, &resume->checkpoint, error);
+    if (t->inputs->branch) return checkpoint_branch(t, t->inputs->branch, error);
+    return trainer_initialize_weights(t, error);
+}
+
 bool run_load_start(Run *run, Error *error) {
     Trainer *t = &run->trainer;
     const ResumePoint *resume = run->arguments.resume;
-    const bool loaded = resume && resume->checkpoint.header ? checkpoint_load(t, &resume->checkpoint, error)
-                                                            : trainer_initialize_weights(t, error);
-    if (!loaded) return false;
+    if (!load_first_state(t, resume, error)) return false;
     if (t->progress.step > t->options->steps)
         return BAD_INPUT(error, "--steps %" PRId64 " is fewer than the %" PRId64 " that the run has done",
                          t->options->steps, t->progress.step);
@@ -60,7 +64,8 @@ static bool note_resume(Run *run, const ResumePoint *resume, Error *error) {
     char message[128] = "started over: there is no checkpoint yet";
     if (resume->checkpoint.header) snprintf(message, sizeof message, "resumed after step %" PRId64, step);
     fprintf(stderr, "resume  %s\n", message);
-    const bool log_is_whole = journal_is_whole(run->arguments.summary, step);
+    const bool log_is_whole =
+        journal_is_whole(run->arguments.summary, step - run->arguments.train->branched_after);
     return journal_event(&run->journal, error, step, "resume", "%s%s%s", message,
                          resume->skips_damaged ? ", since the later checkpoints are damaged" : "",
                          log_is_whole ? "" : "; the log is damaged, and lacks some earlier steps");

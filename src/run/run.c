@@ -19,6 +19,8 @@ static bool write_run_file(const Run *run, const Error *ending, Error *error) {
     if (recipe->from_file)
         cJSON_ReplaceItemInObjectCaseSensitive(json, "recipe", cJSON_CreateString(copy.text));
     cJSON_AddStringToObject(about, "recipe", recipe->name);
+    if (run->arguments.summary->point)
+        cJSON_AddItemToObject(about, "point", cJSON_Duplicate(run->arguments.summary->point, true));
     cJSON_AddStringToObject(about, "ended", ending ? ending_name(ending->status) : "running");
     if (ending) {
         cJSON_AddNumberToObject(about, "status", ending->status);

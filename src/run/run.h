@@ -77,7 +77,7 @@ bool run_stop_for_alarm(Run *, const Alarm *, Error *);
 bool run_checkpoint(Run *, SaveMode, Error *);
 // Goes back to the last good checkpoint, or stops the run if the rewinds are used up.
 bool run_rewind(Run *, double bad_loss, Error *);
-// Loads the resumed checkpoint or the first weights.
+// Loads the resumed checkpoint, the one that is branched, or the first weights.
 // If that is behind the run's finished results, it keeps them.
 bool run_load_start(Run *, Error *);
 // Brings the folder and the monitor into line with that step.

@@ -9,6 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "src/base/point.h"
 #include "src/ranks/ranks.h"
 #include "src/run/checkpoint_folder.h"
 
@@ -32,9 +33,10 @@ static bool make_new_folder(Path *folder, const char *label, Error *error) {
     return true;
 }
 
-Path compared_run_name(const char *recipe, double loss_shrink, int64_t seed) {
+Path compared_run_name(const char *recipe, double loss_shrink, int64_t seed, const cJSON *point) {
     Path name;
-    snprintf(name.text, PATH_SIZE, "%s_shrink%.15g_seed%" PRId64, recipe, loss_shrink, seed);
+    snprintf(name.text, PATH_SIZE, "%s_shrink%.15g_seed%" PRId64 "%.1000s", recipe, loss_shrink, seed,
+             point_suffix(point).text);
     return name;
 }
 
@@ -44,7 +46,8 @@ static bool is_compared_run(const char *folder, const char *name) {
     Error unreadable;
     if (!json_read_object(&run, path_join(folder, RUN_FILE).text, &unreadable)) return false;
     const Path own = compared_run_name(json_text(json_member(run, "about"), "recipe"),
-                                       json_number(run, "loss_shrink"), json_count(json_member(run, "seed")));
+                                       json_number(run, "loss_shrink"), json_count(json_member(run, "seed")),
+                                       json_member(json_member(run, "about"), "point"));
     cJSON_Delete(run);
     return strcmp(name, own.text) == 0;
 }
@@ -158,8 +161,8 @@ static bool set_results_aside(const char *folder, FolderRequest r, Error *error)
     const Path own = path_join(path_absolute(folder).text, ""), start = path_absolute(r.weights);
     if (strncmp(start.text, own.text, strlen(own.text)) == 0 &&
         strstr(start.text + strlen(own.text) - 1, "/" CHECKPOINT_FOLDER "/"))
-        return BAD_INPUT(error,
-                         "--overwrite would delete the checkpoint that --init names; choose another --out");
+        return BAD_INPUT(
+            error, "--overwrite would delete the checkpoint that the run starts from; choose another --out");
     const Path replaced = path_join(folder, REPLACED_FOLDER);
     // An earlier --overwrite may have been killed before it had anything.
     // What it set aside is then still the result.

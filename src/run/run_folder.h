@@ -5,7 +5,7 @@
 #include "src/base/json.h"
 
 // Returns the name of the folder that a comparison gives one of its runs.
-Path compared_run_name(const char *recipe, double loss_shrink, int64_t seed);
+Path compared_run_name(const char *recipe, double loss_shrink, int64_t seed, const cJSON *point);
 
 typedef struct {
     const char *path;    // If this is empty, a new folder is made under out/,

@@ -12,7 +12,8 @@ static const Usage USAGES[] = {
      "  train_gpt --recipe fp8 --steps 200 --out out/fp8\n"
      "  train_gpt --resume out/fp8 --steps 400\n"},
     {"compare", "train one model per recipe, and compare their losses",
-     "  train_gpt compare --recipes fp32,fp16,bf16 --steps 100\n"},
+     "  train_gpt compare --recipes fp32,fp16,bf16 --steps 100\n"
+     "  train_gpt compare --baseline bf16 --recipe fp8 --loss-shrink 1 --sweep lr=3e-3,1e-2,3e-2\n"},
     {"audit", "measure what recipes do to a trained model's gradients",
      "  train_gpt audit --model out/fp8 --recipes fp16,mxfp4\n"},
     {"eval", "print a model's loss and perplexity on a file",
@@ -40,6 +41,7 @@ static const struct {
     {COMMAND_AUDIT, "recipe", .fallback = "[the run's]"},
     {COMMAND_AUDIT, "data", .fallback = "[the run's]"},
     {COMMAND_AUDIT, "batch", .fallback = "[the run's]"},
+    {COMMAND_AUDIT, "z_loss", .fallback = "[the run's]"},
     {COMMAND_AUDIT, "seed", .fallback = "[the run's]"},
     {COMMAND_AUDIT, "loss_shrink", .fallback = "[the run's]"},
     {COMMAND_COMPARE | COMMAND_BENCH, "recipe", .fallback = "[those of --recipes]"},

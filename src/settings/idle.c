@@ -9,7 +9,7 @@
 // A config that records a run has every key, so there only a value other than the default shows an intention.
 static bool is_intended(const Settings *s, const Setting *row) {
     const Source source = s->sources[setting_index(row)];
-    if (source != FROM_FILE) return source == FROM_FLAG;
+    if (source != FROM_FILE) return source >= FROM_FLAG;
     if (row->field.fallback[0] == '[') return true;
     Settings usual = *s;
     field_set_default(&usual, &row->field);
@@ -23,19 +23,18 @@ static void warn_if(bool idle, const Settings *s, const void *member, const char
 }
 
 static void warn_of_schedule(const Settings *s, const TrainingProgress *from) {
-    const OptimizerOptions *o = &s->train.optimizer;
+    const Schedule *o = &s->train.optimizer.schedule;
     const int64_t last_update = from->updates + s->train.steps - from->step;
-    const bool cosine = o->schedule == SCHEDULE_COSINE, warm = from->updates >= o->warmup;
+    const bool decays = o->kind != SCHEDULE_CONSTANT, warm = from->updates >= o->warmup;
     char ended[160];
     snprintf(ended, sizeof ended,
-             "the cosine ends at update %" PRId64
+             "the decay ends at update %" PRId64
              ", so every step is at --min-lr %g; raise --decay-steps or --min-lr",
              o->decay_steps, o->min_lr);
-    warn_if(cosine && warm && from->updates + 1 >= o->decay_steps, s, &o->lr, ended);
-    warn_if(!cosine && warm && from->updates > 0, s, &o->warmup, "the run is already past it");
-    warn_if(cosine && last_update <= o->warmup, s, &o->min_lr, "the run ends within its warm-up");
-    warn_if(cosine && last_update <= o->warmup, s, &o->decay_steps, "the run ends within its warm-up");
-    warn_if(o->weight_decay == 0, s, &o->decay, "--weight-decay is 0");
+    warn_if(decays && warm && from->updates + 1 >= o->decay_steps, s, &o->lr, ended);
+    warn_if(!decays && warm && from->updates > 0, s, &o->warmup, "the run is already past it");
+    warn_if(decays && last_update <= o->warmup, s, &o->min_lr, "the run ends within its warm-up");
+    warn_if(decays && last_update <= o->warmup, s, &o->decay_steps, "the run ends within its warm-up");
 }
 
 void settings_warn_of_idle(const Settings *s, const TrainingProgress *from) {
@@ -46,7 +45,10 @@ void settings_warn_of_idle(const Settings *s, const TrainingProgress *from) {
     if (!(s->command & RUNS)) return;
     const TrainOptions *t = &s->train;
     warn_of_schedule(s, from);
+    warn_if(t->optimizer.adam.weight_decay == 0, s, &t->optimizer.decay, "--weight-decay is 0");
     warn_if(*s->init, s, &t->weight_init, "the weights come from --init");
+    warn_if(*s->branch && from->step > t->branched_after, s, s->branch,
+            "the run has a checkpoint of its own");
     warn_if(*s->init && from->step > 0, s, s->init, "the weights come from the checkpoint");
     warn_if(s->data.val_fraction == 0 && !*s->data.val_path && s->run.eval_every > 0, s, &s->run.eval_every,
             "--val-fraction 0 holds nothing out");

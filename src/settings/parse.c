@@ -2,8 +2,7 @@
 #include "src/settings/near_names.h"
 #include "src/settings/table.h"
 
-// Returns NULL if no key is near. Among equally near ones, that of the command wins.
-static const Setting *nearest_setting(const char *typed, Command command) {
+const Setting *nearest_setting(const char *typed, Command command) {
     const Setting *nearest = NULL;
     double least = INFINITY;
     EACH_SETTING (s) {
@@ -74,7 +73,7 @@ static bool read_config(Settings *settings, const char *path, Error *error) {
 static bool refuse_change(const Setting *s, const cJSON *saved, const char *path, const char *what,
                           Error *error) {
     char *value = cJSON_PrintUnformatted(json_member(saved, s->field.key));
-    error_set(error, STATUS_BAD_INPUT, "%s differs from the %.100s in %s, and a resumed %s cannot change it",
+    error_set(error, STATUS_BAD_INPUT, "%s differs from the %.100s in %s, and a %s cannot change it",
               field_flag(&s->field).text, value ? value : "value", path, what);
     cJSON_free(value);
     return false;
@@ -96,10 +95,15 @@ void settings_add_newer_keys(cJSON *saved) {
     }
 }
 
-bool settings_adopt(Settings *settings, const cJSON *json, const char *path, Error *error) {
+static bool is_fixed(const Setting *s, const Settings *settings, Adoption purpose) {
+    if (purpose == FOR_BRANCH) return (s->traits & FIXED) && !(s->traits & FREE_IN_BRANCH);
+    return settings->is_compared ? !(s->traits & ANY_TIME) : s->traits & FIXED;
+}
+
+bool settings_adopt(Settings *settings, const cJSON *json, const char *path, Adoption purpose, Error *error) {
     Settings saved = {.command = settings->command == COMMAND_COMPARE ? COMMAND_COMPARE : COMMAND_TRAIN};
     if (!apply_config(&saved, json, path, error)) return false;
-    if (settings->recorded_by != FROM_SAVED) { // The first record is the latest.
+    if (purpose == FOR_RESUME && settings->recorded_by != FROM_SAVED) { // The first record is the latest.
         settings->recorded = saved.recorded;
         settings->recorded_by = FROM_SAVED;
         settings->record_path = saved.record_path;
@@ -107,12 +111,12 @@ bool settings_adopt(Settings *settings, const cJSON *json, const char *path, Err
     EACH_SETTING (s) {
         Source *source = &settings->sources[setting_index(s)];
         if (saved.sources[setting_index(s)] == FROM_DEFAULT || (s->traits & UNRECORDED)) continue;
-        const bool is_fixed = settings->is_compared ? !(s->traits & ANY_TIME) : s->traits & FIXED;
         if (*source < FROM_SAVED) {
             field_copy(settings, &saved, &s->field);
             *source = FROM_SAVED;
-        } else if (is_fixed && !field_equal(settings, &saved, &s->field)) {
-            return refuse_change(s, json, path, settings->is_compared ? "comparison" : "run", error);
+        } else if (is_fixed(s, settings, purpose) && !field_equal(settings, &saved, &s->field)) {
+            const char *resumed = settings->is_compared ? "resumed comparison" : "resumed run";
+            return refuse_change(s, json, path, purpose == FOR_BRANCH ? "branch" : resumed, error);
         }
     }
     return true;
@@ -195,6 +199,18 @@ static bool next_argument(Argument *argument, char ***rest, Command command, Err
     return true;
 }
 
+static bool apply_flag(Settings *settings, const Argument *a, Error *error) {
+    const Field *f = &a->setting->field;
+    const Flag flag = field_flag(f);
+    Source *source = &settings->sources[setting_index(a->setting)];
+    const bool repeats = f->kind == FIELD_LINES && *source == FROM_FLAG;
+    char lines[sizeof(Text) + 1]; // The extra byte lets too long a text be refused as such.
+    if (repeats) snprintf(lines, sizeof lines, "%s\n%s", (const char *)settings + f->offset, a->value);
+    *source = FROM_FLAG;
+    return check_command(a->setting, settings->command, flag.text, error) &&
+           field_set_text(settings, f, repeats ? lines : a->value, flag.text, error);
+}
+
 bool settings_parse(Settings *settings, Command command, char **arguments, Error *error) {
     memset(settings, 0, sizeof *settings);
     settings->command = command;
@@ -208,11 +224,7 @@ bool settings_parse(Settings *settings, Command command, char **arguments, Error
     }
     for (char **rest = arguments; *rest;) {
         if (!next_argument(&a, &rest, command, error)) return false;
-        if (!a.setting) continue;
-        const Flag flag = field_flag(&a.setting->field);
-        if (!check_command(a.setting, command, flag.text, error)) return false;
-        if (!field_set_text(settings, &a.setting->field, a.value, flag.text, error)) return false;
-        settings->sources[setting_index(a.setting)] = FROM_FLAG;
+        if (a.setting && !apply_flag(settings, &a, error)) return false;
     }
     return true;
 }

@@ -41,7 +41,7 @@ bool presets_apply(Settings *s, Error *error) {
         return BAD_INPUT(error, "--preset trains from scratch, and --init brings its own shape; give one");
     settings_fill(s, SHAPES[s->preset]);
     settings_fill(s, FROM_SCRATCH);
-    int64_t *warmup = &s->train.optimizer.warmup;
+    int64_t *warmup = &s->train.optimizer.schedule.warmup;
     if (!settings_given(s, warmup))
         *warmup = min_i64(LONGEST_WARM_UP, ceil_div(s->train.steps, STEPS_PER_WARM_UP_STEP));
     return true;

@@ -27,6 +27,7 @@ static Condition condition_of(Need need, const Settings *s, unsigned features) {
     const void *recipe =
         settings_source(s, s->recipe) > settings_source(s, s->recipes) ? s->recipe : s->recipes;
     const TrainOptions *t = &s->train;
+    const ScheduleKind *schedule = &t->optimizer.schedule.kind;
     switch (need) {
     case NEEDS_LOSS_SCALE:
         return (Condition){features & RECIPE_LOSS_SCALE, recipe,
@@ -40,9 +41,9 @@ static Condition condition_of(Need need, const Settings *s, unsigned features) {
     case NEEDS_BLOCKS:
         return (Condition){features & RECIPE_BLOCK_SCALES, recipe,
                            "a recipe with a power of two per block, such as mxfp8"};
-    case NEEDS_COSINE:
-        return (Condition){t->optimizer.schedule == SCHEDULE_COSINE, &t->optimizer.schedule,
-                           "--schedule cosine"};
+    case NEEDS_DECAY:
+        return (Condition){*schedule != SCHEDULE_CONSTANT, schedule, "--schedule cosine, linear or wsd"};
+    case NEEDS_WSD: return (Condition){*schedule == SCHEDULE_WSD, schedule, "--schedule wsd"};
     case NEEDS_REWINDS: return (Condition){t->spikes.rewind, &t->spikes.rewind, "--rewind-on-spike"};
     case NEEDS_SHARDS:
         return (Condition){t->exchange.zero_stage == 1, &t->exchange.zero_stage, "--zero-stage 1"};
@@ -70,15 +71,26 @@ static bool check_all_have_effect(const Settings *settings, unsigned features, E
 }
 
 static bool resolve_schedule(Settings *s, Error *error) {
-    OptimizerOptions *o = &s->train.optimizer;
-    if (!settings_given(s, &o->decay_steps)) o->decay_steps = s->train.steps;
+    Schedule *o = &s->train.optimizer.schedule;
+    // Where a saved run's schedule ended says nothing about a new schedule.
+    Source *end = &s->sources[setting_index(setting_of(s, &o->decay_steps))];
+    if (*end == FROM_SAVED && o->kind == SCHEDULE_WSD && settings_source(s, &o->kind) > FROM_SAVED &&
+        *s->branch)
+        *end = FROM_DEFAULT;
+    if (*end == FROM_DEFAULT) o->decay_steps = s->train.steps;
     if (!settings_given(s, &o->min_lr)) o->min_lr = o->lr / 10;
-    if (o->schedule != SCHEDULE_COSINE) return true;
+    if (!settings_given(s, &o->cooldown)) o->cooldown = ceil_div(o->decay_steps, 5);
+    if (o->kind == SCHEDULE_CONSTANT) return true;
     if (o->min_lr > o->lr) return BAD_INPUT(error, "--min-lr %g is above --lr %g", o->min_lr, o->lr);
-    if (settings_source(s, &o->decay_steps) == FROM_FLAG && o->decay_steps <= o->warmup)
-        return BAD_INPUT(
-            error, "--decay-steps %" PRId64 " ends the cosine before --warmup %" PRId64 " lets it begin",
-            o->decay_steps, o->warmup);
+    if (*end >= FROM_FLAG && o->decay_steps <= o->warmup)
+        return BAD_INPUT(error,
+                         "--decay-steps %" PRId64 " ends the decay before --warmup %" PRId64 " lets it begin",
+                         o->decay_steps, o->warmup);
+    if (o->kind == SCHEDULE_WSD && settings_source(s, &o->cooldown) >= FROM_FLAG &&
+        o->cooldown > o->decay_steps - o->warmup)
+        return BAD_INPUT(error,
+                         "--cooldown %" PRId64 " is more than the %" PRId64 " updates after the warm-up",
+                         o->cooldown, max_i64(0, o->decay_steps - o->warmup));
     return true;
 }
 
@@ -90,6 +102,14 @@ bool settings_resolve(Settings *s, unsigned features, Error *error) {
         return false;
     if (t->spikes.rewind && s->run.checkpoint_every == 0)
         return BAD_INPUT(error, "--rewind-on-spike needs checkpoints; raise --checkpoint-every");
+    if (t->optimizer.algorithm == OPTIMIZER_MUON && t->exchange.zero_stage == 1)
+        return BAD_INPUT(
+            error, "--optimizer muon needs whole matrices, which --zero-stage 1 splits; give --zero-stage 0");
+    if (*s->branch && t->steps <= t->branched_after)
+        return BAD_INPUT(error,
+                         "the branch starts after step %" PRId64 ", which leaves nothing of --steps %" PRId64
+                         "; raise --steps, or name an earlier file of the run's checkpoints folder",
+                         t->branched_after, t->steps);
     if (t->batch < ranks.count)
         return BAD_INPUT(error, "--batch %" PRId64 " is fewer sequences than the %d ranks", t->batch,
                          ranks.count);
@@ -104,10 +124,13 @@ bool settings_resolve(Settings *s, unsigned features, Error *error) {
     return true;
 }
 
-// A size that follows from the others is left out, so that it still does when a flag changes those.
-static bool describes_model(const Settings *settings, const Setting *s) {
-    return (s->of_model->archs & settings->config.arch) &&
-           (!s->of_model->derived || settings->sources[setting_index(s)] != FROM_DEFAULT);
+// What follows from other settings is left out, so that it still does when a flag changes those.
+// A model's derived sizes do, and so does the end of wsd, which a longer run puts off.
+static bool is_worth_recording(const Settings *settings, const Setting *s) {
+    const Schedule *schedule = &settings->train.optimizer.schedule;
+    const bool given = settings->sources[setting_index(s)] != FROM_DEFAULT;
+    if (s->of_model) return (s->of_model->archs & settings->config.arch) && (given || !s->of_model->derived);
+    return given || schedule->kind != SCHEDULE_WSD || s != setting_of(settings, &schedule->decay_steps);
 }
 
 cJSON *settings_to_json(const Settings *settings, Command command, unsigned features) {
@@ -116,8 +139,8 @@ cJSON *settings_to_json(const Settings *settings, Command command, unsigned feat
     if (settings->device != DEVICE_CPU) left_out |= CPU_ONLY;
     cJSON *json = cJSON_CreateObject();
     EACH_SETTING (s)
-        if ((s->commands & command) && !(s->traits & left_out) &&
-            (!s->of_model || describes_model(settings, s)) && condition_of(s->need, settings, features).met)
+        if ((s->commands & command) && !(s->traits & left_out) && is_worth_recording(settings, s) &&
+            condition_of(s->need, settings, features).met)
             cJSON_AddItemToObject(json, s->field.key, field_to_json(settings, &s->field));
     return json;
 }

@@ -24,8 +24,9 @@ typedef enum {
 } Command;
 extern const Choice COMMANDS[];
 
-// This says where a setting got its value. A later source wins. FROM_SAVED is the run that is being resumed.
-typedef enum { FROM_DEFAULT, FROM_PRESET, FROM_SAVED, FROM_FILE, FROM_FLAG } Source;
+// This says where a setting got its value. A later source wins. FROM_SAVED is a run that is resumed or
+// branched.
+typedef enum { FROM_DEFAULT, FROM_PRESET, FROM_SAVED, FROM_FILE, FROM_FLAG, FROM_SWEEP } Source;
 
 typedef enum {
     PRESET_NONE,
@@ -48,7 +49,7 @@ typedef struct {
     bool is_compared; // These are a comparison's settings, or those of one of its runs.
 
     // These say what to open.
-    Text model, init, tokenizer_from, resume;
+    Text model, init, tokenizer_from, resume, branch;
     Preset preset;
     ModelConfig config;
     TokenizerKind tokenizer;
@@ -68,7 +69,7 @@ typedef struct {
     // The commands use these themselves.
     Text out;
     bool overwrite, json;
-    Text recipes, shrinks; // compare
+    Text recipes, shrinks, baseline, sweep; // compare
     int64_t seeds;
     double seconds, peak_tflops; // bench
     int64_t matmul_size;
@@ -108,8 +109,9 @@ bool take_flag(char **arguments, const char *flag);
 // A run that is older than a fixed setting has trained with its default.
 // This writes that default into the run's JSON.
 void settings_add_newer_keys(cJSON *saved);
-// Fills in what was not given from a resumed run's settings, and refuses a change to those that are fixed.
-bool settings_adopt(Settings *, const cJSON *saved, const char *path, Error *);
+// Fills in what was not given from a saved run's settings, and refuses a change to those that are fixed.
+typedef enum { FOR_RESUME, FOR_BRANCH } Adoption;
+bool settings_adopt(Settings *, const cJSON *saved, const char *path, Adoption, Error *);
 // Takes those values of a preset's JSON that nothing has set.
 void settings_fill(Settings *, const char *json);
 // Parses one item of the list `flag`, within the range of the setting that `like` points at.

@@ -10,7 +10,8 @@ typedef enum {
     NEEDS_SCALER,
     NEEDS_HISTORY,
     NEEDS_BLOCKS,
-    NEEDS_COSINE,
+    NEEDS_DECAY,
+    NEEDS_WSD,
     NEEDS_REWINDS,
     NEEDS_SHARDS,
     NEEDS_ALARMS,
@@ -25,7 +26,8 @@ enum {
     UNRECORDED = 1 << 2, // It is about the output, so run.json leaves it out.
     PER_RUN = 1 << 3,    // A comparison varies it, so compare.json leaves it out.
     CPU_ONLY = 1 << 4,
-    ANY_TIME = 1 << 5, // A resumed comparison may change it, since its runs stay comparable.
+    ANY_TIME = 1 << 5,       // A resumed comparison may change it, since its runs stay comparable.
+    FREE_IN_BRANCH = 1 << 6, // It is fixed, but a branch may change it.
 };
 
 typedef struct {
@@ -50,3 +52,5 @@ static inline int64_t setting_index(const Setting *s) { return s - setting_table
 const Setting *setting_of(const Settings *, const void *member);
 // Returns NULL if no setting has that key.
 const Setting *setting_from_key(const char *key);
+// Returns the row whose key is most like a misspelt one, or NULL. A row of the command wins a tie.
+const Setting *nearest_setting(const char *typed, Command);

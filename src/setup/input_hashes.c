@@ -9,6 +9,7 @@ static const char *const WHAT[INPUT_KINDS] = {"data", "validation data", "model"
 static const char *path_of(InputKind kind, const Settings *s) {
     if (kind == INPUT_DATA) return s->data.path;
     if (kind == INPUT_VAL_DATA) return s->data.val_path;
+    if (kind == INPUT_MODEL && *s->branch) return s->branch;
     return kind == INPUT_TOKENIZER && *s->tokenizer_from ? s->tokenizer_from : s->init;
 }
 
@@ -41,10 +42,10 @@ void hash_source_model(Inputs *in, const Settings *s, bool has_checkpoint) {
         hashes[INPUT_TOKENIZER] = s->recorded.of[INPUT_TOKENIZER];
         return;
     }
-    if (*s->init) {
+    const Safetensors *file = in->branch ? in->branch : &in->model.file;
+    if (file->header) {
         Sha256 *hash = sha256_begin();
-        for (int64_t i = 0; i < in->model.file.part_count; i++)
-            mapped_file_hash(in->model.file.parts[i].mapped, hash);
+        for (int64_t i = 0; i < file->part_count; i++) mapped_file_hash(file->parts[i].mapped, hash);
         hashes[INPUT_MODEL] = sha256_end(hash);
     }
     if (*path_of(INPUT_TOKENIZER, s) && in->model.vocabulary.size &&
@@ -59,17 +60,18 @@ void input_hashes_to_json(cJSON *about, const InputHashes *hashes) {
 }
 
 bool check_input_hashes(const Inputs *in, const Settings *s, Error *error) {
+    const bool goes_on = *s->resume || *s->branch;
     for (InputKind kind = 0; kind < INPUT_KINDS; kind++) {
         const char *then = s->recorded.of[kind].text, *now = in->hashes.of[kind].text,
                    *path = path_of(kind, s);
         const bool named_anew = settings_source(s, path) > s->recorded_by;
-        if (!*then || !*now || strcmp(then, now) == 0 || (named_anew && !*s->resume)) continue;
+        if (!*then || !*now || strcmp(then, now) == 0 || (named_anew && !goes_on)) continue;
         Error change;
         error_set(&change, STATUS_BAD_INPUT,
                   "%s is not the %s that the run was started on: its SHA-256 is %.12s..., not %.12s...", path,
                   WHAT[kind], now, then);
         if (*s->resume && kind == INPUT_DATA) return BAD_INPUT(error, "%s", change.message);
-        if (*s->resume && !named_anew)
+        if (goes_on && !named_anew)
             return BAD_INPUT(error, "%.5000s; to use it even so, give %s again", change.message,
                              field_flag(&setting_of(s, path)->field).text);
         if (ranks_leads()) fprintf(stderr, "warning %s\n", error_line(&change));

@@ -9,7 +9,7 @@
 void hash_source_model(Inputs *, const Settings *, bool has_checkpoint);
 void input_hashes_to_json(cJSON *about, const InputHashes *);
 
-// Compares the hashes that both sides have. A resumed run is refused, and any other command gets a warning.
+// Compares the hashes that both sides have. A resumed run or a branch is refused, and others get a warning.
 bool check_input_hashes(const Inputs *, const Settings *, Error *);
 // Collective. Each rank reads the files for itself,
 // and on another machine the same path may hold something else.

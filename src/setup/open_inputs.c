@@ -53,8 +53,9 @@ static bool open_expected_data(Inputs *in, const Settings *s, Error *error) {
 static bool open_files(Inputs *in, Settings *s, const Safetensors *checkpoint, Error *error) {
     if (path_is_folder(s->out) && hf_model_is_at(s->out))
         return BAD_INPUT(error, "%s holds a Hugging Face model; choose another --out", s->out);
-    if (*s->resume && !check_inputs_exist(s, checkpoint != NULL, error)) return false;
-    if (!model_source_begin(&in->model, s, checkpoint, error) ||
+    const Safetensors *start = checkpoint ? checkpoint : in->branch;
+    if ((*s->resume || start) && !check_inputs_exist(s, start != NULL, error)) return false;
+    if (!model_source_begin(&in->model, s, start, error) ||
         !model_source_check_unquantized(&in->model, error))
         return false;
     if (s->command & RUNS) hash_source_model(in, s, checkpoint != NULL);
@@ -68,8 +69,9 @@ static bool open_files(Inputs *in, Settings *s, const Safetensors *checkpoint, E
     return true;
 }
 
-bool inputs_open_for_training(Inputs *in, Settings *s, const Safetensors *checkpoint, Error *error) {
-    *in = (Inputs){0};
+bool inputs_open_for_training(Inputs *in, Settings *s, const Safetensors *checkpoint,
+                              const Safetensors *branch, Error *error) {
+    *in = (Inputs){.branch = branch && branch->header ? branch : NULL};
     return device_open(in, s, error) && ranks_agree(open_files(in, s, checkpoint, error), error) &&
            check_ranks_have_same_inputs(in, s, error);
 }
@@ -93,6 +95,7 @@ void inputs_close(Inputs *in) {
     if (in->backend) in->backend->close(in->backend);
     dataset_close(&in->data);
     model_source_close(&in->model);
+    *in = (Inputs){0};
 }
 
 cJSON *inputs_record(const Inputs *in, const Settings *s, unsigned recipe_features) {
@@ -104,21 +107,24 @@ cJSON *inputs_record(const Inputs *in, const Settings *s, unsigned recipe_featur
     cJSON_AddStringToObject(about, "isa", in->backend->isa);
     cJSON_AddNumberToObject(about, "ranks", ranks.count);
     cJSON_AddNumberToObject(about, "parameters", (double)parameter_total(&in->model.config));
+    if (*s->branch) cJSON_AddNumberToObject(about, BRANCH_STEP_KEY, (double)s->train.branched_after);
     return record;
 }
 
 FolderRequest folder_request(const Inputs *in, const Settings *s, const char *label) {
-    return (FolderRequest){
-        .path = s->out, .label = label, .overwrite = s->overwrite, .weights = in->model.file.path.text};
+    return (FolderRequest){.path = s->out,
+                           .label = label,
+                           .overwrite = s->overwrite,
+                           .weights = in->branch ? in->branch->path.text : in->model.file.path.text};
 }
 
 static void announce_surprises(const Inputs *in, const Settings *s) {
     if (s->data.val_fraction > 0 && s->run.eval_every > 0 && dataset_validation_windows(&in->data) == 0)
         fprintf(stderr, "note    no validation loss: the held-out text is shorter than one context; raise "
                         "--val-fraction\n");
-    if (*s->init && settings_source(s, &s->train.optimizer.lr) == FROM_PRESET)
-        fprintf(stderr, "note    fine-tuning at --lr %g, with --batch %" PRId64 "\n", s->train.optimizer.lr,
-                s->train.batch);
+    if (*s->init && settings_source(s, &s->train.optimizer.schedule.lr) == FROM_PRESET)
+        fprintf(stderr, "note    fine-tuning at --lr %g, with --batch %" PRId64 "\n",
+                s->train.optimizer.schedule.lr, s->train.batch);
     if (s->preset && in->model.vocabulary.kind == TOKENIZER_CHAR)
         fprintf(stderr,
                 "note    the tokens are characters; for GPT-2's, add --tokenizer-from with its folder\n");
@@ -136,6 +142,8 @@ void inputs_announce(const Inputs *in, const Settings *s, const char *folder) {
             "model   %" PRId64 " parameters: %" PRId64 " layers, %" PRId64 " heads, width %" PRId64
             ", context %" PRId64 ", vocabulary %" PRId64 "\n",
             parameter_total(c), c->layers, c->heads, c->width, c->context, c->vocab);
+    if (in->branch)
+        fprintf(stderr, "branch  after step %" PRId64 ", from %s\n", s->train.branched_after, s->branch);
     if (s->command & RUNS) announce_surprises(in, s);
     if (folder) fprintf(stderr, "out     %s\n", folder);
 }

@@ -5,7 +5,9 @@
 #include "src/setup/resume.h"
 
 // Collective. A resumed run's `checkpoint` takes the place of --init, and may be NULL.
-bool inputs_open_for_training(Inputs *, Settings *, const Safetensors *checkpoint, Error *);
+// So does `branch`, unless it is NULL or not open.
+bool inputs_open_for_training(Inputs *, Settings *, const Safetensors *checkpoint, const Safetensors *branch,
+                              Error *);
 // This one has random tokens and random weights, for benchmarks.
 bool inputs_open_random(Inputs *, Settings *, Error *);
 // This one opens only the device and --model. The data can follow.

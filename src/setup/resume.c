@@ -29,30 +29,36 @@ static bool check_flags(const Settings *s, Error *error) {
 // Starting over would wipe the log of a run that may yet be rescued.
 static bool find_checkpoint(Resume *r, int64_t *step, const char *folder, Error *error) {
     const CheckpointList list = checkpoints_list(folder);
-    int64_t whole = list.count - 1;
-    while (whole >= 0 && !checkpoint_is_whole(folder, list.steps[whole])) whole--;
-    *step = whole >= 0 ? list.steps[whole] : NO_CHECKPOINT;
-    r->point.skips_damaged = whole < list.count - 1;
+    *step = checkpoints_latest_whole(&list, folder);
+    r->point.skips_damaged = list.count > 0 && *step != list.steps[list.count - 1];
     free(list.steps);
-    if (whole >= 0 || list.count == 0) return true;
+    if (*step != NO_CHECKPOINT || list.count == 0) return true;
     return BAD_INPUT(
         error, "every checkpoint in %s is damaged; remove its " CHECKPOINT_FOLDER " folder to start over",
         folder);
 }
 
+bool adopt_record(Settings *s, cJSON *saved, const char *path, Adoption purpose, Error *error) {
+    // The threads were a share of the cores among that many ranks.
+    if (json_count(json_member(json_member(saved, "about"), "ranks")) != ranks.count)
+        cJSON_DeleteItemFromObjectCaseSensitive(saved, "threads");
+    // A sweep's record lacks the settings that differ between its points.
+    if (!cJSON_IsArray(json_member(saved, "sweep"))) settings_add_newer_keys(saved);
+    const bool adopted = settings_adopt(s, saved, path, purpose, error);
+    cJSON_Delete(saved);
+    return adopted;
+}
+
 // Takes `saved` over.
 static bool adopt(Resume *r, Settings *s, cJSON *saved, const char *path, Error *error) {
-    const cJSON *about = json_member(saved, "about");
-    // The threads were a share of the cores among that many ranks.
-    if (json_count(json_member(about, "ranks")) != ranks.count)
-        cJSON_DeleteItemFromObjectCaseSensitive(saved, "threads");
+    const int64_t branched_after = json_count(json_member(json_member(saved, "about"), BRANCH_STEP_KEY));
+    s->train.branched_after = max_i64(0, branched_after);
     const char *recipe = cJSON_GetStringValue(json_member(saved, "recipe"));
     r->recipe_was_file |= recipe && recipe_names_file(recipe);
     if (r->recipe_was_file) cJSON_DeleteItemFromObjectCaseSensitive(saved, "recipe");
-    settings_add_newer_keys(saved);
-    const bool adopted = settings_adopt(s, saved, path, error);
-    cJSON_Delete(saved);
-    return adopted;
+    if (!adopt_record(s, saved, path, FOR_RESUME, error)) return false;
+    if (*s->branch && branched_after < 0) return BAD_INPUT(error, "give --resume or --branch, not both");
+    return true;
 }
 
 // run.json has the latest wishes, such as more steps. The checkpoint then has to agree with them.
@@ -64,6 +70,7 @@ static bool adopt_saved_settings(Resume *r, Settings *s, Error *error) {
         const bool done = strcmp(json_text(about, "ended"), ending_name(STATUS_DONE)) == 0;
         const int64_t steps_done = json_count(json_member(about, "steps_done"));
         r->point.was_stopped = strcmp(json_text(about, "ended"), ending_name(STATUS_SAFEGUARD)) == 0;
+        r->sweep_point = cJSON_Duplicate(json_member(about, "point"), true);
         r->point.finished_steps = done ? steps_done : 0;
         if (!adopt(r, s, run, path.text, error)) return false;
         r->finished = done && steps_done >= s->train.steps &&
@@ -123,4 +130,6 @@ bool resume_recipe(const Recipe **recipe, const Resume *r, Settings *s, Error *e
 void resume_close(Resume *r) {
     safetensors_close(&r->point.checkpoint);
     folder_unlock(&r->lock);
+    cJSON_Delete(r->sweep_point);
+    r->sweep_point = NULL;
 }

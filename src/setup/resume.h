@@ -4,11 +4,14 @@
 #include "src/run/run_folder.h"
 #include "src/settings/settings.h"
 
+#define BRANCH_STEP_KEY "branched_after"
+
 typedef struct {
     FolderLock lock;
     ResumePoint point;
     bool finished; // The run has all the steps that are asked for.
     bool recipe_was_file;
+    cJSON *sweep_point; // A run of a sweep keeps its point, even if it is resumed on its own.
 } Resume;
 
 // Collective. Locks the folder, finds its latest whole checkpoint, and completes the settings from the saved
@@ -16,6 +19,8 @@ typedef struct {
 bool resume_open(Resume *, Settings *, Error *);
 // Does the like for a comparison's folder, and gives its compare.json, which the caller deletes.
 bool resume_open_comparison(Resume *, cJSON **record, Settings *, Error *);
+// Completes the settings from those that a run has recorded, and deletes `saved`.
+bool adopt_record(Settings *, cJSON *saved, const char *path, Adoption, Error *);
 // Whether a run has begun in the folder.
 bool resume_finds_run(const char *folder);
 

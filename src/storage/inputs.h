@@ -16,6 +16,7 @@ typedef struct {
 typedef struct {
     Backend *backend;
     ModelSource model;
+    const Safetensors *branch; // Runs start from this checkpoint of another run; or NULL.
     Dataset data;
     InputHashes hashes;
     // Work on the host uses these, whatever the device.

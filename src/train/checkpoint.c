@@ -207,7 +207,8 @@ static bool read_magnitudes(float *values, int64_t count, const Safetensors *fil
     return BAD_INPUT(error, "%s is damaged: tensor %s is not valid", file->path.text, name.text);
 }
 
-static bool load_scale(const Trainer *t, int64_t index, const Safetensors *file, Error *error) {
+static bool load_scale(const Trainer *t, bool *any_ready, int64_t index, const Safetensors *file,
+                       Error *error) {
     const Name *site = &t->model.scale_names[index];
     DelayedScale s;
     if (!t->backend->download(t->backend, &s, &t->model.state.scales[index], sizeof s, error)) return false;
@@ -215,29 +216,82 @@ static bool load_scale(const Trainer *t, int64_t index, const Safetensors *file,
     if (!read_magnitudes(amaxes, AMAX_HISTORY, file, prefixed_name(AMAXES, site), error)) return false;
     for (int i = 0; i < AMAX_HISTORY; i++) delayed_scale_record(&s, float_bits(amaxes[i]));
     if (!read_magnitudes(&s.scale, 1, file, prefixed_name(SCALE, site), error)) return false;
+    *any_ready |= delayed_scale_ready(&s);
     t->backend->upload(t->backend, &t->model.state.scales[index], &s, sizeof s);
     return true;
 }
 
-static bool load_here(Trainer *t, const Safetensors *file, Error *error) {
-    const Model *m = &t->model;
-    StepState state = {0};
+static bool load_scales(Trainer *t, const Safetensors *file, Error *error) {
+    bool any_ready = false;
+    for (int64_t i = 0; i < t->model.scale_count; i++)
+        if (*t->model.scale_names[i].text && !load_scale(t, &any_ready, i, file, error)) return false;
+    if (any_ready) t->updates_without_amaxes = -1;
+    return true;
+}
+
+// A state that only extends the weights, as Kahan's does, starts at zero if the other recipe had none.
+static bool load_arrays(const Trainer *t, const Safetensors *file, bool same_recipe, Error *error) {
+    const Optimizer *o = &t->optimizer;
+    const ModelConfig *config = &t->model.config;
+    const Name first = parameter_of(config, top_module(MODULE_TOKENS), ROLE_WEIGHT).name;
+    for (const OptimizerState *s = o->state; s < o->state + o->state_count; s++) {
+        const Name prefix = prefix_of(s);
+        if (!same_recipe && s->extends_weights &&
+            !safetensors_entry(file, prefixed_name(prefix.text, &first).text))
+            continue;
+        if (!weights_load(&s->values, config, file, prefix.text, error)) return false;
+    }
+    return weights_load(&o->master, config, file, "", error);
+}
+
+static bool load_here(Trainer *t, const Safetensors *file, bool same_recipe, Error *error) {
+    StepState fresh, state = {0};
+    if (!t->backend->download(t->backend, &fresh, t->model.state.step, sizeof fresh, error)) return false;
     cJSON *json = cJSON_Parse(safetensors_metadata(file, STATE_KEY));
     const bool parsed = parse_state(&t->progress, &state, json);
     t->underflowing_steps = max_i64(0, json_count(json_member(json, UNDERFLOWING_KEY)));
     cJSON_Delete(json);
     if (!parsed) return BAD_INPUT(error, "%s is damaged: its step state is not valid", file->path.text);
-    t->backend->upload(t->backend, m->state.step, &state, sizeof state);
-    for (int64_t i = 0; i < m->scale_count; i++)
-        if (*m->scale_names[i].text && !load_scale(t, i, file, error)) return false;
-    const Optimizer *o = &t->optimizer;
-    for (const OptimizerState *s = o->state; s < o->state + o->state_count; s++)
-        if (!weights_load(&s->values, &m->config, file, prefix_of(s).text, error)) return false;
-    return weights_load(&o->master, &m->config, file, "", error);
+    if (!same_recipe) {
+        state.scaler = fresh.scaler;
+        t->progress.skips_in_a_row = t->underflowing_steps = 0;
+    }
+    t->backend->upload(t->backend, t->model.state.step, &state, sizeof state);
+    t->updates_without_amaxes = t->progress.updates;
+    return (!same_recipe || load_scales(t, file, error)) && load_arrays(t, file, same_recipe, error);
 }
 
-bool checkpoint_load(Trainer *t, const Safetensors *file, Error *error) {
-    return ranks_agree(load_here(t, file, error), error) && trainer_refresh_weights(t, error);
+static bool load(Trainer *t, const Safetensors *file, bool same_recipe, Error *error) {
+    return ranks_agree(load_here(t, file, same_recipe, error), error) && trainer_refresh_weights(t, error);
+}
+
+bool checkpoint_load(Trainer *t, const Safetensors *file, Error *error) { return load(t, file, true, error); }
+
+// A recipe that does not use a setting has not recorded it.
+static bool is_unchanged(const cJSON *settings, const char *key, double value) {
+    return !json_member(settings, key) || json_number(settings, key) == value;
+}
+
+// Two files that differ only in their names are the same recipe.
+static bool has_recipe(const Safetensors *file, const char *name, const Recipe *recipe) {
+    cJSON *saved = checkpoint_recipe(file), *own = cJSON_Duplicate(recipe->json, true);
+    cJSON_DeleteItemFromObjectCaseSensitive(saved, "name");
+    cJSON_DeleteItemFromObjectCaseSensitive(own, "name");
+    const bool same = saved ? cJSON_Compare(saved, own, true) : recipe_from_name(name) == recipe;
+    cJSON_Delete(saved);
+    cJSON_Delete(own);
+    return same;
+}
+
+bool checkpoint_branch(Trainer *t, const Safetensors *file, Error *error) {
+    const TrainOptions *o = t->options;
+    cJSON *settings = checkpoint_settings(file);
+    const bool same = has_recipe(file, json_text(settings, "recipe"), t->model.recipe) &&
+                      is_unchanged(settings, "loss_scale", o->loss_scale.initial) &&
+                      is_unchanged(settings, "amax_history", (double)o->model.amax_history) &&
+                      is_unchanged(settings, "amax_margin", (double)o->model.amax_margin);
+    cJSON_Delete(settings);
+    return load(t, file, same, error);
 }
 
 bool checkpoint_rewind(Trainer *t, const Safetensors *file, double slowdown, double *lr_factor,

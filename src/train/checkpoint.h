@@ -52,6 +52,9 @@ TrainingProgress checkpoint_progress(const Safetensors *);
 
 // Collective. The trainer must have the checkpoint's model and recipe.
 bool checkpoint_load(Trainer *, const Safetensors *, Error *);
+// Collective. Loads a checkpoint of another run with the same model, in any recipe. The loss scale and the
+// amax histories carry over only if the recipe and their settings are the same.
+bool checkpoint_branch(Trainer *, const Safetensors *, Error *);
 // Loads an earlier checkpoint of the same run as a rewind, which also multiplies the learning rate by
 // `slowdown`. `lr_factor` gets the product of all rewinds' slowdowns.
 bool checkpoint_rewind(Trainer *, const Safetensors *, double slowdown, double *lr_factor, Error *);

@@ -1,17 +1,17 @@
-// The optimizer is AdamW. It owns the master weights and its state, in the formats that the recipe gives
-// them. Checkpoints and alarms ask it for that state, and know nothing of Adam.
+// The optimizer is AdamW, or Muon for the layers' matrices and AdamW for the rest. It owns the master weights
+// and its state, in the formats that the recipe gives them. Checkpoints and alarms ask it for that state.
 #pragma once
 
 #include "src/model/model.h"
+#include "src/train/muon.h"
 
-typedef enum { SCHEDULE_CONSTANT, SCHEDULE_COSINE } ScheduleKind;
+typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON } Algorithm;
 typedef enum { DECAY_ALL, DECAY_MATRICES } DecayKind;
 
 typedef struct {
-    double lr, min_lr;
-    int64_t warmup, decay_steps;
-    ScheduleKind schedule;
-    double adam_eps, weight_decay;
+    Algorithm algorithm;
+    Schedule schedule;
+    AdamRule adam;
     DecayKind decay;
     double grad_clip; // 0 for no clipping
 } OptimizerOptions;
@@ -33,7 +33,8 @@ typedef struct {
     ParameterArray master; // This is a shard, or else the model's own weights.
     OptimizerState state[MAX_OPTIMIZER_STATES];
     int state_count;
-    uint8_t *no_decay_mask; // a bit per element, or NULL if all decay
+    uint8_t *no_decay_mask, *muon_mask; // See ParameterGroups.
+    Muon muon;
 } Optimizer;
 
 // Call this after the model's plan, both times. `sharding` is NULL if every rank has the whole state.

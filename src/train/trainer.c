@@ -5,7 +5,7 @@
 #include "src/train/injection.h"
 
 bool trainer_always_counts(const Trainer *t, int64_t step) {
-    return step <= ALWAYS_COUNTED_STEPS || step % t->options->count_every == 0;
+    return step - t->options->branched_after <= ALWAYS_COUNTED_STEPS || step % t->options->count_every == 0;
 }
 
 bool trainer_counts(const Trainer *t, int64_t step) {
@@ -14,7 +14,7 @@ bool trainer_counts(const Trainer *t, int64_t step) {
 
 bool trainer_asks_for_amaxes(const Trainer *t) {
     return t->backend->collectives && (t->model.recipe->features & RECIPE_AMAX_HISTORY) &&
-           t->progress.updates == 0;
+           t->progress.updates == t->updates_without_amaxes;
 }
 
 // This is a range of the sequences on this rank.
@@ -71,6 +71,7 @@ static Pass training_pass(const Trainer *t, int64_t index, Counting counting) {
     pass.order = t->feed.order + part.first * t->model.config.context;
     pass.overwrites = index == 0;
     pass.gradient_factor = (float)(t->options->loss_shrink / (double)t->batch_tokens);
+    pass.z_loss = (float)t->options->z_loss;
     pass.salt = (uint64_t)(t->first_sequence + part.first);
     return pass;
 }

@@ -15,11 +15,12 @@ typedef struct {
 
 typedef struct {
     int64_t steps, batch, grad_accum, seed;
-    double loss_shrink;
+    double loss_shrink, z_loss;
     WeightInit weight_init;
     double qk_init_gain;
     int64_t count_every, trace_every;
-    Text inject; // See injection.h.
+    int64_t branched_after; // A branch starts from another run's checkpoint of this step. Otherwise it is 0.
+    Text inject;            // See injection.h.
 
     ModelOptions model;
     OptimizerOptions optimizer;
@@ -55,8 +56,9 @@ typedef struct {
     HistogramBin *histograms; // [sites, HISTOGRAM_BINS], if the run is traced
     int64_t bytes;            // all that the run takes of the back end's memory
 
-    bool counting;  // The step that was fed last counts all its casts.
-    bool measuring; // No step has reported yet that all delayed scales are ready.
+    int64_t updates_without_amaxes; // The amax histories were empty after so many updates.
+    bool counting;                  // The step that was fed last counts all its casts.
+    bool measuring;                 // No step has reported yet that all delayed scales are ready.
     // So many counted steps in a row have underflowed. Every step is counted until the alarm is decided.
     int64_t underflowing_steps;
 } Trainer;
@@ -108,8 +110,8 @@ typedef struct {
     bool counted; // Every cast was counted, and not only the scaled ones.
     // The training loop fills in the rest.
     double seconds;
-    bool evaluated;
-    double val_loss;
+    bool evaluated, evaluated_before;
+    double val_loss, initial_val_loss;
 } StepReport;
 
 // Collects the step after the last finished one, and advances the progress.
@@ -127,7 +129,8 @@ int64_t trainer_head_chunks(const Trainer *);
 bool trainer_always_counts(const Trainer *, int64_t step);
 // This also includes the steps after one that has underflowed.
 bool trainer_counts(const Trainer *, int64_t step);
-// Until the first update, delayed scales ask the other ranks for their amaxes, so such a step is no graph.
+// While their histories are empty, delayed scales ask the other ranks for their amaxes, so such a step is no
+// graph.
 bool trainer_asks_for_amaxes(const Trainer *);
 
 // weight_faults.c

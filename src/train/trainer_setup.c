@@ -92,17 +92,12 @@ static StepRules rules_of(const TrainOptions *options, const Recipe *recipe) {
     const OptimizerOptions *o = &options->optimizer;
     const LossScaleOptions *scale = &options->loss_scale;
     return (StepRules){
-        .schedule = {.lr = o->lr,
-                     .min_lr = o->min_lr,
-                     .warmup = o->warmup,
-                     .decay_steps = o->decay_steps,
-                     .cosine = o->schedule == SCHEDULE_COSINE},
+        .schedule = o->schedule,
         .scaler = {.dynamic = recipe->features & RECIPE_LOSS_SCALER,
                    .growth_factor = (float)scale->growth_factor,
                    .backoff_factor = (float)scale->backoff_factor,
                    .growth_interval = scale->growth_interval},
-        .weight_decay = o->weight_decay,
-        .adam_epsilon = o->adam_eps,
+        .adam = o->adam,
         .clip_norm = o->grad_clip,
     };
 }

@@ -92,3 +92,23 @@ def test_range_jump(compare):
     assert abs(excess_loss("fp8_current", 150)) < excess_loss("fp8", 150) / 3
     assert [(alarm["kind"], alarm["step"]) for alarm in runs["fp8"].alarms] == [("saturation", 150)]
     assert not runs["fp8_current"].alarms and not runs["fp32"].alarms
+
+
+def lr_sweeps(name, flags, text, out):
+    arguments = f"compare --config configs/experiments/{name}.json --seeds 1 --threads 1 {flags}".split()
+    return execute([*arguments, "--data", text, "--out", out], out, cwd=ROOT).json("summary.json")[
+        "lr_sweeps"
+    ]
+
+
+def test_lr_sensitivity(text, tmp_path):
+    flags = "--width 32 --context 16 --batch 8 --steps 150 --warmup 10"
+    plain, with_norm = lr_sweeps("lr_sensitivity", flags, text, tmp_path / "out")
+    assert with_norm["point"] == {"qk_norm": True}
+    assert with_norm["lr_sensitivity"] < plain["lr_sensitivity"]
+
+
+def test_lr_by_recipe(text, tmp_path):
+    flags = "--layers 1 --width 32 --context 8 --batch 4 --steps 12 --warmup 2 --eval-windows 8"
+    judged = lr_sweeps("lr_by_recipe", flags, text, tmp_path / "out")
+    assert len(judged) == 9 and all(row["largest_safe_lr"] >= row["best_lr"] > 1e-3 for row in judged)

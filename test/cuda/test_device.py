@@ -176,3 +176,18 @@ def test_a_recipe_with_every_kind_of_rule_follows_the_cpu(train, tmp_path):
     (tmp_path / "all.json").write_text(json.dumps({"rules": rules}))
     flags = f"--recipe all.json --steps 3 {QUICK} --device"
     assert_follows(train(flags, "cuda", model=ROUND), train(flags, "cpu", model=ROUND), TOLERANCES["bf16"])
+
+
+@pytest.mark.parametrize(("recipe", "model"), [("fp32", ODD), ("bf16", ROUND)], ids=["fp32", "bf16"])
+def test_muon_the_betas_and_the_z_loss_follow_the_cpu(train, recipe, model):
+    flags = (
+        f"--recipe {recipe} --optimizer muon --adam-beta1 0.8 --adam-beta2 0.9 --z-loss 0.01 --schedule wsd "
+        f"--cooldown 2 --steps 4 --inject overflow@2 {QUICK} --device"
+    )
+    assert_follows(*(train(flags, device, model=model) for device in ("cuda", "cpu")), TOLERANCES[recipe])
+
+
+def test_a_branch_equals_the_unbroken_run(train):
+    flags = f"--device cuda --recipe fp8 --optimizer muon --steps 4 --checkpoint-every 2 {QUICK}"
+    whole = train(flags, model=ROUND)
+    assert train(flags, "--branch", whole.checkpoints[0], model=ROUND).weights == whole.weights

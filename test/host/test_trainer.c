@@ -232,7 +232,7 @@ TEST(fp16_rounds_its_weight_gradients_and_bf16_does_not) {
 TEST(a_step_with_an_infinity_or_a_nan_changes_no_bit) {
     TrainOptions options = usual_options();
     snprintf(options.inject, sizeof options.inject, "overflow@2");
-    options.optimizer.adam_eps = 1e-4;
+    options.optimizer.adam.epsilon = 1e-4;
     for (int r = 0; r < RECIPE_COUNT; r++) {
         Fixture *f = open_fixture(recipe_builtin(r)->name, odd_model(), options);
         Trainer *t = &f->trainer;

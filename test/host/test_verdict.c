@@ -34,6 +34,34 @@ TEST(one_seed_tells_only_a_small_or_a_large_gap) {
     assert_int_equal(VERDICT(0, 0.11), VERDICT_WORSE);
 }
 
+static RunSummary run_with_a_hump(double height, double end) {
+    RunSummary run = summary_begin("any", 1, 0);
+    for (int step = 0; step < 200; step++)
+        summary_add(&run, &(StepReport){.loss = step < 60 ? 4 - step / 30.0 : step < 120 ? 2 + height : end});
+    return run;
+}
+
+static Verdict verdict_alone(RunSummary run, RunSummary baseline) {
+    Judgement judgement;
+    judge_seeds(&judgement, &run, 1, &baseline, 1, 1);
+    return judgement.verdict;
+}
+
+TEST(one_seed_of_a_chaotic_baseline_gives_no_verdict) {
+    assert_int_equal(verdict_alone(run_with_a_hump(0, 2.3), run_with_a_hump(0, 2)), VERDICT_WORSE);
+    assert_int_equal(verdict_alone(run_with_a_hump(9, 2.3), run_with_a_hump(0, 2)), VERDICT_WORSE);
+    assert_int_equal(verdict_alone(run_with_a_hump(9, 2.3), run_with_a_hump(9, 2)), VERDICT_UNCLEAR);
+    assert_int_equal(verdict_alone(run_with_a_hump(9, 2), run_with_a_hump(9, 2)), VERDICT_UNCLEAR);
+}
+
+TEST(one_seed_is_not_worse_with_equal_validation_losses) {
+    RunSummary run = run_ending_at(2.3), baseline = run_ending_at(2);
+    run.val_loss = baseline.val_loss = 2.1;
+    assert_int_equal(verdict_alone(run, baseline), VERDICT_UNCLEAR);
+    run.val_loss = 2.4;
+    assert_int_equal(verdict_alone(run, baseline), VERDICT_WORSE);
+}
+
 TEST(more_seeds_settle_what_two_cannot) {
     assert_int_equal(VERDICT(0.005, 0.03, 0.05), VERDICT_UNCLEAR);
     assert_int_equal(VERDICT(0.005, 0.03, 0.05, 0.04, 0.04), VERDICT_WORSE);
@@ -64,6 +92,8 @@ TEST(the_interval_is_students_past_the_table_too) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(one_seed_tells_only_a_small_or_a_large_gap),
+        cmocka_unit_test(one_seed_of_a_chaotic_baseline_gives_no_verdict),
+        cmocka_unit_test(one_seed_is_not_worse_with_equal_validation_losses),
         cmocka_unit_test(more_seeds_settle_what_two_cannot),
         cmocka_unit_test(a_sure_gap_within_the_spread_of_the_seeds_is_ok),
         cmocka_unit_test(a_seed_that_diverges_clouds_the_others),

@@ -200,7 +200,8 @@ TEST(qk_norm) {
     }
 }
 
-static void check_padded_loss(int64_t R, int64_t V, int64_t padding, Format f, double bound, bool in_place) {
+static void check_padded_loss(int64_t R, int64_t V, int64_t padding, Format f, double bound, bool in_place,
+                              float z_loss) {
     const int64_t cols = V + padding;
     const double *logits = host_random(R * cols, bound, f), start = 5, loss_scale = 8;
     const int32_t *targets = random_tokens(R, V);
@@ -209,6 +210,7 @@ static void check_padded_loss(int64_t R, int64_t V, int64_t padding, Format f, d
                        .targets = device_copy(targets, R * 4),
                        .gradient_factor = 0.25f,
                        .loss_scale = device_floats(&loss_scale, 1),
+                       .z_loss = z_loss,
                        .padding = padding};
     backend->cross_entropy(backend, &op); // the loss alone
     const Tensor counted = op.dlogits = device_tensor(NULL, R, cols, f);
@@ -224,7 +226,8 @@ static void check_padded_loss(int64_t R, int64_t V, int64_t padding, Format f, d
         for (int64_t v = 0; v < V; v++) largest = fmax(largest, row[v]);
         for (int64_t v = 0; v < V; v++) sum += exp(row[v] - largest);
         for (int64_t v = 0; v < V; v++)
-            want[r * cols + v] = 2 * (exp(row[v] - largest) / sum - (v == targets[r]));
+            want[r * cols + v] = 2 * (exp(row[v] - largest) / sum * (1 + 2 * z_loss * (largest + log(sum))) -
+                                      (v == targets[r]));
         loss += largest + log(sum) - row[targets[r]];
     }
     device_read(&got, op.loss_sum, sizeof got);
@@ -236,14 +239,19 @@ static void check_padded_loss(int64_t R, int64_t V, int64_t padding, Format f, d
 }
 
 static void check_cross_entropy(int64_t R, int64_t V, Format f, double bound, bool in_place) {
-    check_padded_loss(R, V, 0, f, bound, in_place);
+    check_padded_loss(R, V, 0, f, bound, in_place, 0);
 }
 
 TEST(padding_is_no_class_and_gets_no_gradient) {
-    check_padded_loss(40, 65, 63, FORMAT_BF16, 4, true);
-    check_padded_loss(7, 1101, 51, FORMAT_FP16, 4, true);
+    check_padded_loss(40, 65, 63, FORMAT_BF16, 4, true, 0);
+    check_padded_loss(7, 1101, 51, FORMAT_FP16, 4, true, 0);
     // This row is longer than any GPU keeps in shared memory.
-    check_padded_loss(3, 57987, 125, FORMAT_BF16, 4, true);
+    check_padded_loss(3, 57987, 125, FORMAT_BF16, 4, true, 0);
+}
+
+TEST(the_z_loss_is_in_the_gradient_and_not_in_the_loss) {
+    check_padded_loss(40, 65, 0, FORMAT_FP32, 4, true, 0.05f);
+    check_padded_loss(7, 1101, 51, FORMAT_BF16, 4, true, 0.05f);
 }
 
 TEST(cross_entropy) {
@@ -265,6 +273,7 @@ int main(void) {
         RIG_TEST(layernorm_variance_does_not_cancel),
         RIG_TEST(qk_norm),
         RIG_TEST(cross_entropy),
+        RIG_TEST(the_z_loss_is_in_the_gradient_and_not_in_the_loss),
         RIG_TEST(padding_is_no_class_and_gets_no_gradient),
     };
     return rig_run("layers", tests, LENGTH(tests));

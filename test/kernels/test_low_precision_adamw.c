@@ -22,10 +22,10 @@ static double *train(OptimizerKind kind, double lr, double epsilon, const double
         on_device,
         kind,
         5,
-        NULL};
+        {0}};
     for (int step = 0; step <= STEPS; step++) {
         state.record.skipped = step == 0;
-        state.adam = adam_step(state.updates = max_i64(step, 1), lr, 0, epsilon);
+        state.adam = adam_step(&(AdamRule){0.9, 0.999, epsilon, 0}, state.updates = max_i64(step, 1), lr);
         backend->upload(backend, on_device, &state, sizeof state);
         backend->low_precision_adamw(backend, &op);
     }
@@ -93,7 +93,7 @@ static double *excess_movement(const double *first, const double *later) {
                             .kind = {FORMAT_FP32, FORMAT_FP32, FORMAT_FP32, UPDATE_NEAREST, true}};
     double *m = host_zeros(MOMENT_BLOCK), *v = host_zeros(MOMENT_BLOCK), *excess = host_zeros(MOMENT_BLOCK);
     for (int step = 1; step <= LAST; step++) {
-        state.adam = adam_step(state.updates = step, lr, 0, epsilon);
+        state.adam = adam_step(&(AdamRule){0.9, 0.999, epsilon, 0}, state.updates = step, lr);
         backend->upload(backend, on_device, &state, sizeof state);
         op.gradients = gradients[step > 1];
         backend->low_precision_adamw(backend, &op);
@@ -225,15 +225,22 @@ static void check_one_update(OptimizerKind kind) {
     }
     uint8_t no_decay_mask[(ODD_COUNT + 7) / 8];
     for (size_t i = 0; i < sizeof no_decay_mask; i++) no_decay_mask[i] = (uint8_t)rig_random_below(256);
-    StepState state = {.updates = UPDATE, .adam = adam_step(UPDATE, LR, DECAY, EPSILON)};
+    StepState state = {.updates = UPDATE,
+                       .adam = adam_step(&(AdamRule){0.9, 0.999, EPSILON, DECAY}, UPDATE, LR)};
     state.adam.unscale = (float)UNSCALE;
     state.adam.clip = (float)CLIP;
     const bool kahan = kind.rounding == UPDATE_KAHAN;
     backend->low_precision_adamw(
-        backend, &(LowPrecisionAdamW){weights.tensor.data, stored[0], stored[1],
-                                      kahan ? compensation.tensor.data : NULL, gradients.tensor.data,
-                                      ODD_COUNT, device_copy(&state, sizeof state), kind, 5,
-                                      device_copy(no_decay_mask, sizeof no_decay_mask)});
+        backend, &(LowPrecisionAdamW){weights.tensor.data,
+                                      stored[0],
+                                      stored[1],
+                                      kahan ? compensation.tensor.data : NULL,
+                                      gradients.tensor.data,
+                                      ODD_COUNT,
+                                      device_copy(&state, sizeof state),
+                                      kind,
+                                      5,
+                                      {.no_decay = device_copy(no_decay_mask, sizeof no_decay_mask)}});
 
     const double *new_weights = tensor_values(&weights.tensor), *new_m = tensor_values(&moments[0].tensor),
                  *new_v = tensor_values(&moments[1].tensor),
@@ -244,7 +251,8 @@ static void check_one_update(OptimizerKind kind) {
         const AdamElement after = {(float)new_weights[i], (float)new_m[i], (float)new_v[i],
                                    (float)new_compensation[i]};
         assert_adamw(kind, e, after, gradients.want[i], !(no_decay_mask[i / 8] >> i % 8 & 1));
-        low_precision_adam_update(&e, (float)gradients.want[i], adam_step_of(state.adam, no_decay_mask, i),
+        low_precision_adam_update(&e, (float)gradients.want[i],
+                                  adam_step_of(state.adam, (ParameterGroups){.no_decay = no_decay_mask}, i),
                                   &kind, random_word(random_key(5, UPDATE), (uint32_t)i));
         weights.want[i] = e.weight, moments[0].want[i] = e.m, moments[1].want[i] = e.v,
         compensation.want[i] = e.compensation;

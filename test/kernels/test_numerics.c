@@ -176,8 +176,19 @@ TEST(a_delayed_scale_remembers_1024_steps) {
     assert_true(isnormal(s.scale) && isnormal(1 / s.scale));
 }
 
+TEST(the_linear_schedules_reach_their_end_at_the_last_update) {
+    Schedule s = {
+        .kind = SCHEDULE_LINEAR, .lr = 1, .min_lr = 0.2, .warmup = 4, .decay_steps = 14, .cooldown = 4};
+    assert_near(schedule_lr(&s, 5), 0.92, 1e-15);
+    assert_near(schedule_lr(&s, 9), 0.6, 1e-15);
+    assert_exactly(schedule_lr(&s, 14), 0.2);
+    s.kind = SCHEDULE_WSD;
+    const double want[] = {1, 1, 0.8, 0.6, 0.4, 0.2, 0.2};
+    for (int i = 0; i < LENGTH(want); i++) assert_near(schedule_lr(&s, 9 + i), want[i], 1e-15);
+}
+
 TEST(the_schedule_warms_up_then_falls_and_stays) {
-    const Schedule s = {.lr = 1, .min_lr = 0.1, .warmup = 4, .decay_steps = 14, .cosine = true};
+    const Schedule s = {.lr = 1, .min_lr = 0.1, .warmup = 4, .decay_steps = 14, .kind = SCHEDULE_COSINE};
     assert_exactly(schedule_lr(&s, 1), 0.25);
     assert_exactly(schedule_lr(&s, 4), 1);
     assert_near(schedule_lr(&s, 9), 0.55, 1e-15);
@@ -198,6 +209,7 @@ int main(void) {
         cmocka_unit_test(the_scaler_follows_gradscaler),
         cmocka_unit_test(the_scale_stays_within_its_bounds),
         cmocka_unit_test(a_delayed_scale_remembers_1024_steps),
+        cmocka_unit_test(the_linear_schedules_reach_their_end_at_the_last_update),
         cmocka_unit_test(the_schedule_warms_up_then_falls_and_stays),
     };
     return cmocka_run_group_tests_name("numerics", tests, NULL, NULL);

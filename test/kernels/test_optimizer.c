@@ -38,8 +38,7 @@ TEST(the_norm_survives_squares_outside_fp32) {
 static const StepRules RULES = {
     .schedule = {.lr = 0.01, .warmup = 4},
     .scaler = {true, 2, 0.5f, 1000},
-    .weight_decay = 0.1,
-    .adam_epsilon = 1e-3,
+    .adam = {.beta1 = 0.92, .beta2 = 0.9992, .epsilon = 1e-3, .weight_decay = 0.1},
     .clip_norm = 20,
 };
 
@@ -97,10 +96,10 @@ TEST(adamw_unscales_clips_and_leaves_no_trace_of_a_skipped_step) {
         assert_near(record.grad_norm, norm, 1e-9);
         const double lr = 0.01 * ++update / 4, factor = fmin(1, 20 / (norm + 1e-6)) / scale;
         for (int i = 0; i < COUNT; i++) {
-            m[i] = 0.9 * m[i] + 0.1 * g[i] * factor;
-            v[i] = 0.999 * v[i] + 0.001 * pow(g[i] * factor, 2);
+            m[i] = 0.92 * m[i] + 0.08 * g[i] * factor;
+            v[i] = 0.9992 * v[i] + 0.0008 * pow(g[i] * factor, 2);
             w[i] -= lr * (0.1 * w[i] +
-                          m[i] / (1 - pow(0.9, update)) / (sqrt(v[i] / (1 - pow(0.999, update))) + 1e-3));
+                          m[i] / (1 - pow(0.92, update)) / (sqrt(v[i] / (1 - pow(0.9992, update))) + 1e-3));
         }
     }
     assert_floats_near("weights", got_w, COUNT, w, 3e-7);
@@ -134,7 +133,7 @@ TEST(the_weights_in_the_mask_do_not_decay) {
                                      .count = COUNT,
                                      .step = block.step,
                                      .copy_count = 0,
-                                     .no_decay_mask = no_decay_mask});
+                                     .groups.no_decay = no_decay_mask});
     backend->low_precision_adamw(backend, &(LowPrecisionAdamW){.weights = low_precision,
                                                                .m = m,
                                                                .v = v,
@@ -143,7 +142,7 @@ TEST(the_weights_in_the_mask_do_not_decay) {
                                                                .step = block.step,
                                                                .kind = kind,
                                                                .key = 0,
-                                                               .no_decay_mask = no_decay_mask});
+                                                               .groups.no_decay = no_decay_mask});
     assert_floats_near("plain", plain, COUNT, want, 6e-8);
     assert_floats_near("low precision", low_precision, COUNT, want, 6e-8);
 }

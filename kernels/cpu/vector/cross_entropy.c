@@ -10,8 +10,8 @@ typedef struct {
     double *losses; // one per task
 } CrossEntropyJob;
 
-// Returns logsumexp(row) - row[target], and turns the row into (softmax - one-hot) * factor.
-static double loss_and_gradient(float *row, int64_t V, int32_t target, float factor) {
+// Returns logsumexp(row) - row[target], and turns the row into its gradient.
+static double loss_and_gradient(float *row, int64_t V, int32_t target, float factor, float z_loss) {
     vfloat lanes = vsplat(-INFINITY), sums = {0};
     EACH_VECTOR(c, n, V, lanes = vmax(lanes, vfirst_or(vload_first(row + c, n), n, -INFINITY)));
     const float largest = vlargest(lanes), below_largest = largest - row[target];
@@ -21,8 +21,9 @@ static double loss_and_gradient(float *row, int64_t V, int32_t target, float fac
         sums += e;
         vstore_first(row + c, e, n);
     });
-    const float sum = vsum(sums), at_target = (row[target] / sum - 1) * factor;
-    row_scale(row, row, factor / sum, V);
+    const float sum = vsum(sums), gain = z_loss_gain(z_loss, largest + logf(sum));
+    const float at_target = (row[target] / sum * gain - 1) * factor;
+    row_scale(row, row, factor / sum * gain, V);
     row[target] = at_target;
     return (double)logf(sum) + below_largest;
 }
@@ -40,7 +41,8 @@ static void cross_entropy_task(const void *argument, int64_t task, int thread) {
                             round_up(V, LANES)};
         widen(rows, &op->logits, row, 0);
         for (int64_t r = 0; r < rows.rows; r++) {
-            loss += loss_and_gradient(block_row(rows, r), V - op->padding, op->targets[row + r], factor);
+            loss += loss_and_gradient(block_row(rows, r), V - op->padding, op->targets[row + r], factor,
+                                      op->z_loss);
             memset(block_row(rows, r) + V - op->padding, 0, (size_t)op->padding * sizeof(float));
         }
         if (op->dlogits.data) caster_store(&caster, &op->dlogits, row, 0, rows);

@@ -57,9 +57,8 @@ static void low_precision_task(const void *argument, int64_t task, int thread) {
         if (op->compensation) load((Block){compensation, 1, n, n}, op->compensation, kind.weights, first);
         for (int64_t i = 0; i < n; i++) {
             AdamElement e = {w[i], m[i], v[i], compensation[i]};
-            low_precision_adam_update(&e, op->gradients[first + i],
-                                      adam_step_of(step, op->no_decay_mask, first + i), &kind,
-                                      random_word(key, (uint32_t)(first + i)));
+            low_precision_adam_update(&e, op->gradients[first + i], adam_step_of(step, op->groups, first + i),
+                                      &kind, random_word(key, (uint32_t)(first + i)));
             w[i] = e.weight;
             m[i] = e.m;
             v[i] = e.v;

@@ -28,4 +28,6 @@ void PER_ISA(cpu_operations)(Backend *backend) {
     backend->gradient_stats = cpu_gradient_stats;
     backend->finish_step = cpu_finish_step;
     backend->adamw = cpu_adamw;
+    backend->muon = cpu_muon;
+    backend->combine = cpu_combine;
 }

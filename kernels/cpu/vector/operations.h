@@ -33,6 +33,8 @@
 #define cpu_gradient_stats PER_ISA(cpu_gradient_stats)
 #define cpu_finish_step PER_ISA(cpu_finish_step)
 #define cpu_adamw PER_ISA(cpu_adamw)
+#define cpu_muon PER_ISA(cpu_muon)
+#define cpu_combine PER_ISA(cpu_combine)
 
 void cpu_cast_tensor(Backend *, const Tensor *out, const Tensor *in);
 void cpu_cast_operand(Backend *, const OperandCast *);
@@ -68,3 +70,5 @@ void cpu_inject_overflow(Backend *, float *gradient, const int32_t *wanted);
 void cpu_gradient_stats(Backend *, GradientStats *, const float *gradients, int64_t count);
 void cpu_finish_step(Backend *, const StepBlock *, const StepRules *);
 void cpu_adamw(Backend *, const AdamW *);
+void cpu_muon(Backend *, const MuonMatrix *, MuonStage);
+void cpu_combine(Backend *, const Tensor *out, float a, const Tensor *x, float b, const Tensor *y);

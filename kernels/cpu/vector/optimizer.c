@@ -73,7 +73,7 @@ void cpu_finish_step(Backend *backend, const StepBlock *block, const StepRules *
 typedef struct {
     float *weights, *m, *v;
     const float *gradients;
-    const uint8_t *no_decay_mask;
+    ParameterGroups groups;
     AdamStep step;
     RowSplit split;
 } AdamJob;
@@ -84,13 +84,13 @@ static void update_range(float *restrict weights, float *restrict m, float *rest
     for (int64_t i = 0; i < count; i++) adam_update(&weights[i], &m[i], &v[i], gradients[i], step);
 }
 
-// Returns the end of a stretch from `at` whose no-decay bits are all equal. It need not be the longest one.
-static int64_t stretch_end(const uint8_t *no_decay_mask, int64_t at, int64_t end) {
-    if (!no_decay_mask) return end;
-    const uint8_t first = no_decay_mask[at / 8];
+// Returns the end of a stretch from `at` whose bits are all equal. It need not be the longest one.
+static int64_t stretch_end(const uint8_t *mask, int64_t at, int64_t end) {
+    if (!mask) return end;
+    const uint8_t first = mask[at / 8];
     if (first != 0 && first != UINT8_MAX) return at + 1;
     int64_t byte = at / 8;
-    while (8 * byte < end && no_decay_mask[byte] == first) byte++;
+    while (8 * byte < end && mask[byte] == first) byte++;
     return min_i64(8 * byte, end);
 }
 
@@ -99,9 +99,9 @@ static void adam_task(const void *argument, int64_t task, int thread) {
     const AdamJob *job = argument;
     const int64_t end = split_end(job->split, task);
     for (int64_t at = split_begin(job->split, task), next; at < end; at = next) {
-        next = stretch_end(job->no_decay_mask, at, end);
+        next = stretch_end(job->groups.muon, at, stretch_end(job->groups.no_decay, at, end));
         update_range(job->weights + at, job->m + at, job->v + at, job->gradients + at, next - at,
-                     adam_step_of(job->step, job->no_decay_mask, at));
+                     adam_step_of(job->step, job->groups, at));
     }
 }
 
@@ -111,7 +111,7 @@ void cpu_adamw(Backend *backend, const AdamW *op) {
                          .m = op->m,
                          .v = op->v,
                          .gradients = op->gradients,
-                         .no_decay_mask = op->no_decay_mask,
+                         .groups = op->groups,
                          .step = op->step->adam,
                          .split = split_rows(op->count, 1)};
     pool_run(as_cpu(backend)->pool, adam_task, &job, job.split.tasks);
