@@ -146,6 +146,9 @@ static bool run_command(Settings *s, Error *error) {
     if (s->command == COMMAND_COMPARE) return command_compare(s, error);
     if (ranks.count > 1) return BAD_INPUT(error, "%s uses one device; run it without mpirun", name);
     if (s->command == COMMAND_BENCH) return command_bench(s, error);
+    if ((s->command & TAKES_A_FILE) && !*s->file)
+        return BAD_INPUT(error, "%s needs a .safetensors file; see %s --help", name, name);
+    if (s->command == COMMAND_MATMUL) return command_matmul(s, error);
     if (!*s->model)
         return BAD_INPUT(error, "%s needs --model, with a run's folder or a Hugging Face folder", name);
     switch (s->command) {

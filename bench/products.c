@@ -115,10 +115,10 @@ static void try_other_beta(cJSON *forms, const Survey *s, Gemm g) {
     time_candidates(forms, g.addend ? "beta 1" : "beta 0", trial_of(s, g), FEW_CANDIDATES);
 }
 
-static void try_fast_accumulation(cJSON *forms, const Survey *s, Gemm g) {
-    const Trial trial = trial_of(s, g);
-    SET_OPERATION(trial.gpu, trial.plan, FAST_ACCUM, int8_t, 1);
-    time_candidates(forms, "fast accumulation", trial, FEW_CANDIDATES);
+static void try_other_accumulation(cJSON *forms, const Survey *s, Gemm g) {
+    g.fast_accumulation = !g.fast_accumulation;
+    time_candidates(forms, g.fast_accumulation ? "fast accumulation" : "promoted sums", trial_of(s, g),
+                    FEW_CANDIDATES);
 }
 
 // With a bias it is the forward product, which also keeps GELU's input; without, the one that reads that.
@@ -171,7 +171,7 @@ static void survey(cJSON *line, Trainer *t, double seconds) {
         cJSON_AddNumberToObject(row, "calls", products->calls[i]);
         time_candidates(forms, "as it is", trial_of(s, g), ALL_CANDIDATES);
         if (g.out_format == FORMAT_FP32) try_other_beta(forms, s, g);
-        if (format_bits(g.a.format) == 8 && !g.a.scale_mode) try_fast_accumulation(forms, s, g);
+        if (format_bits(g.a.format) == 8 && !g.a.scale_mode) try_other_accumulation(forms, s, g);
         if (!config_is_llama(s->config) && g.N == s->config->mlp_width && g.out_format != FORMAT_FP32)
             try_gelu_epilogue(forms, s, g);
         try_padding(forms, "all padded", s, g, VOCABULARY_UNIT, VOCABULARY_UNIT);

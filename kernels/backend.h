@@ -3,8 +3,9 @@
 // B sequences of T tokens make R = B * T rows. D is the width and V the vocabulary size.
 // Attention has H query heads and G key-value heads, of S values each.
 // Outputs come first among the arguments. A sum is taken in at least fp32, unless a matmul has a
-// low-precision `accumulator` or runs on fp8 tensor cores. Its order does not depend on the thread count.
-// Operations take effect in the order of the calls, and `download` waits for all that came before it.
+// low-precision `accumulator` or runs on tensor cores, real or modelled. Its order does not depend on the
+// thread count. Operations take effect in the order of the calls, and `download` waits for all that came
+// before it.
 #pragma once
 
 #include <stddef.h>
@@ -12,6 +13,7 @@
 #include "kernels/collectives.h"
 #include "kernels/error.h"
 #include "kernels/numerics/cache.h"
+#include "kernels/numerics/chips.h"
 #include "kernels/numerics/comm_block.h"
 #include "kernels/numerics/muon.h"
 #include "kernels/numerics/packed.h"
@@ -63,12 +65,22 @@ typedef struct {
     Tensor bias;  // [1, N], or absent
     Cast product; // the rounding of p
     Epilogue epilogue;
-    const LayerNorm *norm; // with EPILOGUE_ADD, a LayerNorm of `out` to run next; or NULL
-    Format accumulator;    // the format of the running sum, rounded every ACCUMULATOR_STEP products; or 0
-    bool tanh_gelu;        // whether the epilogue's GELU is GPT-2's tanh approximation
-    PackedMatrix packed;   // quantized weights that replace b, or absent; they need an fp32 [M, K] `a`
-    Byproducts also;       // extra outputs computed from `out`, for the two GELU epilogues only
+    const LayerNorm *norm;  // with EPILOGUE_ADD, a LayerNorm of `out` to run next; or NULL
+    Format accumulator;     // the format of the running sum, rounded every ACCUMULATOR_STEP products; or 0
+    bool tanh_gelu;         // whether the epilogue's GELU is GPT-2's tanh approximation
+    PackedMatrix packed;    // quantized weights that replace b, or absent; they need an fp32 [M, K] `a`
+    Byproducts also;        // extra outputs computed from `out`, for the two GELU epilogues only
+    bool fast_accumulation; // whether fp8 tensor cores keep their own short sum for the whole of K
+
+    // Only the CPU reads these two.
+    Chip chip;    // It sums as this chip would, unless there is an `accumulator`.
+    Tensor start; // fp32 [M, N] from which the sums start, or absent
 } Matmul;
+
+static inline TensorCore matmul_rule(const Matmul *m) {
+    const ChipOperand a = {m->a.tensor.cast.format, &m->a.cast}, b = {m->b.tensor.cast.format, &m->b.cast};
+    return chip_rule(m->accumulator || m->packed.words ? CHIP_NONE : m->chip, a, b, m->fast_accumulation);
+}
 
 // Fake quantization gives each fp32 weight the value that it would have after round-to-nearest packing.
 // Weight (k, n) is at `k * input_step + n * output_step` in both arrays.
@@ -80,7 +92,7 @@ typedef struct {
 } WeightRounding;
 
 // This cast rounds `in` as `how` says, for a matmul that sums along `axis`. The format of `out` holds every
-// `code * block scale` exactly. `out.cast.counts` counts the rounding, and `out.scale` is the tensor scale.
+// `code * block scale`. `out.cast.counts` counts the rounding, and `out.scale` is the tensor scale.
 typedef struct {
     Tensor out, in;
     OperandFormat how;
@@ -91,6 +103,8 @@ typedef struct {
     // This optional second output is `in` cast for a sum over rows, from the same read of `in`. Both outputs
     // must then hold codes, rounded to nearest with no tensor scale, and `axis` must be SUM_OVER_COLS.
     Tensor along_rows;
+    float *scales; // This gets the scales, as in Operand. With block scales, it may be NULL, and on a GPU it
+                   // must.
 } OperandCast;
 
 // out[r] = gain * (token_table[tokens[r]] + position_table[r % T]). The position table may be NULL.

@@ -1,7 +1,7 @@
 // A back end's operations work on these types. Every pointer here points into the back end's memory.
 #pragma once
 
-#include "kernels/numerics/counts.h"
+#include "kernels/numerics/operand_format.h"
 #include "kernels/numerics/scaling.h"
 
 // A cast rounds fp32 values to `format`. A cast to FORMAT_FP32 rounds nothing and counts nothing.
@@ -39,6 +39,10 @@ typedef enum { SUM_OVER_COLS, SUM_OVER_ROWS } SummedAxis;
 typedef struct {
     Tensor tensor;
     SummedAxis axis;
+    OperandFormat cast; // the operand cast that made the tensor; its format is 0 if none did
+    // These are that cast's [lines, scales per line]. A row's scale is always here, and multiplies the
+    // finished sums. A block's is already in the values, and is only here if a model of a chip needs it.
+    const float *scales;
 } Operand;
 
 static inline Tensor tensor_of(void *data, int64_t rows, int64_t cols, Cast cast) {
@@ -57,6 +61,18 @@ static inline void *tensor_at(const Tensor *t, int64_t row, int64_t col) {
 
 static inline int64_t tensor_bytes(const Tensor *t) {
     return t->data ? t->rows * t->cols * format_bytes(t->cast.format) : 0;
+}
+
+static inline Operand operand_along(Tensor tensor, SummedAxis axis) {
+    Operand operand;
+    memset(&operand, 0, sizeof operand);
+    operand.tensor = tensor;
+    operand.axis = axis;
+    return operand;
+}
+
+NUMERIC const float *operand_row_scales(const Operand *o) {
+    return o->cast.scaling == SCALING_ROW ? o->scales : NULL;
 }
 
 static inline int64_t operand_depth(const Operand *o) {

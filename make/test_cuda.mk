@@ -1,7 +1,7 @@
 # The CUDA back end's tests: compiled and simulated without a GPU, or run on one.
 .PHONY: test-cuda test-cuda-compiles test-cuda-simulated run-simulated-tests test-mutations
 
-OPERATION_TESTS := $(filter-out test_numerics,$(notdir $(KERNEL_TESTS))) $(basename $(notdir $(wildcard test/cuda/test_*.c)))
+OPERATION_TESTS := $(filter-out test_numerics test_tensor_cores,$(notdir $(KERNEL_TESTS))) $(basename $(notdir $(wildcard test/cuda/test_*.c)))
 .SECONDEXPANSION:
 TEST_OBJECTS := $$(patsubst %.c,$(BUILD)/%.o,$$(wildcard test/kernels/$$(@F).c test/cuda/$$(@F).c)) \
                 $(BUILD)/test/kernels/rig.o $(BUILD)/test/cuda/gpu_probes.o
@@ -18,6 +18,7 @@ SIMULATOR_LIBS = $(CUBLAS_LIBS) $(MPI_LIBS) -lboost_context -lstdc++
 
 # Sanitized, the scheduler would take a third of the time. Its copies are still checked, inside memcpy.
 $(BUILD)/simulated/test/cuda/simulator/threads.cpp.o: FILE_CFLAGS = -O2 -fno-sanitize=all
+$(BUILD)/simulated/test/cuda/simulator/cublaslt.cpp.o: FILE_CFLAGS = -O2
 
 $(BUILD)/simulated/%.o: % $(BUILD)/flags
 	@mkdir -p $(@D)

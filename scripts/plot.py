@@ -209,6 +209,7 @@ def best_figure(
     """Draws a sweep against its setting, and all else by step."""
     comparison = read_comparison(runs, baseline)
     sweep = comparison.sweep if comparison else {}
+    against = against and against.replace("-", "_")
     if against not in (None, "step", *sweep):
         raise RunError(f"--against {against}: that was not swept; choose from {', '.join(['step', *sweep])}")
     if comparison and sweep and against != "step" and (against or not panels):

@@ -166,14 +166,14 @@ def find_runs(paths: list[Path], waiting: bool) -> dict[Path, Path]:
     names: dict[Path, Path] = {}
     for path, name in folders_of(paths).items():
         try:
-            logs = find_logs(path)
+            logs = find_logs(path, depth=2)  # The folder may hold whole comparisons.
         except RunError:
             if not waiting:
                 raise
             logs = []
         for log in logs:
             inside = log.parent not in (path, path.parent)
-            names.setdefault(log.resolve(), name / log.parent.name if inside else name)
+            names.setdefault(log.resolve(), name / log.parent.relative_to(path) if inside else name)
     return names
 
 

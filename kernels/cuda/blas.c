@@ -12,7 +12,7 @@ enum { A, B, C, D, MATRICES };
 typedef struct {
     int64_t M, N, K;
     int64_t strides[MATRICES], formats[MATRICES], alignments[MATRICES];
-    int64_t a_axis, b_axis, scaled, a_scales, b_scales, accumulates;
+    int64_t a_axis, b_axis, scaled, a_scales, b_scales, accumulates, fast;
     int64_t bias_format, bias_alignment; // 0 without a bias
 } Shape;
 
@@ -103,6 +103,10 @@ static int64_t alignment_of(const void *pointer, int64_t stride_bytes, uintptr_t
     return (int64_t)(bits & -bits);
 }
 
+static bool is_fast(const Gemm *g) {
+    return g->fast_accumulation && format_is_fp8(g->a.format) && !g->a.scale_mode;
+}
+
 static Shape shape_of(const Gemm *g) {
     Shape s = {
         .M = g->M,
@@ -116,6 +120,7 @@ static Shape shape_of(const Gemm *g) {
         .a_scales = g->a.scale_mode,
         .b_scales = g->b.scale_mode,
         .accumulates = g->addend != NULL,
+        .fast = is_fast(g),
         .bias_format = g->bias ? g->bias_format : 0,
         .bias_alignment = g->bias ? alignment_of(g->bias, 0, VECTOR_ALIGNMENT) : 0,
     };
@@ -138,6 +143,7 @@ static void describe(Gpu *gpu, Plan *plan, const Gemm *g) {
     BLAS_DO(gpu, cublasLtMatmulDescCreate(&plan->operation, compute_type(g->a.format), CUDA_R_32F));
     SET_OPERATION(gpu, plan, TRANSA, int32_t, g->b.axis == SUM_OVER_COLS ? CUBLAS_OP_T : CUBLAS_OP_N);
     SET_OPERATION(gpu, plan, TRANSB, int32_t, g->a.axis == SUM_OVER_COLS ? CUBLAS_OP_N : CUBLAS_OP_T);
+    if (is_fast(g)) SET_OPERATION(gpu, plan, FAST_ACCUM, int8_t, 1);
     if (g->bias) SET_OPERATION(gpu, plan, EPILOGUE, uint32_t, CUBLASLT_EPILOGUE_BIAS);
     if (g->bias && format_bits(g->a.format) <= 8)
         SET_OPERATION(gpu, plan, BIAS_DATA_TYPE, int32_t, (int32_t)data_type(g->bias_format));

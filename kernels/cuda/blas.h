@@ -31,6 +31,7 @@ typedef struct Gemm {
     const void *addend; // laid out as `out`, or NULL
     const void *bias;   // [N], or NULL
     Format bias_format;
+    bool fast_accumulation; // It only applies to fp8 without block scales.
 } Gemm;
 
 // Returns the mode in which this GPU and this library multiply such blocks, or SCALES_ONE if they cannot.

@@ -36,6 +36,26 @@ KERNEL(BLOCK, 2) measure_tiles(Amaxes amaxes, OperandCast op) {
     store_amax(amaxes, amax);
 }
 
+// The scales' array gets each line's amax. Magnitudes are in the same order as their bits.
+KERNEL(BLOCK, 1) measure_lines(OperandCast op) {
+    const int64_t lines = op.axis == SUM_OVER_COLS ? op.in.rows : op.in.cols;
+    bool all_finite;
+    for (unsigned index = blockIdx.x; index < tile_count(op.in); index += gridDim.x) {
+        Tile tile(op.in, index);
+        if (op.axis == SUM_OVER_ROWS) turn(tile, op);
+        EACH_HALF(a) {
+            const uint32_t amax =
+                Max()(run_amax(tile.runs[a][0], all_finite), run_amax(tile.runs[a][1], all_finite));
+            if (tile.line(a) < lines) atomicMax((uint32_t *)op.scales + tile.line(a), amax);
+        }
+    }
+}
+
+KERNEL(BLOCK) choose_line_scales(OperandCast op, float largest, int64_t lines) {
+    for (int64_t i = grid_index(); i < lines; i += grid_size())
+        op.scales[i] = operand_block_scale(&op.how, largest, float_bits(op.scales[i]), 1).unit;
+}
+
 // Returns the maximum over the lanes whose numbers differ from this one's only in bits `first` up to `end`.
 DEVICE uint32_t among_lanes(uint32_t amax, int first, int end) {
     for (int distance = first; distance < end; distance *= 2)
@@ -155,7 +175,7 @@ DEVICE void round_by_rule(Run &run, uint8_t *codes, const Rounding &r, BlockScal
         if constexpr (CODED)
             bytes[i / 4] |= code << i % 4 * 8, nibbles[i / 8] |= code << i % 8 * 4;
         else
-            run.v[i] = scale.unit * float_from_bits(code);
+            run.v[i] = operand_stored_unit(&how, scale.unit, r.tensor_scale) * float_from_bits(code);
     }
     if constexpr (CODED) {
         if (how.format == FORMAT_E2M1)
@@ -170,13 +190,18 @@ template <bool HARDWARE, bool CODED>
 DEVICE void round_tile(Tile &tile, const Rounding &r, SummedAxis axis, const BlockCodes &to,
                        Counter &counter) {
     OperandFormat how = r.op.how;
-    if (HARDWARE) how.scaling = SCALING_BLOCK; // this makes the scaling a compile-time constant
+    if (HARDWARE) { // These lines make the kind of scale a compile-time constant.
+        how.scaling = SCALING_BLOCK;
+        how.scale_rounding = how.scale_rounding == SCALE_ROUND_FLOOR ? SCALE_ROUND_FLOOR : SCALE_ROUND_UP;
+    }
     uint32_t amaxes[2][2] = {};
     const bool all_finite = how.block && find_amaxes(amaxes, tile, how);
     EACH_HALF(a) EACH_HALF(b) {
         const int64_t line = tile.line(a), k = tile.k(b);
         if (line >= to.lines || k >= to.depth) continue;
-        const BlockScale scale = operand_block_scale(&how, r.largest, amaxes[a][b], r.tensor_scale);
+        const BlockScale scale = how.scaling == SCALING_ROW
+                                     ? BlockScale{r.op.scales[line], 1 / r.op.scales[line]}
+                                     : operand_block_scale(&how, r.largest, amaxes[a][b], r.tensor_scale);
         uint8_t *codes = CODED ? to.data + code_offset(&to, line, k) : nullptr;
         if (CODED && (Tile::own_k(b) & (how.block - 1)) == 0) store_unit(&to, line, k, scale.unit);
         if constexpr (HARDWARE) {
@@ -223,11 +248,20 @@ void gpu_cast_operand(Backend *backend, const OperandCast *op) {
     const Amaxes amaxes = amaxes_for(gpu, tiles);
     if (op->out.scale) launch(gpu, {"block amax", read}, measure_tiles, {dim3(amaxes.count)}, amaxes, *op);
 
+    if (op->how.scaling == SCALING_ROW) {
+        const int64_t lines = op->axis == SUM_OVER_COLS ? op->in.rows : op->in.cols,
+                      bytes = lines * (int64_t)sizeof(float);
+        gpu_zero(backend, op->scales, bytes);
+        launch(gpu, {"row amax", read}, measure_lines, {dim3(amaxes.count)}, *op);
+        launch(gpu, {"row scales", 2 * bytes}, choose_line_scales, grid_for(gpu, lines), *op,
+               format_largest(op->how.format), lines);
+    }
+
     const BlockCodes to = block_codes_of(gpu, &op->out, op->axis),
                      along_rows = block_codes_of(gpu, &op->along_rows, SUM_OVER_ROWS);
-    const bool coded = to.mode != SCALES_ONE, hardware = format_bytes(op->how.format) == 1 &&
-                                                         !op->how.stochastic &&
-                                                         op->how.scaling == SCALING_BLOCK;
+    const bool coded = to.mode != SCALES_ONE,
+               hardware = format_bytes(op->how.format) == 1 && !op->how.stochastic &&
+                          op->how.scaling == SCALING_BLOCK && op->how.scale_rounding != SCALE_ROUND_NONE;
     const int64_t written = (coded ? block_codes_bytes(&to) : tensor_bytes(&op->out)) +
                             (along_rows.data ? block_codes_bytes(&along_rows) : 0);
     // Each thread block ends by reducing its counts, so the grid has no more blocks than can run at once.
@@ -241,7 +275,7 @@ void gpu_cast_operand(Backend *backend, const OperandCast *op) {
 int64_t gpu_block_code_bytes(const Backend *backend, const OperandFormat *how, int64_t lines, int64_t depth) {
     const ScaleMode mode = blas_scale_mode((const Gpu *)backend, how->format, how->block, how->square,
                                            how->scaling == SCALING_TWO_LEVEL);
-    if (mode == SCALES_ONE) return 0;
+    if (mode == SCALES_ONE || (mode == SCALES_MX && how->scale_rounding == SCALE_ROUND_NONE)) return 0;
     if ((double)lines * (double)depth > 0x1p56) return INT64_MAX;
     const BlockCodes codes = block_codes(nullptr, how->format, mode, lines, depth);
     return block_codes_bytes(&codes);

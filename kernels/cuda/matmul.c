@@ -12,7 +12,6 @@
 // On so few rows the library may add the bias in a kernel of its own, and so round a 16-bit output twice.
 enum { FEW_ROWS = 16 };
 
-static bool is_fp8(Format f) { return format_bytes(f) == 1; }
 static bool is_aligned(const void *pointer) { return (uintptr_t)pointer % 16 == 0; }
 
 static BlasOperand operand_of(const Operand *o) {
@@ -28,7 +27,7 @@ static BlasOperand operand_of(const Operand *o) {
 // and fp32 holds every format.
 static Format library_format(const Gpu *gpu, Format own, Format other) {
     const bool native = !gpu->base.emulates(&gpu->base, own);
-    if (is_fp8(own) && is_fp8(other))
+    if (format_is_fp8(own) && format_is_fp8(other))
         return native && (own != FORMAT_E5M2 || other != FORMAT_E5M2) ? own : FORMAT_FP16;
     return own == other && native ? own : FORMAT_FP32;
 }
@@ -36,7 +35,7 @@ static Format library_format(const Gpu *gpu, Format own, Format other) {
 // fp8 tensor cores need the summed axis to be contiguous, in multiples of 16 bytes.
 static bool usable_as_it_lies(const BlasOperand *o, Format wanted) {
     if (o->format != wanted) return false;
-    return !is_fp8(wanted) || (o->axis == SUM_OVER_COLS && o->stride % 16 == 0 && is_aligned(o->data));
+    return !format_is_fp8(wanted) || (o->axis == SUM_OVER_COLS && o->stride % 16 == 0 && is_aligned(o->data));
 }
 
 static BlockCodes codes_of(const Gpu *gpu, const Operand *o) {
@@ -79,13 +78,25 @@ static Gemm gemm_of(const Gpu *gpu, const Matmul *m) {
         .out_format = format,
         .bias = m->bias.data,
         .bias_format = m->bias.cast.format,
+        .fast_accumulation = m->fast_accumulation,
     };
     if (multiplies_codes(gpu, m)) take_codes(gpu, m, &g);
     if (m->epilogue == EPILOGUE_ADD) g.M = aligned_rows(&g.a, g.M);
     return g;
 }
 
+// A cast may hold fp8 codes in a wider format. Two such operands are still multiplied as fp8.
+static Format multiplied_format(const Operand *own, const Operand *other) {
+    const bool are_fp8 = format_is_fp8(own->cast.format) && format_is_fp8(other->cast.format) &&
+                         !own->cast.block && !other->cast.block;
+    return are_fp8 ? own->cast.format : own->tensor.cast.format;
+}
+
 static bool can_go_directly(const Gpu *gpu, const Matmul *m, const Gemm *g) {
+    if (operand_row_scales(&m->a) || operand_row_scales(&m->b)) return false;
+    if (multiplied_format(&m->a, &m->b) != m->a.tensor.cast.format ||
+        multiplied_format(&m->b, &m->a) != m->b.tensor.cast.format)
+        return false;
     const bool has_codes = m->a.tensor.blocks.size || m->b.tensor.blocks.size;
     if (m->accumulator || (has_codes && (!g->a.scale_mode || g->M % 16 != 0))) return false;
     if (!usable_as_it_lies(&g->a, library_format(gpu, g->a.format, g->b.format)) ||
@@ -94,7 +105,7 @@ static bool can_go_directly(const Gpu *gpu, const Matmul *m, const Gemm *g) {
     if (g->bias && (g->bias_format != g->out_format || !is_aligned(g->bias))) return false;
     if (g->bias && g->out_format != FORMAT_FP32 && g->M <= FEW_ROWS) return false;
     if (g->out_format != FORMAT_FP32 && format_bytes(g->out_format) != 2) return false;
-    if (!is_fp8(g->a.format))
+    if (!format_is_fp8(g->a.format))
         return !g->a.scale && !g->b.scale && (g->out_format == FORMAT_FP32 || g->out_format == g->a.format);
     return g->N % 16 == 0 && !(g->bias && g->out_format == FORMAT_FP32);
 }
@@ -129,7 +140,10 @@ static BlasOperand prepared(Gpu *gpu, const Operand *operand, Way way, Format wa
 
 // Leaves the slice's plain sums in scratch memory. Returns false if that way cannot compute them.
 static bool sum_slice(Gpu *gpu, const Matmul *m, const ProductSlice *slice, Way way) {
-    Gemm g = {.out = gpu->scratch.product, .out_stride = slice->stride, .out_format = FORMAT_FP32};
+    Gemm g = {.out = gpu->scratch.product,
+              .out_stride = slice->stride,
+              .out_format = FORMAT_FP32,
+              .fast_accumulation = m->fast_accumulation};
     // The layout of the block scales depends on the number of lines, so codes cannot be sliced.
     if (way == AS_CODES) {
         if (!multiplies_codes(gpu, m) || slice->rows < m->out.rows) return false;
@@ -140,10 +154,10 @@ static bool sum_slice(Gpu *gpu, const Matmul *m, const ProductSlice *slice, Way 
     }
     if (way == PADDED && m->b.tensor.data == gpu->scratch.staged_b)
         return false; // the padded copy would overwrite the unpacked weights
-    const Format a = m->a.tensor.cast.format, b = m->b.tensor.cast.format;
+    const Format a = multiplied_format(&m->a, &m->b), b = multiplied_format(&m->b, &m->a);
     const Format a_format = way == BY_OWN_KERNEL ? FORMAT_FP32 : library_format(gpu, a, b),
                  b_format = way == BY_OWN_KERNEL ? FORMAT_FP32 : library_format(gpu, b, a);
-    const int64_t unit = way == PADDED || is_fp8(a_format) ? 16 : 1;
+    const int64_t unit = way == PADDED || format_is_fp8(a_format) ? 16 : 1;
     g.M = round_up(slice->rows, way == PADDED ? unit : 1);
     g.N = round_up(m->out.cols, unit);
     g.K = round_up(operand_depth(&m->a), unit);
@@ -180,7 +194,7 @@ static void *direct_target(const Gpu *gpu, const Matmul *m, const Gemm *g) {
     const bool adds = m->epilogue == EPILOGUE_ADD && g->out_format == FORMAT_FP32 && g->M == m->out.rows;
     if (m->epilogue == EPILOGUE_STORE || m->epilogue == EPILOGUE_GELU || adds) {
         void *target = m->epilogue == EPILOGUE_GELU ? m->aux.data : m->out.data;
-        return !is_fp8(g->a.format) || (is_aligned(target) && is_aligned(m->aux.data)) ? target : NULL;
+        return !format_is_fp8(g->a.format) || (is_aligned(target) && is_aligned(m->aux.data)) ? target : NULL;
     }
     return g->M * g->N <= gpu->scratch.matrix_floats ? gpu->scratch.product : NULL;
 }
@@ -192,7 +206,7 @@ static void multiply(Gpu *gpu, const Matmul *m) {
         go_in_slices(gpu, m, false);
     } else {
         if (m->product.counts && m->product.format != FORMAT_FP32) go_in_slices(gpu, m, true);
-        if (is_fp8(g.a.format)) g.K = padded_depth(g.K);
+        if (format_is_fp8(g.a.format)) g.K = padded_depth(g.K);
         if (g.out == m->out.data) g.addend = m->epilogue == EPILOGUE_ADD ? m->aux.data : NULL;
         if (!blas_gemm(gpu, &g)) {
             Matmul probed = *m; // the product has been counted above, and must not count twice

@@ -67,6 +67,8 @@ KERNEL(BLOCK, 2) after_plain_sums(Matmul m, ProductSlice slice, bool count_only)
         const int64_t at = (slice.first + row) * cols + col;
         const int n = pack_length(col, cols);
         Pack p = load_pack(slice.data, row * slice.stride + col, n);
+        if (operand_row_scales(&m.a)) p = p * m.a.scales[slice.first + row];
+        if (operand_row_scales(&m.b)) p = p * load_pack(m.b.scales, col, n);
         EACH_IN_PACK(i) p.v[i] = p.v[i] * a_scale * b_scale;
         if (m.bias.data) {
             const Pack bias = load_pack(m.bias, col, n);

@@ -37,6 +37,7 @@ NUMERIC CastLimits cast_limits(Format f) {
     CastLimits limits; // a tie goes to the even code
     limits.zero = float_bits(half_ulp);
     limits.subnormal = float_bits(float_from_bits(format_min_normal_bits(f)) - half_ulp) - 1;
+    if (format_is_integer(f)) limits.subnormal = limits.zero;
     limits.finite =
         float_bits(format_largest(f)) + top_half_ulp - (top_half_ulp > 0 && (format_largest_code(f) & 1));
     return limits;

@@ -27,8 +27,10 @@ typedef enum {
     FORMAT_E3M2 = FORMAT_OF(3, 2, SPECIALS_NONE),
     FORMAT_E2M3 = FORMAT_OF(2, 3, SPECIALS_NONE),
     FORMAT_E2M1 = FORMAT_OF(2, 1, SPECIALS_NONE),
+    FORMAT_INT8 = FORMAT_OF(1, 6, SPECIALS_NONE), // With its own bias, this is the integers up to 127.
     // `format_in_fp32` sets this flag. Any FORMAT_OF(2 to 8, 1 to 23, SPECIALS_IEEE) is a valid Format too.
     FORMAT_IN_FP32_FLAG = 1 << 18,
+    FORMAT_SHIFT_BITS = 31 << 19, // `format_for_fractions` sets these.
 } Format;
 
 // Tensors of these four formats hold codes. A tensor of any other format holds its rounded values as fp32.
@@ -44,7 +46,13 @@ NUMERIC Specials format_specials(Format f) { return (Specials)((int)f >> 16 & 3)
 NUMERIC bool format_has_infinity(Format f) { return format_specials(f) == SPECIALS_IEEE; }
 NUMERIC int format_bits(Format f) { return 1 + format_exponent_bits(f) + format_mantissa_bits(f); }
 NUMERIC int64_t format_bytes(Format f) { return format_is_packed(f) ? format_bits(f) / 8 : 4; }
-NUMERIC int format_bias(Format f) { return (1 << (format_exponent_bits(f) - 1)) - 1; }
+// A shifted format has the values of the plain one, divided by 2^shift.
+NUMERIC int format_shift(Format f) { return ((int)f & FORMAT_SHIFT_BITS) >> 19; }
+NUMERIC bool format_is_integer(Format f) { return format_exponent_bits(f) == 1; }
+NUMERIC int format_bias(Format f) {
+    return (format_is_integer(f) ? 1 - format_mantissa_bits(f) : (1 << (format_exponent_bits(f) - 1)) - 1) +
+           format_shift(f);
+}
 
 // Returns the NaN that every cast produces: all ones with no sign, as NVIDIA's casts give.
 // In a format without NaN, that code is the largest value. It also serves as the mask of a code's magnitude.
@@ -79,6 +87,13 @@ NUMERIC float format_decode(Format f, uint32_t code) {
 }
 
 NUMERIC float format_largest(Format f) { return format_decode(f, format_largest_code(f)); }
+
+// Returns `f` under the fixed scale that takes 1 to its largest power of two, as FlashAttention-3 scales the
+// probabilities. `f` has at most 5 exponent bits.
+NUMERIC Format format_for_fractions(Format f) {
+    const int shift = (int)(float_bits(format_largest(f)) >> F32_MANTISSA_BITS) - F32_BIAS;
+    return (Format)((int)f | shift << 19);
+}
 
 // Returns the code nearest to the bits of a finite or infinite fp32 magnitude, with ties to even, as if the
 // format's exponent had no upper limit.

@@ -14,11 +14,21 @@
 
 typedef enum {
     SCALING_NONE,
-    SCALING_DELAYED, // one tensor scale, from the amaxes of earlier steps
-    SCALING_CURRENT, // one tensor scale, from this tensor's own amax
-    SCALING_BLOCK,   // a power of two per block (OCP Microscaling Formats 1.0; DeepSeek-V3, arXiv 2412.19437)
+    SCALING_DELAYED,   // one tensor scale, from the amaxes of earlier steps
+    SCALING_CURRENT,   // one tensor scale, from this tensor's own amax
+    SCALING_BLOCK,     // a scale per block (OCP Microscaling Formats 1.0; DeepSeek-V3, arXiv 2412.19437)
     SCALING_TWO_LEVEL, // an E4M3 scale per block, under a current tensor scale (NVFP4, arXiv 2509.25149)
+    SCALING_ROW,       // a scale per line along the summed axis, which multiplies the finished sum (torchao's
+                       // rowwise)
 } Scaling;
+
+// This says what the scale of a block or a row is.
+typedef enum {
+    SCALE_ROUND_UP,    // the smallest power of two that clips nothing
+    SCALE_ROUND_FLOOR, // the OCP standard's power of two, which may clip the largest values
+    SCALE_ROUND_NONE,  // an fp32 number that takes the amax to the format's largest value
+    SCALE_ROUND_UNSET, // A recipe leaves the choice to a flag. No cast gets this.
+} ScaleRounding;
 
 enum { HADAMARD_SIZE = 16, SMALLEST_BLOCK = 16, LARGEST_BLOCK = 128 };
 
@@ -27,16 +37,22 @@ typedef struct {
     Scaling scaling;
     int block;   // values per block, a power of two; 0 without blocks
     bool square; // whether a block is `block` x `block`, and so the same along both axes
-    // If this is set, a block scale rounds down as the OCP standard says, which may clip the largest values.
-    // Otherwise it rounds up to the next power of two that clips nothing.
-    bool floor_block_scale;
+    ScaleRounding scale_rounding;
     bool stochastic;
     // The Hadamard transform applies only to a sum over rows. It cancels if both operands have it.
     bool hadamard;
+    // The cast stores each whole value, for a reader that applies no scales. Otherwise it stores
+    // code * block scale, or under a row's scale the code alone.
+    bool dequantized;
 } OperandFormat;
 
 NUMERIC bool operand_has_tensor_scale(const OperandFormat *q) {
-    return q->scaling != SCALING_NONE && q->scaling != SCALING_BLOCK;
+    return q->scaling != SCALING_NONE && q->scaling != SCALING_BLOCK && q->scaling != SCALING_ROW;
+}
+
+// Returns how many scales each line of an operand has, beside any tensor scale.
+NUMERIC int64_t operand_scales_per_line(const OperandFormat *q, int64_t depth) {
+    return q->block ? ceil_div(depth, q->block) : q->scaling == SCALING_ROW;
 }
 
 // Returns the value onto which the tensor scale maps the tensor's amax.
@@ -63,8 +79,12 @@ typedef struct {
 NUMERIC BlockScale operand_block_scale(const OperandFormat *q, float largest, uint32_t amax_bits,
                                        float tensor_scale) {
     BlockScale s = {1, tensor_scale};
-    if (q->scaling == SCALING_BLOCK) {
-        s.unit = power_of_two_scale(largest, amax_bits, q->floor_block_scale, -126);
+    const bool one_level = q->scaling == SCALING_BLOCK || q->scaling == SCALING_ROW;
+    if (one_level && q->scale_rounding == SCALE_ROUND_NONE) {
+        s.unit = fmaxf(float_from_bits(amax_bits) / largest, 0x1p-126f);
+        s.factor = 1 / s.unit;
+    } else if (one_level) {
+        s.unit = power_of_two_scale(largest, amax_bits, q->scale_rounding == SCALE_ROUND_FLOOR, -126);
         s.factor = float_from_bits((2 * F32_BIAS << F32_MANTISSA_BITS) - float_bits(s.unit));
     } else if (q->scaling == SCALING_TWO_LEVEL) {
         s.unit = format_round(FORMAT_E4M3, float_from_bits(amax_bits) * tensor_scale / largest, true);
@@ -72,6 +92,12 @@ NUMERIC BlockScale operand_block_scale(const OperandFormat *q, float largest, ui
         if (s.factor > FLT_MAX) s.factor = FLT_MAX;
     }
     return s;
+}
+
+// Returns what a cast multiplies its codes by, as it stores them.
+NUMERIC float operand_stored_unit(const OperandFormat *q, float unit, float tensor_scale) {
+    if (q->dequantized) return unit / tensor_scale;
+    return q->scaling == SCALING_ROW ? 1 : unit;
 }
 
 // Returns code * block scale. A NaN stays NaN, even in a format that has none.

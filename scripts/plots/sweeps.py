@@ -40,13 +40,12 @@ def main_key(sweep: dict[str, list[Value]]) -> str:
 
 
 def outcome_of(run: Run, comparison: Comparison) -> Outcome:
-    """A diverged run counts at its first loss, as in the learning-rate sensitivity of arXiv 2309.14322."""
+    """A run counts as no worse than untrained, as in the learning-rate sensitivity of arXiv 2309.14322."""
     row = comparison.rows[run.key]
     losses = (loss for loss in (row.get("val_loss"), row.get("final_loss")) if loss is not None)
     loss = next(losses, math.nan)
-    if has_diverged(row) or not math.isfinite(loss):
-        return Outcome(run.series("loss")[0], diverged=True)
-    return Outcome(loss, diverged=False)
+    diverged = has_diverged(row) or not math.isfinite(loss)
+    return Outcome(row.get("counted_loss") or (run.series("loss")[0] if diverged else loss), diverged)
 
 
 def set_setting_axis(axes: Axes, values: list[Value]) -> dict[Value, float]:

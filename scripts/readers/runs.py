@@ -156,14 +156,15 @@ def read_run(log: Path) -> Run:
     return Run(folder, recipe, shrink, seed, settings, list(log_reader(log).new_records()), point_of(about))
 
 
-def find_logs(path: Path) -> list[Path]:
+def find_logs(path: Path, depth: int = 1) -> list[Path]:
     if path.name in ("run.json", "summary.json", "compare.json") and path.is_file():
         path = path.parent
     if path.is_file():
         return [path]
     if not path.is_dir():
         raise RunError(f"{path} does not exist")
-    logs = [path / LOG_FILE] if (path / LOG_FILE).exists() else sorted(path.glob(f"[!.]*/{LOG_FILE}"))
+    below = (log for level in range(1, depth + 1) for log in path.glob("[!.]*/" * level + LOG_FILE))
+    logs = [path / LOG_FILE] if (path / LOG_FILE).exists() else sorted(below)
     if not logs:
         raise RunError(f"{path} holds no run: there is no {LOG_FILE} in it or in its folders")
     return logs

@@ -68,6 +68,7 @@ const RoleInfo ROLES[ROLE_COUNT] = {
     // Like a parameter, the angles are the same on every rank and for every token of a batch.
     [ROLE_ANGLES] = {"angles", .is_parameter = true, .opt_in = "angles", .computed_by = "the cast of the rotary angles"},
     [ROLE_NORMALIZED] = {"normalized", .computed_by = "the QK norm"},
+    [ROLE_QKV] = {"qkv", .read_by = MATMUL_FORWARD, .opt_in = "qkv", .computed_by = "the cast of attention's input"},
     [ROLE_SCORES] = {"scores", .opt_in = "scores", .computed_by = "the product of queries and keys"},
     [ROLE_PROBS] = {"probs", .computed_by = "the softmax"},
     [ROLE_RESIDUAL] = {"residual", .opt_in = "residual", .computed_by = "the sum into the residual stream"},
@@ -132,5 +133,5 @@ const char *tensor_operation(TensorId id, const ModelConfig *c) {
 }
 
 unsigned tensor_read_by(TensorId id) {
-    return MODULES[id.module.id].kind == KIND_LINEAR ? ROLES[id.role].read_by : 0;
+    return MODULES[id.module.id].kind == KIND_LINEAR || id.role == ROLE_QKV ? ROLES[id.role].read_by : 0;
 }

@@ -91,6 +91,7 @@ typedef enum {
     ROLE_ACCUMULATOR, // the running sums of a linear layer's three matmuls
     ROLE_ANGLES,
     ROLE_NORMALIZED, // a QK norm's values, before its weight multiplies them
+    ROLE_QKV,        // the queries, keys and values, as attention's products read them
     ROLE_SCORES,
     ROLE_PROBS,
     ROLE_RESIDUAL, // the residual stream, as it reaches a norm
@@ -110,7 +111,9 @@ typedef enum {
     MATMUL_GRAD_WEIGHT = 4,
     ALL_MATMULS = 7
 } MatmulKind;
+enum { MATMUL_KINDS = 3 };
 extern const Choice MATMULS[];
+static inline int matmul_index(MatmulKind kind) { return (int)kind >> 1; }
 
 typedef struct {
     const char *name;

@@ -65,8 +65,9 @@ bool audit_recipe(cJSON *json, Auditor *a, const Recipe *recipe, Error *error) {
     cJSON_AddStringToObject(json, "recipe", recipe->name);
     Trainer t;
     float scale = 1;
-    const bool done = auditor_open_trainer(&t, a, recipe, error) &&
-                      compare_gradients(json, &scale, a, &t, error) && audit_window(json, a, &t, error);
+    bool done = auditor_open_trainer(&t, a, recipe, error);
+    if (done) model_announce_sums(&t.model);
+    done = done && compare_gradients(json, &scale, a, &t, error) && audit_window(json, a, &t, error);
     trainer_close(&t);
     if (!done || !a->options->rank_sites) return done;
     // No site could be ranked at a scale that overflows.

@@ -26,8 +26,9 @@ static bool measure(Candidate *c, Auditor *a, const Recipe *recipe, float loss_s
     };
     Recipe alone = {.name = "fp32",
                     .rules = rules,
-                    .rule_count = 1 + c->formats.operand.hadamard,
-                    .optimizer = recipe_fp32()->optimizer};
+                    .rule_count = 1 + site_cast(&c->formats, MATMUL_GRAD_WEIGHT)->hadamard,
+                    .optimizer = recipe_fp32()->optimizer,
+                    .fast_accumulation = recipe->fast_accumulation};
     return auditor_error_of(&c->error, a, &alone, loss_scale, 1, error);
 }
 
@@ -38,7 +39,8 @@ static int worst_first(const void *left, const void *right) {
 
 static void add_row(cJSON *rows, const Candidate *c) {
     const SiteFormats *f = &c->formats;
-    const FormatName rounded = format_name(f->cast_for ? f->operand.format : f->stored);
+    const FormatName rounded =
+        format_name(f->cast_for ? site_cast(f, f->cast_for & -f->cast_for)->format : f->stored);
     cJSON *row = json_append_object(rows);
     cJSON_AddStringToObject(row, "tensor", tensor_name(c->id).text);
     cJSON_AddStringToObject(row, "format",

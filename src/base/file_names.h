@@ -15,6 +15,7 @@
 // A comparison writes these, beside a folder for each of its runs.
 #define COMPARE_FILE "compare.json"
 #define SUMMARY_FILE "summary.json"
+#define BRANCH_FILE "branch.safetensors" // a hard link to the checkpoint that all runs start from
 
 // A Hugging Face model has this beside its weights.
 #define HF_CONFIG_FILE "config.json"

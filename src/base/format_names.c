@@ -19,6 +19,7 @@ FormatName format_name(Format f) {
     snprintf(name.text, sizeof name.text, "e%dm%d", format_exponent_bits(f), format_mantissa_bits(f));
     for (size_t i = 0; i < sizeof WORDS / sizeof *WORDS; i++)
         if (f == NAMED_FORMATS[i]) snprintf(name.text, sizeof name.text, "%s", WORDS[i]);
+    if (format_is_integer(f)) snprintf(name.text, sizeof name.text, "int%d", format_bits(f));
     return name;
 }
 

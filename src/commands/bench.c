@@ -112,6 +112,7 @@ static bool bench_recipe(Bench *b, cJSON *row, const Recipe *recipe, Error *erro
     const bool timed = trainer_open(&t, b->inputs, options, recipe, error) &&
                        trainer_initialize_weights(&t, error) &&
                        throughput_of_steps(&step_seconds, &t, b->settings->seconds, error);
+    if (timed) model_announce_sums(&t.model);
     if (timed && isnan(step_seconds))
         add_refusal(b, row, "its loss is not finite, so its speed would mean nothing; `train` says why");
     else if (timed)

@@ -2,11 +2,21 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "src/base/point.h"
 #include "src/ranks/interrupts.h"
 #include "src/ranks/ranks.h"
 #include "src/setup/input_hashes.h"
+
+// The branched run may go on, and remove its checkpoint before this comparison is resumed.
+static void keep_branched_checkpoint(const Comparison *c) {
+    const Path own = path_join(c->folder.text, BRANCH_FILE);
+    if (c->branch.header && ranks_leads() && !path_exists(own.text) &&
+        link(c->branch.path.text, own.text) != 0)
+        fprintf(stderr, "note    --resume will need %s, which cannot be linked into this folder\n",
+                c->branch.path.text);
+}
 
 static bool claim_folder(Comparison *c, const cJSON *record, Error *error) {
     const Settings *s = &c->point_settings;
@@ -15,6 +25,7 @@ static bool claim_folder(Comparison *c, const cJSON *record, Error *error) {
         c->folder = path_absolute(s->resume);
     else if (!folder_claim(&c->folder, &c->lock, folder_request(&c->inputs, s, "compare"), error))
         return false;
+    keep_branched_checkpoint(c);
     const Path path = path_join(c->folder.text, COMPARE_FILE);
     return ON_FIRST_RANK(json_write_file(path.text, cJSON_Duplicate(record, true), error), error);
 }
@@ -86,6 +97,9 @@ bool comparison_begin_run(Comparison *c, Error *ending) {
     RunSummary *summary = begin_row(c);
     c->has_run = false;
     if (c->point != summary->point && !comparison_open_point(c, summary->point, ending)) return false;
+    if (*c->inputs.hashes.of[INPUT_MODEL].text)
+        summary->start = (TrainedStart){checkpoint_progress(&c->branch).usual_loss,
+                                        log((double)c->inputs.model.config.vocab)};
     Settings *s = &c->run_settings;
     *s = c->point_settings;
     s->command = COMMAND_TRAIN;

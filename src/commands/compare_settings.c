@@ -22,7 +22,7 @@ static bool parse_shrinks(Comparison *c, Settings *s, Error *error) {
             if ((float)c->shrinks[i] == (float)shrink)
                 return BAD_INPUT(error, "--shrinks names %g twice", shrink);
         if (*s->branch && !*s->resume && shrink != s->train.loss_shrink)
-            return BAD_INPUT(error, "a branch keeps its run's loss shrink of %g; leave --shrinks out",
+            return BAD_INPUT(error, "a branch keeps its run's loss shrink of %g, and takes no other",
                              s->train.loss_shrink);
         if (c->shrink_count == MAX_ITEMS)
             return BAD_INPUT(error, "--shrinks takes at most %d items", MAX_ITEMS);
@@ -36,9 +36,6 @@ static bool check_extends(const Settings *s, const cJSON *record, Error *error) 
     const char *flag = NULL;
     if (strcmp(s->recipes, json_text(record, "recipes")) != 0) flag = "recipes";
     if (strcmp(s->shrinks, json_text(record, "shrinks")) != 0) flag = "shrinks";
-    if (*s->baseline && !*json_text(record, "baseline"))
-        return BAD_INPUT(error, "%s has no --baseline, and a resumed comparison cannot change that",
-                         s->resume);
     if (*s->sweep && !cJSON_IsArray(json_member(record, "sweep")))
         return BAD_INPUT(error, "%s has no --sweep, and a resumed comparison cannot change that", s->resume);
     if (flag)
@@ -56,6 +53,9 @@ static bool check_extends(const Settings *s, const cJSON *record, Error *error) 
 
 // Unless the recipes are named, the run's own is among them.
 static bool open_branch(Comparison *c, Settings *s, Error *error) {
+    const Path own_link = path_join(s->resume, BRANCH_FILE);
+    if (*s->resume && !path_exists(s->branch) && path_exists(own_link.text))
+        memcpy(s->branch, own_link.text, sizeof s->branch);
     if (!branch_open(&c->branch, s, error)) return false;
     if (settings_given(s, s->recipes) || settings_given(s, s->recipe)) return true;
     const Recipe *own;

@@ -63,6 +63,7 @@ cJSON *comparison_summary(Comparison *c) {
     for (int i = 0; i < c->finished; i++) {
         const Judgement *j = &c->judgements[i];
         cJSON *row = summary_to_json(&c->runs[i]);
+        cJSON_AddNumberToObject(row, "counted_loss", run_counted_loss(&c->runs[i]));
         cJSON_AddNumberToObject(row, "gap", j->gap);
         add_statistics(row, &j->all);
         cJSON_AddStringToObject(row, "verdict", verdict_name(j->verdict));

@@ -53,7 +53,7 @@ static cJSON *describe_site(const Probe *p, int64_t index, int64_t step, StepSiz
     add_figure(line, "amax", float_from_bits(first->counts.amax_bits));
     add_figure(line, "rms", sqrt(histogram_sum_of_squares(p->histograms[site->counted_by]) / values));
     cJSON_AddNumberToObject(line, "loss_scale", first->of_gradient ? p->loss_scale : 1);
-    add_figure(line, "scale", cast->has_blocks ? NAN : p->scales[last]);
+    add_figure(line, "scale", cast->has_blocks ? NAN : ldexp(p->scales[last], format_shift(cast->format)));
     add_figure(line, "flushed", (double)cast->counts.flushed / nonzero);
     add_figure(line, "subnormal", (double)cast->counts.subnormal / nonzero);
     add_figure(line, "saturated", (double)cast->counts.overflowed / nonzero);

@@ -81,6 +81,7 @@ bool predictor_open(Predictor *p, const Inputs *inputs, const InferenceOptions *
         !p->backend->reserve(p->backend, &memory, arena_bytes, &extents, error))
         return false;
     plan(p, &(Arena){.base = memory});
+    model_announce_sums(&p->model);
     return load_weights(p, &source->file, error);
 }
 

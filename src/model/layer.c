@@ -4,8 +4,10 @@
 
 static Attention describe_attention(const Pass *pass, const Layer *l) {
     const ModelConfig *c = &pass->model->config;
+    Tensor qkv = pass_tensor(pass, l->attn_operand.along[SUM_OVER_COLS]);
+    qkv.scale = NULL; // A cast for attention has already divided by its scale.
     return (Attention){
-        .qkv = pass_tensor(pass, l->attn_input),
+        .qkv = qkv,
         .context = c->context,
         .heads = c->heads,
         .kv_heads = c->kv_heads,
@@ -136,6 +138,7 @@ void layer_forward(const Pass *pass, const Layer *l, LayerMode mode) {
 
     if (mode != LAYER_IN_SEQUENCE) norm_forward(pass, &l->ln_1); // [R, D]
     (llama ? llama_qkv_forward : gpt2_qkv_forward)(pass, l);     // [R, D] -> [R, (H + 2 G) S]
+    operands_make(pass, &l->attn_operand);
     if (l->cache.codes)
         backend->attention_cached(backend, &attention, &l->cache, pass->position);
     else

@@ -156,7 +156,7 @@ void model_cast_weights(const Pass *pass, bool copies_are_fresh) {
     of_weight.salt = 0;        // All ranks round the weights alike.
     of_weight.amaxes_to = NULL;
     for (const MatmulInput *w = m->weight_casts; w < m->weight_casts + m->weight_cast_count; w++) {
-        if (copies_are_fresh && !w->has_operand_cast && is_16_bit_copy(&w->source, &w->along[0])) continue;
+        if (copies_are_fresh && !has_operand_cast(w) && is_16_bit_copy(&w->source, &w->along[0])) continue;
         of_weight.rows = w->source.rows;
         pass->backend->byproducts(pass->backend, &(Byproducts){.fp8 = operands_byproduct(&of_weight, w)},
                                   &w->source);

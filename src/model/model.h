@@ -26,18 +26,19 @@ typedef struct {
     Cast silu, grad_silu;
 
     Tensor attn_input, attn_grad_input; // [R, (H + 2 G) S]: all queries, keys and values, and their gradient
+    MatmulInput attn_operand;           // Attention reads this: that input, or the recipe's cast of it.
     float *logsumexp;                   // [R, heads]
     Cast scores, probs, grad_scores;
     KvCache cache;           // It has codes only in a model that was set up with a cache.
     int64_t first_parameter; // where the layer begins in the model's weights and gradients
 } Layer;
 
-typedef enum { SCALE_ROUND_UP, SCALE_ROUND_FLOOR } ScaleRounding;
-
 // The user chooses these.
 typedef struct {
     int64_t amax_history, amax_margin; // for delayed scales
-    ScaleRounding scale_rounding;      // for block scales
+    ScaleRounding scale_rounding;      // for the scales of blocks and rows
+    Chip chip;                         // The CPU sums the linear layers' products as this one would.
+    bool fast_accumulation;            // All products ask for it, whatever the recipe says.
     int64_t logit_rows;                // The head takes this many rows at a time; 0 for the default.
     bool recompute;                    // The backward pass repeats each layer's forward pass.
 } ModelOptions;
@@ -156,6 +157,11 @@ int64_t model_state_bytes(const Model *);
 SiteList model_list_sites(const ModelConfig *, Backend *);
 // Checks the recipe against that list.
 bool model_check_recipe(const ModelConfig *, const Recipe *, RecipeUse, Backend *, Error *);
+
+// sums.c
+
+// Says on stderr how the model's chip, if it has one, sums each kind of product.
+void model_announce_sums(const Model *);
 
 // model.c
 

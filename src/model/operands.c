@@ -4,24 +4,29 @@
 
 bool operand_is_plain_fp8(const OperandFormat *how) {
     return format_bytes(how->format) == 1 && operand_has_tensor_scale(how) && !how->block &&
-           !how->stochastic && !how->hadamard;
+           !how->stochastic && !how->hadamard && !how->dequantized;
 }
 
-bool operands_round_alike(const OperandFormat *a, const OperandFormat *b) {
+bool operands_are_alike(const OperandFormat *a, const OperandFormat *b) {
     return a->format == b->format && a->scaling == b->scaling && a->block == b->block &&
-           a->square == b->square && a->hadamard == b->hadamard && !a->stochastic && !b->stochastic;
+           a->square == b->square && a->hadamard == b->hadamard && a->stochastic == b->stochastic &&
+           a->scale_rounding == b->scale_rounding;
 }
 
 Format operand_storage_format(const OperandFormat *how) {
+    const bool holds_own_scale = how->block || how->dequantized;
+    if ((holds_own_scale && how->scale_rounding == SCALE_ROUND_NONE) ||
+        (how->dequantized && operand_has_tensor_scale(how)))
+        return FORMAT_FP32;
     const int scale_bits = how->scaling == SCALING_TWO_LEVEL ? format_mantissa_bits(FORMAT_E4M3) + 1 : 0;
     if (format_mantissa_bits(how->format) + scale_bits <= format_mantissa_bits(FORMAT_BF16))
         return FORMAT_BF16;
     const bool is_native = how->format == FORMAT_FP16 || how->format == FORMAT_TF32;
-    return is_native && !how->block ? how->format : FORMAT_FP32;
+    return is_native && !holds_own_scale ? how->format : FORMAT_FP32;
 }
 
 static CastCounts *counts_of(const Pass *pass, const MatmulInput *input, SummedAxis axis) {
-    const Counting needed = input->has_operand_cast ? COUNT_NEEDED : COUNT_ROUNDINGS;
+    const Counting needed = input->how[axis].format ? COUNT_NEEDED : COUNT_ROUNDINGS;
     return pass->counting >= needed ? input->along[axis].cast.counts : NULL;
 }
 
@@ -30,7 +35,8 @@ static OperandCast describe_cast(const Pass *pass, const MatmulInput *input, Sum
     OperandCast op = {
         .out = input->along[axis],
         .in = input->source,
-        .how = input->how,
+        .how = input->how[axis],
+        .scales = input->scales[axis],
         .axis = axis,
         .key = random_key(input->key, 2 * pass->salt + axis),
         .counter = &pass->model->state.step->updates,
@@ -42,7 +48,7 @@ static OperandCast describe_cast(const Pass *pass, const MatmulInput *input, Sum
 
 static void run_cast(const Pass *pass, const MatmulInput *input, SummedAxis axis, CastCounts *counts) {
     const OperandCast op = describe_cast(pass, input, axis, counts);
-    if (input->has_operand_cast && !operand_is_plain_fp8(&input->how))
+    if (op.how.format && !operand_is_plain_fp8(&op.how))
         pass->backend->cast_operand(pass->backend, &op);
     else
         pass->backend->cast_tensor(pass->backend, &op.out, &op.in);
@@ -51,7 +57,7 @@ static void run_cast(const Pass *pass, const MatmulInput *input, SummedAxis axis
 static void cast_along(const Pass *pass, const MatmulInput *input, SummedAxis axis) {
     const Tensor *out = &input->along[axis];
     if (out->data == input->source.data) return;
-    const bool measures = pass->histories_are_empty || input->how.scaling != SCALING_DELAYED;
+    const bool measures = pass->histories_are_empty || input->how[axis].scaling != SCALING_DELAYED;
     if (out->scale && measures && pass->amaxes_to) { // A first cast only finds this rank's amax.
         run_cast(pass, input, axis, exchange_begin_amax(pass->amaxes_to));
         exchange_finish_amax(pass->amaxes_to, out->scale);
@@ -60,8 +66,10 @@ static void cast_along(const Pass *pass, const MatmulInput *input, SummedAxis ax
 }
 
 static bool one_reading_serves_both_axes(const MatmulInput *input) {
+    const OperandFormat *how = &input->how[0];
     return input->along[0].blocks.size && input->along[1].blocks.size &&
-           input->how.scaling == SCALING_BLOCK && !input->how.stochastic;
+           operands_are_alike(&input->how[0], &input->how[1]) && how->scaling == SCALING_BLOCK &&
+           !how->stochastic && how->scale_rounding != SCALE_ROUND_NONE;
 }
 
 static void cast_along_both(const Pass *pass, const MatmulInput *input) {
@@ -87,9 +95,10 @@ static void fake_quantize(const MatmulInput *weight, Backend *backend) {
 }
 
 Tensor operands_byproduct(const Pass *pass, const MatmulInput *input) {
+    const OperandFormat *how = &input->how[SUM_OVER_COLS];
     Tensor fp8 = input->along[SUM_OVER_COLS];
-    if (!pass->scales_are_ready || !input->has_operand_cast || input->how.scaling != SCALING_DELAYED ||
-        !operand_is_plain_fp8(&input->how) || fp8.data != input->along[SUM_OVER_ROWS].data)
+    if (!pass->scales_are_ready || how->scaling != SCALING_DELAYED || !operand_is_plain_fp8(how) ||
+        fp8.data != input->along[SUM_OVER_ROWS].data)
         return (Tensor){0};
     fp8.rows = pass->rows;
     fp8.cast.counts = counts_of(pass, input, SUM_OVER_COLS);

@@ -8,9 +8,11 @@ typedef struct {
     // Two matmuls read each tensor, and they sum over different axes. These are indexed by that axis.
     // They differ if blocks or a Hadamard transform lie along it, or if only one matmul reads a cast.
     Tensor along[2];
-    bool has_operand_cast; // `how` makes `along`. Otherwise that is the source, or a plain copy of it.
-    OperandFormat how;
-    uint64_t key; // This seeds the stochastic rounding.
+    // An operand cast makes each of those, as `how` says. Where its format is 0, that is the source or a
+    // copy.
+    OperandFormat how[2];
+    float *scales[2]; // See `Operand`.
+    uint64_t key;     // This seeds the stochastic rounding.
 
     // In quantization-aware training, `along` is an fp32 weight with the values that packing would give it.
     Packing packing;
@@ -21,11 +23,20 @@ static inline MatmulInput plain_input(Tensor source, Tensor copy) {
     return (MatmulInput){.source = source, .along = {copy, copy}};
 }
 
+static inline bool has_operand_cast(const MatmulInput *input) {
+    return input->how[0].format || input->how[1].format;
+}
+
+// Returns what the matmul reads that sums over that axis.
+static inline Operand operand_of_input(const MatmulInput *input, SummedAxis axis) {
+    return (Operand){input->along[axis], axis, input->how[axis], input->scales[axis]};
+}
+
 // Whether the cast has one scale and the hardware's own rounding, so that it makes real fp8 codes.
 bool operand_is_plain_fp8(const OperandFormat *);
-// Whether two casts give the same values, which two stochastic ones never do.
-bool operands_round_alike(const OperandFormat *, const OperandFormat *);
-// Returns a format that holds the results of any other cast exactly.
+// Whether two casts follow the same rule.
+bool operands_are_alike(const OperandFormat *, const OperandFormat *);
+// Returns a format that holds the results of any other cast.
 Format operand_storage_format(const OperandFormat *);
 
 // The operation that computes the source can write an fp8 cast as a byproduct. Returns that cast, or none.

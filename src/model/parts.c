@@ -6,19 +6,43 @@ static const Tensor NO_TENSOR = {0};
 static const Byproducts NO_BYPRODUCTS = {0};
 
 static Operand activation_operand(const Pass *pass, const MatmulInput *input, SummedAxis axis) {
-    return (Operand){pass_tensor(pass, input->along[axis]), axis};
+    Operand operand = operand_of_input(input, axis);
+    operand.tensor = pass_tensor(pass, operand.tensor);
+    return operand;
 }
 
 static Operand weight_operand(const Linear *l, bool summed_over_inputs) {
-    const SummedAxis axis = l->out_major == summed_over_inputs ? SUM_OVER_COLS : SUM_OVER_ROWS;
-    return (Operand){l->weight.along[axis], axis};
+    return operand_of_input(&l->weight, l->out_major == summed_over_inputs ? SUM_OVER_COLS : SUM_OVER_ROWS);
 }
 
-static void multiply(const Pass *pass, const Linear *l, Matmul m) {
+Matmul linear_product(const Pass *pass, const Linear *l, MatmulKind kind, Matmul epilogue) {
+    const Model *model = pass->model;
+    Matmul m = epilogue;
+    if (kind == MATMUL_FORWARD) {
+        m.a = activation_operand(pass, &l->input, SUM_OVER_COLS); // [R, in]
+        m.b = weight_operand(l, true);                            // [in, out]
+        m.packed = l->packed;
+        m.bias = l->bias;
+        m.product = pass_cast(pass, l->output.cast);
+    } else if (kind == MATMUL_GRAD_INPUT) {
+        m.a = activation_operand(pass, &l->grad_output, SUM_OVER_COLS); // [R, out]
+        m.b = weight_operand(l, false);                                 // [out, in]
+        m.product = pass_cast(pass, l->grad_input.cast); // The input's gradient is rounded here.
+    } else {
+        m.a = activation_operand(pass, l->out_major ? &l->grad_output : &l->input, SUM_OVER_ROWS);
+        m.b = activation_operand(pass, l->out_major ? &l->input : &l->grad_output, SUM_OVER_ROWS);
+        m.product = pass_cast(pass, l->grad_weight); // The weight's gradient is rounded here.
+    }
+    m.accumulator = l->accumulator;
+    m.chip = model->options.chip;
+    m.fast_accumulation = model->options.fast_accumulation || (model->recipe->fast_accumulation & kind);
+    m.tanh_gelu = model->config.gelu == GELU_TANH;
+    return m;
+}
+
+static void multiply(const Pass *pass, Matmul m) {
     m.out = pass_tensor(pass, m.out);
     m.aux = pass_tensor(pass, m.aux);
-    m.accumulator = l->accumulator;
-    m.tanh_gelu = pass->model->config.gelu == GELU_TANH;
     pass->backend->matmul(pass->backend, &m);
 }
 
@@ -29,13 +53,7 @@ void linear_forward(const Pass *pass, const Linear *l, Matmul epilogue) {
         make_input_byproducts(pass, l);
     }
     if (!l->shares_input) operands_make(pass, &l->input);
-    Matmul m = epilogue;
-    m.a = activation_operand(pass, &l->input, SUM_OVER_COLS); // [R, in]
-    m.b = weight_operand(l, true);                            // [in, out]
-    m.packed = l->packed;
-    m.bias = l->bias;
-    m.product = pass_cast(pass, l->output.cast);
-    multiply(pass, l, m);
+    multiply(pass, linear_product(pass, l, MATMUL_FORWARD, epilogue));
 }
 
 typedef struct {
@@ -50,16 +68,9 @@ static void run_side_matmul(void *argument) {
 
 static void weight_gradient(const Pass *pass, const Linear *l) {
     const Tensor dweight = fp32_tensor(l->dweight, l->weight.source.rows, l->weight.source.cols);
-    const Matmul m = {
-        .a = activation_operand(pass, l->out_major ? &l->grad_output : &l->input, SUM_OVER_ROWS),
-        .b = activation_operand(pass, l->out_major ? &l->input : &l->grad_output, SUM_OVER_ROWS),
-        .accumulator = l->accumulator,
-        .product = pass_cast(pass, l->grad_weight), // The weight's gradient is rounded here,
-        .epilogue = EPILOGUE_ADD,                   // and then added in fp32.
-        .aux = pass->overwrites ? NO_TENSOR : dweight,
-        .out = dweight,
-    };
-    SideMatmul work = {pass->backend, m};
+    const Matmul added_in_fp32 = {
+        .epilogue = EPILOGUE_ADD, .aux = pass->overwrites ? NO_TENSOR : dweight, .out = dweight};
+    SideMatmul work = {pass->backend, linear_product(pass, l, MATMUL_GRAD_WEIGHT, added_in_fp32)};
     // The side stream cannot read the residual stream's gradient, since the next norm adds to that.
     if (pass->model->uses_side_stream && l->grad_output.along[SUM_OVER_ROWS].data != pass->model->dresidual)
         pass->backend->on_side_stream(pass->backend, run_side_matmul, &work);
@@ -70,11 +81,7 @@ static void weight_gradient(const Pass *pass, const Linear *l) {
 void linear_backward(const Pass *pass, const Linear *l, Matmul epilogue) {
     operands_make(pass, &l->grad_output); // A recipe such as fp8 casts the output's gradient here.
     weight_gradient(pass, l);
-    Matmul m = epilogue;
-    m.a = activation_operand(pass, &l->grad_output, SUM_OVER_COLS); // [R, out]
-    m.b = weight_operand(l, false);                                 // [out, in]
-    m.product = pass_cast(pass, l->grad_input.cast);                // The input's gradient is rounded here.
-    multiply(pass, l, m);
+    multiply(pass, linear_product(pass, l, MATMUL_GRAD_INPUT, epilogue));
 }
 
 Byproducts input_byproducts(const Pass *pass, const Linear *l) {

@@ -3,6 +3,7 @@
 // format as it writes, so no code here asks which recipe is running.
 #pragma once
 
+#include "src/architecture/modules.h"
 #include "src/model/operands.h"
 
 enum { MOST_READERS = 3 }; // So many linear layers may read one norm's output.
@@ -40,6 +41,8 @@ struct Norm {
     const Linear *follows;               // and ended in this layer. The first norm has neither.
 };
 
+// Completes `epilogue` into one of the layer's three matmuls.
+Matmul linear_product(const Pass *, const Linear *, MatmulKind, Matmul epilogue);
 // output = input . weight + bias. `epilogue` says what becomes of the output, and has the tensors for that.
 void linear_forward(const Pass *, const Linear *, Matmul epilogue);
 // dweight += input^T . grad_output, and grad_input = grad_output . weight^T, which goes to the `epilogue`.

@@ -77,15 +77,29 @@ static void plan_attention_input(Planner *p, Layer *l, Module module) {
         plan_activation(p, (TensorId){module, ROLE_GRAD_OUTPUT}, cols, SHARED_GRAD_ATTENTION);
 }
 
-static void plan_attention(Planner *p, Layer *l, int layer) {
+// Without a cast, the site has no counters, and so no row in the model's table.
+static void plan_attention_operand(Planner *p, Layer *l, Module source) {
+    const TensorId id = {{MODULE_ATTENTION, source.layer}, ROLE_QKV};
+    if (formats_at(p, id).cast_for)
+        plan_shared_site(p, id, (TensorId){source, ROLE_OUTPUT});
+    else
+        list_site(p, id);
+    l->attn_operand = plan_operands(p, id, l->attn_input,
+                                    (Readers){.matmuls = {MATMUL_FORWARD}, .memory = {p->kept, p->kept}});
+}
+
+// `source` is the module whose output attention reads.
+static void plan_attention(Planner *p, Layer *l, Module source) {
     const ModelConfig *c = &p->model->config;
-    const Module attention = {MODULE_ATTENTION, layer};
+    const Module attention = {MODULE_ATTENTION, source.layer};
     const double scores_per_token = (double)c->heads * (double)(c->context + 1) / 2; // under the causal mask
+    plan_attention_operand(p, l, source);
     l->logsumexp = ARENA_ARRAY(p->arena, float, saturating_multiply(p->model->setup.max_rows, c->heads));
     l->scores = plan_activation_cast(p, (TensorId){attention, ROLE_SCORES}, scores_per_token);
     l->probs = plan_activation_cast(p, (TensorId){attention, ROLE_PROBS}, scores_per_token);
     l->grad_scores = plan_activation_cast(p, (TensorId){attention, ROLE_GRAD_SCORES}, scores_per_token);
-    if (p->model->setup.cache.capacity) l->cache = plan_cache(p, l->attn_input.cast.format);
+    if (p->model->setup.cache.capacity)
+        l->cache = plan_cache(p, l->attn_operand.along[SUM_OVER_COLS].cast.format);
 }
 
 static void plan_gpt2_branches(Planner *p, Layer *l, int layer) {
@@ -93,7 +107,7 @@ static void plan_gpt2_branches(Planner *p, Layer *l, int layer) {
     l->attn_input = l->qkv.output;
     l->attn_grad_input = l->qkv.grad_output.source;
     if (p->model->config.qk_norm) plan_attention_input(p, l, (Module){MODULE_QK_NORM, layer});
-    plan_attention(p, l, layer);
+    plan_attention(p, l, (Module){p->model->config.qk_norm ? MODULE_QK_NORM : MODULE_QKV, layer});
     plan_linear(p, &l->attn_proj, (Module){MODULE_ATTN_PROJ, layer}, (Wiring){.keeps_input = true});
 
     plan_norm(p, &l->ln_2, (Module){MODULE_MLP_NORM, layer}, p->kept);
@@ -119,7 +133,7 @@ static void plan_llama_branches(Planner *p, Layer *l, int layer) {
     l->head_norms[HEAD_Q] = plan_head_norm(p, (Module){MODULE_Q_NORM, layer}, DIM_QUERIES);
     l->head_norms[HEAD_K] = plan_head_norm(p, (Module){MODULE_K_NORM, layer}, DIM_KEYS);
     plan_attention_input(p, l, (Module){MODULE_ROTARY, layer});
-    plan_attention(p, l, layer);
+    plan_attention(p, l, (Module){MODULE_ROTARY, layer});
     plan_linear(p, &l->attn_proj, (Module){MODULE_O, layer}, (Wiring){.keeps_input = true});
 
     const Module silu = {MODULE_SILU, layer};

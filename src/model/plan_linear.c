@@ -204,8 +204,10 @@ void plan_linear(Planner *p, Linear *l, Module module, Wiring wiring) {
 static bool round_alike(const Planner *p, Module a, Module b) {
     const SiteFormats x = formats_at(p, (TensorId){a, ROLE_INPUT}),
                       y = formats_at(p, (TensorId){b, ROLE_INPUT});
-    return x.stored == y.stored && x.cast_for == y.cast_for &&
-           (!x.cast_for || operands_round_alike(&x.operand, &y.operand));
+    // Two stochastic casts never give the same values.
+    for (int i = 0; i < MATMUL_KINDS; i++)
+        if (!operands_are_alike(&x.casts[i], &y.casts[i]) || x.casts[i].stochastic) return false;
+    return x.stored == y.stored;
 }
 
 void plan_readers(Planner *p, Norm *norm, Linear *const *readers, Module first, int count,

@@ -6,7 +6,9 @@ SiteFormats formats_at(const Planner *p, TensorId id) {
     SiteFormats formats = recipe_site(p->model->recipe, &p->model->config, id);
     // Only the matmuls read real 8-bit codes. Any other tensor holds such values as fp32.
     if (format_bytes(formats.stored) == 1) formats.stored = format_in_fp32(formats.stored);
-    formats.operand.floor_block_scale = p->model->options.scale_rounding == SCALE_ROUND_FLOOR;
+    for (OperandFormat *cast = formats.casts; cast < formats.casts + MATMUL_KINDS; cast++)
+        if (cast->scale_rounding == SCALE_ROUND_UNSET)
+            cast->scale_rounding = p->model->options.scale_rounding;
     return formats;
 }
 
@@ -110,9 +112,9 @@ static DelayedScale *plan_scale(Planner *p, TensorId id, const OperandFormat *ho
     return &m->state.scales[index];
 }
 
-static Tensor plan_operand_cast(Planner *p, TensorId id, const MatmulInput *input, SummedAxis axis,
+static Tensor plan_operand_cast(Planner *p, TensorId id, MatmulInput *input, SummedAxis axis,
                                 SharedKind kind) {
-    const OperandFormat *how = &input->how;
+    const OperandFormat *how = &input->how[axis];
     const bool scaled = operand_has_tensor_scale(how);
     const Site site = {.id = id, .format = how->format, .scaling = how->scaling, .second = true};
     const Cast cast = {operand_is_plain_fp8(how) ? how->format : operand_storage_format(how),
@@ -120,9 +122,19 @@ static Tensor plan_operand_cast(Planner *p, TensorId id, const MatmulInput *inpu
     Tensor t = tensor_of(NULL, input->source.rows, input->source.cols, cast);
     const int64_t depth = axis == SUM_OVER_COLS ? t.cols : t.rows,
                   lines = axis == SUM_OVER_COLS ? t.rows : t.cols;
-    const int64_t code_bytes = how->block ? p->backend->block_code_bytes(p->backend, how, lines, depth) : 0;
+    const int64_t code_bytes =
+        how->block && !how->dequantized ? p->backend->block_code_bytes(p->backend, how, lines, depth) : 0;
     if (code_bytes) t.blocks = (Blocks){how->format, how->block, how->square};
-    t.data = code_bytes ? plan_bytes(p, code_bytes, kind) : plan_tensor(p, cast, t.rows, t.cols, kind).data;
+    const int64_t bytes =
+        code_bytes ? code_bytes : saturating_multiply(t.rows, t.cols * format_bytes(cast.format));
+    const bool keeps_scales = how->scaling == SCALING_ROW || (how->block && p->model->options.chip);
+    const int64_t scale_bytes =
+        keeps_scales ? saturating_multiply(lines, 4 * operand_scales_per_line(how, depth)) : 0;
+    // The scales lie before the values, so that they last as long.
+    const int64_t offset = round_up(min_i64(scale_bytes, INT64_MAX / 2), ARENA_ALIGNMENT);
+    char *memory = plan_bytes(p, saturating_add(offset, bytes), kind);
+    t.data = memory ? memory + offset : NULL;
+    input->scales[axis] = keeps_scales ? (float *)memory : NULL;
     if (scaled) t.scale = plan_scale(p, id, how, axis);
     return t;
 }
@@ -137,22 +149,25 @@ static uint64_t rounding_key(uint64_t seed, TensorId id) {
 
 static bool is_native(const Planner *p, const Tensor *cast, const OperandFormat *how) {
     if (how->block) return cast->blocks.size != 0;
-    return cast->cast.format == how->format && !p->backend->emulates(p->backend, how->format);
+    const bool reaches_the_library =
+        format_is_fp8(how->format) ? !how->dequantized : cast->cast.format == how->format;
+    return reaches_the_library && !p->backend->emulates(p->backend, how->format);
 }
 
 MatmulInput plan_operands(Planner *p, TensorId id, Tensor source, Readers readers) {
     const SiteFormats formats = formats_at(p, id);
     MatmulInput input = plain_input(source, source);
     if (!formats.cast_for) return input;
-    input.has_operand_cast = true;
-    input.how = formats.operand;
     input.key = rounding_key(p->model->setup.seed, id);
+    for (int axis = 0; axis < 2; axis++)
+        if (formats.cast_for & readers.matmuls[axis])
+            input.how[axis] = *site_cast(&formats, readers.matmuls[axis]);
 
-    const bool for_cols = formats.cast_for & readers.matmuls[SUM_OVER_COLS];
-    const bool for_rows = formats.cast_for & readers.matmuls[SUM_OVER_ROWS];
-    const bool one_cast = for_cols && for_rows && !input.how.block && !input.how.hadamard;
+    const OperandFormat *of_cols = &input.how[SUM_OVER_COLS], *of_rows = &input.how[SUM_OVER_ROWS];
+    const bool for_cols = of_cols->format, for_rows = of_rows->format;
+    const bool one_cast = operands_are_alike(of_cols, of_rows) && operand_scales_per_line(of_cols, 1) == 0;
     // With a transposed copy, that is what the sum over rows reads, and the cast itself need not last.
-    const bool transposed = for_rows && operand_is_plain_fp8(&input.how) && p->backend->transposes_fp8;
+    const bool transposed = for_rows && operand_is_plain_fp8(of_rows) && p->backend->transposes_fp8;
     const SharedKind brief = readers.memory[SUM_OVER_COLS], lasting = readers.memory[SUM_OVER_ROWS];
     Tensor *cols = &input.along[SUM_OVER_COLS], *rows = &input.along[SUM_OVER_ROWS];
     if (for_cols)
@@ -163,6 +178,6 @@ MatmulInput plan_operands(Planner *p, TensorId id, Tensor source, Readers reader
     if (transposed)
         rows->transposed = plan_tensor(p, rows->cast, padded_depth(source.rows), source.cols, lasting).data;
     if (one_cast) *cols = *rows;
-    p->model->emulated_operands += !is_native(p, for_cols ? cols : rows, &input.how);
+    p->model->emulated_operands += !is_native(p, for_cols ? cols : rows, for_cols ? of_cols : of_rows);
     return input;
 }

@@ -9,9 +9,15 @@
 enum { MAX_RULES = 4096, MAX_PATTERN = 200 };
 enum { LOSS_SCALE_FEATURES = RECIPE_LOSS_SCALE | RECIPE_LOSS_SCALER, DYNAMIC8 = -1 };
 
-static const Choice SCALINGS[] = {{"none", SCALING_NONE},           {"delayed", SCALING_DELAYED},
-                                  {"current", SCALING_CURRENT},     {"block", SCALING_BLOCK},
-                                  {"two_level", SCALING_TWO_LEVEL}, {0}};
+static const Choice SCALINGS[] = {{"none", SCALING_NONE},
+                                  {"delayed", SCALING_DELAYED},
+                                  {"current", SCALING_CURRENT},
+                                  {"block", SCALING_BLOCK},
+                                  {"two_level", SCALING_TWO_LEVEL},
+                                  {"row", SCALING_ROW},
+                                  {0}};
+const Choice SCALE_ROUNDINGS[] = {
+    {"up", SCALE_ROUND_UP}, {"floor", SCALE_ROUND_FLOOR}, {"none", SCALE_ROUND_NONE}, {0}};
 static const Choice CAST_ROUNDINGS[] = {{"nearest", false}, {"stochastic", true}, {0}};
 static const Choice UPDATE_ROUNDINGS[] = {
     {"nearest", UPDATE_NEAREST}, {"stochastic", UPDATE_STOCHASTIC}, {"kahan", UPDATE_KAHAN}, {0}};
@@ -83,7 +89,10 @@ static bool read_format(Format *format, const Reader *r, const char *key) {
     const char *name = NULL;
     Error cause;
     if (!read_text(&name, r, key)) return false;
-    if (name && !format_parse(format, name, &cause)) return REFUSE(r, "%.150s", cause.message);
+    if (name && strcasecmp(name, "int8") == 0)
+        *format = FORMAT_INT8;
+    else if (name && !format_parse(format, name, &cause))
+        return REFUSE(r, "%.150s", cause.message);
     return true;
 }
 
@@ -109,17 +118,29 @@ static bool read_blocks(OperandFormat *how, const Reader *r) {
     return true;
 }
 
-static bool read_matmuls(unsigned *matmuls, const Reader *r) {
-    const cJSON *list = json_member(r->object, "matmuls"), *item;
-    bool known = !list || cJSON_IsArray(list);
-    *matmuls = list ? 0 : ALL_MATMULS;
+// Leaves the result as it is if the key is absent. `true` stands for all three.
+static bool read_matmuls(unsigned *matmuls, const Reader *r, const char *key, bool may_be_none) {
+    const cJSON *list = json_member(r->object, key), *item;
+    if (!list) return true;
+    bool known = cJSON_IsArray(list) || (may_be_none && cJSON_IsBool(list));
+    *matmuls = cJSON_IsTrue(list) ? ALL_MATMULS : 0;
     cJSON_ArrayForEach (item, list) {
         const Choice *matmul = choice_find(MATMULS, cJSON_GetStringValue(item));
         known &= matmul != NULL;
         if (matmul) *matmuls |= (unsigned)matmul->value;
     }
-    if (!known || !*matmuls)
-        return REFUSE(r, "%s", "\"matmuls\" must be a list of forward, grad_input or grad_weight");
+    if (known && (*matmuls || may_be_none)) return true;
+    return REFUSE(r, "\"%s\" must be a list of forward, grad_input or grad_weight", key);
+}
+
+static bool has_own_scales(Scaling scaling) { return scaling == SCALING_BLOCK || scaling == SCALING_ROW; }
+
+static bool read_scale_rounding(OperandFormat *how, const Reader *r) {
+    int rounding = has_own_scales(how->scaling) ? SCALE_ROUND_UNSET : SCALE_ROUND_UP;
+    if (json_member(r->object, "scale_rounding") && !has_own_scales(how->scaling))
+        return REFUSE(r, "%s", "\"scale_rounding\" needs the scaling block or row");
+    if (!read_choice(&rounding, r, "scale_rounding", SCALE_ROUNDINGS)) return false;
+    how->scale_rounding = (ScaleRounding)rounding;
     return true;
 }
 
@@ -152,7 +173,8 @@ static bool read_rule(RecipeRule *rule, const Reader *r) {
     const char *format = NULL;
     int scaling = SCALING_NONE, stochastic = false;
     OperandFormat *how = &rule->how;
-    if (!has_only(r, "sites|recipe|format|scaling|block|square|rounding|hadamard|matmuls") ||
+    if (!has_only(r, "sites|recipe|format|scaling|block|square|rounding|hadamard|matmuls|scale_rounding|keep_"
+                     "others") ||
         !read_sites(rule, r) || !read_recipe_name(&rule->recipe, r, "recipe") ||
         !read_text(&format, r, "format") || !read_choice(&scaling, r, "scaling", SCALINGS) ||
         !read_choice(&stochastic, r, "rounding", CAST_ROUNDINGS) || !read_flag(&how->square, r, "square") ||
@@ -168,10 +190,15 @@ static bool read_rule(RecipeRule *rule, const Reader *r) {
     }
     if (!read_format(&how->format, r, "format")) return false;
     rule->kind = has_more_keys ? RULE_OPERAND : RULE_STORE;
+    if (how->format == FORMAT_INT8 && scaling == SCALING_NONE)
+        return REFUSE(r, "%s", "int8 needs a \"scaling\", such as row");
     if (rule->kind == RULE_STORE) return true;
     how->scaling = (Scaling)scaling;
     how->stochastic = stochastic;
-    if (!read_matmuls(&rule->matmuls, r)) return false;
+    rule->matmuls = ALL_MATMULS;
+    if (!read_matmuls(&rule->matmuls, r, "matmuls", false) ||
+        !read_flag(&rule->keeps_others, r, "keep_others") || !read_scale_rounding(how, r))
+        return false;
     if (how->format == FORMAT_FP32) return REFUSE(r, "%s", "fp32 takes no scaling or rounding");
     if (how->scaling != SCALING_NONE && format_exponent_bits(how->format) > 5)
         return REFUSE(r, "%s",
@@ -195,6 +222,8 @@ static bool read_optimizer(Recipe *recipe, const Reader *r) {
                             .arithmetic = (Format)arithmetic,
                             .rounding = (UpdateRounding)rounding,
                             .coded_moments = moments == DYNAMIC8};
+    if (recipe->newton_schulz == FORMAT_INT8)
+        return REFUSE(r, "%s", "\"newton_schulz\" must be a floating-point format");
     if (kind->rounding != UPDATE_NEAREST && kind->weights == FORMAT_FP32)
         return REFUSE(r, "%s", "a \"rounding\" other than nearest needs \"weights\" in fp16 or bf16");
     return true;
@@ -205,7 +234,8 @@ static unsigned features_of(const RecipeRule *rule) {
     switch (rule->how.scaling) {
     case SCALING_NONE: return 0;
     case SCALING_DELAYED: return RECIPE_AMAX_HISTORY | RECIPE_TENSOR_SCALES;
-    case SCALING_BLOCK: return RECIPE_BLOCK_SCALES;
+    case SCALING_BLOCK:
+    case SCALING_ROW: return rule->how.scale_rounding == SCALE_ROUND_UNSET ? RECIPE_BLOCK_SCALES : 0;
     default: return RECIPE_TENSOR_SCALES;
     }
 }
@@ -254,8 +284,9 @@ bool recipe_from_json(const Recipe **result, cJSON *json, const char *path, Erro
     snprintf(r.where, sizeof r.where, "%s", path ? path : "a built-in recipe");
     snprintf(optimizer.where, sizeof optimizer.where, "%.*s, \"optimizer\"", PATH_SIZE, r.where);
     const char *name = NULL;
-    if (!has_only(&r, "name|summary|base|loss_scaling|optimizer|rules") || !read_text(&name, &r, "name") ||
-        !read_text(&recipe->summary, &r, "summary") || !read_recipe_name(&recipe->base, &r, "base"))
+    if (!has_only(&r, "name|summary|base|loss_scaling|optimizer|fast_accum|rules") ||
+        !read_text(&name, &r, "name") || !read_text(&recipe->summary, &r, "summary") ||
+        !read_recipe_name(&recipe->base, &r, "base"))
         return false;
 
     const OptimizerKind plain = {.weights = FORMAT_FP32, .moments = FORMAT_FP32, .arithmetic = FORMAT_FP32};
@@ -266,7 +297,9 @@ bool recipe_from_json(const Recipe **result, cJSON *json, const char *path, Erro
     recipe->optimizer = recipe->base ? recipe->base->optimizer : plain;
     recipe->newton_schulz = recipe->base ? recipe->base->newton_schulz : FORMAT_FP32;
     if (optimizer.object && !read_optimizer(recipe, &optimizer)) return false;
-    if (!read_rules(recipe, &r)) return false;
+    recipe->fast_accumulation = recipe->base ? recipe->base->fast_accumulation : 0;
+    if (!read_matmuls(&recipe->fast_accumulation, &r, "fast_accum", true) || !read_rules(recipe, &r))
+        return false;
     if (path)
         name_file(recipe, name, path);
     else

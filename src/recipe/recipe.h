@@ -11,7 +11,7 @@ enum {
     RECIPE_LOSS_SCALE = 1,
     RECIPE_LOSS_SCALER = 2, // The loss scale is dynamic.
     RECIPE_AMAX_HISTORY = 4,
-    RECIPE_BLOCK_SCALES = 8,
+    RECIPE_BLOCK_SCALES = 8, // It leaves the rounding of such scales to the flag.
     RECIPE_TENSOR_SCALES = 16
 };
 
@@ -30,6 +30,7 @@ typedef struct {
     RuleKind kind;
     OperandFormat how;
     unsigned matmuls;
+    bool keeps_others; // The other matmuls keep the casts of earlier rules.
     const Recipe *recipe;
     Packing packing;
 } RecipeRule;
@@ -43,7 +44,8 @@ struct Recipe {
     RecipeRule *rules;  // A later rule wins.
     int rule_count;
     OptimizerKind optimizer;
-    Format newton_schulz; // the format of Muon's iteration
+    Format newton_schulz;       // the format of Muon's iteration
+    unsigned fast_accumulation; // the matmuls that ask for it
     unsigned features;
     Recipe *next; // Recipes are small, and stay on this list until the process ends.
 };
@@ -58,6 +60,8 @@ static inline const Recipe *recipe_fp32(void) { return recipe_from_name("fp32");
 
 // parser.c
 
+extern const Choice SCALE_ROUNDINGS[];
+
 bool recipe_names_file(const char *name);
 // Finds a built-in recipe, or reads a file.
 bool recipe_find(const Recipe **, const char *name, Error *);
@@ -68,13 +72,16 @@ bool recipe_from_json(const Recipe **, cJSON *, const char *path, Error *);
 
 // This is what all of a recipe's rules make of one site.
 typedef struct {
-    Format stored;         // The site is computed and kept in this format.
-    unsigned cast_for;     // These matmuls read a second cast of it,
-    OperandFormat operand; // which is rounded like this.
-    Packing packing;       // has a kind for a weight in quantization-aware training
+    Format stored;                     // The site is computed and kept in this format.
+    unsigned cast_for;                 // These matmuls read a second cast of it,
+    OperandFormat casts[MATMUL_KINDS]; // which are these, by `matmul_index`. The others are all zeros.
+    Packing packing;                   // has a kind for a weight in quantization-aware training
 } SiteFormats;
 
 SiteFormats recipe_site(const Recipe *, const ModelConfig *, TensorId);
+static inline const OperandFormat *site_cast(const SiteFormats *f, MatmulKind matmul) {
+    return &f->casts[matmul_index(matmul)];
+}
 // Whether the recipe leaves the site in fp32.
 bool site_is_exact(const SiteFormats *);
 
@@ -91,5 +98,5 @@ typedef struct {
 typedef enum { FOR_NEW_RUN, FOR_STORED_MODEL } RecipeUse;
 
 // Refuses a rule that matches no site, a Hadamard transform that would not cancel, and an accumulator that
-// is bound to overflow.
+// is bound to overflow. It warns of a cast that drops another by accident.
 bool recipe_check(const Recipe *, const ModelConfig *, SiteList, RecipeUse, Error *);

@@ -11,11 +11,6 @@ static const RunSummary *run_at(RunGrid g, int rate, int seed) {
 
 static double rate_of(const RunSummary *run) { return json_number(run->point, "lr"); }
 
-static double counted_loss(const RunSummary *run) {
-    if (run_diverged(run)) return run->first_loss;
-    return fmin(isnan(run->val_loss) ? summary_final_loss(run) : run->val_loss, run->first_loss);
-}
-
 static bool has_ended_at_every_rate(RunGrid g, int seed) {
     for (int rate = 0; rate < g.rates; rate++)
         if (run_was_cut_short(run_at(g, rate, seed))) return false;
@@ -43,7 +38,7 @@ LrSweep lr_sweep_judge(RunGrid g) {
         Moments losses = {0};
         for (int seed = 0; seed < g.seeds; seed++) {
             if (!has_ended_at_every_rate(g, seed)) continue;
-            moments_add(&losses, counted_loss(run_at(g, order[i], seed)));
+            moments_add(&losses, run_counted_loss(run_at(g, order[i], seed)));
             s.diverged[i] |= run_diverged(run_at(g, order[i], seed));
         }
         s.rates[i] = rate_of(run_at(g, order[i], 0));
@@ -55,8 +50,8 @@ LrSweep lr_sweep_judge(RunGrid g) {
     for (int seed = 0; seed < g.seeds; seed++) {
         if (!has_ended_at_every_rate(g, seed)) continue;
         double sum = 0;
-        for (int rate = 0; rate < g.rates; rate++) sum += counted_loss(run_at(g, rate, seed));
-        moments_add(&excess, sum / g.rates - counted_loss(run_at(g, order[s.best], seed)));
+        for (int rate = 0; rate < g.rates; rate++) sum += run_counted_loss(run_at(g, rate, seed));
+        moments_add(&excess, sum / g.rates - run_counted_loss(run_at(g, order[s.best], seed)));
     }
     // A recipe that diverges at every rate would otherwise look the least sensitive.
     s.sensitivity = s.diverged[s.best] ? NAN : excess.mean;
@@ -106,7 +101,7 @@ static void add_row(Table *t, const LrSweep *s, bool with_shrink) {
         table_add(t, "%.3f to %.3f", s->sensitivity - s->reach, s->sensitivity + s->reach);
     else
         table_add(t, "-");
-    table_add_figure(t, "%g", largest_safe_rate(s));
+    table_add_figure(t, s->largest_safe == s->rate_count - 1 ? ">= %g" : "%g", largest_safe_rate(s));
 }
 
 void lr_sweeps_print(const LrSweep *sweeps, int count) {
@@ -130,5 +125,6 @@ void lr_sweeps_print(const LrSweep *sweeps, int count) {
     for (int i = 0; i < count; i++) add_row(&table, &sweeps[i], several_shrinks);
     putchar('\n');
     table_print(&table);
-    if (any_diverged) puts("* A run diverged, and counts at its first loss.");
+    printf("A safe rate ends within %g of the best.%s\n", SAFE_EXCESS,
+           any_diverged ? " At a *, a run diverged; it counts as no worse than untrained." : "");
 }

@@ -6,7 +6,7 @@
 enum { MAX_RATES = 32 };
 #define SAFE_EXCESS 0.1 // A rate is safe if its loss is at most this far above the best.
 
-// A run's loss is its validation loss, or else its final loss, and never more than its first loss.
+// Each run has its `run_counted_loss`.
 typedef struct {
     const RunSummary *first;   // It tells the recipe, the shrink and the point.
     int seeds, rate_count;     // Only the seeds count that have ended at every rate.

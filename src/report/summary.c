@@ -55,11 +55,11 @@ RunSummary summary_begin(const char *recipe, double loss_shrink, int64_t seed) {
 }
 
 void summary_clear(RunSummary *s) {
-    const Path dir = s->dir;
-    const cJSON *point = s->point;
+    const RunSummary before = *s;
     *s = summary_begin(s->recipe, s->loss_shrink, s->seed);
-    s->dir = dir;
-    s->point = point;
+    s->dir = before.dir;
+    s->point = before.point;
+    s->start = before.start;
 }
 
 void summary_add(RunSummary *s, const StepReport *report) {

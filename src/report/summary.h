@@ -10,12 +10,19 @@ StepReport step_report_from_json(const cJSON *);
 
 enum { SUMMARY_WINDOW = 50 };
 
+// A comparison knows this about a run that starts from trained weights. Otherwise both are 0.
+typedef struct {
+    double usual_loss;     // a branched run's moving mean
+    double untrained_loss; // that of a uniform guess
+} TrainedStart;
+
 // A figure that a run has not produced is NaN, and null in JSON.
 typedef struct {
     const char *recipe;
     double loss_shrink;
     int64_t seed;
     const cJSON *point; // its settings in a sweep, or NULL
+    TrainedStart start;
     Path dir;
     Status status; // how the run ended
 

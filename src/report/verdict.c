@@ -11,10 +11,18 @@ bool run_was_cut_short(const RunSummary *run) {
     return run->status != STATUS_DONE && run->status != STATUS_SAFEGUARD;
 }
 
-// The loss has to end well above the first, since from trained weights one lucky batch can explain a little.
+// The loss has to end well above the start. From trained weights the first batch may be a lucky one.
 bool run_diverged(const RunSummary *run) {
-    return run->status == STATUS_SAFEGUARD ||
-           !(summary_final_loss(run) <= 1.1 * run->first_loss + VERDICT_MARGIN);
+    const double start = fmax(run->first_loss, fmax(run->initial_val_loss, run->start.usual_loss));
+    return run->status == STATUS_SAFEGUARD || !(summary_final_loss(run) <= 1.1 * start + VERDICT_MARGIN);
+}
+
+// From trained weights the first loss is a good one, so there an untrained model's takes its place.
+double run_counted_loss(const RunSummary *run) {
+    const double most = fmax(run->first_loss, run->start.untrained_loss);
+    const double own = isnan(run->val_loss) ? summary_final_loss(run) : run->val_loss;
+    const bool is_lost = run->start.untrained_loss > 0 ? run->status == STATUS_SAFEGUARD : run_diverged(run);
+    return is_lost ? most : fmin(own, most);
 }
 
 static bool mostly_skipped(const RunSummary *run) { return 2 * run->skipped_steps > run->steps; }

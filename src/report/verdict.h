@@ -28,4 +28,6 @@ void judge_seeds(Judgement *, const RunSummary *runs, int count, const RunSummar
                  int baseline_count, int64_t stride);
 bool run_was_cut_short(const RunSummary *);
 bool run_diverged(const RunSummary *);
+// Returns the loss that stands for the run in a sweep. It is never above that of an untrained model.
+double run_counted_loss(const RunSummary *);
 const char *verdict_name(Verdict);

@@ -42,10 +42,30 @@ static bool keep_finished_results(const char *folder, int64_t step, Error *error
     return true;
 }
 
+// More steps put off the cooldown of wsd, even one that has begun.
+static void warn_of_rising_rate(const Trainer *t, const Safetensors *checkpoint) {
+    const Schedule *now = &t->options->optimizer.schedule;
+    cJSON *saved = checkpoint_settings(checkpoint);
+    const int64_t end = json_count(
+                      json_member(saved, json_member(saved, "decay_steps") ? "decay_steps" : "steps")),
+                  cooldown = json_count(json_member(saved, "cooldown"));
+    cJSON_Delete(saved);
+    if (cooldown > 0 && now->kind == SCHEDULE_WSD && now->decay_steps > end &&
+        t->progress.updates > end - cooldown && ranks_leads())
+        fprintf(stderr,
+                "warning the cooldown had begun after update %" PRId64
+                ", so the learning rate now rises again; "
+                "--branch from an earlier checkpoint avoids that\n",
+                end - cooldown);
+}
+
 static bool load_first_state(Trainer *t, const ResumePoint *resume, Error *error) {
-    if (resume && resume->checkpoint.header) return checkpoint_load(t, &resume->checkpoint, error);
-    if (t->inputs->branch) return checkpoint_branch(t, t->inputs->branch, error);
-    return trainer_initialize_weights(t, error);
+    const bool resumes = resume && resume->checkpoint.header;
+    const Safetensors *checkpoint = resumes ? &resume->checkpoint : t->inputs->branch;
+    if (!checkpoint) return trainer_initialize_weights(t, error);
+    if (!(resumes ? checkpoint_load : checkpoint_branch)(t, checkpoint, error)) return false;
+    warn_of_rising_rate(t, checkpoint);
+    return true;
 }
 
 bool run_load_start(Run *run, Error *error) {

@@ -17,7 +17,7 @@
 
 static const char *const RESULTS[] = {RUN_FILE,     RECIPE_FILE,         LOG_FILE,     EVENTS_FILE,
                                       UNDONE_FILE,  UNDONE_WEIGHTS_FILE, WEIGHTS_FILE, COMPARE_FILE,
-                                      SUMMARY_FILE, TRACE_FILE};
+                                      SUMMARY_FILE, TRACE_FILE,          BRANCH_FILE};
 enum { RESULT_COUNT = sizeof RESULTS / sizeof *RESULTS };
 
 static bool make_new_folder(Path *folder, const char *label, Error *error) {

@@ -28,6 +28,9 @@ static const Usage USAGES[] = {
      "  train_gpt quantize --model out/fp8 --weights int4 --method gptq --out out/int4\n"},
     {"bench", "time matmuls in each format, and training steps in each recipe",
      "  train_gpt bench --recipes fp32,bf16,fp8\n"},
+    {"matmul", "multiply two matrices as a chip's tensor cores do, and print the error",
+     "  train_gpt matmul ab.safetensors --format e4m3\n"
+     "  train_gpt matmul ab.safetensors --format e4m3 --tensor-cores h100 --fast-accum --out d.safetensors\n"},
     {"recipes", "list the built-in recipes, or print one as a file", NULL},
     {"formats", "show what number formats can hold, and how they round", NULL},
 };
@@ -49,6 +52,11 @@ static const struct {
     {COMMAND_EVAL | COMMAND_SAMPLE, "recipe", .fallback = "fp32"},
     {COMMAND_TOKENIZE, "data", .help = "the text"},
     {COMMAND_TOKENIZE, "out", .fallback = "[no file]", .placeholder = "FILE", .help = "the token file to write"},
+    {COMMAND_AUDIT, "format", .help = "the format of the suggested recipe's matmuls: e4m3 or e2m1"},
+    {COMMAND_MATMUL, "format", .fallback = "[required without --recipe]", .help = "round `a` [M, K] and `b` [N, K] to this, with no scale"},
+    {COMMAND_MATMUL, "recipe", .fallback = "[none]", .help = "or cast them as that recipe casts a layer's input and weight"},
+    {COMMAND_MATMUL, "tensor_cores", .fallback = "[a row for each]", .help = "the chip"},
+    {COMMAND_MATMUL, "out", .fallback = "[no file]", .placeholder = "FILE", .help = "where `d` = c + a b^T goes; `c` is optional"},
     {COMMAND_EXPORT, "out", .fallback = "[required]"},
     {COMMAND_QUANTIZE, "out", .fallback = "[required without --compare]"},
 };
@@ -91,7 +99,8 @@ static void print_config_flag(void) {
 static void print_common_flags(Command command) {
     printf("\nCommon flags of %s, with their [defaults]\n", choice_name(COMMANDS, (int)command));
     EACH_SETTING (s)
-        if ((s->commands & command) && ((s->traits & COMMON) || !(s->commands & COMMAND_TRAIN)))
+        if ((s->commands & command) &&
+            ((s->traits & COMMON) || !(s->commands & COMMAND_TRAIN) || (command & TAKES_A_FILE)))
             print_flag(field_for(s, command));
     print_config_flag();
 }
@@ -144,7 +153,8 @@ void settings_print_help(Command command, bool every_flag) {
         for (const Usage *u = USAGES; u < USAGES + USAGE_COUNT; u++)
             printf("  %-10s %s\n", u->name, u->summary);
     } else {
-        printf("Usage: train_gpt %s [FLAGS]\n  %s\n", usage_of(command)->name, usage_of(command)->summary);
+        printf("Usage: train_gpt %s %s[FLAGS]\n  %s\n", usage_of(command)->name,
+               command & TAKES_A_FILE ? "FILE.safetensors " : "", usage_of(command)->summary);
     }
     if (every_flag)
         print_every_flag(command);

@@ -148,6 +148,7 @@ bool settings_parse_item(double *value, const Settings *settings, const double *
 typedef struct {
     const Setting *setting; // NULL for --config
     const char *value;
+    bool is_file; // It is no flag, but the command's file.
 } Argument;
 
 static bool refuse_flag(const char *name, Command command, Error *error) {
@@ -187,6 +188,8 @@ static bool find_flag(Argument *argument, const char *name, Command command, Err
 // Takes "--flag", "--flag VALUE" or "--flag=VALUE" from the front of the list.
 static bool next_argument(Argument *argument, char ***rest, Command command, Error *error) {
     const char *word = *(*rest)++, *equals = strchr(word, '=');
+    *argument = (Argument){.value = word, .is_file = true};
+    if ((command & TAKES_A_FILE) && *word != '-') return true;
     char name[128];
     snprintf(name, sizeof name, "%.*s", (int)strcspn(word, "="), word);
     if (!find_flag(argument, name, command, error)) return false;
@@ -197,6 +200,13 @@ static bool next_argument(Argument *argument, char ***rest, Command command, Err
         return BAD_INPUT(error, "%s needs a value", name);
     argument->value = equals ? equals + 1 : *(*rest)++;
     return true;
+}
+
+static bool take_file(Settings *settings, const char *path, Error *error) {
+    static const Field FILE_FIELD = {FIELD("file", FIELD_TEXT, Settings, file, "")};
+    if (*settings->file)
+        return BAD_INPUT(error, "unexpected argument '%s'; the command takes one file", path);
+    return field_set_text(settings, &FILE_FIELD, path, "the file's name", error);
 }
 
 static bool apply_flag(Settings *settings, const Argument *a, Error *error) {
@@ -220,7 +230,8 @@ bool settings_parse(Settings *settings, Command command, char **arguments, Error
     Argument a;
     for (char **rest = arguments; *rest;) {
         if (!next_argument(&a, &rest, command, error)) return false;
-        if (!a.setting && !read_config(settings, a.value, error)) return false;
+        if (a.is_file && !take_file(settings, a.value, error)) return false;
+        if (!a.setting && !a.is_file && !read_config(settings, a.value, error)) return false;
     }
     for (char **rest = arguments; *rest;) {
         if (!next_argument(&a, &rest, command, error)) return false;

@@ -1,6 +1,7 @@
 // Checks parsed settings against each other, and records them as JSON.
 #include <inttypes.h>
 
+#include "src/base/format_names.h"
 #include "src/ranks/ranks.h"
 #include "src/settings/presets.h"
 #include "src/settings/table.h"
@@ -40,7 +41,7 @@ static Condition condition_of(Need need, const Settings *s, unsigned features) {
                            "a recipe with delayed scales, such as fp8"};
     case NEEDS_BLOCKS:
         return (Condition){features & RECIPE_BLOCK_SCALES, recipe,
-                           "a recipe with a power of two per block, such as mxfp8"};
+                           "a recipe that leaves its block scales' rounding open, such as mxfp8"};
     case NEEDS_DECAY:
         return (Condition){*schedule != SCHEDULE_CONSTANT, schedule, "--schedule cosine, linear or wsd"};
     case NEEDS_WSD: return (Condition){*schedule == SCHEDULE_WSD, schedule, "--schedule wsd"};
@@ -51,7 +52,8 @@ static Condition condition_of(Need need, const Settings *s, unsigned features) {
     case NEEDS_SPIKES:
         return (Condition){s->run.alarms || t->spikes.rewind, &s->run.alarms,
                            "--alarms or --rewind-on-spike"};
-    case NEEDS_SUGGESTION: return (Condition){*s->audit.suggest != 0, s->audit.suggest, "--suggest"};
+    case NEEDS_SUGGESTION:
+        return (Condition){*s->audit.suggest || s->command != COMMAND_AUDIT, s->audit.suggest, "--suggest"};
     case NEEDS_HELD_OUT_TAIL:
         return (Condition){!*s->data.val_path, s->data.val_path, "a run without --val-data"};
     default: return (Condition){.met = true};
@@ -110,6 +112,9 @@ bool settings_resolve(Settings *s, unsigned features, Error *error) {
                          "the branch starts after step %" PRId64 ", which leaves nothing of --steps %" PRId64
                          "; raise --steps, or name an earlier file of the run's checkpoints folder",
                          t->branched_after, t->steps);
+    if (s->command == COMMAND_AUDIT && s->audit.format != FORMAT_E4M3 && s->audit.format != FORMAT_E2M1)
+        return BAD_INPUT(error, "--format must be one of e4m3|e2m1 for a suggestion, not '%s'",
+                         format_name(s->audit.format).text);
     if (t->batch < ranks.count)
         return BAD_INPUT(error, "--batch %" PRId64 " is fewer sequences than the %d ranks", t->batch,
                          ranks.count);

@@ -18,9 +18,11 @@ typedef enum {
     COMMAND_TOKENIZE = 1 << 6,
     COMMAND_EXPORT = 1 << 7,
     COMMAND_QUANTIZE = 1 << 8,
+    COMMAND_MATMUL = 1 << 9,
 
+    TAKES_A_FILE = COMMAND_MATMUL,
     RUNS = COMMAND_TRAIN | COMMAND_COMPARE,
-    ALL_COMMANDS = 2 * COMMAND_QUANTIZE - 1,
+    ALL_COMMANDS = 2 * COMMAND_MATMUL - 1,
 } Command;
 extern const Choice COMMANDS[];
 
@@ -49,6 +51,7 @@ typedef struct {
     bool is_compared; // These are a comparison's settings, or those of one of its runs.
 
     // These say what to open.
+    Text file; // It follows the name of a command that takes one, and is no flag.
     Text model, init, tokenizer_from, resume, branch;
     Preset preset;
     ModelConfig config;

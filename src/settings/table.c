@@ -2,13 +2,14 @@
 
 #include <assert.h>
 
+#include "src/base/chip_names.h"
 #include "src/base/format_names.h"
 
 // clang-format off
 const Choice COMMANDS[] = {
     {"train", COMMAND_TRAIN}, {"compare", COMMAND_COMPARE}, {"bench", COMMAND_BENCH}, {"audit", COMMAND_AUDIT},
     {"eval", COMMAND_EVAL}, {"sample", COMMAND_SAMPLE}, {"tokenize", COMMAND_TOKENIZE},
-    {"export", COMMAND_EXPORT}, {"quantize", COMMAND_QUANTIZE}, {0}};
+    {"export", COMMAND_EXPORT}, {"quantize", COMMAND_QUANTIZE}, {"matmul", COMMAND_MATMUL}, {0}};
 const Choice DEVICES[] = {{"auto", DEVICE_AUTO}, {"cpu", DEVICE_CPU}, {"cuda", DEVICE_CUDA}, {0}};
 const Choice INSTRUCTION_SETS[] = {
     {"auto", ISA_AUTO}, {"avx512", ISA_AVX512}, {"avx2", ISA_AVX2}, {"neon", ISA_NEON}, {"portable", ISA_PORTABLE}, {0}};
@@ -24,11 +25,12 @@ static const Choice DECAYS[] = {{"all", DECAY_ALL}, {"matrices", DECAY_MATRICES}
 static const Choice SCHEDULES[] = {
     {"constant", SCHEDULE_CONSTANT}, {"cosine", SCHEDULE_COSINE}, {"linear", SCHEDULE_LINEAR}, {"wsd", SCHEDULE_WSD}, {0}};
 static const Choice OPTIMIZERS[] = {{"adamw", OPTIMIZER_ADAMW}, {"muon", OPTIMIZER_MUON}, {0}};
-static const Choice SCALE_ROUNDINGS[] = {{"up", SCALE_ROUND_UP}, {"floor", SCALE_ROUND_FLOOR}, {0}};
 static const Choice REDUCE_FORMATS[] = {{"fp32", FORMAT_FP32}, {"bf16", FORMAT_BF16}, {0}};
 static const Choice EXPORT_FORMATS[] = {{"fp32", FORMAT_FP32}, {"bf16", FORMAT_BF16}, {0}};
 static const Choice GATHER_FORMATS[] = {{"fp32", FORMAT_FP32}, {"bf16", FORMAT_BF16}, {"e4m3", FORMAT_E4M3}, {0}};
-static const Choice SUGGESTED_FORMATS[] = {{"e4m3", FORMAT_E4M3}, {"e2m1", FORMAT_E2M1}, {0}};
+static const Choice OPERAND_FORMATS[] = {
+    {"fp32", FORMAT_FP32}, {"tf32", FORMAT_TF32}, {"fp16", FORMAT_FP16}, {"bf16", FORMAT_BF16}, {"e4m3", FORMAT_E4M3},
+    {"e5m2", FORMAT_E5M2}, {"e3m2", FORMAT_E3M2}, {"e2m3", FORMAT_E2M3}, {"e2m1", FORMAT_E2M1}, {0}};
 static const Choice CACHE_FORMATS[] = {{"fp16", CACHE_FP16}, {"int8", CACHE_INT8}, {"e4m3", CACHE_E4M3}, {0}};
 static const Choice ACTIVATIONS[] = {{"fp32", CODES_NONE}, {"int8", CODES_INT8}, {0}};
 
@@ -48,13 +50,13 @@ enum {
     BATCHES = RUNS | COMMAND_AUDIT,    // and these on real batches.
     PREDICTIONS = COMMAND_EVAL | COMMAND_SAMPLE,
     COMPUTES = GRADIENTS | PREDICTIONS | COMMAND_QUANTIZE,
-    WRITES = RUNS | COMMAND_TOKENIZE | COMMAND_EXPORT | COMMAND_QUANTIZE,
+    WRITES = RUNS | COMMAND_TOKENIZE | COMMAND_EXPORT | COMMAND_QUANTIZE | COMMAND_MATMUL,
 };
 
 // A row without a key stands for all of MODEL_FIELDS, which are in architecture/config.c.
 static const Setting ROWS[] = {
     {{TEXT("model", model, "[required]", "DIR"), .help = "a run's folder, a Hugging Face folder, or a weights file"},
-     .commands = ALL_COMMANDS & ~STEPS, .heading = "Input"},
+     .commands = ALL_COMMANDS & ~STEPS & ~TAKES_A_FILE, .heading = "Input"},
 
     {{TEXT("data", data.path, "data/tinyshakespeare.txt", "FILE"), .help = "a text, or token files: A,B or 'train_*.bin'"},
      .commands = BATCHES | COMMAND_QUANTIZE | COMMAND_EVAL | COMMAND_TOKENIZE, .traits = COMMON | ANY_TIME, .heading = "Data"},
@@ -118,7 +120,7 @@ static const Setting ROWS[] = {
      .commands = STEPS, .need = NEEDS_DECAY},
     {{NUMBER("min_lr", train.optimizer.schedule.min_lr, "[lr / 10]", 0, HUGE_FLOAT), .help = "the learning rate at which the decay ends"},
      .commands = STEPS, .need = NEEDS_DECAY},
-    {{INTEGER("cooldown", train.optimizer.schedule.cooldown, "[a fifth of the steps]", 1, MANY), .help = "the last updates, over which wsd falls in a line"},
+    {{INTEGER("cooldown", train.optimizer.schedule.cooldown, "[a fifth of the steps]", 1, MANY), .help = "wsd falls in a line over the last N updates"},
      .commands = STEPS, .need = NEEDS_WSD},
     {{NUMBER("z_loss", train.z_loss, "0", 0, HUGE_FLOAT), .help = "also minimize X times the mean squared logsumexp"},
      .commands = GRADIENTS},
@@ -128,7 +130,7 @@ static const Setting ROWS[] = {
      .commands = GRADIENTS | COMMAND_SAMPLE, .traits = COMMON | FIXED | FREE_IN_BRANCH},
 
     {{TEXT("recipe", recipe, "bf16", "NAME"), .help = "a name that `train_gpt recipes` lists, or a .json file"},
-     .commands = GRADIENTS | PREDICTIONS, .traits = COMMON | FIXED | FREE_IN_BRANCH | PER_RUN, .heading = "Precision"},
+     .commands = GRADIENTS | PREDICTIONS | COMMAND_MATMUL, .traits = COMMON | FIXED | FREE_IN_BRANCH | PER_RUN, .heading = "Precision"},
     {{NUMBER("loss_shrink", train.loss_shrink, "1", 1e-38, HUGE_FLOAT), .help = "multiply the loss, to get a large model's tiny gradients"},
      .commands = GRADIENTS, .traits = COMMON | FIXED | PER_RUN},
     {{NUMBER("loss_scale", train.loss_scale.initial, "65536", LOSS_SCALE_MIN, LOSS_SCALE_MAX), .help = "the loss scale, or the scaler's first one"},
@@ -145,8 +147,12 @@ static const Setting ROWS[] = {
     {{INTEGER("amax_margin", train.model.amax_margin, "0", 0, 16), .help = "halve each delayed scale N times, to leave room"},
      .commands = GRADIENTS, .traits = FIXED | FREE_IN_BRANCH, .need = NEEDS_HISTORY},
     {{CHOICE("scale_rounding", train.model.scale_rounding, "up", SCALE_ROUNDINGS),
-      .help = "how a block scale becomes a power of two; floor is OCP's, and clips"},
-     .commands = GRADIENTS | PREDICTIONS, .traits = FIXED | FREE_IN_BRANCH, .need = NEEDS_BLOCKS},
+      .help = "how a block's scale becomes a power of two; floor is OCP's, and clips"},
+     .commands = GRADIENTS | PREDICTIONS | COMMAND_MATMUL, .traits = FIXED | FREE_IN_BRANCH, .need = NEEDS_BLOCKS},
+    {{CHOICE("tensor_cores", train.model.chip, "none", CHIPS), .help = "sum the linear layers' products on the CPU as that chip does"},
+     .commands = COMPUTES | COMMAND_MATMUL, .traits = FIXED | FREE_IN_BRANCH},
+    {{BOOLEAN("fast_accum", train.model.fast_accumulation, "off"), .help = "all fp8 products keep the tensor cores' 13-bit sum to the end"},
+     .commands = COMPUTES | COMMAND_MATMUL, .traits = FIXED | FREE_IN_BRANCH},
     {{INTEGER("max_skips", run.max_skips, "50", 1, MANY), .help = "skipped steps in a row that end the run"},
      .commands = RUNS},
     {{LIST("inject", train.inject, "[none]", "KIND@STEP[,...]"), .may_be_empty = true, .help = "cause a fault: overflow@STEP[/RANK], spike@STEP or range@STEP"},
@@ -189,16 +195,16 @@ static const Setting ROWS[] = {
     {{CHOICE("device", device, "auto", DEVICES), .help = "where to compute"},
      .commands = COMPUTES, .traits = COMMON | ANY_TIME, .heading = "Machine"},
     {{INTEGER("threads", threads, "[its share of the cores]", 1, 1024), .help = "CPU threads; the results do not depend on it"},
-     .commands = COMPUTES, .traits = CPU_ONLY | ANY_TIME},
+     .commands = COMPUTES | COMMAND_MATMUL, .traits = CPU_ONLY | ANY_TIME},
     {{CHOICE("isa", isa, "auto", INSTRUCTION_SETS), .help = "the CPU's instruction set"},
-     .commands = COMPUTES, .traits = CPU_ONLY | ANY_TIME},
+     .commands = COMPUTES | COMMAND_MATMUL, .traits = CPU_ONLY | ANY_TIME},
 
     {{TEXT("out", out, "[a new folder under out/]", "DIR"), .help = "where the results go"},
      .commands = WRITES, .traits = COMMON | UNRECORDED, .heading = "Output"},
     {{BOOLEAN("overwrite", overwrite, "off"), .help = "replace the results that are already there"},
      .commands = WRITES | COMMAND_AUDIT, .traits = COMMON | UNRECORDED},
     {{BOOLEAN("json", json, "off"), .help = "print JSON"},
-     .commands = COMPUTES | COMMAND_TOKENIZE, .traits = COMMON | UNRECORDED},
+     .commands = COMPUTES | COMMAND_TOKENIZE | COMMAND_MATMUL, .traits = COMMON | UNRECORDED},
     {{CHOICE("dtype", dtype, "fp32", EXPORT_FORMATS), .help = "the format of the exported weights"},
      .commands = COMMAND_EXPORT},
     {{CHOICE("shard_format", token_format, "llmc", TOKEN_FORMATS), .help = "the format of the token file that `tokenize` writes"},
@@ -207,7 +213,7 @@ static const Setting ROWS[] = {
     {{LIST("recipes", recipes, "fp32,fp16,fp16_scaler,bf16,fp8", "A,B"), .help = "the recipes; --recipe NAME means the baseline and that one"},
      .commands = COMMAND_COMPARE | COMMAND_BENCH | COMMAND_AUDIT, .heading = "Comparison"},
     {{TEXT("baseline", baseline, "[fp32]", "RECIPE"), .help = "the recipe that the gaps are measured from"},
-     .commands = COMMAND_COMPARE},
+     .commands = COMMAND_COMPARE, .traits = ANY_TIME},
     {{FIELD("sweep", FIELD_LINES, Settings, sweep, "[none]"), .placeholder = "KEY=A,B", .may_be_empty = true,
       .help = "repeat all runs for each value of a setting; give it again for a grid"},
      .commands = COMMAND_COMPARE},
@@ -229,8 +235,8 @@ static const Setting ROWS[] = {
      .commands = COMMAND_AUDIT},
     {{TEXT("suggest", audit.suggest, "[none]", "FILE.json"), .help = "write the recipe with the most work in --format, within --budget"},
      .commands = COMMAND_AUDIT},
-    {{CHOICE("format", audit.format, "e4m3", SUGGESTED_FORMATS), .help = "the format of the suggested recipe's matmuls"},
-     .commands = COMMAND_AUDIT, .need = NEEDS_SUGGESTION},
+    {{CHOICE("format", audit.format, "e4m3", OPERAND_FORMATS), .help = "the format of the matmuls' operands"},
+     .commands = COMMAND_AUDIT | COMMAND_MATMUL, .need = NEEDS_SUGGESTION},
     {{NUMBER("budget", audit.budget, "0.1", 0, 10), .above_min = true, .help = "the relative error that its whole gradient may have"},
      .commands = COMMAND_AUDIT, .need = NEEDS_SUGGESTION},
 

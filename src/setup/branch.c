@@ -4,14 +4,26 @@
 
 #include "src/ranks/ranks.h"
 #include "src/run/checkpoint_folder.h"
+#include "src/settings/table.h"
 #include "src/train/checkpoint.h"
+
+static bool check_file(const char *path, Error *error) {
+    Safetensors file;
+    const bool opened = safetensors_open(&file, path, error),
+               has_state = opened && safetensors_entry(&file, CHECKSUM_TENSOR);
+    safetensors_close(&file);
+    if (opened && !has_state)
+        return BAD_INPUT(
+            error, "%s is not a checkpoint; give --branch the run's folder, or --init these weights", path);
+    return opened && checkpoint_verify(path, error);
+}
 
 static bool find_checkpoint(Path *file, const Settings *s, Error *error) {
     *file = path_absolute(s->branch);
     if (!path_exists(s->branch))
         return BAD_INPUT(error, "--branch %s: there is no such run or checkpoint%s", s->branch,
                          *s->resume ? "; if it has moved, give its new place with --branch" : "");
-    if (!path_is_folder(s->branch)) return checkpoint_verify(s->branch, error);
+    if (!path_is_folder(s->branch)) return check_file(s->branch, error);
     if (path_exists(path_join(s->branch, COMPARE_FILE).text))
         return BAD_INPUT(error, "%s holds a comparison; name the folder of one of its runs", s->branch);
     CheckpointList list = checkpoints_list(s->branch);
@@ -26,8 +38,7 @@ static bool find_checkpoint(Path *file, const Settings *s, Error *error) {
     return true;
 }
 
-bool branch_adopt_settings(Settings *s, const Safetensors *checkpoint, Error *error) {
-    if (*s->resume) return true; // The branch has its own record by now.
+static bool adopt(Settings *s, const Safetensors *checkpoint, Error *error) {
     cJSON *saved = checkpoint_settings(checkpoint);
     if (!saved) return BAD_INPUT(error, "%s is damaged: its settings are not valid", checkpoint->path.text);
     for (InputKind kind = INPUT_DATA; s->recorded_by != FROM_FILE && kind <= INPUT_VAL_DATA; kind++)
@@ -40,6 +51,25 @@ bool branch_adopt_settings(Settings *s, const Safetensors *checkpoint, Error *er
         cJSON_DeleteItemFromObjectCaseSensitive(saved, LEFT_OUT[i]);
     if (!adopt_record(s, saved, checkpoint->path.text, FOR_BRANCH, error)) return false;
     if (*s->init) return BAD_INPUT(error, "give --branch or --init, not both");
+    return true;
+}
+
+// Another --lr scales the whole schedule, unless --min-lr is given too.
+static void scale_min_lr(Settings *s, const Safetensors *checkpoint) {
+    Schedule *schedule = &s->train.optimizer.schedule;
+    Source *source = &s->sources[setting_index(setting_of(s, &schedule->min_lr))];
+    cJSON *saved = checkpoint_settings(checkpoint);
+    const double lr = json_number(saved, "lr"), min_lr = json_number(saved, "min_lr");
+    cJSON_Delete(saved);
+    if (*source > (*s->resume ? FROM_DEFAULT : FROM_SAVED) || !(lr > 0) || isnan(min_lr)) return;
+    schedule->min_lr = schedule->lr == lr ? min_lr : min_lr / lr * schedule->lr;
+    *source = FROM_SAVED;
+}
+
+bool branch_adopt_settings(Settings *s, const Safetensors *checkpoint, Error *error) {
+    if (!*s->resume && !adopt(s, checkpoint, error)) return false; // A resumed branch has its own record.
+    // A resumed sweep only knows the rate at each of its points.
+    if (settings_given(s, &s->train.optimizer.schedule.lr)) scale_min_lr(s, checkpoint);
     return true;
 }
 

@@ -36,14 +36,17 @@ static bool open_cpu(Inputs *in, const Settings *s, Error *error) {
     return true;
 }
 
-// `auto` takes GPUs if every rank has one, unless the CPU's instruction set is named.
+// `auto` takes GPUs if every rank has one, unless the CPU's instruction set or a chip to model is named.
 static bool open_backend(Inputs *in, const Settings *s, Error *error) {
     const Source isa = settings_source(s, &s->isa);
     const bool wants_isa = s->isa != ISA_AUTO && isa >= settings_source(s, &s->device);
     if (s->device == DEVICE_CUDA && wants_isa && isa != FROM_SAVED)
         return BAD_INPUT(error, "--isa %s is the CPU's, and has no use with --device cuda", in->host_isa);
+    if (s->device == DEVICE_CUDA && s->train.model.chip)
+        return BAD_INPUT(error,
+                         "--tensor-cores models a chip on the CPU, and a GPU has its own; give --device cpu");
     if (s->device == DEVICE_CUDA) return open_gpu(&in->backend, error);
-    if (s->device == DEVICE_AUTO && !wants_isa && try_gpu(&in->backend)) return true;
+    if (s->device == DEVICE_AUTO && !wants_isa && !s->train.model.chip && try_gpu(&in->backend)) return true;
     return open_cpu(in, s, error);
 }
 
@@ -63,6 +66,12 @@ bool device_open(Inputs *in, Settings *s, Error *error) {
     if (!open_backend(in, s, error)) return false;
     Backend *backend = in->backend;
     if (ranks.host && !backend->connect(backend, ranks.host, error)) return ranks_abort(error);
+    const Chip chip = s->train.model.chip;
+    const bool is_asked_for = s->train.model.fast_accumulation &&
+                              settings_source(s, &s->train.model.fast_accumulation) == FROM_FLAG;
+    if (is_asked_for && backend->threads && chip != CHIP_ADA && chip != CHIP_H100 && !*s->sweep &&
+        s->command != COMMAND_MATMUL && ranks_leads())
+        fprintf(stderr, "warning --fast-accum has no effect on the CPU without --tensor-cores h100 or ada\n");
     if (wants_default_counting(s)) s->train.count_every = backend->count_every;
     s->device = (DeviceKind)choice_find(DEVICES, backend->device)->value;
     s->isa = s->device == DEVICE_CPU ? (InstructionSet)choice_find(INSTRUCTION_SETS, backend->isa)->value

@@ -33,10 +33,10 @@ static void orthogonalize(const Muon *muon, Backend *backend, const Parameter *p
     const Tensor x = tensor_of(muon->x, p->rows, p->cols, cast),
                  gram = tensor_of(muon->gram, side, side, cast),
                  polynomial = tensor_of(muon->polynomial, side, side, cast);
-    const Operand x_long = {x, of_rows ? SUM_OVER_COLS : SUM_OVER_ROWS},
-                  x_short = {x, of_rows ? SUM_OVER_ROWS : SUM_OVER_COLS};
+    const Operand x_long = operand_along(x, of_rows ? SUM_OVER_COLS : SUM_OVER_ROWS),
+                  x_short = operand_along(x, of_rows ? SUM_OVER_ROWS : SUM_OVER_COLS);
     // Both square matrices are symmetric, so either axis will do for their sums.
-    const Operand g = {gram, SUM_OVER_COLS}, q = {polynomial, SUM_OVER_COLS};
+    const Operand g = operand_along(gram, SUM_OVER_COLS), q = operand_along(polynomial, SUM_OVER_COLS);
     for (int step = 0; step < NEWTON_SCHULZ_STEPS; step++) {
         backend->matmul(backend,
                         &(Matmul){.out = gram, .a = x_long, .b = x_long, .product = cast}); // G = X X^T

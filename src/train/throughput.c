@@ -9,7 +9,7 @@ static Operand random_operand(Backend *backend, Arena *arena, Format format, int
     const int64_t bytes = format_bytes(format);
     Tensor t = tensor_of(arena_take(arena, size * size, bytes), size, size, (Cast){format, NULL});
     if (bytes == 1) t.scale = ARENA_ARRAY(arena, DelayedScale, 1);
-    if (!arena->base) return (Operand){t, SUM_OVER_COLS};
+    if (!arena->base) return operand_along(t, SUM_OVER_COLS);
 
     float piece[PIECE];
     for (int64_t i = 0; i < PIECE; i++) {
@@ -25,7 +25,7 @@ static Operand random_operand(Backend *backend, Arena *arena, Format format, int
                         min_i64(PIECE, size * size - at) * bytes);
     if (t.scale)
         backend->upload(backend, t.scale, &(DelayedScale){.inverse_scale = 0.5f}, sizeof(DelayedScale));
-    return (Operand){t, SUM_OVER_COLS};
+    return operand_along(t, SUM_OVER_COLS);
 }
 
 static Matmul plan_matmul(Backend *backend, Arena *arena, Format format, int64_t size) {

@@ -153,6 +153,7 @@ void trainer_announce(const Trainer *t) {
     const BytesPerParameter b = bytes_by_kind(t);
     fprintf(stderr, "recipe  %s: its matmuls are %s\n", t->model.recipe->name,
             t->model.emulated_operands ? "emulated, with the same roundings" : "native");
+    model_announce_sums(&t->model);
     fprintf(stderr,
             "memory  %.0f MB%s; %.1f bytes a parameter: master weights %.1f, moments %.1f, gradients %.1f, "
             "working copies %.1f\n",

@@ -70,6 +70,21 @@ def test_a_new_loss_scale_replaces_the_run_s(train, branch):
     assert branch(run.out, "--steps 4 --loss-scale 512").column("loss_scale") == [512]
 
 
+def test_another_rate_scales_the_whole_schedule(train, branch):
+    run = train(f"{PLAN} --min-lr 6e-4")
+    assert branch(run.checkpoints[0], "--lr 3e-5").column("lr") == pytest.approx([lr / 100 for lr in run.column("lr")[3:]])
+    swept = branch(run.checkpoints[0], "--recipes bf16 --sweep lr=3e-5,3e-3", command="compare")
+    shutil.rmtree(swept.out / "bf16_shrink1_seed0_lr=3e-05")
+    execute(["compare", "--resume", swept.out], swept.out)
+    assert swept.json("bf16_shrink1_seed0_lr=3e-05/run.json")["min_lr"] == pytest.approx(6e-6)
+
+
+def test_going_on_after_a_cooldown_warns(train, branch):
+    run = train("--schedule wsd --cooldown 2 --checkpoint-every 3")
+    assert "rises again" not in branch(run.checkpoints[0], "--steps 9").stderr
+    assert "rises again" in resume(run, "--steps 9").stderr
+
+
 def test_fresh_delayed_scales_agree_between_ranks(train, branch):
     run = train(f"{PLAN} --steps 3")
     alone, together = (branch(run.out, "--steps 5 --recipe fp8", ranks=ranks) for ranks in (0, 2))
@@ -103,6 +118,7 @@ def test_a_comparison_asks_whether_others_spike_there_too(train, branch):
     ]
     assert all("spike" in [alarm["kind"] for alarm in row["alarms"]] for row in rows)
     assert (compared.out / "mxfp8_shrink1_seed0/model.safetensors").read_bytes() == run.weights
+    shutil.rmtree(run.out)
     more = execute(["compare", "--resume", compared.out, "--seeds", 3], compared.out)
     assert len(more.json("summary.json")["runs"]) == 6 and "damaged" not in more.stderr
 
@@ -117,10 +133,11 @@ def test_what_a_branch_cannot_do_is_refused(train, text, tmp_path):
     start = ["--out", tmp_path / "new", "--branch", run.checkpoints[0]]
     assert "raise --steps" in refusal(*start[:-1], run.out)
     assert "no whole checkpoint" in refusal(*start[:-1], unsaved.out)
+    assert "is not a checkpoint" in refusal(*start[:-1], run.out / "model.safetensors")
     assert "no such run" in refusal(*start[:-1], tmp_path / "absent")
     assert "a branch cannot change it" in refusal(*start, "--batch", 7)
     assert "a branch cannot change it" in refusal("compare", *start, "--sweep", "width=36,72")
-    assert "leave --shrinks out" in refusal("compare", *start, "--shrinks", "1,0.5")
+    assert "takes no other" in refusal("compare", *start, "--shrinks", "1,0.5")
     assert "not both" in refusal(*start, "--init", run.out)
     assert "not both" in refusal("--resume", unsaved.out, *start[2:])
     assert "would delete the checkpoint" in refusal(*start, "--out", run.out, "--overwrite")

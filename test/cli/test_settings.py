@@ -18,7 +18,7 @@ from program import ODD_MODEL, ROOT, execute, refusal
         ("--stpes 1", "did you mean --steps"),
         ("--lrr 1", "did you mean --lr"),
         ("--batch-size 1", "did you mean --batch?"),
-        ("--beta2 0.9", "unknown flag --beta2; --help-all"),
+        ("--beta2 0.9", "did you mean --adam-beta2?"),
         ("--precision bf16", "unknown flag --precision; --help-all"),
         ("--confg x", "did you mean --config"),
         ("--temp 1", "did you mean --temperature"),
@@ -39,7 +39,7 @@ from program import ODD_MODEL, ROOT, execute, refusal
         ("--vocab-size 3", "below the tokenizer's"),
         ("--grad-accum 6", "more parts"),
         ("--recipe fp12", "the recipes are fp32"),
-        ("--schedule linear", "constant|cosine"),
+        ("--schedule step", "constant|cosine"),
         ("--min-lr 1e-4", "needs --schedule cosine"),
         ("--schedule cosine --min-lr 1", "above --lr"),
         ("--loss-scale 8", "loss scaler"),
@@ -55,7 +55,7 @@ from program import ODD_MODEL, ROOT, execute, refusal
         ("--gather-format bf16", "needs --zero-stage 1"),
         ("--inject overflow@2/1", "no rank 1"),
         ("--inject spike@2/0", "--inject"),
-        ("--schedule cosine --warmup 4 --decay-steps 3", "ends the cosine before"),
+        ("--schedule cosine --warmup 4 --decay-steps 3", "ends the decay before"),
         ("--config missing.json", "missing.json"),
     ],
 )
@@ -120,7 +120,7 @@ def test_help_run_json_and_the_manual_list_the_same_settings(train, tmp_path):
             re.findall(r"^  --(?:\[no-\])?([a-z0-9-]+)", execute([command, "--help-all"], None).stdout, re.M)
         )
 
-    gpt2 = train("--recipe all.json --schedule cosine --rewind-on-spike --zero-stage 1")
+    gpt2 = train("--recipe all.json --schedule wsd --decay-steps 6 --rewind-on-spike --zero-stage 1")
     llama = train("--arch llama --kv-heads 1 --head-size 4 --mlp-width 8")
     recorded = (gpt2.json("run.json") | llama.json("run.json")).keys() - {"about"}
     assert {key.replace("_", "-") for key in recorded} == flags_of("train") - {

@@ -1,6 +1,7 @@
 """compare's --baseline and --sweep."""
 
 import json
+import math
 import shutil
 from statistics import fmean
 
@@ -93,6 +94,22 @@ def test_the_sensitivity_is_the_mean_excess_with_a_diverged_run_at_its_first_los
     assert fmean(judged["interval"]) == pytest.approx(judged["lr_sensitivity"])
     assert judged["largest_safe_lr"] == 2e-2
     assert result.stdout.splitlines()[-3].split()[3:7] == ["0.001", "0.01", "0.02", "30"]
+
+
+def test_from_trained_weights_a_worse_rate_counts_as_worse(compare, train):
+    start = train("--steps 150 --eval-every 0 --lr 0.01").out
+    for flags in (f"--init {start} --steps 12", f"--branch {start} --steps 162 --eval-every 162"):
+        result = compare(f"--recipes bf16 --sweep lr=1e-4,0.05,1 {flags}")
+        good, worse, ruined = rows_of(result)
+        assert worse["counted_loss"] == worse["val_loss"] > good["counted_loss"] + 0.1
+        assert ruined["counted_loss"] == pytest.approx(math.log(result.json("compare.json")["vocab_size"]))
+        assert result.json("summary.json")["lr_sweeps"][0]["largest_safe_lr"] == 1e-4
+
+
+def test_a_finished_comparison_takes_another_baseline(compare):
+    result = compare("--recipes bf16,fp8")
+    again = execute(["compare", "--resume", result.out, "--baseline", "bf16"], result.out)
+    assert rows_of(again)[0]["gap"] == 0 and "step 1/" not in again.stderr
 
 
 def test_a_recipe_that_always_diverges_has_no_sensitivity(compare):

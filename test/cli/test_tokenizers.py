@@ -151,10 +151,8 @@ def test_a_model_with_another_tokenizer_works_from_token_files(train, gpt2, copy
     (copy / file).write_text(json.dumps({"model": {"type": "Unigram", "vocab": [["a", 0]] * 401}}))
     np.array(gpt2.tokenizer.encode(text.read_text()).ids, np.uint16).tofile(tmp_path / "ids.bin")
     data = ["--data", tmp_path / "ids.bin", "--data-format", "uint16"]
-    run = resume(
-        train("--steps 3 --eval-every 0 --init", copy, *data, model=""), "--steps 6 --eval-every 100"
-    )
-    assert run.outcome[0] == train("--init", gpt2.folder, model="").outcome[0]
+    run = resume(train("--steps 3 --eval-every 3 --init", copy, *data, model=""), "--steps 6")
+    assert run.outcome[0] == train("--eval-every 3 --init", gpt2.folder, model="").outcome[0]
     assert answer("eval", "--model", copy, *data) == answer("eval", "--model", gpt2.folder, "--data", text)
     execute(["audit", "--model", run.out, *data, "--recipe", "bf16", "--batches", 1], None)
     reason = "Unigram" if file == "tokenizer.json" else file

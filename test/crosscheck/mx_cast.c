@@ -18,7 +18,7 @@ int main(int argc, char **argv) {
         return 1;
     op.how.scaling = SCALING_BLOCK;
     op.how.block = BLOCK;
-    op.how.floor_block_scale = strcmp(argv[2], "floor") == 0;
+    op.how.scale_rounding = strcmp(argv[2], "floor") == 0 ? SCALE_ROUND_FLOOR : SCALE_ROUND_UP;
     cpu->cast_operand(cpu, &op);
     cpu->close(cpu);
     return fwrite(out, sizeof(float[BLOCK]), blocks, stdout) != blocks;

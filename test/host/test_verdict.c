@@ -62,6 +62,14 @@ TEST(one_seed_is_not_worse_with_equal_validation_losses) {
     assert_int_equal(verdict_alone(run, baseline), VERDICT_WORSE);
 }
 
+TEST(a_branch_s_lucky_first_batch_is_no_divergence) {
+    RunSummary run = run_ending_at(2.3);
+    run.first_loss = 2;
+    assert_true(run_diverged(&run));
+    run.start.usual_loss = 2.32;
+    assert_false(run_diverged(&run));
+}
+
 TEST(more_seeds_settle_what_two_cannot) {
     assert_int_equal(VERDICT(0.005, 0.03, 0.05), VERDICT_UNCLEAR);
     assert_int_equal(VERDICT(0.005, 0.03, 0.05, 0.04, 0.04), VERDICT_WORSE);
@@ -94,6 +102,7 @@ int main(void) {
         cmocka_unit_test(one_seed_tells_only_a_small_or_a_large_gap),
         cmocka_unit_test(one_seed_of_a_chaotic_baseline_gives_no_verdict),
         cmocka_unit_test(one_seed_is_not_worse_with_equal_validation_losses),
+        cmocka_unit_test(a_branch_s_lucky_first_batch_is_no_divergence),
         cmocka_unit_test(more_seeds_settle_what_two_cannot),
         cmocka_unit_test(a_sure_gap_within_the_spread_of_the_seeds_is_ok),
         cmocka_unit_test(a_seed_that_diverges_clouds_the_others),

@@ -30,9 +30,9 @@ static Operand make_operand(double **values, int64_t outer, int64_t depth, Summe
     for (int64_t i = 0; i < outer; i++)
         for (int64_t k = 0; k < depth; k++)
             stored[axis == SUM_OVER_COLS ? i * depth + k : k * outer + i] = (*values)[i * depth + k];
-    Operand operand = {axis == SUM_OVER_COLS ? device_tensor(stored, outer, depth, format)
-                                             : device_tensor(stored, depth, outer, format),
-                       axis};
+    Operand operand = operand_along(axis == SUM_OVER_COLS ? device_tensor(stored, outer, depth, format)
+                                                          : device_tensor(stored, depth, outer, format),
+                                    axis);
     if (format_bytes(format) == 1) {
         const DelayedScale scale = {.inverse_scale = inverse_scale};
         operand.tensor.scale = device_copy(&scale, sizeof scale);
@@ -356,8 +356,8 @@ TEST(gelu_keeps_its_relative_accuracy_in_the_tail_and_passes_non_finite_values_o
 TEST(a_weight_gradient_that_underflows_or_overflows_fp16_is_counted) {
     const double x[] = {0, 0x1p-13, 0x1p-5, 1, 0x1p15}, dy[] = {0x1p-13, 2}, zeros[10] = {0};
     Matmul m = {.product = counted_cast(FORMAT_FP16), .epilogue = EPILOGUE_ADD};
-    m.a = (Operand){device_tensor(x, 1, 5, FORMAT_FP16), SUM_OVER_ROWS};
-    m.b = (Operand){device_tensor(dy, 1, 2, FORMAT_FP16), SUM_OVER_ROWS};
+    m.a = operand_along(device_tensor(x, 1, 5, FORMAT_FP16), SUM_OVER_ROWS);
+    m.b = operand_along(device_tensor(dy, 1, 2, FORMAT_FP16), SUM_OVER_ROWS);
     m.out = m.aux = device_tensor(zeros, 5, 2, FORMAT_FP32);
     backend->matmul(backend, &m);
     assert_tensor_near("dweight", &m.out,

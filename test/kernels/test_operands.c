@@ -122,7 +122,7 @@ static double unit_of(OperandFormat how, double amax, float tensor_scale) {
         return nearest(FORMAT_E4M3, clamped(FORMAT_E4M3, (float)amax * tensor_scale / largest));
     if (how.scaling != SCALING_BLOCK || amax == 0) return 1;
     const double unit = ldexp(1, ilogb(amax) - ilogbf(largest));
-    return amax > largest * unit && !how.floor_block_scale ? 2 * unit : unit;
+    return amax > largest * unit && how.scale_rounding != SCALE_ROUND_FLOOR ? 2 * unit : unit;
 }
 
 // Exact in bf16. Without the transform, which needs exact sums, some are small enough to be lost.
@@ -191,8 +191,8 @@ TEST(every_scheme_along_both_axes_at_sizes_that_fit_no_block) {
         TILES,
         SQUARES,
         NVFP4,
-        {FORMAT_E2M1, SCALING_BLOCK, .block = 32, .floor_block_scale = true},
-        {FORMAT_E5M2, SCALING_BLOCK, .block = 64, .floor_block_scale = true},
+        {FORMAT_E2M1, SCALING_BLOCK, .block = 32, .scale_rounding = SCALE_ROUND_FLOOR},
+        {FORMAT_E5M2, SCALING_BLOCK, .block = 64, .scale_rounding = SCALE_ROUND_FLOOR},
         {FORMAT_E4M3, SCALING_BLOCK, .block = 128, .stochastic = true, .hadamard = true},
         {FORMAT_E3M2, SCALING_BLOCK, .block = 64, .square = true, .stochastic = true},
         {FORMAT_E2M1, SCALING_TWO_LEVEL, .block = 16, .square = true},
@@ -214,7 +214,10 @@ TEST(every_scheme_along_both_axes_at_sizes_that_fit_no_block) {
 TEST(rows_of_whole_packs_in_bf16_and_fp32) {
     enum { ROWS = 150, COLS = 136 };
     const OperandFormat schemes[] = {
-        TILES, SQUARES, MXFP8, {FORMAT_E5M2, SCALING_BLOCK, .block = 128, .floor_block_scale = true}};
+        TILES,
+        SQUARES,
+        MXFP8,
+        {FORMAT_E5M2, SCALING_BLOCK, .block = 128, .scale_rounding = SCALE_ROUND_FLOOR}};
     for (int i = 0; i < LENGTH(schemes); i++, rig_reset()) {
         const double *x = spread_values(ROWS, COLS, schemes[i]);
         OperandCast op = quantization(x, ROWS, COLS, schemes[i], SUM_OVER_COLS, FORMAT_BF16);

@@ -76,7 +76,8 @@ static GemmB as_right(Block block) { return (GemmB){block.data, block.stride, NR
 
 // out[key][query] = keys[key] . queries[query]; `panel` is scratch.
 static void dot_products(Block out, Block keys, Block queries, Block panel, Prefetcher *prefetcher) {
-    const Operand transposed = {fp32_tensor(queries.data, queries.rows, queries.stride), SUM_OVER_COLS};
+    const Operand transposed =
+        operand_along(fp32_tensor(queries.data, queries.rows, queries.stride), SUM_OVER_COLS);
     pack_panels(panel.data, &transposed, 0, 0, queries.cols, queries.rows);
     gemm(out, as_left(keys), as_right(panel), keys.cols, false, prefetcher);
 }

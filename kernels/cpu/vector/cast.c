@@ -130,11 +130,7 @@ void caster_finish(const Caster *caster) {
     __atomic_fetch_add(&counts->subnormal, tally->subnormal, __ATOMIC_RELAXED);
     __atomic_fetch_add(&counts->overflowed, tally->overflowed, __ATOMIC_RELAXED);
     __atomic_fetch_add(&counts->nonfinite, tally->nonfinite, __ATOMIC_RELAXED);
-    uint32_t seen = __atomic_load_n(&counts->amax_bits, __ATOMIC_RELAXED);
-    while (seen < tally->amax_bits &&
-           !__atomic_compare_exchange_n(&counts->amax_bits, &seen, tally->amax_bits, true, __ATOMIC_RELAXED,
-                                        __ATOMIC_RELAXED))
-        continue;
+    atomic_max(&counts->amax_bits, tally->amax_bits);
 }
 
 INLINE void widen_from(const Format f, Block to, const char *from, int64_t stride) {

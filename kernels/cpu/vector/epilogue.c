@@ -21,11 +21,15 @@ static float inverse_scale_factor(const Operand *operand) {
 }
 
 // Returns the product before rounding. It is in `to` if there is a bias, and otherwise stays in `sums`.
-static Block unscale_and_add_bias(const EpilogueTask *task, Block to, Block sums) {
+static Block unscale_and_add_bias(const EpilogueTask *task, Block to, int64_t first_row, Block sums) {
     // The two factors are applied in turn, since their product could underflow where the result does not.
     const float a = inverse_scale_factor(&task->matmul->a), b = inverse_scale_factor(&task->matmul->b);
+    const float *of_rows = operand_row_scales(&task->matmul->a),
+                *of_cols = operand_row_scales(&task->matmul->b);
     for (int64_t r = 0; r < sums.rows; r++) {
         float *row = block_row(sums, r);
+        if (of_rows) row_scale(row, row, of_rows[first_row + r], sums.cols);
+        if (of_cols) row_multiply(row, row, of_cols + task->col, sums.cols);
         if (a != 1 || b != 1)
             EACH_VECTOR(c, n, round_up(sums.cols, LANES), vstore(row + c, vload(row + c) * a * b));
         if (task->bias) row_add(block_row(to, r), row, task->bias, sums.cols);
@@ -69,12 +73,12 @@ void epilogue_apply(EpilogueTask *task, int64_t row, Block sums) {
     if (m->epilogue == EPILOGUE_STORE || m->epilogue == EPILOGUE_GELU) {
         const Tensor *stored = m->epilogue == EPILOGUE_STORE ? &m->out : &m->aux;
         caster_store(&task->product, stored, row, col,
-                     unscale_and_add_bias(task, block_to_write(stored, row, col, sums), sums));
+                     unscale_and_add_bias(task, block_to_write(stored, row, col, sums), row, sums));
         if (m->epilogue == EPILOGUE_STORE) return;
         gelu_block(out, block_to_read(stored, row, col, sums), NULL, m->tanh_gelu);
     } else {
         const Block product =
-            caster_round(&task->product, unscale_and_add_bias(task, sums, sums), task->spare);
+            caster_round(&task->product, unscale_and_add_bias(task, sums, row, sums), task->spare);
         const Block unused = {product.data == sums.data ? task->spare : sums.data, sums.rows, sums.cols,
                               sums.stride};
         const Block aux = m->aux.data ? block_to_read(&m->aux, row, col, unused) : unused;

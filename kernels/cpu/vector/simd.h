@@ -195,6 +195,34 @@ INLINE vint vdot_pairs(vint a, vint b) {
 #endif
 }
 
+// Each lane holds two signed 16-bit numbers, and gets the larger of each.
+INLINE vint vmax_pairs(vint a, vint b) {
+#if defined(ISA_avx512)
+    return (vint)_mm512_max_epi16((__m512i)a, (__m512i)b);
+#elif defined(ISA_avx2)
+    return (vint)_mm256_max_epi16((__m256i)a, (__m256i)b);
+#elif defined(ISA_neon)
+    return vreinterpretq_s32_s16(vmaxq_s16(vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b)));
+#else
+    typedef int16_t vshort __attribute__((vector_size(4 * LANES)));
+    return vselect_int((vint)((vshort)a > (vshort)b), a, b);
+#endif
+}
+
+// Returns whether any lane is negative, as a true comparison's is.
+INLINE bool vany(vint mask) {
+#if defined(ISA_avx512)
+    return _mm512_movepi32_mask((__m512i)mask) != 0;
+#elif defined(ISA_avx2)
+    return _mm256_movemask_ps((__m256)mask) != 0;
+#else
+    int32_t lanes[LANES], any = 0;
+    memcpy(lanes, &mask, sizeof mask);
+    for (int i = 0; i < LANES; i++) any |= lanes[i];
+    return any < 0;
+#endif
+}
+
 // A quad has four lanes, whatever LANES is. Reductions and transposes work on quads.
 typedef float vquad __attribute__((vector_size(16)));
 #ifdef __clang__

@@ -5,7 +5,7 @@
 #include <cublasLt.h>
 #include <vector>
 
-#include "kernels/numerics/tensor_core.h"
+#include "kernels/numerics/chips.h"
 #include "test/cuda/simulator/simulator.h"
 
 namespace {
@@ -13,7 +13,6 @@ namespace {
 enum { REFUSES_ODD_SHAPES = 1, REFUSES_ALL, REFUSES_TO_RUN }; // the values of SIMULATED_REFUSAL
 enum {
     FEW_COLUMNS = 16, // the most columns for which the bias is added after the output's rounding
-    CHAIN = 128,      // fp8 products after which the tensor cores' sum moves into an fp32 total
     STAGE = 32,       // the depth along k of a stage of algorithm 66
 };
 
@@ -69,6 +68,11 @@ __attribute__((no_sanitize("address", "undefined"))) double dot(const float *a, 
     return sum;
 }
 
+__attribute__((no_sanitize("address", "undefined"), flatten)) float
+dot_on_tensor_cores(const TensorCore &core, CoreLine a, CoreLine b, int64_t count) {
+    return tensor_core_dot(&core, 0, a, b, count);
+}
+
 // These are the scales of an operand with `lines` lines of k values.
 struct Scales {
     const void *data;
@@ -101,6 +105,7 @@ struct Problem {
     const void *bias;
     const float *a_scale, *b_scale;
     int32_t a_mode, b_mode;
+    bool fast;
     int64_t m, n, k;
     int64_t sm = simulator::setting("SIMULATED_SM", 90);
 
@@ -119,6 +124,7 @@ struct Problem {
         b_scale = (const float *)read<const void *>(get, op, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER);
         a_mode = read<int32_t>(get, op, CUBLASLT_MATMUL_DESC_A_SCALE_MODE);
         b_mode = read<int32_t>(get, op, CUBLASLT_MATMUL_DESC_B_SCALE_MODE);
+        fast = read<int8_t>(get, op, CUBLASLT_MATMUL_DESC_FAST_ACCUM);
         m = d.rows, n = d.cols, k = a_transposed ? a.rows : a.cols;
     }
 
@@ -136,7 +142,7 @@ struct Problem {
         const auto either = [&](int32_t mode) { return a_mode == mode || b_mode == mode; };
         if ((a.format == FORMAT_E2M1) != (a_mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3)) return false;
         if (either(CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F)) return a_mode == b_mode;
-        if (!a_scale || !b_scale) return false;
+        if (!a_scale || !b_scale || fast) return false;
         if (either(CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F))
             return sm == 90 && (m | n) % 8 == 0 &&
                    (a_mode == b_mode || either(CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F));
@@ -158,7 +164,7 @@ struct Problem {
         if (scale_type != CUDA_R_32F || c.format != d.format || d.is_fp8()) return false;
         if (bias && bias_type >= 0 && format_of(bias_type) != bias_format()) return false;
         if (a.is_fp8()) return fp8_supported();
-        if (a.format != b.format || a_scale || b_scale) return false;
+        if (a.format != b.format || a_scale || b_scale || fast) return false;
         if (a.format == FORMAT_FP32) return d.format == FORMAT_FP32;
         return compute == CUBLAS_COMPUTE_32F && (d.format == a.format || d.format == FORMAT_FP32) &&
                (a.format != FORMAT_BF16 || sm >= 80);
@@ -176,33 +182,44 @@ struct Problem {
         return refusal != REFUSES_ALL && !(bias && (m == 1 || n == 1));
     }
 
-    // Ada's and Hopper's fp8 sums are far from fp32's. The other tensor cores are taken to be exact.
-    bool sums_in_13_bits() const { return a.is_fp8() && sm < 100; }
-
-    // Returns an operand's values as [outer, k].
     // Any compute type but the pedantic one is taken to allow tf32.
-    std::vector<float> values(const Layout &l, const void *data, bool k_along_column, int64_t outer,
-                              Scales scales) const {
-        const bool tf32 = l.format == FORMAT_FP32 && compute != CUBLAS_COMPUTE_32F_PEDANTIC;
+    Format multiplied(const Layout &l) const {
+        return l.format == FORMAT_FP32 && compute != CUBLAS_COMPUTE_32F_PEDANTIC ? FORMAT_TF32 : l.format;
+    }
+
+    TensorCore rule() const {
+        const Chip chip = chip_of((int)sm);
+        if (a_mode == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F)
+            return chip_core(chip, multiplied(a), multiplied(b), fast);
+        const bool nvfp4 = a_mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3;
+        OperandFormat left = {a.format, nvfp4 ? SCALING_TWO_LEVEL : SCALING_BLOCK,
+                              nvfp4      ? 16
+                              : sm == 90 ? 128
+                                         : 32},
+                      right = left;
+        right.format = b.format;
+        return chip_block_core(chip, &left, &right);
+    }
+
+    // Returns an operand's codes as [outer, k].
+    std::vector<float> codes(const Layout &l, const void *data, bool k_along_column, int64_t outer) const {
         std::vector<float> all(outer * k);
         for (int64_t i = 0; i < outer; i++) {
             for (int64_t j = 0; j < k; j++) {
-                float value = l.load(data, k_along_column ? i * l.ld + j : j * l.ld + i);
-                if (!sums_in_13_bits()) value *= scales.at(i, j, outer, k);
-                all[i * k + j] = tf32 ? format_round(FORMAT_TF32, value, false) : value;
+                const float value = l.load(data, k_along_column ? i * l.ld + j : j * l.ld + i);
+                all[i * k + j] =
+                    multiplied(l) == FORMAT_TF32 ? format_round(FORMAT_TF32, value, false) : value;
             }
         }
         return all;
     }
 
-    // Sums at most CHAIN products, as fp8 tensor cores do.
-    float chain(const float *left, const float *right, int64_t count) const {
-        const TensorCore core = {sm == 89 ? 16 : 32, 13};
-        float sum = 0;
-        for (int64_t j = 0; j < count; j += core.products)
-            sum = tensor_core_block(core, sum, left + j, a.format, right + j, b.format,
-                                    (int)min_i64(core.products, count - j));
-        return sum;
+    // Returns its scales as [outer, blocks]. Without blocks, each line has one that is never read.
+    std::vector<float> block_scales(Scales scales, int64_t outer, int64_t size) const {
+        std::vector<float> all;
+        for (int64_t i = 0; i < outer; i++)
+            for (int64_t j = 0; j < k; j += size) all.push_back(scales.at(i, j, outer, k));
+        return all;
     }
 
     float with_bias(float value, int64_t row) const {
@@ -213,15 +230,15 @@ struct Problem {
     void multiply(float alpha, const void *A, const void *B, float beta, const void *C, void *D,
                   int64_t depth) const {
         const Scales of_a = {a_scale, a_mode}, of_b = {b_scale, b_mode};
-        const std::vector<float> left = values(a, A, a_transposed, m, of_a),
-                                 right = values(b, B, !b_transposed, n, of_b);
+        const TensorCore core = rule();
+        const int64_t size = core.scales ? core.scale_block : k, blocks = ceil_div(k, size);
+        const std::vector<float> left = codes(a, A, a_transposed, m), right = codes(b, B, !b_transposed, n),
+                                 left_scales = block_scales(of_a, m, size),
+                                 right_scales = block_scales(of_b, n, size);
         const auto sum_at = [&](int64_t row, int64_t col) -> double {
-            if (!sums_in_13_bits()) return dot(&left[row * k], &right[col * k], depth);
-            float total = 0;
-            for (int64_t j = 0; j < depth; j += CHAIN)
-                total = fmaf(chain(&left[row * k + j], &right[col * k + j], min_i64(CHAIN, depth - j)),
-                             of_a.at(row, j, m, k) * of_b.at(col, j, n, k), total);
-            return total;
+            if (!core.products) return dot(&left[row * k], &right[col * k], depth);
+            return dot_on_tensor_cores(core, {&left[row * k], &left_scales[row * blocks]},
+                                       {&right[col * k], &right_scales[col * blocks]}, depth);
         };
         for (int64_t col = 0; col < n; col++) {
             for (int64_t row = 0; row < m; row++) {
