@@ -95,6 +95,7 @@ static void fill_table(Backend *b) {
     b->synchronize = gpu_synchronize;
     b->zero = gpu_zero;
     b->copy = gpu_copy;
+    b->copy_rows = gpu_copy_rows;
     b->connect = gpu_connect;
     b->on_side_stream = on_side_stream;
     b->join_side_stream = join_side_stream;

@@ -237,6 +237,13 @@ typedef struct {
     ParameterGroups groups;
 } LowPrecisionAdamW;
 
+// The sizes are in bytes. A `from_stride` of 0 repeats one row.
+typedef struct {
+    void *to;
+    const void *from;
+    int64_t rows, bytes, to_stride, from_stride;
+} RowCopy;
+
 // These pointers lead into the one block of memory that holds all the state of numerics/step.h.
 typedef struct {
     StepState *step;
@@ -297,6 +304,8 @@ struct Backend {
     void (*zero)(Backend *, void *memory, int64_t bytes);
     // Copies from one part of the arena to another.
     void (*copy)(Backend *, void *to, const void *from, int64_t bytes);
+    // Copies a rectangle, such as some columns of a tensor, from one part of the arena to another.
+    void (*copy_rows)(Backend *, const RowCopy *);
     // Starts to download a step's record into a mailbox, so that more work can be queued while it travels.
     void (*post)(Backend *, int mailbox, const StepRecord *from);
     // Waits only for the `post` to this mailbox, and copies its record to `host`.

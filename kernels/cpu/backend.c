@@ -122,6 +122,13 @@ static bool synchronize(Backend *backend, Error *error) {
     return true;
 }
 
+static void copy_rows(Backend *backend, const RowCopy *op) {
+    (void)backend;
+    for (int64_t row = 0; row < op->rows; row++)
+        memcpy((char *)op->to + row * op->to_stride, (const char *)op->from + row * op->from_stride,
+               (size_t)op->bytes);
+}
+
 static void zero(Backend *backend, void *memory, int64_t bytes) {
     (void)backend;
     memset(memory, 0, (size_t)bytes);
@@ -194,6 +201,7 @@ bool cpu_backend_open(Backend **backend, const char *isa_name, int threads, Erro
         .synchronize = synchronize,
         .zero = zero,
         .copy = upload,
+        .copy_rows = copy_rows,
         .connect = connect_ranks,
         .on_side_stream = on_side_stream,
         .join_side_stream = nothing_is_pending,

@@ -162,6 +162,7 @@ void gpu_attention_backward(Backend *, const Tensor *dqkv, Cast dscores, const T
                             const Attention *);
 void gpu_attention_cached(Backend *, const Attention *, const KvCache *, int64_t first);
 void gpu_cross_entropy(Backend *, const CrossEntropy *);
+void gpu_copy_rows(Backend *, const RowCopy *);
 void gpu_sum_rows(Backend *, float *sums, const Tensor *in);
 void gpu_encode_comm_blocks(Backend *, CommBlock *, const float *values, int64_t count);
 void gpu_decode_comm_blocks(Backend *, uint16_t *bf16, const CommBlock *, int64_t count);

@@ -56,6 +56,7 @@ const ModuleInfo MODULES[MODULE_COUNT] = {
     [MODULE_FINAL_NORM] = NORM("ln_f", "norm"),
     [MODULE_HEAD] = {LINEAR("lm_head", ALL_ARCHS, DIM_WIDTH, DIM_VOCAB), .out_major = true, .llama_name = "lm_head",
                      .grad_output_from = "the gradient of the loss"},
+    [MODULE_WHOLE] = {"model", ALL_ARCHS, .kind = KIND_NO_PARAMETERS},
 };
 
 const RoleInfo ROLES[ROLE_COUNT] = {
@@ -78,6 +79,14 @@ const RoleInfo ROLES[ROLE_COUNT] = {
     [ROLE_GRAD_BIAS] = {"grad_bias", .is_gradient = true, .computed_by = "the sum for the bias gradient"},
     [ROLE_GRAD_SCORES] = {"grad_scores", .is_gradient = true, .computed_by = "attention's derivative"},
     [ROLE_GRAD_RESIDUAL] = {"grad_residual", .is_gradient = true, .opt_in = "residual"},
+    [ROLE_PARTIAL] = {"partial", .computed_by = "the tensor-parallel all-reduce", .format_flag = "--tensor-format"},
+    [ROLE_GRAD_PARTIAL] = {"grad_partial", .is_gradient = true, .computed_by = "the tensor-parallel all-reduce",
+                           .format_flag = "--tensor-format"},
+    [ROLE_STAGE_INPUT] = {"stage_input", .computed_by = "the message between stages", .format_flag = "--pipeline-format"},
+    [ROLE_GRAD_STAGE_INPUT] = {"grad_stage_input", .is_gradient = true, .computed_by = "the message between stages",
+                               .format_flag = "--pipeline-format"},
+    [ROLE_GRAD_PARAMETERS] = {"grad_parameters", .is_gradient = true, .computed_by = "the data-parallel all-reduce",
+                              .format_flag = "--reduce-format"},
 };
 // clang-format on
 

@@ -35,6 +35,7 @@ typedef enum {
 
     MODULE_FINAL_NORM,
     MODULE_HEAD,
+    MODULE_WHOLE, // all parameters together, as data-parallel ranks send their gradients
     MODULE_COUNT,
 
     FIRST_IN_LAYER = MODULE_ATTN_NORM,
@@ -101,6 +102,12 @@ typedef enum {
     ROLE_GRAD_BIAS,
     ROLE_GRAD_SCORES,
     ROLE_GRAD_RESIDUAL,
+    // The rest are a simulated cluster's messages.
+    ROLE_PARTIAL,      // the tensor-parallel ranks' parts of a linear layer's output, and their sums
+    ROLE_GRAD_PARTIAL, // the same for its input's gradient
+    ROLE_STAGE_INPUT,  // the residual stream, as it enters a pipeline stage
+    ROLE_GRAD_STAGE_INPUT,
+    ROLE_GRAD_PARAMETERS, // the data-parallel ranks' gradients, and their sums
     ROLE_COUNT,
 } Role;
 
@@ -122,6 +129,7 @@ typedef struct {
     // Hardware keeps some tensors in fp32, so a recipe's pattern only matches them if it ends in this word.
     const char *opt_in;
     const char *computed_by; // NULL where that depends on the module
+    const char *format_flag; // This flag gives a message its format. A recipe decides the other roles'.
 } RoleInfo;
 extern const RoleInfo ROLES[ROLE_COUNT];
 
@@ -156,5 +164,6 @@ typedef struct {
     int64_t counted_by;   // the index of the site whose casts it shares, or its own
     double per_token;     // values that it sees for each token
     double per_cast;      // values that it sees each time that it runs, whatever the tokens
+    double per_step;      // values that it sees in a step, whatever the tokens and the micro-batches
     Tensor parameter;     // has data if the passes read the master weights as they are, so that no cast runs
 } Site;

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 bool auditor_open_trainer(Trainer *t, const Auditor *a, const Recipe *recipe, Error *error) {
-    return trainer_open(t, a->inputs, a->train, recipe, error) && trainer_initialize_weights(t, error);
+    return trainer_open(t, a->inputs, &a->train, recipe, error) && trainer_initialize_weights(t, error);
 }
 
 // Leaves the gradients, still scaled, in `to`.
@@ -25,14 +25,22 @@ MemoryNeed auditor_memory(const ModelConfig *config, const AuditOptions *o) {
         o->batches > 1 ? "lower --batches, since each keeps a whole gradient" : "take a smaller model"};
 }
 
+static void list_messages(Auditor *a, const Model *m) {
+    a->messages.ids = allocate((size_t)m->state.site_count, sizeof *a->messages.ids);
+    for (const Site *site = m->sites; site < m->sites + m->state.site_count; site++)
+        if (ROLES[site->id.role].format_flag) a->messages.ids[a->messages.count++] = site->id;
+}
+
 bool auditor_open(Auditor *a, const Inputs *inputs, const TrainOptions *train, const AuditOptions *o,
                   Error *error) {
     *a = (Auditor){
-        .inputs = inputs, .train = train, .options = o, .count = parameter_total(&inputs->model.config)};
+        .inputs = inputs, .train = *train, .options = o, .count = parameter_total(&inputs->model.config)};
     a->reference = allocate((size_t)(o->batches * a->count), sizeof *a->reference);
     a->gradients = allocate((size_t)a->count, sizeof *a->gradients);
     Trainer t;
+    a->train.cluster.exact = true;
     bool done = auditor_open_trainer(&t, a, recipe_fp32(), error);
+    if (done) list_messages(a, &t.model);
     for (int64_t batch = 0; done && batch < o->batches; batch++) {
         Probe probe;
         done = run_batch(&probe, a->reference + batch * a->count, &t, batch, 1, error);
@@ -40,6 +48,7 @@ bool auditor_open(Auditor *a, const Inputs *inputs, const TrainOptions *train, c
         probe_free(&probe);
     }
     trainer_close(&t);
+    a->train.cluster.exact = false;
     if (!done || all_finite(a->reference, o->batches * a->count)) return done;
     return BAD_INPUT(error,
                      "the gradients of %s overflow even in fp32, so there is nothing to compare with; "
@@ -50,6 +59,7 @@ bool auditor_open(Auditor *a, const Inputs *inputs, const TrainOptions *train, c
 void auditor_close(Auditor *a) {
     free(a->reference);
     free(a->gradients);
+    free(a->messages.ids);
 }
 
 static void agreement_add(Agreement *sum, const Agreement *part) {

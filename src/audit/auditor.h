@@ -15,12 +15,13 @@ typedef struct {
 
 typedef struct {
     const Inputs *inputs;
-    const TrainOptions *train;
+    TrainOptions train; // Its cluster's messages are rounded or exact, as each measurement needs them.
     const AuditOptions *options;
-    int64_t count;    // the number of parameters
-    float *reference; // [batches, count]: fp32's gradients
-    float *gradients; // [count]
-    double loss;      // fp32's loss
+    int64_t count;     // the number of parameters
+    float *reference;  // [batches, count]: fp32's gradients
+    float *gradients;  // [count]
+    double loss;       // fp32's loss
+    SiteList messages; // the sites of a simulated cluster
 } Auditor;
 
 // These are sums of products of a recipe's gradient g and the reference r.

@@ -42,7 +42,7 @@ static void add_gradients(cJSON *json, const Agreement *by_parameter, const Mode
 static bool compare_gradients(cJSON *json, float *scale, Auditor *a, Trainer *t, Error *error) {
     const size_t count = (size_t)parameter_tensors(&t->model.config);
     Agreement *by_parameter = allocate(count, sizeof *by_parameter);
-    *scale = t->model.recipe->features & RECIPE_LOSS_SCALE ? (float)a->train->loss_scale.initial : 1;
+    *scale = t->model.recipe->features & RECIPE_LOSS_SCALE ? (float)a->train.loss_scale.initial : 1;
     Measurement m;
     bool measured = auditor_measure(&m, by_parameter, a, t, *scale, a->options->batches, error);
     while (measured && m.overflows && isfinite(m.loss) && t->rules.scaler.dynamic &&

@@ -1,4 +1,5 @@
-// Measures the error that each site of a recipe causes alone, with all the rest in fp32, on the first batch.
+// Measures the error that each site of a recipe or of a cluster causes alone, with all the rest in fp32, on
+// the first batch.
 #include <stdlib.h>
 
 #include "src/audit/auditor.h"
@@ -29,7 +30,12 @@ static bool measure(Candidate *c, Auditor *a, const Recipe *recipe, float loss_s
                     .rule_count = 1 + site_cast(&c->formats, MATMUL_GRAD_WEIGHT)->hadamard,
                     .optimizer = recipe_fp32()->optimizer,
                     .fast_accumulation = recipe->fast_accumulation};
-    return auditor_error_of(&c->error, a, &alone, loss_scale, 1, error);
+    a->train.cluster.exact = true;
+    a->train.cluster.except = &c->id;
+    const bool measured = auditor_error_of(&c->error, a, &alone, loss_scale, 1, error);
+    a->train.cluster.exact = false;
+    a->train.cluster.except = NULL;
+    return measured;
 }
 
 static int worst_first(const void *left, const void *right) {
@@ -51,12 +57,18 @@ static void add_row(cJSON *rows, const Candidate *c) {
 bool audit_ranking(cJSON *json, Auditor *a, const Recipe *recipe, float loss_scale, Error *error) {
     const ModelConfig *config = &a->inputs->model.config;
     const SiteList sites = model_list_sites(config, a->inputs->backend);
-    Candidate *all = allocate((size_t)sites.count, sizeof *all);
+    Candidate *all = allocate((size_t)(sites.count + a->messages.count), sizeof *all);
     int64_t count = 0;
     for (int64_t i = 0; i < sites.count; i++) {
         const Candidate c = {
             .id = sites.ids[i], .formats = recipe_site(recipe, config, sites.ids[i]), .place = i};
         if (!site_is_exact(&c.formats)) all[count++] = c;
+    }
+    for (int64_t i = 0; i < a->messages.count; i++) {
+        const TensorId id = a->messages.ids[i];
+        const Format format = message_format(&a->train.cluster, a->train.exchange.reduce_format, id);
+        if (format != FORMAT_FP32)
+            all[count++] = (Candidate){.id = id, .formats.stored = format, .place = sites.count + i};
     }
     free(sites.ids);
 

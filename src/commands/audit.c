@@ -112,6 +112,7 @@ bool command_audit(Settings *s, Error *error) {
         !check_suggestion_file(s->audit.suggest, s->overwrite, error))
         return false;
     s->audit.overwrite = s->overwrite;
+    s->train.cluster.audited = true;
     Inputs inputs;
     cJSON *report = cJSON_CreateObject();
     const bool done = inputs_open_for_training(&inputs, s, NULL, NULL, error) &&

@@ -32,7 +32,7 @@ typedef struct {
 
 static double values_seen(const Site *site, StepSize size) {
     if (ROLES[site->id.role].is_parameter) return site->per_cast; // Every rank makes the same one cast.
-    return site->per_token * size.tokens +
+    return site->per_step + site->per_token * size.tokens +
            site->per_cast * (site->id.module.id == MODULE_HEAD ? size.head_chunks : size.micro_batches);
 }
 

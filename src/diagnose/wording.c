@@ -176,6 +176,18 @@ static void word_spike(Draft *d) {
            d->trainer->options->spikes.rewind ? "" : "; --rewind-on-spike goes back by itself");
 }
 
+// No recipe decides a message's format, so the remedy for its lack of range is a flag.
+static void recommend_a_message_format(Draft *d) {
+    const Finding *f = d->finding;
+    const char *flag = f->site ? ROLES[f->tensor.role].format_flag : NULL;
+    const bool only_passed_on = f->counts.nonfinite > 0 && f->counts.overflowed == 0;
+    if (!flag || only_passed_on || format_exponent_bits(f->site->format) == 8) return;
+    char scale[64] = "";
+    if (f->better_scale > 0 && (d->recipe->features & RECIPE_LOSS_SCALE))
+        WRITE(scale, ", or start with --loss-scale %.15g", f->better_scale);
+    REMEDY(d, "send it with %s bf16, which has fp32's range%s", flag, scale);
+}
+
 static const struct {
     AlarmKind kind;
     void (*word)(Draft *);
@@ -203,5 +215,6 @@ Alarm finding_to_alarm(const Finding *f, int64_t step, const Trainer *t, const A
                .earlier = earlier};
     WRITE(d.alarm.tensor, "%s", tensor_name(f->tensor).text);
     WORDINGS[f->cause].word(&d);
+    recommend_a_message_format(&d);
     return d.alarm;
 }

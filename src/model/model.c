@@ -108,6 +108,7 @@ static void head_forward_and_backward(const Pass *pass, int64_t first, int64_t r
     if (!pass->training) return;
     make_gradient_byproducts(&c.pass, &c.head);
     linear_backward(&c.pass, &c.head, (Matmul){.out = c.head.grad_input}); // [rows, V] -> [rows, D]
+    split_input_gradient(&c.pass, (const Linear *[MOST_READERS]){&c.head});
 }
 
 void model_forward(const Pass *pass) {

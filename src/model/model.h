@@ -51,6 +51,10 @@ typedef struct {
     uint64_t seed;        // for stochastic rounding
     bool forward_only;    // No gradient gets any memory.
     KvCache cache; // With a capacity, each layer gets such a cache. With no format, it has the keys' own.
+
+    ClusterOptions cluster;
+    Format reduce_format; // Simulated data-parallel ranks send their gradients in this. It is 0 without them.
+    bool scatters_gradients; // Their sum does not travel back, as with ZeRO.
 } ModelSetup;
 
 // A tensor that lives only briefly shares its memory with the tensors of its kind in all layers.
@@ -93,6 +97,9 @@ struct Model {
     Norm ln_f;
     Linear head;
     float *dresidual; // [R, D]: the residual stream's gradient
+
+    Message gradient_message; // of the simulated data-parallel ranks
+    ClusterMemory cluster;
 
     // The passes read these working copies of parameters. AdamW can write the 16-bit ones as it goes.
     MatmulInput *weight_casts;

@@ -33,6 +33,8 @@ Matmul linear_product(const Pass *pass, const Linear *l, MatmulKind kind, Matmul
         m.b = activation_operand(pass, l->out_major ? &l->input : &l->grad_output, SUM_OVER_ROWS);
         m.product = pass_cast(pass, l->grad_weight); // The weight's gradient is rounded here.
     }
+    if (l->split.side && kind == (l->split.side == SPLIT_INPUTS ? MATMUL_FORWARD : MATMUL_GRAD_INPUT))
+        split_drop_straddling_blocks(model, &l->split, &m);
     m.accumulator = l->accumulator;
     m.chip = model->options.chip;
     m.fast_accumulation = model->options.fast_accumulation || (model->recipe->fast_accumulation & kind);
@@ -40,10 +42,11 @@ Matmul linear_product(const Pass *pass, const Linear *l, MatmulKind kind, Matmul
     return m;
 }
 
-static void multiply(const Pass *pass, Matmul m) {
-    m.out = pass_tensor(pass, m.out);
-    m.aux = pass_tensor(pass, m.aux);
-    pass->backend->matmul(pass->backend, &m);
+// The outputs of such a product have as many rows as the pass.
+static Matmul activation_product(const Pass *pass, const Linear *l, MatmulKind kind, Matmul epilogue) {
+    epilogue.out = pass_tensor(pass, epilogue.out);
+    epilogue.aux = pass_tensor(pass, epilogue.aux);
+    return linear_product(pass, l, kind, epilogue);
 }
 
 void linear_forward(const Pass *pass, const Linear *l, Matmul epilogue) {
@@ -53,7 +56,11 @@ void linear_forward(const Pass *pass, const Linear *l, Matmul epilogue) {
         make_input_byproducts(pass, l);
     }
     if (!l->shares_input) operands_make(pass, &l->input);
-    multiply(pass, linear_product(pass, l, MATMUL_FORWARD, epilogue));
+    const Matmul m = activation_product(pass, l, MATMUL_FORWARD, epilogue);
+    if (l->split.side == SPLIT_INPUTS)
+        split_end_branch(pass, l, &m);
+    else
+        pass->backend->matmul(pass->backend, &m);
 }
 
 typedef struct {
@@ -81,7 +88,8 @@ static void weight_gradient(const Pass *pass, const Linear *l) {
 void linear_backward(const Pass *pass, const Linear *l, Matmul epilogue) {
     operands_make(pass, &l->grad_output); // A recipe such as fp8 casts the output's gradient here.
     weight_gradient(pass, l);
-    multiply(pass, linear_product(pass, l, MATMUL_GRAD_INPUT, epilogue));
+    const Matmul m = activation_product(pass, l, MATMUL_GRAD_INPUT, epilogue);
+    if (l->split.side != SPLIT_OUTPUTS) pass->backend->matmul(pass->backend, &m);
 }
 
 Byproducts input_byproducts(const Pass *pass, const Linear *l) {
@@ -117,11 +125,14 @@ static bool rounds_or_counts(const Pass *pass, Cast cast) {
     return pass_cast(pass, cast).format != FORMAT_FP32;
 }
 
-void round_residual(const Pass *pass, float *stream, Cast cast) {
+void round_in_place(const Pass *pass, Tensor t, Cast cast) {
     if (!rounds_or_counts(pass, cast)) return;
-    Tensor t = residual_tensor(pass, stream);
     t.cast = pass_cast(pass, (Cast){format_in_fp32(cast.format), cast.counts});
     pass->backend->cast_tensor(pass->backend, &t, &t);
+}
+
+void round_residual(const Pass *pass, float *stream, Cast cast) {
+    round_in_place(pass, residual_tensor(pass, stream), cast);
 }
 
 static LayerNorm describe_norm(const Pass *pass, const Norm *norm) {
@@ -147,7 +158,7 @@ void norm_forward(const Pass *pass, const Norm *norm) {
 
 void end_branch(const Pass *pass, const Linear *last, const Norm *next) {
     const LayerNorm norm = describe_norm(pass, next);
-    const bool fused = !rounds_or_counts(pass, next->residual);
+    const bool fused = !rounds_or_counts(pass, next->residual) && !next->stage_input.ranks;
     linear_forward(pass, last,
                    (Matmul){.epilogue = EPILOGUE_ADD,
                             .aux = residual_tensor(pass, next->previous->input),
@@ -155,6 +166,7 @@ void end_branch(const Pass *pass, const Linear *last, const Norm *next) {
                             .norm = fused ? &norm : NULL});
     if (fused) return;
     round_residual(pass, next->input, next->residual);
+    message_send(pass, &next->stage_input, residual_tensor(pass, next->input));
     norm_forward(pass, next);
 }
 
@@ -162,13 +174,16 @@ void norm_backward(const Pass *pass, const Norm *norm) {
     const Model *m = pass->model;
     const Linear *earlier = norm->follows;
     const bool has_copy = earlier && earlier->grad_output.source.data != m->dresidual;
-    const bool fused = has_copy || !rounds_or_counts(pass, norm->grad_residual);
+    const bool sends = norm->grad_stage_input.ranks; // The earlier layer then reads what has arrived.
+    const bool fused = !sends && (has_copy || !rounds_or_counts(pass, norm->grad_residual));
+    const Tensor stream = residual_tensor(pass, m->dresidual),
+                 copy = has_copy ? pass_tensor(pass, earlier->grad_output.source) : NO_TENSOR;
     const LayerNorm op = describe_norm(pass, norm);
     LayerNormGradients gradients = {
         .dout = pass_tensor(pass, norm->readers[0]->grad_input),
         .dresidual = m->dresidual,
         .accumulate = norm != &m->ln_f, // The stream ends at the last norm.
-        .rounded_copy = has_copy ? pass_tensor(pass, earlier->grad_output.source) : NO_TENSOR,
+        .rounded_copy = sends ? NO_TENSOR : copy,
         .dweight = norm->dweight,
         .dbias = norm->dbias,
         .overwrite = pass->overwrites,
@@ -176,8 +191,11 @@ void norm_backward(const Pass *pass, const Norm *norm) {
     };
     for (int i = 1; i < MOST_READERS && norm->readers[i]; i++)
         gradients.other_douts[i - 1] = pass_tensor(pass, norm->readers[i]->grad_input);
+    if (norm != &m->ln_f) split_input_gradient(pass, norm->readers); // The head does that a chunk at a time.
     pass->backend->layernorm_backward(pass->backend, &gradients, &op);
     round_residual(pass, m->dresidual, norm->grad_residual);
+    message_send(pass, &norm->grad_stage_input, stream);
+    if (sends && has_copy) pass->backend->cast_tensor(pass->backend, &copy, &stream);
     if (earlier && !has_copy) round_residual(pass, m->dresidual, earlier->grad_output.source.cast);
     if (earlier && !fused) make_gradient_byproducts(pass, earlier);
 }

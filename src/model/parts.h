@@ -3,7 +3,7 @@
 // format as it writes, so no code here asks which recipe is running.
 #pragma once
 
-#include "src/architecture/modules.h"
+#include "src/model/cluster.h"
 #include "src/model/operands.h"
 
 enum { MOST_READERS = 3 }; // So many linear layers may read one norm's output.
@@ -25,6 +25,8 @@ typedef struct {
     Tensor grad_input;           // [R, in]; it has no data if it goes straight through GELU's derivative
     Cast grad_weight, grad_bias; // These round a micro-batch's gradients.
     float *dweight, *dbias;      // The rounded gradients add up here, in the model's `gradients`.
+
+    Split split;
 } Linear;
 
 typedef struct Norm Norm;
@@ -36,6 +38,8 @@ struct Norm {
     const float *weight, *bias; // [D]; nor has it a bias
     float *dweight, *dbias;     // [D]
 
+    Message stage_input, grad_stage_input; // They exist where a pipeline stage begins.
+
     const Linear *readers[MOST_READERS]; // The norm's output is the input of these.
     const Norm *previous;                // A branch left the stream at this norm,
     const Linear *follows;               // and ended in this layer. The first norm has neither.
@@ -46,6 +50,7 @@ Matmul linear_product(const Pass *, const Linear *, MatmulKind, Matmul epilogue)
 // output = input . weight + bias. `epilogue` says what becomes of the output, and has the tensors for that.
 void linear_forward(const Pass *, const Linear *, Matmul epilogue);
 // dweight += input^T . grad_output, and grad_input = grad_output . weight^T, which goes to the `epilogue`.
+// A layer whose outputs are split leaves its grad_input to `split_input_gradient`.
 void linear_backward(const Pass *, const Linear *, Matmul epilogue);
 
 // An operation can do part of the next linear layer's work, while it has the values at hand.
@@ -57,7 +62,9 @@ Byproducts gradient_byproducts(const Pass *, const Linear *);
 void make_input_byproducts(const Pass *, const Linear *);
 void make_gradient_byproducts(const Pass *, const Linear *);
 
-// Rounds the residual stream or its gradient in place, if the recipe has it in a low precision.
+// Rounds fp32 values in place, if the cast has a low precision.
+void round_in_place(const Pass *, Tensor values, Cast);
+// Does that to the residual stream or its gradient.
 void round_residual(const Pass *, float *stream, Cast);
 
 void norm_forward(const Pass *, const Norm *);
@@ -66,3 +73,12 @@ void norm_forward(const Pass *, const Norm *);
 void end_branch(const Pass *, const Linear *last, const Norm *next);
 // Adds the norm's input gradient to that of the residual stream, which is also the grad_output of `follows`.
 void norm_backward(const Pass *, const Norm *);
+
+// tensor_parallel.c
+
+// A chip cannot apply the scale of a block that two ranks share, so such an operand becomes plain values.
+void split_drop_straddling_blocks(const Model *, const Split *, Matmul *);
+// Has the effect of the matmul that ends a branch, for a layer whose inputs are split.
+void split_end_branch(const Pass *, const Linear *, const Matmul *);
+// If the outputs of a norm's readers are split, this writes their summed gradient to the first's grad_input.
+void split_input_gradient(const Pass *, const Linear *const readers[MOST_READERS]);

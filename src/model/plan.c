@@ -52,6 +52,7 @@ static void plan_norm(Planner *p, Norm *norm, Module module, SharedKind input_ki
     const bool is_layernorm = parameter_exists(&p->model->config, module.id, ROLE_BIAS);
     if (is_layernorm) norm->bias = plan_fp32_view(p, plan_parameter(p, module, ROLE_BIAS, &norm->dbias));
     norm->residual = plan_activation_cast(p, (TensorId){module, ROLE_RESIDUAL}, (double)width);
+    plan_stage_messages(p, norm, module);
     norm->grad_residual = plan_activation_cast(p, (TensorId){module, ROLE_GRAD_RESIDUAL}, (double)width);
     norm->input = plan_tensor(p, (Cast){FORMAT_FP32, NULL}, rows, width, input_kind).data;
     if (is_layernorm) norm->mean = ARENA_ARRAY(p->arena, float, rows);
@@ -248,7 +249,9 @@ static void plan(Planner *p) {
         m->scale_names = allocate((size_t)m->scale_count, sizeof *m->scale_names);
         plan_common(p);
     }
+    plan_gradient_message(p); // The search for an overflow meets the first gradient site last.
     plan_modules(p);
+    plan_cluster_memory(p);
     m->state.site_count = p->site_count;
     m->scale_count = p->scale_count;
     m->copy_count = p->copy_count;

@@ -146,6 +146,15 @@ static Tensor plan_grad_output(Planner *p, Module module, const Tensor *output, 
                        ends_branch ? SHARED_GRAD_BRANCH : SHARED_GRAD_HIDDEN + place);
 }
 
+// Tensor-parallel ranks sum the input gradients of a norm's readers, and the first reader holds that sum.
+static Tensor plan_grad_input(Planner *p, TensorId id, int64_t inputs, Wiring wiring) {
+    if (wiring.after_gelu) return plan_unstored(p, id, inputs);
+    if (wiring.place == 0 || p->model->setup.cluster.tensor_parallel < 2)
+        return plan_activation(p, id, inputs, SHARED_GRAD_INPUT + wiring.place);
+    plan_shared_site(p, id, (TensorId){{id.module.id - wiring.place, id.module.layer}, id.role});
+    return (Tensor){0};
+}
+
 void plan_linear_weight(Planner *p, Linear *l, Module module, Tensor master) {
     const TensorId id = {module, ROLE_WEIGHT}, accumulator = {module, ROLE_ACCUMULATOR};
     l->out_major = MODULES[module.id].out_major;
@@ -186,12 +195,13 @@ void plan_linear(Planner *p, Linear *l, Module module, Wiring wiring) {
                                     plan_parameter(p, module, ROLE_BIAS, &l->dbias));
 
     plan_input(p, l, module, in, wiring);
+    plan_split(p, l, (TensorId){module, ROLE_PARTIAL}, wiring.place);
     l->output = plan_output(p, module, out, wiring);
 
     // The backward pass meets these in the opposite order.
     const TensorId grad_input = {module, ROLE_GRAD_INPUT}, grad_output = {module, ROLE_GRAD_OUTPUT};
-    l->grad_input = wiring.after_gelu ? plan_unstored(p, grad_input, in)
-                                      : plan_activation(p, grad_input, in, SHARED_GRAD_INPUT + wiring.place);
+    l->grad_input = plan_grad_input(p, grad_input, in, wiring);
+    plan_split(p, l, (TensorId){module, ROLE_GRAD_PARTIAL}, wiring.place);
     l->grad_weight = plan_parameter_cast(p, (TensorId){module, ROLE_GRAD_WEIGHT}, in * out);
     if (has_bias) l->grad_bias = plan_parameter_cast(p, (TensorId){module, ROLE_GRAD_BIAS}, out);
     const Readers of_gradient = {

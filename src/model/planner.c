@@ -51,6 +51,8 @@ static CastCounts *add_site(Planner *p, Site site, int64_t scale_index) {
     return &state->counts;
 }
 
+CastCounts *plan_site(Planner *p, Site site) { return add_site(p, site, NO_SCALE); }
+
 static Cast plan_cast(Planner *p, Site site) {
     site.format = formats_at(p, site.id).stored;
     return (Cast){site.format, add_site(p, site, NO_SCALE)};
@@ -122,8 +124,9 @@ static Tensor plan_operand_cast(Planner *p, TensorId id, MatmulInput *input, Sum
     Tensor t = tensor_of(NULL, input->source.rows, input->source.cols, cast);
     const int64_t depth = axis == SUM_OVER_COLS ? t.cols : t.rows,
                   lines = axis == SUM_OVER_COLS ? t.rows : t.cols;
-    const int64_t code_bytes =
-        how->block && !how->dequantized ? p->backend->block_code_bytes(p->backend, how, lines, depth) : 0;
+    // The back end's layout of codes cannot be cut into the slices of tensor-parallel ranks.
+    const bool coded = how->block && !how->dequantized && p->model->setup.cluster.tensor_parallel < 2;
+    const int64_t code_bytes = coded ? p->backend->block_code_bytes(p->backend, how, lines, depth) : 0;
     if (code_bytes) t.blocks = (Blocks){how->format, how->block, how->square};
     const int64_t bytes =
         code_bytes ? code_bytes : saturating_multiply(t.rows, t.cols * format_bytes(cast.format));

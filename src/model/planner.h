@@ -21,6 +21,7 @@ SiteFormats formats_at(const Planner *, TensorId);
 void list_site(Planner *, TensorId);
 
 // Each of these adds a site, with counters of its own.
+CastCounts *plan_site(Planner *, Site);
 Cast plan_activation_cast(Planner *, TensorId, double values_per_token);
 Cast plan_parameter_cast(Planner *, TensorId, int64_t values);
 // This site has the values and the casts of an earlier one, and so also its counts.
@@ -68,3 +69,13 @@ void plan_linear(Planner *, Linear *, Module, Wiring);
 void plan_linear_weight(Planner *, Linear *, Module, Tensor master);
 // Plans the linear layers that read a norm's output. They are `count` modules in a row.
 void plan_readers(Planner *, Norm *, Linear *const *readers, Module first, int count, bool brief_outputs);
+
+// plan_cluster.c
+
+// Each of these adds a message's sites, if the cluster sends one there.
+void plan_gradient_message(Planner *);
+void plan_stage_messages(Planner *, Norm *, Module);
+// `place` is the layer's number among the readers of a norm.
+void plan_split(Planner *, Linear *, TensorId partial, unsigned place);
+// This follows the modules, whose sizes it reads.
+void plan_cluster_memory(Planner *);

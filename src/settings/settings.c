@@ -29,6 +29,11 @@ static Condition condition_of(Need need, const Settings *s, unsigned features) {
         settings_source(s, s->recipe) > settings_source(s, s->recipes) ? s->recipe : s->recipes;
     const TrainOptions *t = &s->train;
     const ScheduleKind *schedule = &t->optimizer.schedule.kind;
+    const ClusterOptions *cluster = &t->cluster;
+    const void *summing_ranks =
+        settings_source(s, &cluster->tensor_parallel) > settings_source(s, &cluster->data_parallel)
+            ? &cluster->tensor_parallel
+            : &cluster->data_parallel;
     switch (need) {
     case NEEDS_LOSS_SCALE:
         return (Condition){features & RECIPE_LOSS_SCALE, recipe,
@@ -48,6 +53,15 @@ static Condition condition_of(Need need, const Settings *s, unsigned features) {
     case NEEDS_REWINDS: return (Condition){t->spikes.rewind, &t->spikes.rewind, "--rewind-on-spike"};
     case NEEDS_SHARDS:
         return (Condition){t->exchange.zero_stage == 1, &t->exchange.zero_stage, "--zero-stage 1"};
+    case NEEDS_TENSOR_RANKS:
+        return (Condition){cluster->tensor_parallel > 1, &cluster->tensor_parallel,
+                           "--tensor-parallel 2 or more"};
+    case NEEDS_STAGES:
+        return (Condition){cluster->pipeline_parallel > 1, &cluster->pipeline_parallel,
+                           "--pipeline-parallel 2 or more"};
+    case NEEDS_SUMMING_RANKS:
+        return (Condition){cluster->data_parallel > 1 || cluster->tensor_parallel > 1, summing_ranks,
+                           "--data-parallel or --tensor-parallel, in a run without mpirun"};
     case NEEDS_ALARMS: return (Condition){s->run.alarms, &s->run.alarms, "--alarms"};
     case NEEDS_SPIKES:
         return (Condition){s->run.alarms || t->spikes.rewind, &s->run.alarms,

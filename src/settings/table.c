@@ -25,7 +25,9 @@ static const Choice DECAYS[] = {{"all", DECAY_ALL}, {"matrices", DECAY_MATRICES}
 static const Choice SCHEDULES[] = {
     {"constant", SCHEDULE_CONSTANT}, {"cosine", SCHEDULE_COSINE}, {"linear", SCHEDULE_LINEAR}, {"wsd", SCHEDULE_WSD}, {0}};
 static const Choice OPTIMIZERS[] = {{"adamw", OPTIMIZER_ADAMW}, {"muon", OPTIMIZER_MUON}, {0}};
-static const Choice REDUCE_FORMATS[] = {{"fp32", FORMAT_FP32}, {"bf16", FORMAT_BF16}, {0}};
+static const Choice MESSAGE_FORMATS[] = {
+    {"fp32", FORMAT_FP32}, {"bf16", FORMAT_BF16}, {"fp16", FORMAT_FP16}, {"e4m3", FORMAT_E4M3}, {"e5m2", FORMAT_E5M2}, {0}};
+static const Choice ALL_REDUCES[] = {{"direct", ALL_REDUCE_DIRECT}, {"ring", ALL_REDUCE_RING}, {0}};
 static const Choice EXPORT_FORMATS[] = {{"fp32", FORMAT_FP32}, {"bf16", FORMAT_BF16}, {0}};
 static const Choice GATHER_FORMATS[] = {{"fp32", FORMAT_FP32}, {"bf16", FORMAT_BF16}, {"e4m3", FORMAT_E4M3}, {0}};
 static const Choice OPERAND_FORMATS[] = {
@@ -185,12 +187,25 @@ static const Setting ROWS[] = {
     {{NUMBER("rewind_lr_factor", run.rewind_lr_factor, "1", 0, 1), .above_min = true, .help = "factor on the learning rate at each rewind"},
      .commands = RUNS, .need = NEEDS_REWINDS},
 
-    {{CHOICE("reduce_format", train.exchange.reduce_format, "fp32", REDUCE_FORMATS), .help = "the format in which gradients are sent; they are summed in fp32"},
-     .commands = STEPS, .heading = "Ranks"},
+    {{CHOICE("reduce_format", train.exchange.reduce_format, "fp32", MESSAGE_FORMATS), .help = "the format in which gradients are sent"},
+     .commands = GRADIENTS, .heading = "Ranks"},
     {{INTEGER("zero_stage", train.exchange.zero_stage, "0", 0, 1), .help = "1 gives each rank a shard of the master weights and moments"},
      .commands = STEPS, .traits = ANY_TIME},
     {{CHOICE("gather_format", train.exchange.gather_format, "fp32", GATHER_FORMATS), .help = "the format in which a shard's new weights are sent"},
      .commands = STEPS, .need = NEEDS_SHARDS},
+
+    {{INTEGER("data_parallel", train.cluster.data_parallel, "1", 1, 1 << 24), .help = "make the roundings of N ranks that split the batch"},
+     .commands = GRADIENTS, .heading = "A simulated cluster"},
+    {{INTEGER("tensor_parallel", train.cluster.tensor_parallel, "1", 1, 1 << 20), .help = "and of N that split the heads and the MLP"},
+     .commands = GRADIENTS},
+    {{INTEGER("pipeline_parallel", train.cluster.pipeline_parallel, "1", 1, 1 << 20), .help = "and of N stages that split the layers"},
+     .commands = GRADIENTS},
+    {{CHOICE("tensor_format", train.cluster.tensor_format, "fp32", MESSAGE_FORMATS), .help = "the format in which partial products are sent"},
+     .commands = GRADIENTS, .need = NEEDS_TENSOR_RANKS},
+    {{CHOICE("pipeline_format", train.cluster.pipeline_format, "fp32", MESSAGE_FORMATS), .help = "the format of what the stages send each other"},
+     .commands = GRADIENTS, .need = NEEDS_STAGES},
+    {{CHOICE("all_reduce", train.cluster.all_reduce, "direct", ALL_REDUCES), .help = "round a sum of messages once, or at every hop"},
+     .commands = GRADIENTS, .need = NEEDS_SUMMING_RANKS},
 
     {{CHOICE("device", device, "auto", DEVICES), .help = "where to compute"},
      .commands = COMPUTES, .traits = COMMON | ANY_TIME, .heading = "Machine"},

@@ -9,6 +9,7 @@
 #include "src/setup/input_hashes.h"
 #include "src/setup/model_source.h"
 #include "src/storage/huggingface.h"
+#include "src/train/layout.h"
 
 // These two let run.json repeat the run from any folder.
 static void make_absolute(Text path) {
@@ -61,7 +62,9 @@ static bool open_files(Inputs *in, Settings *s, const Safetensors *checkpoint, E
     if (s->command & RUNS) hash_source_model(in, s, checkpoint != NULL);
     if (!open_expected_data(in, s, error)) return false;
     const int64_t largest_id = max_i64(in->data.tokens.vocab, in->data.validation.vocab) - 1;
-    if (!model_source_finish(&in->model, s, largest_id, error)) return false;
+    if (!model_source_finish(&in->model, s, largest_id, error) ||
+        !layout_check(&s->train, &in->model.config, error))
+        return false;
     make_patterns_absolute(s->data.path);
     make_patterns_absolute(s->data.val_path);
     make_absolute(s->tokenizer_from);
@@ -80,7 +83,8 @@ bool inputs_open_random(Inputs *in, Settings *s, Error *error) {
     enum { TINY_SHAKESPEARE_CHARACTERS = 65 };
     *in = (Inputs){0};
     if (!model_source_begin(&in->model, s, NULL, error) ||
-        !model_source_finish(&in->model, s, TINY_SHAKESPEARE_CHARACTERS - 1, error))
+        !model_source_finish(&in->model, s, TINY_SHAKESPEARE_CHARACTERS - 1, error) ||
+        !layout_check(&s->train, &in->model.config, error))
         return false;
     dataset_make_random(&in->data, s->config.vocab, s->config.context);
     return device_open(in, s, error);
@@ -142,6 +146,7 @@ void inputs_announce(const Inputs *in, const Settings *s, const char *folder) {
             "model   %" PRId64 " parameters: %" PRId64 " layers, %" PRId64 " heads, width %" PRId64
             ", context %" PRId64 ", vocabulary %" PRId64 "\n",
             parameter_total(c), c->layers, c->heads, c->width, c->context, c->vocab);
+    layout_announce(&s->train);
     if (in->branch)
         fprintf(stderr, "branch  after step %" PRId64 ", from %s\n", s->train.branched_after, s->branch);
     if (s->command & RUNS) announce_surprises(in, s);

@@ -63,17 +63,59 @@ static Pass forward_pass(const Trainer *t, Sequences part, double *loss_sum) {
                   .loss_sum = loss_sum};
 }
 
-static Pass training_pass(const Trainer *t, int64_t index, Counting counting) {
-    const Sequences part = micro_batch(t, index);
-    Pass pass = forward_pass(t, part, &t->model.state.step->loss_sum);
+// Returns what all the passes of a step have in common.
+static Pass training_pass(const Trainer *t, Counting counting) {
+    Pass pass = forward_pass(t, (Sequences){0}, &t->model.state.step->loss_sum);
     pass.training = true;
     pass.counting = counting;
-    pass.order = t->feed.order + part.first * t->model.config.context;
-    pass.overwrites = index == 0;
     pass.gradient_factor = (float)(t->options->loss_shrink / (double)t->batch_tokens);
     pass.z_loss = (float)t->options->z_loss;
-    pass.salt = (uint64_t)(t->first_sequence + part.first);
     return pass;
+}
+
+// Leaves the sum of some micro-batches' gradients in the model. Only the last pass gets `gradients_to`.
+static void run_micro_batches(const Trainer *t, const Pass *common, int64_t first, int64_t count) {
+    const int64_t context = t->model.config.context;
+    for (int64_t i = 0; i < count; i++) {
+        const Sequences part = micro_batch(t, first + i);
+        Pass pass = *common;
+        pass.inputs += part.first * context;
+        pass.targets += part.first * context;
+        pass.order = t->feed.order + part.first * context;
+        pass.rows = part.count * context;
+        pass.overwrites = i == 0;
+        pass.salt = (uint64_t)(t->first_sequence + part.first);
+        if (i < count - 1) pass.gradients_to = NULL;
+        model_run(&pass); // Forward, loss and backward: see model/model.c.
+    }
+}
+
+// Each simulated data-parallel rank in turn computes its gradients, which an all-reduce adds up.
+static void run_simulated_ranks(const Trainer *t, const Pass *common) {
+    const Model *m = &t->model;
+    const Message *message = &m->gradient_message;
+    const int64_t each = t->micro_batches / message->ranks, rows = m->weights.cols / COMM_BLOCK;
+    const Tensor sum = fp32_tensor(m->cluster.gradients, rows, COMM_BLOCK);
+    Pass pass = *common;
+    pass.gradients_to = NULL;
+    for (int64_t turn = 0; turn < all_reduce_turns(m, message); turn++) {
+        if (turn == message->ranks) { // A ring's second turns repeat passes that have been counted.
+            pass.counting = COUNT_NOTHING;
+            pass.loss_sum = t->uncounted_loss_sum;
+        }
+        run_micro_batches(t, &pass, turn % message->ranks * each, each);
+        all_reduce_add(common, message, sum.data, fp32_tensor(m->gradients, rows, COMM_BLOCK), turn);
+    }
+    if (!m->setup.scatters_gradients) all_reduce_finish(common, message, sum);
+    t->backend->copy(t->backend, m->gradients, sum.data, tensor_bytes(&sum));
+}
+
+static void run_batch(const Trainer *t, const Pass *common, bool copies_are_fresh) {
+    model_cast_weights(common, copies_are_fresh);
+    if (t->model.gradient_message.ranks)
+        run_simulated_ranks(t, common);
+    else
+        run_micro_batches(t, common, 0, t->micro_batches);
 }
 
 // If every step is counted, the copies are made again in any case, by casts that count.
@@ -82,15 +124,12 @@ static bool update_writes_copies(const Trainer *t) {
 }
 
 void trainer_compute_gradients(Trainer *t) {
-    for (int64_t i = 0; i < t->micro_batches; i++) {
-        Pass pass = training_pass(t, i, t->counting ? COUNT_ROUNDINGS : COUNT_NEEDED);
-        pass.scales_are_ready = !t->measuring;
-        pass.histories_are_empty = trainer_asks_for_amaxes(t);
-        if (t->backend->collectives) pass.amaxes_to = &t->exchange;
-        if (t->exchange.active && i == t->micro_batches - 1) pass.gradients_to = &t->exchange;
-        if (i == 0) model_cast_weights(&pass, update_writes_copies(t) && !t->counting);
-        model_run(&pass); // Forward, loss and backward: see model/model.c.
-    }
+    Pass pass = training_pass(t, t->counting ? COUNT_ROUNDINGS : COUNT_NEEDED);
+    pass.scales_are_ready = !t->measuring;
+    pass.histories_are_empty = trainer_asks_for_amaxes(t);
+    if (t->backend->collectives) pass.amaxes_to = &t->exchange;
+    if (t->exchange.active) pass.gradients_to = &t->exchange;
+    run_batch(t, &pass, update_writes_copies(t) && !t->counting);
     if (*t->options->inject)
         t->backend->inject_overflow(t->backend, t->model.gradients, t->feed.inject_overflow);
     if (t->exchange.active) exchange_finish_gradients(&t->exchange);
@@ -165,27 +204,24 @@ bool trainer_evaluate(Trainer *t, double *loss, Error *error) {
     const int64_t windows = dataset_validation_windows(data),
                   at_once = t->model.setup.max_rows / data->context;
     const int64_t begin = windows * ranks.rank / ranks.count, end = windows * (ranks.rank + 1) / ranks.count;
-    t->backend->zero(t->backend, t->validation_loss_sum, sizeof(double));
+    t->backend->zero(t->backend, t->uncounted_loss_sum, sizeof(double));
     for (int64_t first = begin; first < end; first += at_once) {
         const int64_t count = min_i64(at_once, end - first);
         dataset_validation_batch(host_batch(t, count), data, first);
         send_feed(t);
-        const Pass pass = forward_pass(t, (Sequences){0, count}, t->validation_loss_sum);
+        const Pass pass = forward_pass(t, (Sequences){0, count}, t->uncounted_loss_sum);
         if (first == begin) model_cast_weights(&pass, false);
         model_run(&pass);
     }
-    if (!t->backend->download(t->backend, loss, t->validation_loss_sum, sizeof *loss, error))
+    if (!t->backend->download(t->backend, loss, t->uncounted_loss_sum, sizeof *loss, error))
         return ranks_abort(error);
     *loss = ranks_sum(*loss) / (double)(windows * data->context);
     return ranks_agree(dataset_check(data, error), error);
 }
 
 void trainer_probe_passes(Trainer *t, Counting counting) {
-    for (int64_t i = 0; i < t->micro_batches; i++) {
-        const Pass pass = training_pass(t, i, counting);
-        if (i == 0) model_cast_weights(&pass, false);
-        model_run(&pass);
-    }
+    const Pass pass = training_pass(t, counting);
+    run_batch(t, &pass, false);
 }
 
 int64_t trainer_head_chunks(const Trainer *t) {

@@ -26,6 +26,7 @@ typedef struct {
     OptimizerOptions optimizer;
     LossScaleOptions loss_scale;
     ExchangeOptions exchange;
+    ClusterOptions cluster;
     SpikeOptions spikes;
 } TrainOptions;
 
@@ -50,11 +51,11 @@ typedef struct {
 
     int64_t batch_tokens;              // on all ranks together
     int64_t first_sequence, sequences; // this rank's part of a batch
-    int64_t micro_batches;             // Every rank splits its part into so many.
+    int64_t micro_batches; // Every rank splits its part into so many. Simulated ranks share them equally.
     Feed feed, host_feed;
-    double *validation_loss_sum;
-    HistogramBin *histograms; // [sites, HISTOGRAM_BINS], if the run is traced
-    int64_t bytes;            // all that the run takes of the back end's memory
+    double *uncounted_loss_sum; // of a validation, or of a pass that is repeated
+    HistogramBin *histograms;   // [sites, HISTOGRAM_BINS], if the run is traced
+    int64_t bytes;              // all that the run takes of the back end's memory
 
     int64_t updates_without_amaxes; // The amax histories were empty after so many updates.
     bool counting;                  // The step that was fed last counts all its casts.

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "src/ranks/ranks.h"
-#include "src/train/trainer.h"
+#include "src/train/layout.h"
 
 static Feed feed_at(int32_t *memory, int64_t tokens) {
     if (!memory) return (Feed){0};
@@ -20,7 +20,7 @@ static void plan(Trainer *t, Arena *arena) {
     if (x->active) exchange_plan(x, arena, m->gradients, model_state_bytes(m));
     optimizer_plan(&t->optimizer, arena, &t->options->optimizer, m, t->backend,
                    x->sharded ? &x->sharding : NULL);
-    t->validation_loss_sum = ARENA_ARRAY(arena, double, 1);
+    t->uncounted_loss_sum = ARENA_ARRAY(arena, double, 1);
     if (t->options->trace_every > 0)
         t->histograms = ARENA_ARRAY(arena, HistogramBin, m->state.site_count * HISTOGRAM_BINS);
     t->feed = feed_at(ARENA_ARRAY(arena, int32_t, trainer_feed_length(t)), trainer_tokens(t));
@@ -30,22 +30,30 @@ static void plan(Trainer *t, Arena *arena) {
 // Returns the arena's size, without the back end's scratch memory.
 static int64_t measure(Trainer *t, const Inputs *inputs, const TrainOptions *o, const Recipe *recipe) {
     const ModelConfig *config = &inputs->model.config;
+    const bool simulates = layout_reduces_gradients(o);
+    const int64_t simulated_ranks = max_i64(1, o->cluster.data_parallel);
+    ExchangeOptions exchange = o->exchange;
+    if (simulates) exchange.reduce_format = FORMAT_FP32;
     *t = (Trainer){
         .inputs = inputs,
         .options = o,
         .backend = inputs->backend,
         .exchange =
-            exchange_of(inputs->backend, &o->exchange, parameter_total(config), recipe->optimizer.weights),
+            exchange_of(inputs->backend, &exchange, parameter_total(config), recipe->optimizer.weights),
         .progress = progress_begin(),
         .batch_tokens = o->batch * config->context,
         .first_sequence = o->batch * ranks.rank / ranks.count,
-        .micro_batches = min_i64(o->grad_accum, o->batch / ranks.count),
+        .micro_batches = simulated_ranks * min_i64(o->grad_accum, o->batch / ranks.count / simulated_ranks),
     };
     t->sequences = o->batch * (ranks.rank + 1) / ranks.count - t->first_sequence;
     const ModelSetup setup = {.max_rows = ceil_div(t->sequences, t->micro_batches) * config->context,
                               .weights_format = exchange_weights_format(&t->exchange),
-                              .padded_count = t->exchange.sharding.padded,
-                              .seed = (uint64_t)o->seed};
+                              .padded_count =
+                                  round_up(t->exchange.sharding.padded, simulates ? COMM_BLOCK : 1),
+                              .seed = (uint64_t)o->seed,
+                              .cluster = o->cluster,
+                              .reduce_format = simulates ? o->exchange.reduce_format : 0,
+                              .scatters_gradients = t->exchange.sharded};
     model_create(&t->model, config, recipe, &o->model, &setup);
     Arena arena = {0};
     plan(t, &arena);
@@ -136,10 +144,12 @@ static BytesPerParameter bytes_by_kind(const Trainer *t) {
     const Exchange *x = &t->exchange;
     const double count = (double)m->parameter_count;
     const int64_t gathered_bytes = x->sharded ? m->weights.cols * format_bytes(m->weights.cast.format) : 0;
+    const int64_t summed =
+        (x->active ? shard_size(&x->sharding) : 0) + (m->gradient_message.ranks ? m->weights.cols : 0);
     return (BytesPerParameter){
         .master = (double)optimizer_bytes(&t->optimizer, true) / count,
         .moments = (double)optimizer_bytes(&t->optimizer, false) / count,
-        .gradients = 4 * (double)(m->weights.cols + (x->active ? shard_size(&x->sharding) : 0)) / count,
+        .gradients = 4 * (double)(m->weights.cols + summed) / count,
         .copies = (double)(m->weight_cast_bytes + gathered_bytes) / count,
     };
 }

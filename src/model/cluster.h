@@ -1,0 +1,68 @@
+// One process makes the roundings of a cluster's messages, and still holds the whole model.
+// A simulated rank has no memory of its own: the ranks take turns, and each adds its part to one running sum.
+#pragma once
+
+#include "src/architecture/modules.h"
+#include "src/model/pass.h"
+
+typedef enum {
+    ALL_REDUCE_DIRECT, // The rounded parts are added in fp32, and the sum is rounded once.
+    ALL_REDUCE_RING,   // The running sum is rounded at every hop.
+} AllReduceKind;
+
+// A number of ranks below 2 means that the cluster has no such parallelism.
+typedef struct {
+    int64_t data_parallel, tensor_parallel, pipeline_parallel;
+    Format tensor_format, pipeline_format;
+    AllReduceKind all_reduce;
+
+    // An audit also has to see the rounding of a single rank's gradients, which `Exchange` does not count.
+    bool audited;
+    // It leaves the messages in fp32 for its reference, and then rounds one site at a time.
+    bool exact;
+    const TensorId *except;
+} ClusterOptions;
+
+// A message's site takes its format from a flag, and not from the recipe.
+typedef struct {
+    int64_t ranks; // So many ranks send it. This is 0 if there is no such message.
+    Cast cast;     // For an 8-bit format this is fp32,
+    Cast blocks;   // and this second cast has a power-of-two scale for each COMM_BLOCK values of a row.
+} Message;
+
+// With tensor parallelism, each rank has a slice of a linear layer's weight.
+typedef struct {
+    // The ranks sum parts of the output if they split the inputs, and otherwise parts of the input's
+    // gradient.
+    enum { SPLIT_NOTHING, SPLIT_INPUTS, SPLIT_OUTPUTS } side;
+    int64_t groups; // That side has so many equal groups, and a rank takes a slice of each.
+    Message parts;  // Of the layers that read one norm, only the first has this.
+} Split;
+
+typedef struct {
+    void *values;
+    float *scales; // of its blocks, if a chip needs them
+} SliceMemory;
+
+// All messages share this memory.
+typedef struct {
+    float *part, *sum; // [R, D]: a tensor-parallel rank's product, and the sum of the products
+    SliceMemory a, b;  // that rank's slices of the operands
+    float *gradients;  // [padded_count]: the sum of the data-parallel ranks' gradients
+    uint16_t *wire;    // an 8-bit message's values, which bf16 holds exactly
+} ClusterMemory;
+
+// Returns the format of a message's site.
+Format message_format(const ClusterOptions *, Format reduce_format, TensorId);
+
+// Rounds fp32 values in place, as they would arrive. It does nothing if there is no such message.
+void message_send(const Pass *, const Message *, Tensor values);
+
+// An all-reduce takes this many turns, and turn t is that of rank t % ranks.
+int64_t all_reduce_turns(const Model *, const Message *);
+// Returns how often it rounds each element.
+int64_t all_reduce_roundings(const Model *, const Message *);
+// Adds a turn's fp32 `part`, which it overwrites, to `sum`.
+void all_reduce_add(const Pass *, const Message *, float *sum, Tensor part, int64_t turn);
+// Rounds the sum as it goes back to all ranks. A reduce-scatter, as in ZeRO, leaves this out.
+void all_reduce_finish(const Pass *, const Message *, Tensor sum);
