@@ -20,6 +20,9 @@ $(HOST_TESTS): %: %.o $(HOST_OBJECTS) $(CPU_OBJECTS) $(CUDA_OBJECTS)
 $(BUILD)/test/crosscheck/mx_cast: %: %.o $(BUILD)/src/base/format_names.o $(CPU_OBJECTS)
 	@$(LINK) $^ -lm -o $@
 
+$(BUILD)/test/cluster_spy: %: %.o $(HOST_OBJECTS) $(CPU_OBJECTS) $(CUDA_OBJECTS)
+	@$(LINK) $^ $(HOST_LIBS) $(CUDA_LIBS) $(LDLIBS) -o $@
+
 # The program as a machine without MPI builds it.
 $(BUILD)/without_mpi: src/ranks/mpi.c $(BUILD)/train_gpt.o $(filter-out %/ranks/mpi.o,$(HOST_OBJECTS)) $(CPU_OBJECTS) $(CUDA_OBJECTS)
 	@$(LINK) $(PROJECT_CFLAGS) $(CPPFLAGS) $^ $(filter-out $(MPI_LIBS),$(HOST_LIBS)) $(CUDA_LIBS) $(LDLIBS) -o $@
@@ -37,7 +40,7 @@ PYTEST_PARALLEL := --numprocesses auto --maxprocesses 4
 
 run-kernel-tests: $(KERNEL_TESTS:=.run)
 
-run-tests: run-kernel-tests $(HOST_TESTS:=.run) $(BUILD)/train_gpt $(BUILD)/without_mpi
+run-tests: run-kernel-tests $(HOST_TESTS:=.run) $(BUILD)/train_gpt $(BUILD)/without_mpi $(BUILD)/test/cluster_spy
 	@CUDA_VISIBLE_DEVICES= TRAIN_GPT=$(BUILD)/train_gpt $(PYTHON) -m pytest -q test/cli $(PYTEST_PARALLEL) $(PYTEST_FLAGS)
 
 # The checks that kernels go without would keep their vectors out of registers, and take two thirds of the time.

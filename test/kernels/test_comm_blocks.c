@@ -33,6 +33,26 @@ TEST(each_block_has_the_smallest_power_of_two_that_clips_nothing) {
     assert_memory_equal(tensor_values(&out), want, COUNT * sizeof *want);
 }
 
+TEST(a_copy_of_rows_leaves_the_other_columns_and_can_repeat_a_row) {
+    enum { ROWS = 4001, FROM_COLS = 45, TO_COLS = 41, COLS = 37, FROM_COL = 5, TO_COL = 3, BYTES = 2 };
+    const double *values = host_random(ROWS * FROM_COLS, 1, FORMAT_BF16);
+    const Tensor from = device_tensor(values, ROWS, FROM_COLS, FORMAT_BF16);
+    for (int stride = 0; stride <= FROM_COLS; stride += FROM_COLS) {
+        double *want = host_random(ROWS * TO_COLS, 1, FORMAT_BF16);
+        const Tensor to = device_tensor(want, ROWS, TO_COLS, FORMAT_BF16);
+        const RowCopy copy = {.to = tensor_at(&to, 0, TO_COL),
+                              .from = tensor_at(&from, 0, FROM_COL),
+                              .rows = ROWS,
+                              .bytes = COLS * BYTES,
+                              .to_stride = TO_COLS * BYTES,
+                              .from_stride = stride * BYTES};
+        backend->copy_rows(backend, &copy);
+        for (int i = 0; i < ROWS * COLS; i++)
+            want[i / COLS * TO_COLS + TO_COL + i % COLS] = values[i / COLS * stride + FROM_COL + i % COLS];
+        assert_memory_equal(tensor_values(&to), want, ROWS * TO_COLS * sizeof *want);
+    }
+}
+
 static void copy_second_to_third(void *three) {
     backend->copy(backend, (float *)three + 2, (float *)three + 1, 4);
 }
@@ -58,6 +78,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         RIG_TEST(rows_are_summed_in_fp32),
         RIG_TEST(each_block_has_the_smallest_power_of_two_that_clips_nothing),
+        RIG_TEST(a_copy_of_rows_leaves_the_other_columns_and_can_repeat_a_row),
         RIG_TEST(side_stream_work_follows_what_came_before_and_is_done_at_the_join),
     };
     return rig_run("communication", tests, LENGTH(tests));
