@@ -29,7 +29,8 @@ from gpu.stages import (
 __all__ = ["Stage", "check", "stages"]
 
 OPERATIONS = sorted(
-    {path.stem.removeprefix("test_") for path in ROOT.glob("test/kernels/test_*.c")} - {"numerics", "tensor_cores"}
+    {path.stem.removeprefix("test_") for path in ROOT.glob("test/kernels/test_*.c")}
+    - {"numerics", "tensor_cores"}
 )
 # These kernels use shared memory, so racecheck applies.
 SHARE_MEMORY = ("attention", "layers", "llama_layers", "casts", "byproducts", "operands")
@@ -96,7 +97,14 @@ def stages(data: Path | str, scratch: Path, machine: Machine | None = None) -> l
             )
             for number, name in enumerate(OPERATIONS)
         ),
-        Stage("outputs predicted to the bit", [machine.program("test_predictions")], 90, lane="predictions", after=("build",), digest=prediction_table),
+        Stage(
+            "outputs predicted to the bit",
+            [machine.program("test_predictions")],
+            90,
+            lane="predictions",
+            after=("build",),
+            digest=prediction_table,
+        ),
         pytest_stage("runs beside the CPU's", list(WHOLE_RUNS), 8, 180, *found_only),
         pytest_stage("runs at a real size", ["real_size"], 1 if machine.simulated else 4, 180),
         pytest_stage("runs from a GPT-2 folder", list(WHOLE_RUNS), 2, 90, *found_only, tokenizers=True),

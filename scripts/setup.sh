@@ -101,13 +101,14 @@ pip_install() {
 }
 
 install_pytorch() {
-    ! .venv-torch/bin/python -c 'import gfloat, gguf, ml_dtypes, pytest, safetensors, torch, transformers' 2>/dev/null || return 0
+    ! .venv-torch/bin/python -c 'import gfloat, gguf, ml_dtypes, mmaemu, mmasim, pytest, safetensors, torch, torchao, transformers' 2>/dev/null || return 0
+    set -- gfloat gguf ml_dtypes transformers mmaemu==0.1.0 mmasim==2.1.1 torchao==0.18.0
     if has micromamba; then
         say "Installing into .venv-torch from conda-forge: pytorch-cpu"
         [ -x .venv-torch/bin/python ] || micromamba create --quiet -y -p "$PWD/.venv-torch" -c conda-forge python=3.12 pytorch-cpu numpy safetensors pytest pip >&2
-        pip_install .venv-torch gfloat gguf ml_dtypes transformers
+        pip_install .venv-torch "$@"
     else
-        pip_install .venv-torch torch numpy safetensors pytest gfloat gguf ml_dtypes transformers
+        pip_install .venv-torch torch numpy safetensors pytest "$@"
     fi
 }
 

@@ -3,9 +3,11 @@ import os
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
-from every_command import STEPS
+from every_command import STEPS, TENSORS_NAME
 from faults import Faults
 from gpt2_folder import make_tokenizer, make_weights, write_folder
 from program import ODD_MODEL, execute, sample_text
@@ -98,12 +100,11 @@ def small_models(tmp_path_factory):
     """Two runs that differ in their seed. A test must not change them."""
     folder = tmp_path_factory.mktemp("small")
     (folder / "text.txt").write_text(sample_text(), encoding="utf-8")
-    return [
-        execute(
-            ["--data", "text.txt", *STEPS, "--seed", seed, "--out", seed], folder / str(seed), cwd=folder
-        ).out
-        for seed in (0, 1)
-    ]
+    for seed in (0, 1):
+        execute(["--data", "text.txt", *STEPS, "--seed", seed, "--out", seed], None, cwd=folder)
+        a, b = np.random.default_rng(seed).random((2, 32, 8), np.float32)
+        save_file({"a": a, "b": b}, folder / str(seed) / TENSORS_NAME)
+    return [folder / "0", folder / "1"]
 
 
 @pytest.fixture

@@ -225,8 +225,7 @@ static bool run(Product *p, const Safetensors *file, const Recipe *recipe, Error
     for (const Choice *chip = CHIPS; chip->name; chip++)
         if (!settings_given(s, &o->chip) || o->chip == (Chip)chip->value)
             measure(rows, p, (Chip)chip->value, fast);
-    const bool written =
-        !*s->out || (make_folders(path_parent(s->out).text, error) && write_result(p, error));
+    const bool written = !*s->out || write_result(p, error);
     if (written && !s->json) print_table(rows, p);
     print_json_if(written && s->json, report);
     return written;
@@ -240,10 +239,13 @@ static bool check_flags(const Recipe **recipe, Settings *s, Error *error) {
         return BAD_INPUT(error, "--out holds one chip's product; name it with --tensor-cores");
     if (*s->out && strcmp(path_absolute(s->out).text, path_absolute(s->file).text) == 0)
         return BAD_INPUT(error, "--out would replace the operands; choose another file");
-    if (*s->out && path_exists(s->out) && !s->overwrite)
-        return BAD_INPUT(error, "%s already exists; choose another --out, or pass --overwrite", s->out);
     if (has_recipe && !recipe_find(recipe, s->recipe, error)) return false;
     return settings_resolve(s, has_recipe ? (*recipe)->features : 0, error);
+}
+
+static bool can_write(const Settings *s, Error *error) {
+    return !*s->out ||
+           (make_folders(path_parent(s->out).text, error) && atomic_file_try(s->out, s->overwrite, error));
 }
 
 bool command_matmul(Settings *s, Error *error) {
@@ -253,7 +255,7 @@ bool command_matmul(Settings *s, Error *error) {
     Product p = {.settings = s};
     s->device = DEVICE_CPU;
     bool done = check_flags(&recipe, s, error) && safetensors_open(&file, s->file, error) &&
-                find_matrices(&p, &file, error) && device_open(&inputs, s, error);
+                find_matrices(&p, &file, error) && can_write(s, error) && device_open(&inputs, s, error);
     p.backend = inputs.backend;
     done = done && run(&p, &file, recipe, error);
     if (p.backend) p.backend->close(p.backend);

@@ -72,7 +72,9 @@ def test_a_new_loss_scale_replaces_the_run_s(train, branch):
 
 def test_another_rate_scales_the_whole_schedule(train, branch):
     run = train(f"{PLAN} --min-lr 6e-4")
-    assert branch(run.checkpoints[0], "--lr 3e-5").column("lr") == pytest.approx([lr / 100 for lr in run.column("lr")[3:]])
+    assert branch(run.checkpoints[0], "--lr 3e-5").column("lr") == pytest.approx(
+        [lr / 100 for lr in run.column("lr")[3:]]
+    )
     swept = branch(run.checkpoints[0], "--recipes bf16 --sweep lr=3e-5,3e-3", command="compare")
     shutil.rmtree(swept.out / "bf16_shrink1_seed0_lr=3e-05")
     execute(["compare", "--resume", swept.out], swept.out)

@@ -95,7 +95,8 @@ def test_tensor_and_pipeline_messages(arch, recipe, kind, name):
     shape = f"--arch {arch} --layers {layers} --width 132 --heads 6 --context 5 --batch 2"
     norms = spied(
         f"{shape} {'' if gpt2 else '--kv-heads 3 --mlp-width 45'} --recipe {recipe} --all-reduce {kind} "
-        f"--tensor-parallel {ranks} --tensor-format {name} --pipeline-parallel 2 --pipeline-format {stage_format}"
+        f"--tensor-parallel {ranks} --tensor-format {name} "
+        f"--pipeline-parallel 2 --pipeline-format {stage_format}"
     )
     assert len(norms) == 2 * layers + 1
     all_reduce = ALL_REDUCES[kind]

@@ -249,7 +249,7 @@ def test_a_token_file_that_changes_is_named(small_models, text, tmp_path, faults
     assert (f"{tokens} was changed" in process.said) == (how != "touched")
 
 
-@pytest.mark.parametrize("name", [name for name in WRITERS if name not in ("audit", "tokenize")])
+@pytest.mark.parametrize("name", [name for name in WRITERS if name not in ("audit", "tokenize", "matmul")])
 def test_a_model_that_is_emptied_is_named(small_models, text, tmp_path, faults, name):
     model = shutil.copytree(small_models[0], tmp_path / "model")
     call = call_of(name, model, text, tmp_path / OUTPUT_NAME) + ["--init", model] * (MODEL not in CALLS[name])

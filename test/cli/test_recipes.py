@@ -60,7 +60,9 @@ def test_a_recipe_s_gradient_is_as_precise_as_its_matmuls_operands(train):
     significant_bits = {
         11: ("tf32", "fp16", "fp16_scaler", "fp16_static", "fp16_pure"),
         8: ("bf16", "bf16_pure", "bf16_sr", "bf16_kahan", "qat_int8"),
-        4: ("fp8", "fp8_current", "fp8_block", "mxfp8", "qat_int4"),
+        7: ("int8",),
+        4: ("fp8", "fp8_current", "fp8_rowwise", "fp8_block", "mxfp8", "qat_int4"),
+        3: ("mxfp6",),
         2: ("mxfp4", "nvfp4"),
     }
 

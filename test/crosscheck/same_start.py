@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from program import execute, sample_text
 from torch_gpt import Gpt, swap_layout
@@ -43,6 +43,18 @@ def train(folder, model, flags, *more):
             f"--{flag}={value}" if not isinstance(value, bool) else f"--{'' if value else 'no-'}{flag}"
         )
     return execute([*arguments, "--out", out, *flags.split(), *more], out)
+
+
+def our_gradients(folder, model, steps, recipe, flags):
+    """Returns the gradient of the last step. The learning rate is 0, so every step has the same weights.
+
+    The checkpoints hold Adam's first moment, m = 0.9 * previous m + 0.1 * gradient.
+    """
+    run = train(folder, model, f"--steps {steps} --lr 0 --checkpoint-every 1 {flags} --recipe", recipe)
+    moments = [0]
+    for saved in map(load_file, run.checkpoints):
+        moments.append(flatten({k: swap_layout(k, saved[f"state.adam_m.{k}"]) for k in model.state_dict()}))
+    return (moments[-1] - 0.9 * moments[-2]) / 0.1
 
 
 def relative_error(got, want):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from program import answer
 from reference_recipes import E2M1, E4M3, BlockScaled, Nvfp4, Operands, Recipe, TensorScaled
-from same_start import IDS, batch, flatten, new_model, relative_error, train
+from same_start import IDS, batch, flatten, new_model, our_gradients, relative_error, train
 from torch_gpt import Shape, swap_layout
 
 # The matmuls sum over 48, 136, 144 and 192 values, so every block size meets a short last block.
@@ -38,20 +38,6 @@ REFERENCES = {
     "nvfp4, no Hadamard": lambda: Recipe(Nvfp4(rotates=False)),
     "nvfp4, exact gradients": lambda: Recipe(Nvfp4(exact_gradients=True)),
 }
-
-
-def our_gradients(folder, model, steps, recipe, flags=""):
-    """Returns the gradient of the last step. The learning rate is 0, so every step has the same weights.
-
-    The checkpoints hold Adam's first moment, m = 0.9 * previous m + 0.1 * gradient.
-    """
-    run = train(
-        folder, model, f"{FLAGS} --steps {steps} --lr 0 --checkpoint-every 1 {flags} --recipe", recipe
-    )
-    moments = [0]
-    for saved in map(load_file, run.checkpoints):
-        moments.append(flatten({k: swap_layout(k, saved[f"state.adam_m.{k}"]) for k in model.state_dict()}))
-    return (moments[-1] - 0.9 * moments[-2]) / 0.1
 
 
 def their_gradients(model, steps, name):
@@ -98,7 +84,7 @@ def assert_is_recipe(got, model, steps, name, neighbours, factors=1):
 )
 def test_the_gradient_of_the_third_step(tmp_path, name, flags, neighbours):
     model = new_model(SHAPE)
-    got = our_gradients(tmp_path, model, 3, name.partition(",")[0], flags)
+    got = our_gradients(tmp_path, model, 3, name.partition(",")[0], f"{FLAGS} {flags}")
     assert_is_recipe(got, model, 3, name, neighbours)
 
 
@@ -112,7 +98,7 @@ def test_the_gradient_of_the_third_step(tmp_path, name, flags, neighbours):
 )
 def test_the_gradient_with_rounding_to_nearest_and_fp32_adam(tmp_path, name, neighbours):
     model = new_model(SHAPE)
-    got = our_gradients(tmp_path, model, 1, deterministic_with_fp32_adam(tmp_path, name))
+    got = our_gradients(tmp_path, model, 1, deterministic_with_fp32_adam(tmp_path, name), FLAGS)
     assert_is_recipe(got, model, 1, name, neighbours)
 
 
@@ -130,7 +116,9 @@ def test_outliers_show_the_shape_of_the_blocks(tmp_path, name, neighbours):
     factors["h.0.attn.c_attn.weight"][-1] = factors["h.0.attn.c_attn.bias"][-1] = 2.0**16
     factors["h.0.attn.c_proj.weight"][:, -1] = 2.0**-16
     model.load_state_dict({key: value * factors[key] for key, value in model.state_dict().items()})
-    assert_is_recipe(our_gradients(tmp_path, model, 1, name), model, 1, name, neighbours, flatten(factors))
+    assert_is_recipe(
+        our_gradients(tmp_path, model, 1, name, FLAGS), model, 1, name, neighbours, flatten(factors)
+    )
 
 
 def test_nvfp4_rounds_gradients_without_bias(tmp_path):
@@ -141,7 +129,9 @@ def test_nvfp4_rounds_gradients_without_bias(tmp_path):
     """
     model = new_model(SHAPE)
     want = their_gradients(model, 1, "nvfp4, exact gradients")
-    draws = [our_gradients(tmp_path / str(seed), model, 1, "nvfp4", f"--seed {seed}") for seed in range(16)]
+    draws = [
+        our_gradients(tmp_path / str(seed), model, 1, "nvfp4", f"{FLAGS} --seed {seed}") for seed in range(16)
+    ]
     one, mean = relative_error(draws[0], want), relative_error(sum(draws) / len(draws), want)
     nearest = relative_error(their_gradients(model, 1, "nvfp4"), want)
     print(

@@ -8,7 +8,7 @@ import pytest
 from fingerprint import Fingerprint, differences
 from safetensors.numpy import load_file, save_file
 
-from program import ALL_RECIPES, RECIPES, execute, resume, strict_json
+from program import ALL_RECIPES, RECIPES, ROOT, execute, resume, strict_json
 
 # Head size 32 and sizes that fp8 takes as they are; and sizes that nothing takes.
 ROUND = "--layers 1 --width 32 --heads 1 --context 16 --batch 2"
@@ -152,7 +152,7 @@ def telling_run(train, tmp_path):
 @pytest.mark.parametrize("recipe", ALL_RECIPES)
 def test_each_recipe_is_the_cpu_s(telling_run, recipe):
     gpu, cpu, fp32 = telling_run(recipe, "cuda"), telling_run(recipe, "cpu"), telling_run("fp32", "cpu")
-    assert_follows(gpu, cpu, TOLERANCES["fp8" if re.search("fp[48]", recipe) else "bf16"])
+    assert_follows(gpu, cpu, TOLERANCES["fp8" if re.search("fp[468]|^int8", recipe) else "bf16"])
     ours, theirs = Fingerprint(gpu, fp32), Fingerprint(cpu, fp32)
     assert ours.formats == theirs.formats
     assert list(differences(ours, theirs)) == []
@@ -176,6 +176,32 @@ def test_a_recipe_with_every_kind_of_rule_follows_the_cpu(train, tmp_path):
     (tmp_path / "all.json").write_text(json.dumps({"rules": rules}))
     flags = f"--recipe all.json --steps 3 {QUICK} --device"
     assert_follows(train(flags, "cuda", model=ROUND), train(flags, "cpu", model=ROUND), TOLERANCES["bf16"])
+
+
+@pytest.mark.parametrize("model", [ROUND, ODD], ids=["round", "odd"])
+@pytest.mark.parametrize("name", ["deepseek_v3", "fp8_attention"])
+def test_fp32_tile_scales_and_fp8_attention_follow_the_cpu(train, name, model):
+    flags = f"--recipe {ROOT}/configs/recipes/{name}.json --steps 3 --trace-every 3 {QUICK} --device"
+    gpu, cpu = (train(flags, device, model=model) for device in ("cuda", "cpu"))
+    assert_follows(gpu, cpu, TOLERANCES["fp8"])
+    for site in ("h.0.mlp.c_fc.input", "h.0.attn.qkv") if name == "fp8_attention" else ["h.0.mlp.c_fc.input"]:
+        for key in ("format", "scale", "rms"):
+            assert gpu.trace[1][site][key] == pytest.approx(cpu.trace[1][site][key], rel=0.02)
+
+
+def test_a_site_with_two_casts_follows_the_cpu(train, tmp_path):
+    rule = {"sites": "h.*.input", "format": "e2m1", "scaling": "row", "matmuls": ["grad_weight"]}
+    (tmp_path / "two.json").write_text(json.dumps({"base": "fp8", "rules": [rule | {"keep_others": True}]}))
+    flags = f"--recipe two.json --steps 3 {QUICK} --device"
+    assert_follows(train(flags, "cuda", model=ROUND), train(flags, "cpu", model=ROUND), TOLERANCES["fp8"])
+
+
+def test_fast_accumulation_reaches_the_library(train):
+    """Only Ada's and Hopper's fp8 sums have two kinds, which differ past 128 terms."""
+    flags = "--recipe fp8 --steps 1 --eval-every 0 --context 32 --batch 8 --device cuda"
+    fast, promoted = (train(flags, flag, model=ROUND) for flag in ("--fast-accum", "--no-fast-accum"))
+    assert (fast.weights != promoted.weights) == (fast.json("run.json")["about"]["isa"] in ("sm_89", "sm_90"))
+    assert fast.column("grad_norm") == pytest.approx(promoted.column("grad_norm"), rel=0.01)
 
 
 @pytest.mark.parametrize(("recipe", "model"), [("fp32", ODD), ("bf16", ROUND)], ids=["fp32", "bf16"])

@@ -54,12 +54,12 @@ static void check_names(ModelConfig config, int64_t count) {
 }
 
 TEST(every_site_has_a_name_of_its_own_and_an_operation_to_blame) {
-    // A linear layer has 9 sites, a norm 2, the QK norm 2 and attention 3.
-    check_names(model_with(HEAD_OWN, true), 3 * (4 * 9 + 2 * 2 + 2 + 3) + 2 + 9);
+    // A linear layer has 9 sites, a norm 2, the QK norm 2 and attention 4.
+    check_names(model_with(HEAD_OWN, true), 3 * (4 * 9 + 2 * 2 + 2 + 4) + 2 + 9);
     // Without a bias it has 7. The rotation and SiLU have 2 each, and each of Qwen3's norms and the angles 1.
     ModelConfig qwen3 = model_with(HEAD_TIED, false);
     qwen3.arch = ARCH_QWEN3;
-    check_names(qwen3, 1 + 3 * (7 * 7 + 2 * 2 + 2 + 2 + 3 + 2) + 2 + 7);
+    check_names(qwen3, 1 + 3 * (7 * 7 + 2 * 2 + 2 + 2 + 4 + 2) + 2 + 7);
 }
 
 TEST(fp8_casts_the_three_operands_of_every_linear_layer_in_the_blocks_and_nothing_else) {
@@ -70,7 +70,10 @@ TEST(fp8_casts_the_three_operands_of_every_linear_layer_in_the_blocks_and_nothin
         const SiteFormats f = recipe_site(recipe_from_name("fp8"), &config, *id);
         if (!f.cast_for) continue;
         assert_true(MODULES[id->module.id].kind == KIND_LINEAR && id->module.layer != NO_LAYER);
-        assert_int_equal(f.operand.format, id->role == ROLE_GRAD_OUTPUT ? FORMAT_E5M2 : FORMAT_E4M3);
+        for (MatmulKind matmul = 1; matmul < ALL_MATMULS; matmul *= 2)
+            if (matmul & tensor_read_by(*id))
+                assert_int_equal(site_cast(&f, matmul)->format,
+                                 id->role == ROLE_GRAD_OUTPUT ? FORMAT_E5M2 : FORMAT_E4M3);
         cast++;
     }
     assert_int_equal(cast, 3 * 4 * 3);

@@ -50,8 +50,8 @@ static double *operand_values(Tensor t, SummedAxis axis) {
     double *ones = host_zeros(depth * depth);
     for (int64_t i = 0; i < depth; i++) ones[i * depth + i] = 1;
     if (t.scale) t.scale = device_copy(&(DelayedScale){.inverse_scale = 1}, sizeof *t.scale);
-    const Operand codes = {t, axis},
-                  identity = {device_tensor(ones, depth, depth, FORMAT_FP32), SUM_OVER_COLS};
+    const Operand codes = operand_along(t, axis),
+                  identity = operand_along(device_tensor(ones, depth, depth, FORMAT_FP32), SUM_OVER_COLS);
     const Matmul m = {
         .out = device_tensor(NULL, t.rows, t.cols, FORMAT_FP32),
         .a = axis == SUM_OVER_COLS ? codes : identity,

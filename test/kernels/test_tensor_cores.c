@@ -147,12 +147,12 @@ TEST(fast_accumulation_loses_the_end_of_a_long_positive_sum) {
     enum { K = 4096 };
     float *x = (float *)host_zeros(K);
     for (int k = 0; k < K; k++)
-        x[k] = k < 32 ? 32 : 1.875f; // The later products are 3.5, where the sum keeps steps of 4.
+        x[k] = k < 32 ? 32 : 1.5f; // The later products are 2.25, where the sum keeps steps of 4.
     const CoreLine line = {x, NULL};
     const TensorCore fast = chip_core(CHIP_H100, FORMAT_E4M3, FORMAT_E4M3, true),
                      promoted = chip_core(CHIP_H100, FORMAT_E4M3, FORMAT_E4M3, false);
     assert_exactly(tensor_core_dot(&fast, 0, line, line, K), 32768);
-    assert_exactly(tensor_core_dot(&promoted, 0, line, line, K), 32768 + (K - 128) * 1.875 * 1.875);
+    assert_exactly(tensor_core_dot(&promoted, 0, line, line, K), 32768 + (K - 128) * 2.25);
 }
 
 // Casts the values, and gives the codes that the operand then stands for.
