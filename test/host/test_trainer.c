@@ -27,6 +27,8 @@ static TrainOptions usual_options(void) {
         .model.amax_history = AMAX_HISTORY,
         .optimizer = {.schedule.lr = 3e-3,
                       .adam = {.beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8, .weight_decay = 0.01}},
+        .loss_scale = {.initial = 65536, .growth_factor = 2, .backoff_factor = 0.5, .growth_interval = 2000},
+        .exchange = {.reduce_format = FORMAT_FP32, .gather_format = FORMAT_FP32},
     };
 }
 
