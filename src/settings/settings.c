@@ -45,8 +45,9 @@ static Condition condition_of(Need need, const Settings *s, unsigned features) {
         return (Condition){features & RECIPE_AMAX_HISTORY, recipe,
                            "a recipe with delayed scales, such as fp8"};
     case NEEDS_BLOCKS:
-        return (Condition){features & RECIPE_BLOCK_SCALES, recipe,
-                           "a recipe that leaves its block scales' rounding open, such as mxfp8"};
+        return (Condition){
+            features & RECIPE_BLOCK_SCALES, recipe,
+            "a recipe with block or row scales that leaves their rounding open, such as mxfp8"};
     case NEEDS_DECAY:
         return (Condition){*schedule != SCHEDULE_CONSTANT, schedule, "--schedule cosine, linear or wsd"};
     case NEEDS_WSD: return (Condition){*schedule == SCHEDULE_WSD, schedule, "--schedule wsd"};

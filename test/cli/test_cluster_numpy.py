@@ -37,25 +37,25 @@ def gradients_in(checkpoint):
     return np.pad(flat, (0, -len(flat) % BLOCK)).reshape(-1, BLOCK)
 
 
-def gradients_of_ranks(train, ranks, flags):
-    """A run that learns nothing goes through the ranks' sequences, one rank in each step."""
-    each = (
-        f"--batch 2 --steps {ranks} --loss-shrink {1 / ranks} --checkpoint-every 1 --checkpoint-keep {ranks}"
-    )
-    return [gradients_in(path) for path in train(f"{flags} {each}", model=TINY).checkpoints]
+def gradients_of_ranks(train, text, ranks, flags):
+    """Each rank is a run of its own, on a text that starts at its two sequences."""
+    whole, own = text.read_text(encoding="utf-8"), text.with_name("own.txt")
+    for rank in range(ranks):
+        own.write_text(whole[rank * 2 * 9 :], encoding="utf-8")
+        run = train(f"{flags} --batch 2 --loss-shrink {1 / ranks} --data", own, model=TINY)
+        yield gradients_in(run.checkpoints[-1])
 
 
 # The model has 21 rows of gradients, so with 32 ranks some chunks are empty.
 @pytest.mark.parametrize(
     ("ranks", "flags"), [(4, "--recipe fp32"), (32, "--recipe bf16 --arch llama --grad-accum 2")]
 )
-def test_data_parallel_gradients(train, ranks, flags):
-    flags += " --lr 0 --adam-beta1 0 --eval-every 0"
-    parts = gradients_of_ranks(train, ranks, flags)
-    assert len(parts) == ranks
+def test_data_parallel_gradients(train, text, ranks, flags):
+    flags += " --steps 1 --adam-beta1 0 --eval-every 0 --data-order sequential"
+    parts = list(gradients_of_ranks(train, text, ranks, flags))
 
     def simulated(more):
-        layout = f"--batch {2 * ranks} --data-parallel {ranks} --steps 1"
+        layout = f"--batch {2 * ranks} --data-parallel {ranks}"
         return gradients_in(train(f"{flags} {layout} {more}", model=TINY).checkpoints[-1])
 
     for kind, name in SCHEMES:

@@ -80,8 +80,11 @@ def test_every_kernel_test_is_a_stage_from_any_folder_and_without_site_packages(
 
     stages = run("gpu_check", "--list").splitlines()
     tested = {f"test_{stage.removeprefix('operations: ')}.c" for stage in stages}
-    # The scalar rules in test_numerics.c use no back end.
-    assert {path.name for path in ROOT.glob("test/kernels/test_*.c")} - tested == {"test_numerics.c"}
+    # The scalar rules use no back end, and only the CPU models a chip.
+    assert {path.name for path in ROOT.glob("test/kernels/test_*.c")} - tested == {
+        "test_numerics.c",
+        "test_tensor_cores.c",
+    }
     assert "speed: 124m" in run("gpu_bench", "--list") and "--timed" in run("gpu_plan", "--help")
 
 

@@ -84,7 +84,10 @@ def test_attention_in_scaled_fp8(with_rules, arch):
     scaled = with_rules({"sites": "*.qkv", **E4M3}, {"sites": "*.probs", **E4M3}, flags=flags)
     unscaled, plain = with_rules({"sites": "*.probs", "format": "e4m3"}, flags=flags), with_rules(flags=flags)
     qkv, probs = (scaled.trace[1][f"h.0.attn.{role}"] for role in ("qkv", "probs"))
-    assert (qkv["format"], qkv["scale"]) == ("e4m3", pytest.approx(448 / qkv["amax"]))
+    assert (qkv["format"], qkv["scale"]) == (
+        "e4m3",
+        pytest.approx(448 / qkv["amax"], rel=2**-8),
+    )  # bf16 comes first
     assert (probs["format"], probs["scale"]) == ("e4m3", 256)
     assert probs["subnormal"] < 0.001 < 0.1 < unscaled.trace[1]["h.0.attn.probs"]["subnormal"]
     assert 0 < abs(scaled.log[0]["loss"] - plain.log[0]["loss"]) < 0.01

@@ -43,7 +43,8 @@ def test_it_learns_prints_as_a_file_and_resumes_bit_for_bit(train, tmp_path, nam
 
 @pytest.mark.release_only
 def test_no_two_recipes_are_the_same(train):
-    flags = f"{SAFE} --steps 3 --recipe"
+    """Powers of two only differ by the values that they make subnormal, so the rows have to be long."""
+    flags = f"{SAFE} --steps 3 --width 144 --context 32 --recipe"
     weights = {name: train(flags, name).weights for name in ALL_RECIPES}
     assert weights.pop("fp16_static") == weights["fp16_scaler"]  # until the scale moves
     assert len(set(weights.values())) == len(weights)

@@ -122,7 +122,8 @@ def test_help_run_json_and_the_manual_list_the_same_settings(train, tmp_path):
 
     gpt2 = train("--recipe all.json --schedule wsd --decay-steps 6 --rewind-on-spike --zero-stage 1")
     llama = train("--arch llama --kv-heads 1 --head-size 4 --mlp-width 8")
-    recorded = (gpt2.json("run.json") | llama.json("run.json")).keys() - {"about"}
+    cluster = train("--tensor-parallel 3 --pipeline-parallel 2")
+    recorded = (gpt2.json("run.json") | llama.json("run.json") | cluster.json("run.json")).keys() - {"about"}
     assert {key.replace("_", "-") for key in recorded} == flags_of("train") - {
         "config",
         "resume",
@@ -131,7 +132,18 @@ def test_help_run_json_and_the_manual_list_the_same_settings(train, tmp_path):
         "json",
     }
     manual = (ROOT / "docs/settings-and-logs.md").read_text()
-    commands = ["train", "compare", "bench", "audit", "eval", "sample", "tokenize", "export", "quantize"]
+    commands = [
+        "train",
+        "compare",
+        "bench",
+        "audit",
+        "eval",
+        "sample",
+        "tokenize",
+        "export",
+        "quantize",
+        "matmul",
+    ]
     assert [flag for command in commands for flag in flags_of(command) if f"`--{flag}" not in manual] == []
 
 
@@ -143,7 +155,7 @@ def test_help_is_short_and_help_all_has_every_command_s_flags():
 
     overview = execute(["--help"], None).stdout
     commands = re.findall(r"^  ([a-z]+)  ", overview, re.M)
-    assert len(commands) == 11 and {"recipe", "steps", "out"} <= flags_in("--help")
+    assert len(commands) == 12 and {"recipe", "steps", "out"} <= flags_in("--help")
     every = {command: flags_in(command, "--help-all") for command in commands}
     assert flags_in("--help-all") == set().union(*every.values())
     for command in commands:

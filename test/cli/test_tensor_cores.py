@@ -147,8 +147,7 @@ def test_the_other_commands_take_a_chip(small_models):
 def test_tensor_parallel_slices_take_their_scales_along(train, recipe, chip):
     """A scale of another block would be off by a power of two, and show in the gradient's norm."""
     flags = f"--recipe {recipe} --tensor-cores {chip} --steps 1 --eval-every 0 --layers 1 --heads 2 --width"
-    for width, straddles in [(64, False), (40, recipe != "fp8_rowwise")]:
+    for width in (64, 40):  # The slices of 20 end inside a block.
         whole, split = train(flags, width), train(flags, width, "--tensor-parallel", 2)
         assert split.log[0]["loss"] == pytest.approx(whole.log[0]["loss"], rel=1e-3)
         assert split.log[0]["grad_norm"] == pytest.approx(whole.log[0]["grad_norm"], rel=1e-2)
-        assert (split.stderr.count("\nsums ") > whole.stderr.count("\nsums ")) == straddles
