@@ -199,7 +199,8 @@ DEVICE void round_tile(Tile &tile, const Rounding &r, SummedAxis axis, const Blo
     EACH_HALF(a) EACH_HALF(b) {
         const int64_t line = tile.line(a), k = tile.k(b);
         if (line >= to.lines || k >= to.depth) continue;
-        const BlockScale scale = how.scaling == SCALING_ROW
+        const bool is_padding = line >= (axis == SUM_OVER_COLS ? r.op.in.rows : r.op.in.cols);
+        const BlockScale scale = how.scaling == SCALING_ROW && !is_padding
                                      ? BlockScale{r.op.scales[line], 1 / r.op.scales[line]}
                                      : operand_block_scale(&how, r.largest, amaxes[a][b], r.tensor_scale);
         uint8_t *codes = CODED ? to.data + code_offset(&to, line, k) : nullptr;
