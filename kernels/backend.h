@@ -103,8 +103,7 @@ typedef struct {
     // This optional second output is `in` cast for a sum over rows, from the same read of `in`. Both outputs
     // must then hold codes, rounded to nearest with no tensor scale, and `axis` must be SUM_OVER_COLS.
     Tensor along_rows;
-    float *scales; // This gets the scales, as in Operand. With block scales, it may be NULL, and on a GPU it
-                   // must.
+    float *scales; // This gets the scales, as in Operand. With blocks it may be NULL, and on a GPU it must.
 } OperandCast;
 
 // out[r] = gain * (token_table[tokens[r]] + position_table[r % T]). The position table may be NULL.

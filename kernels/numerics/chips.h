@@ -6,6 +6,8 @@
 
 typedef enum { CHIP_NONE, CHIP_V100, CHIP_A100, CHIP_ADA, CHIP_H100, CHIP_B200 } Chip;
 
+enum { SHORT_SUM_BITS = 13 }; // Ada and Hopper keep so few of an fp8 sum.
+
 // `capability` is 90 for sm_90. No rule is recorded for some, such as Turing's.
 NUMERIC Chip chip_of(int capability) {
     if (capability >= 100) return CHIP_B200;
@@ -28,7 +30,7 @@ NUMERIC TensorCore chip_core(Chip chip, Format a, Format b, bool fast_accumulati
     const TensorCore lacks = core_of(0, 0, a, b);
     if (chip == CHIP_B200 && blackwell_has_narrow(a) && blackwell_has_narrow(b)) return core_of(32, 25, a, b);
     if (chip >= CHIP_ADA && format_is_fp8(a) && format_is_fp8(b)) {
-        TensorCore core = core_of(chip == CHIP_ADA ? 16 : 32, 13, a, b);
+        TensorCore core = core_of(chip == CHIP_ADA ? 16 : 32, SHORT_SUM_BITS, a, b);
         core.chain = fast_accumulation ? 0 : FP8_CHAIN;
         return core;
     }

@@ -18,8 +18,7 @@ typedef enum {
     SCALING_CURRENT,   // one tensor scale, from this tensor's own amax
     SCALING_BLOCK,     // a scale per block (OCP Microscaling Formats 1.0; DeepSeek-V3, arXiv 2412.19437)
     SCALING_TWO_LEVEL, // an E4M3 scale per block, under a current tensor scale (NVFP4, arXiv 2509.25149)
-    SCALING_ROW,       // a scale per line along the summed axis, which multiplies the finished sum (torchao's
-                       // rowwise)
+    SCALING_ROW,       // a scale per line along the summed axis, which multiplies the finished sum
 } Scaling;
 
 // This says what the scale of a block or a row is.

@@ -14,8 +14,7 @@ typedef enum {
     CORE_SEES_NO_SCALES,
     CORE_SCALES_CHAINS, // Hopper: they multiply each finished chain.
     CORE_SCALES_BLOCKS, // Blackwell's MX: they join the exponents of a block's products.
-    CORE_SCALES_GROUPS, // Blackwell's fp4: each FP4_GROUP products are summed exactly and scaled, into one
-                        // term.
+    CORE_SCALES_GROUPS, // Blackwell's fp4: each FP4_GROUP products become one exact, scaled term.
 } CoreScales;
 
 typedef struct {

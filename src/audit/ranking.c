@@ -3,12 +3,14 @@
 #include <stdlib.h>
 
 #include "src/audit/auditor.h"
+#include "src/base/chip_names.h"
 #include "src/base/format_names.h"
 #include "src/base/progress_bar.h"
 
 typedef struct {
     TensorId id;
     SiteFormats formats;
+    Chip chip; // If this is set, the candidate is no site, but all of that chip's sums.
     double error;
     int64_t place; // in the model
 } Candidate;
@@ -28,8 +30,7 @@ static bool measure(Candidate *c, Auditor *a, const Recipe *recipe, float loss_s
     Recipe alone = {.name = "fp32",
                     .rules = rules,
                     .rule_count = 1 + site_cast(&c->formats, MATMUL_GRAD_WEIGHT)->hadamard,
-                    .optimizer = recipe_fp32()->optimizer,
-                    .fast_accumulation = recipe->fast_accumulation};
+                    .optimizer = recipe_fp32()->optimizer};
     a->train.cluster.exact = true;
     a->train.cluster.except = &c->id;
     const bool measured = auditor_error_of(&c->error, a, &alone, loss_scale, 1, error);
@@ -43,21 +44,44 @@ static int worst_first(const void *left, const void *right) {
     return a->error != b->error ? (a->error < b->error) - (a->error > b->error) : (int)(a->place - b->place);
 }
 
+// A chip only sums by its own rule if both operands are narrow, which no site shows alone. So its share is
+// what it adds to the whole recipe's error.
+static bool measure_chip(Candidate *c, Auditor *a, const Recipe *recipe, float loss_scale, Error *error) {
+    double on_chip = 0, in_fp32 = 0;
+    bool measured = auditor_error_of(&on_chip, a, recipe, loss_scale, 1, error);
+    a->train.model.chip = CHIP_NONE;
+    measured = measured && auditor_error_of(&in_fp32, a, recipe, loss_scale, 1, error);
+    a->train.model.chip = c->chip;
+    c->error = sqrt(fmax(0, on_chip * on_chip - in_fp32 * in_fp32));
+    return measured;
+}
+
+// A site may have a cast of its own for each of its two matmuls.
+static Name formats_of(const SiteFormats *f) {
+    Name name = {""};
+    for (const OperandFormat *cast = f->casts; cast < f->casts + MATMUL_KINDS; cast++)
+        if (cast->format && strcmp(name.text, format_name(cast->format).text) != 0)
+            snprintf(name.text + strlen(name.text), sizeof name.text / 2, "%s%s", *name.text ? "+" : "",
+                     format_name(cast->format).text);
+    if (!f->cast_for)
+        snprintf(name.text, sizeof name.text, "%s",
+                 f->packing.kind ? choice_name(PACKED_FORMATS, f->packing.kind)
+                                 : format_name(f->stored).text);
+    return name;
+}
+
 static void add_row(cJSON *rows, const Candidate *c) {
-    const SiteFormats *f = &c->formats;
-    const FormatName rounded =
-        format_name(f->cast_for ? site_cast(f, f->cast_for & -f->cast_for)->format : f->stored);
     cJSON *row = json_append_object(rows);
-    cJSON_AddStringToObject(row, "tensor", tensor_name(c->id).text);
+    cJSON_AddStringToObject(row, "tensor", c->chip ? "*.accumulator" : tensor_name(c->id).text);
     cJSON_AddStringToObject(row, "format",
-                            f->packing.kind ? choice_name(PACKED_FORMATS, f->packing.kind) : rounded.text);
+                            c->chip ? choice_name(CHIPS, c->chip) : formats_of(&c->formats).text);
     cJSON_AddNumberToObject(row, "relative_error", c->error);
 }
 
 bool audit_ranking(cJSON *json, Auditor *a, const Recipe *recipe, float loss_scale, Error *error) {
     const ModelConfig *config = &a->inputs->model.config;
     const SiteList sites = model_list_sites(config, a->inputs->backend);
-    Candidate *all = allocate((size_t)(sites.count + a->messages.count), sizeof *all);
+    Candidate *all = allocate((size_t)(sites.count + a->messages.count + 1), sizeof *all);
     int64_t count = 0;
     for (int64_t i = 0; i < sites.count; i++) {
         const Candidate c = {
@@ -70,13 +94,14 @@ bool audit_ranking(cJSON *json, Auditor *a, const Recipe *recipe, float loss_sca
         if (format != FORMAT_FP32)
             all[count++] = (Candidate){.id = id, .formats.stored = format, .place = sites.count + i};
     }
+    if (a->train.model.chip) all[count++] = (Candidate){.chip = a->train.model.chip, .place = INT32_MAX};
     free(sites.ids);
 
     ProgressBar progress = progress_bar_begin(recipe->name, count);
     bool measured = true;
     for (int64_t i = 0; measured && i < count; i++) {
         progress_bar_count(&progress, "site", i + 1);
-        measured = measure(&all[i], a, recipe, loss_scale, error);
+        measured = (all[i].chip ? measure_chip : measure)(&all[i], a, recipe, loss_scale, error);
     }
     progress_bar_end(&progress);
     qsort(all, (size_t)count, sizeof *all, worst_first);

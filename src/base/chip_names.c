@@ -20,13 +20,15 @@ SumWords describe_sum(const Matmul *m) {
     const bool has_blocks = m->a.cast.block || m->b.cast.block,
                are_integers = !has_blocks && a == FORMAT_INT8 && b == a;
     char operands[64], rule[80] = "in fp32";
+    if (m->chip && a == FORMAT_FP32 && b == a)
+        snprintf(rule, sizeof rule, "without tensor cores, which need a narrower --recipe");
     snprintf(operands, sizeof operands, "%s%s%s%s", format_name(a < b ? a : b).text, a == b ? "" : " by ",
              a == b ? "" : format_name(a < b ? b : a).text, has_blocks ? " with block scales" : "");
     if (core.products)
         snprintf(rule, sizeof rule, "in blocks of %d with %d bits%s", core.products, core.fraction_bits,
-                 core.chain                 ? ", moved to fp32 every 128"
-                 : core.fraction_bits == 13 ? ", with fast accumulation"
-                                            : "");
+                 core.chain                             ? ", moved to fp32 after each chain"
+                 : core.fraction_bits == SHORT_SUM_BITS ? ", with fast accumulation"
+                                                        : "");
     const bool is_own = core.products ? core.a == a && core.b == b && has_blocks == (core.scales != 0)
                                       : !m->chip || are_integers || (a == FORMAT_FP32 && b == a);
     SumWords words;

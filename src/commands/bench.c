@@ -49,7 +49,8 @@ static bool bench_matmuls(Bench *b, Error *error) {
     begin_table(b, COLUMNS);
     for (int i = 0; i < FORMAT_COUNT; i++) {
         const Format format = (Format)FORMATS[i].value;
-        if (!throughput_of_matmul(&b->matmul_rates[i], backend, format, size, b->settings->seconds, error))
+        if (!throughput_of_matmul(&b->matmul_rates[i], backend, &b->settings->train.model, format, size,
+                                  b->settings->seconds, error))
             return false;
         const bool emulated = backend->emulates(backend, format);
         cJSON *row = json_append_object(rows);

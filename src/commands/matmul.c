@@ -27,7 +27,8 @@ typedef struct {
 static bool find_matrix(StoredTensor *t, const Safetensors *file, const char *name, Error *error) {
     if (!safetensors_find(t, file, name, error)) return false;
     if (t->rank == 2 && t->rows > 0 && t->cols > 0) return true;
-    return BAD_INPUT(error, "%s: tensor %s must be a matrix that is not empty", file->path.text, name);
+    return BAD_INPUT(error, "%s: tensor %s must be a matrix that is not empty, and is %s %" PRId64 " values",
+                     file->path.text, name, t->rank == 2 ? "one of" : "a vector of", t->rows * t->cols);
 }
 
 static bool find_matrices(Product *p, const Safetensors *file, Error *error) {
@@ -42,20 +43,33 @@ static bool find_matrices(Product *p, const Safetensors *file, Error *error) {
                      p->a.rows, p->b.rows);
 }
 
-// A recipe lends the casts of the forward product of a middle layer's MLP. Without one, the format decides.
-static Operand plan_operand(Arena *arena, const Product *p, const Recipe *recipe, const StoredTensor *from,
-                            Role role) {
+// A recipe lends the forward product of a GPT-2 layer that is neither among the first nor among the last.
+static ModelConfig lending_model(void) {
     ModelConfig config = config_default();
     config.layers = 8;
-    SiteFormats formats = recipe_site(recipe, &config, (TensorId){{MODULE_FC, 4}, role});
-    if (!recipe) formats.stored = p->settings->audit.format;
+    config.vocab = 1;
+    Error never;
+    config_complete(&config, &never);
+    return config;
+}
+
+static SiteFormats lent_formats(const Recipe *recipe, Role role) {
+    const ModelConfig config = lending_model();
+    return recipe_site(recipe, &config, (TensorId){{MODULE_FC, (int)config.layers / 2}, role});
+}
+
+static Operand plan_operand(Arena *arena, const Product *p, const Recipe *recipe, const StoredTensor *from,
+                            Role role) {
+    SiteFormats formats = lent_formats(recipe, role);
+    if (!recipe) formats.stored = p->settings->operand_format;
     Operand o = {.axis = SUM_OVER_COLS, .cast = *site_cast(&formats, MATMUL_FORWARD)};
     if (o.cast.scale_rounding == SCALE_ROUND_UNSET)
         o.cast.scale_rounding = p->settings->train.model.scale_rounding;
     const Format stored = o.cast.format ? operand_storage_format(&o.cast) : formats.stored;
     o.tensor = tensor_of(arena_take(arena, from->rows * from->cols, format_bytes(stored)), from->rows,
                          from->cols, (Cast){stored, NULL});
-    o.scales = ARENA_ARRAY(arena, float, from->rows *operand_scales_per_line(&o.cast, from->cols));
+    const int64_t scales = from->rows * operand_scales_per_line(&o.cast, from->cols);
+    o.scales = ARENA_ARRAY(arena, float, scales);
     if (operand_has_tensor_scale(&o.cast)) o.tensor.scale = ARENA_ARRAY(arena, DelayedScale, 1);
     return o;
 }
@@ -68,6 +82,8 @@ static void plan(Product *p, Arena *arena, const Recipe *recipe) {
                          .b = plan_operand(arena, p, recipe, &p->b, ROLE_WEIGHT),
                          .out = fp32_tensor(ARENA_ARRAY(arena, float, outputs), M, N),
                          .product.format = FORMAT_FP32};
+    const Format sums = lent_formats(recipe, ROLE_ACCUMULATOR).stored;
+    if (sums != FORMAT_FP32) p->matmul.accumulator = sums;
     if (p->c.data) p->matmul.start = fp32_tensor(ARENA_ARRAY(arena, float, outputs), M, N);
     p->wide = fp32_tensor(ARENA_ARRAY(arena, float, max_i64(M, N) * K), 0, K);
     p->values = ARENA_ARRAY(arena, float, (N + 1) * K);
@@ -91,9 +107,14 @@ static void load_operand(const Product *p, const Operand *o, const StoredTensor 
                                                             .scales = (float *)o->scales});
     else
         p->backend->cast_tensor(p->backend, &out, &wide);
-    if (counts.overflowed && !o->cast.format)
-        fprintf(stderr, "warning %" PRIu64 " values of %s are past %s's largest, %g\n", counts.overflowed,
-                name, format_name(out.cast.format).text, format_largest(out.cast.format));
+    if (counts.nonfinite)
+        fprintf(stderr, "warning %" PRIu64 " values of %s are infinite or NaN\n", counts.nonfinite, name);
+    const bool mostly_flushed = counts.flushed > counts.nonzero / 2;
+    if (!o->cast.format && (counts.overflowed || mostly_flushed))
+        fprintf(stderr,
+                "warning %s does not fit %s's range: %" PRIu64 " values overflow, and %" PRIu64
+                " become zero; --recipe fp8_current scales them\n",
+                name, format_name(out.cast.format).text, counts.overflowed, counts.flushed);
 }
 
 static void read_line(float *values, const Operand *o, int64_t line) {
@@ -211,6 +232,8 @@ static bool run(Product *p, const Safetensors *file, const Recipe *recipe, Error
         !p->backend->reserve(p->backend, &memory, arena.used, &extents, error))
         return false;
     plan(p, &(Arena){.base = memory}, recipe);
+    const char *unused = safetensors_unused(file, METADATA_KEY);
+    if (unused) fprintf(stderr, "warning only a, b and c are read, and the file also has %.100s\n", unused);
     load_operand(p, &p->matmul.a, &p->a, "a");
     load_operand(p, &p->matmul.b, &p->b, "b");
     if (p->c.data) stored_tensor_read(p->matmul.start.data, &p->c, 0, p->c.rows * p->c.cols);
@@ -233,13 +256,16 @@ static bool run(Product *p, const Safetensors *file, const Recipe *recipe, Error
 
 static bool check_flags(const Recipe **recipe, Settings *s, Error *error) {
     const bool has_recipe = settings_given(s, s->recipe);
-    if (has_recipe == settings_given(s, &s->audit.format))
+    if (has_recipe == settings_given(s, &s->operand_format))
         return BAD_INPUT(error, "matmul needs one of --format and --recipe");
     if (*s->out && !settings_given(s, &s->train.model.chip))
         return BAD_INPUT(error, "--out holds one chip's product; name it with --tensor-cores");
     if (*s->out && strcmp(path_absolute(s->out).text, path_absolute(s->file).text) == 0)
         return BAD_INPUT(error, "--out would replace the operands; choose another file");
     if (has_recipe && !recipe_find(recipe, s->recipe, error)) return false;
+    if (lent_formats(*recipe, ROLE_WEIGHT).packing.kind)
+        return BAD_INPUT(error, "recipe %s quantizes its weights, which tensor cores do not multiply",
+                         (*recipe)->name);
     return settings_resolve(s, has_recipe ? (*recipe)->features : 0, error);
 }
 
@@ -257,6 +283,10 @@ bool command_matmul(Settings *s, Error *error) {
     bool done = check_flags(&recipe, s, error) && safetensors_open(&file, s->file, error) &&
                 find_matrices(&p, &file, error) && can_write(s, error) && device_open(&inputs, s, error);
     p.backend = inputs.backend;
+    const ModelConfig config = lending_model();
+    Error misfit;
+    if (done && recipe && !model_check_recipe(&config, recipe, FOR_NEW_RUN, p.backend, &misfit))
+        fprintf(stderr, "warning the casts are those of GPT-2's h.4.mlp.c_fc, and %s\n", error_line(&misfit));
     done = done && run(&p, &file, recipe, error);
     if (p.backend) p.backend->close(p.backend);
     safetensors_close(&file);

@@ -36,10 +36,21 @@ static double values_seen(const Site *site, StepSize size) {
            site->per_cast * (site->id.module.id == MODULE_HEAD ? size.head_chunks : size.micro_batches);
 }
 
+// A site's two matmuls may read casts of different kinds, and then the one that loses more stands for both.
+static int64_t described_cast(const Probe *p, const Site *site) {
+    const int64_t first = site->described_by;
+    const Site *a = &p->model->sites[first], *b = a + 1;
+    if (first + 1 == p->model->state.site_count || !a->second || !b->second || !same_tensor(a->id, b->id) ||
+        (a->format == b->format && a->scaling == b->scaling))
+        return first;
+    const CastCounts *x = &p->sites[first].counts, *y = &p->sites[first + 1].counts;
+    return first + (y->flushed + y->overflowed > x->flushed + x->overflowed);
+}
+
 // The shares describe the site's operand cast, if it has one.
 static cJSON *describe_site(const Probe *p, int64_t index, int64_t step, StepSize size) {
     const Site *site = &p->model->sites[index];
-    const int64_t last = site->described_by;
+    const int64_t last = described_cast(p, site);
     const SiteState *first = &p->sites[site->counted_by], *cast = &p->sites[last];
     const double values = values_seen(site, size), nonzero = fmax(1, (double)cast->counts.nonzero);
     const int layer = site->id.module.layer;

@@ -81,7 +81,9 @@ bool predictor_open(Predictor *p, const Inputs *inputs, const InferenceOptions *
         !p->backend->reserve(p->backend, &memory, arena_bytes, &extents, error))
         return false;
     plan(p, &(Arena){.base = memory});
-    model_announce_sums(&p->model);
+    static bool announced; // A comparison of quantizers opens dozens of predictors.
+    if (!announced) model_announce_sums(&p->model);
+    announced = true;
     return load_weights(p, &source->file, error);
 }
 

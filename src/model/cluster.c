@@ -1,8 +1,8 @@
 // Rounds a simulated cluster's messages, and sums them as an all-reduce would.
 //
 // A ring cuts the rows into one chunk for each rank. Chunk c starts at rank c and goes once round, so it
-// needs the later ranks' parts before the earlier ones'. To keep no part, every rank but the last has two
-// turns:
+// needs the later ranks' parts before the earlier ones'.
+// To keep no part, every rank but the last has two turns:
 //
 //   turn      0  1  2  3  4
 //   rank      0  1  2  0  1

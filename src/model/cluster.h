@@ -32,8 +32,7 @@ typedef struct {
 
 // With tensor parallelism, each rank has a slice of a linear layer's weight.
 typedef struct {
-    // The ranks sum parts of the output if they split the inputs, and otherwise parts of the input's
-    // gradient.
+    // If the ranks split the inputs they sum the output, and otherwise the input's gradient.
     enum { SPLIT_NOTHING, SPLIT_INPUTS, SPLIT_OUTPUTS } side;
     int64_t groups; // That side has so many equal groups, and a rank takes a slice of each.
     Message parts;  // Of the layers that read one norm, only the first has this.

@@ -8,8 +8,7 @@ typedef struct {
     // Two matmuls read each tensor, and they sum over different axes. These are indexed by that axis.
     // They differ if blocks or a Hadamard transform lie along it, or if only one matmul reads a cast.
     Tensor along[2];
-    // An operand cast makes each of those, as `how` says. Where its format is 0, that is the source or a
-    // copy.
+    // An operand cast makes each of those, as `how` says. With a format of 0, it is the source or a copy.
     OperandFormat how[2];
     float *scales[2]; // See `Operand`.
     uint64_t key;     // This seeds the stochastic rounding.

@@ -50,7 +50,7 @@ static const struct {
     RECIPE("fp8_rowwise", "summary": "torchao's rowwise: E4M3 with a power of two per row or column",
            "base": "bf16", "fast_accum": ["forward"],
            "rules": [{"sites": "h.*", "format": "e4m3", "scaling": "row"}]),
-    RECIPE("fp8_block", "summary": "DeepSeek-V3: E4M3 in 1x128 tiles, and weights in 128x128 blocks",
+    RECIPE("fp8_block", "summary": "E4M3 with a power of two per 1x128 tile, or 128x128 for weights",
            "base": "bf16",
            "rules": [{"sites": "h.*", "format": "e4m3", "scaling": "block", "block": 128},
                      {"sites": "h.*.weight", "format": "e4m3", "scaling": "block", "block": 128, "square": true}]),

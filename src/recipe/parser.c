@@ -173,8 +173,8 @@ static bool read_rule(RecipeRule *rule, const Reader *r) {
     const char *format = NULL;
     int scaling = SCALING_NONE, stochastic = false;
     OperandFormat *how = &rule->how;
-    if (!has_only(r, "sites|recipe|format|scaling|block|square|rounding|hadamard|matmuls|scale_rounding|keep_"
-                     "others") ||
+    if (!has_only(r, "sites|recipe|format|scaling|block|square|rounding|hadamard|matmuls|"
+                     "scale_rounding|keep_others") ||
         !read_sites(rule, r) || !read_recipe_name(&rule->recipe, r, "recipe") ||
         !read_text(&format, r, "format") || !read_choice(&scaling, r, "scaling", SCALINGS) ||
         !read_choice(&stochastic, r, "rounding", CAST_ROUNDINGS) || !read_flag(&how->square, r, "square") ||

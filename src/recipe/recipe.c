@@ -76,8 +76,7 @@ static SiteFormats add_cast(SiteFormats f, const OperandFormat *how, unsigned ma
         if (!(matmul & matmuls & tensor_read_by(site))) continue;
         OperandFormat *cast = &f.casts[matmul_index(matmul)];
         *cast = *how;
-        // Only the weight gradient's operands are transformed. On a weight the flag stays, and is refused
-        // below.
+        // Only the weight gradient's operands are transformed. A weight keeps the flag, to be refused.
         cast->hadamard &= matmul == MATMUL_GRAD_WEIGHT || site.role == ROLE_WEIGHT;
         cast->dequantized = site.role == ROLE_QKV;
     }
@@ -130,6 +129,19 @@ static bool is_for_all_biases(const RecipeRule *rule, const ModelConfig *config)
     return true;
 }
 
+// A slice such as h.1:-1.* is empty in a shallow model, and the recipe should still serve that.
+static bool is_for_deeper_models(const RecipeRule *rule, const ModelConfig *config, SiteList sites) {
+    const LayerSlice slice = slice_of(rule->sites, INT16_MAX);
+    if (!slice.rest || slice.begin >= slice.end) return false;
+    char pattern[256];
+    snprintf(pattern, sizeof pattern, "h.:%s", slice.rest);
+    RecipeRule in_any_layer = *rule;
+    in_any_layer.sites = pattern;
+    for (int64_t i = 0; i < sites.count; i++)
+        if (matches(&in_any_layer, config, sites.ids[i])) return true;
+    return false;
+}
+
 static void list_modules(char *text, size_t size, SiteList sites) {
     bool listed[MODULE_COUNT] = {0};
     *text = '\0';
@@ -141,15 +153,27 @@ static void list_modules(char *text, size_t size, SiteList sites) {
     }
 }
 
+static bool check_attention_rule(const Recipe *recipe, int index, Error *error) {
+    const RecipeRule *rule = &recipe->rules[index];
+    const bool of_probs = ends_with(rule->sites, ROLES[ROLE_PROBS].name);
+    if (rule->kind != RULE_OPERAND || !(of_probs || ends_with(rule->sites, ROLES[ROLE_QKV].name)))
+        return true;
+    if (rule->how.hadamard || rule->matmuls != ALL_MATMULS)
+        return BAD_INPUT(
+            error, "recipe %s, rule %d: \"hadamard\" and \"matmuls\" are for linear layers, not attention",
+            recipe->name, index + 1);
+    if (!of_probs || scales_probabilities(rule, (TensorId){.role = ROLE_PROBS})) return true;
+    return BAD_INPUT(error, "recipe %s, rule %d: probs take only a tensor scale, and round to nearest",
+                     recipe->name, index + 1);
+}
+
 static bool check_rule(const Recipe *recipe, int index, const ModelConfig *config, SiteList sites,
                        RecipeUse use, Error *error) {
     const RecipeRule *rule = &recipe->rules[index];
+    if (!check_attention_rule(recipe, index, error)) return false;
     for (int64_t i = 0; i < sites.count; i++)
         if (matches(rule, config, sites.ids[i])) return true;
-    const LayerSlice slice = slice_of(rule->sites, config->layers);
-    const bool needs_more_layers =
-        slice.rest && max_i64(0, slice.begin) >= min_i64(slice.end, config->layers);
-    if (needs_more_layers || is_for_all_biases(rule, config)) return true;
+    if (is_for_deeper_models(rule, config, sites) || is_for_all_biases(rule, config)) return true;
     char modules[512];
     list_modules(modules, sizeof modules, sites);
     error_set(error, STATUS_BAD_INPUT,
@@ -184,7 +208,7 @@ static bool check_linear(const Recipe *recipe, const ModelConfig *config, Module
     const bool scaled = fills_its_range(&input) || fills_its_range(&weight) || fills_its_range(&gradient);
     if (scaled && format_exponent_bits(accumulator.stored) < 8)
         return BAD_INPUT(error,
-                         "recipe %s: %s sums codes that a tensor scale has pushed to their format's top, "
+                         "recipe %s: %s sums codes that a scale has pushed to their format's top, "
                          "which overflow its accumulator; give that 8 exponent bits, as in e8m10",
                          recipe->name, module_name(linear).text);
     return true;

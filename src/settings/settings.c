@@ -127,9 +127,9 @@ bool settings_resolve(Settings *s, unsigned features, Error *error) {
                          "the branch starts after step %" PRId64 ", which leaves nothing of --steps %" PRId64
                          "; raise --steps, or name an earlier file of the run's checkpoints folder",
                          t->branched_after, t->steps);
-    if (s->command == COMMAND_AUDIT && s->audit.format != FORMAT_E4M3 && s->audit.format != FORMAT_E2M1)
+    if (s->command == COMMAND_AUDIT && s->operand_format != FORMAT_E4M3 && s->operand_format != FORMAT_E2M1)
         return BAD_INPUT(error, "--format must be one of e4m3|e2m1 for a suggestion, not '%s'",
-                         format_name(s->audit.format).text);
+                         format_name(s->operand_format).text);
     if (t->batch < ranks.count)
         return BAD_INPUT(error, "--batch %" PRId64 " is fewer sequences than the %d ranks", t->batch,
                          ranks.count);

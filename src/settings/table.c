@@ -250,7 +250,7 @@ static const Setting ROWS[] = {
      .commands = COMMAND_AUDIT},
     {{TEXT("suggest", audit.suggest, "[none]", "FILE.json"), .help = "write the recipe with the most work in --format, within --budget"},
      .commands = COMMAND_AUDIT},
-    {{CHOICE("format", audit.format, "e4m3", OPERAND_FORMATS), .help = "the format of the matmuls' operands"},
+    {{CHOICE("format", operand_format, "e4m3", OPERAND_FORMATS), .help = "the format of the matmuls' operands"},
      .commands = COMMAND_AUDIT | COMMAND_MATMUL, .need = NEEDS_SUGGESTION},
     {{NUMBER("budget", audit.budget, "0.1", 0, 10), .above_min = true, .help = "the relative error that its whole gradient may have"},
      .commands = COMMAND_AUDIT, .need = NEEDS_SUGGESTION},

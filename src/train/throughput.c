@@ -46,8 +46,8 @@ static bool time_matmuls(double *elapsed, Backend *backend, const Matmul *m, int
     return done;
 }
 
-bool throughput_of_matmul(double *flops_per_s, Backend *backend, Format format, int64_t size, double seconds,
-                          Error *error) {
+bool throughput_of_matmul(double *flops_per_s, Backend *backend, const ModelOptions *o, Format format,
+                          int64_t size, double seconds, Error *error) {
     const Extents extents = {
         .rows = size, .context = 1, .width = size, .heads = 1, .vocab = 1, .widest_layer = size};
     Arena arena = {0};
@@ -58,7 +58,9 @@ bool throughput_of_matmul(double *flops_per_s, Backend *backend, Format format, 
     if (!memory_check(backend, "the matmul", need, (MemoryNeed){0, need.advice}, error) ||
         !backend->reserve(backend, &memory, arena.used, &extents, error))
         return false;
-    const Matmul m = plan_matmul(backend, &(Arena){.base = memory}, format, size);
+    Matmul m = plan_matmul(backend, &(Arena){.base = memory}, format, size);
+    m.chip = o->chip;
+    m.fast_accumulation = o->fast_accumulation;
     double elapsed, total = 0;
     int64_t done = 0;
     bool timed = time_matmuls(&elapsed, backend, &m, 1, error); // the warm-up
@@ -75,7 +77,8 @@ bool throughput_of_matmul(double *flops_per_s, Backend *backend, Format format, 
 bool throughput_choose_size(int64_t *size, Backend *backend, Error *error) {
     for (*size = 128; *size < 8192; *size *= 2) {
         double rate;
-        if (!throughput_of_matmul(&rate, backend, FORMAT_FP32, *size, 0, error)) return false;
+        if (!throughput_of_matmul(&rate, backend, &(ModelOptions){0}, FORMAT_FP32, *size, 0, error))
+            return false;
         if (2 * pow((double)*size, 3) / rate >= 0.01) break;
     }
     return true;

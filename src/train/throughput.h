@@ -4,7 +4,8 @@
 #include "src/train/trainer.h"
 
 // Times products of square matrices of random values, for at least `seconds`.
-bool throughput_of_matmul(double *flops_per_s, Backend *, Format, int64_t size, double seconds, Error *);
+bool throughput_of_matmul(double *flops_per_s, Backend *, const ModelOptions *, Format, int64_t size,
+                          double seconds, Error *);
 
 // Finds the first power of two at which an fp32 product takes 10 ms, and 8192 at most.
 bool throughput_choose_size(int64_t *size, Backend *, Error *);

@@ -33,6 +33,18 @@ def test_keep_others_gives_a_site_a_cast_for_each_product(with_rules):
     assert "warning" not in with_rules({"sites": "h.*.input", **E4M3}, backward).stderr
 
 
+def test_a_trace_and_an_audit_show_both_casts(with_rules):
+    rule = {"sites": "h.*.grad_output", "format": "e2m1", "matmuls": ["grad_weight"], "keep_others": True}
+    run, site = with_rules(rule, base="fp8_current", flags="--trace-every 9"), "h.0.mlp.c_fc.grad_output"
+    assert (run.trace[1][site]["format"], run.trace[1][site]["flushed"]) == ("e2m1", 1)
+    (report,) = answer("audit", "--model", run.out, "--batches", 1)["recipes"]
+    assert [row["format"] for row in report["sites"] if row["tensor"] == site] == ["e5m2+e2m1"]
+
+
+def test_a_slice_may_need_more_layers(with_rules):
+    assert with_rules({"sites": "h.1:-1.*", "recipe": "fp8"}).weights == with_rules().weights
+
+
 def test_two_delayed_casts_of_one_site_resume(with_rules):
     delayed = {"sites": "h.*.input", "format": "e4m3", "scaling": "delayed"}
     rules = delayed, delayed | {"format": "e5m2", "matmuls": ["grad_weight"], "keep_others": True}
@@ -108,6 +120,10 @@ def test_each_example_learns_recomputes_and_samples(train, path):
         ({"rules": [{"sites": "*", "format": "int8"}]}, 'int8 needs a "scaling"'),
         ({"rules": [{"sites": "*", **E4M3, "scale_rounding": "up"}]}, "needs the scaling block or row"),
         ({"rules": [{"sites": "*", **E4M3, "keep_others": "yes"}]}, "keep_others"),
+        ({"rules": [{"sites": "h.-2:0.*", "recipe": "bf16"}]}, "matches no site"),
+        ({"rules": [{"sites": "h.5:.nonsense", "recipe": "bf16"}]}, "matches no site"),
+        ({"rules": [{"sites": "*.probs", **E4M3, "scaling": "row"}]}, "probs take only a tensor scale"),
+        ({"rules": [{"sites": "*.qkv", **E4M3, "hadamard": True}]}, "are for linear layers"),
         ({"fast_accum": ["backward"]}, '"fast_accum" must be a list of forward'),
     ],
 )

@@ -57,6 +57,7 @@ def test_each_chip_has_a_row_and_fast_accumulation_costs_hopper_7_percent(operan
         ({"a": (3,), "b": (2, 3)}, "--format bf16", "a must be a matrix"),
         ({"a": (2, 0), "b": (2, 0)}, "--format bf16", "not empty"),
         ({"a": (2, 3), "b": (4, 3), "c": (4, 2)}, "--format bf16", "c must be [2, 4]"),
+        ({"a": (2, 3), "b": (4, 3)}, "--recipe qat_int4", "quantizes its weights"),
         ({"a": (2, 3), "b": (4, 3)}, "", "one of --format and --recipe"),
         ({"a": (2, 3), "b": (4, 3)}, "--format bf16 --out d", "name it with --tensor-cores"),
         ({"a": (2, 3), "b": (4, 3)}, "--format bf16 --tensor-cores h100 --overwrite --out FILE", "operands"),
@@ -118,9 +119,12 @@ def test_a_run_says_what_the_chip_lacks_and_which_sums_keep_their_rule(train, tm
 
     assert sums("--recipe bf16") == []
     assert sums("--recipe bf16 --tensor-cores v100") == ["v100: bf16, which the chip lacks, in fp32"]
-    assert "a100: e4m3, which the chip lacks, as fp16 in blocks of 8 with 24 bits" in sums(
-        "--recipe fp8 --tensor-cores a100"
-    )
+    assert sums("--recipe fp8 --tensor-cores a100") == [
+        "a100: e4m3, which the chip lacks, as fp16 in blocks of 8 with 24 bits; for forward",
+        "a100: e5m2 by e4m3, which the chip lacks, as fp16 in blocks of 8 with 24 bits; for grad_input and "
+        "grad_weight",
+        "a100: bf16 in blocks of 8 with 24 bits; in the head",
+    ]
     rule = {"sites": "*.accumulator", "format": "fp16"}
     (tmp_path / "narrow.json").write_text(json.dumps({"base": "fp16", "rules": [rule]}))
     assert "fp16 accumulator, which keeps its own rule" in sums("--recipe narrow.json --tensor-cores h100")[0]
@@ -151,3 +155,31 @@ def test_tensor_parallel_slices_take_their_scales_along(train, recipe, chip):
         whole, split = train(flags, width), train(flags, width, "--tensor-parallel", 2)
         assert split.log[0]["loss"] == pytest.approx(whole.log[0]["loss"], rel=1e-3)
         assert split.log[0]["grad_norm"] == pytest.approx(whole.log[0]["grad_norm"], rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("matrices", "warning"),
+    [
+        ({"a": [[1e-9]], "b": [[1]]}, "0 values overflow, and 1 become zero"),
+        ({"a": [[1]], "b": [[1e9]]}, "b does not fit e4m3's range: 1 values overflow"),
+        ({"a": [[np.nan]], "b": [[1]]}, "1 values of a are infinite or NaN"),
+        ({"a": [[1]], "b": [[1]], "C": [[1]]}, "the file also has C"),
+    ],
+)
+def test_matmul_says_what_it_loses_or_leaves_out(operands, matrices, warning):
+    assert warning in execute(["matmul", operands(**matrices), "--format", "e4m3"], None).stderr
+
+
+def test_matmul_keeps_a_recipe_s_accumulator(operands, tmp_path):
+    recipe, file = tmp_path / "narrow.json", operands(a=[[256, 1]], b=[[1, 1]])
+    recipe.write_text(json.dumps({"rules": [{"sites": "*.accumulator", "format": "bf16"}]}))
+    assert {row["max_error"] for row in answer("matmul", file, "--recipe", recipe)["chips"]} == {1}
+    recipe.write_text(json.dumps({"rules": [{"sites": "*.up_proj.*", "format": "bf16"}]}))
+    assert '"*.up_proj.*" matches no site' in execute(["matmul", file, "--recipe", recipe], None).stderr
+
+
+@pytest.mark.release_only
+def test_an_audit_blames_a_long_fast_sum(small_models):
+    flags = "--recipe fp8_current --batch 4096 --batches 1 --tensor-cores ada --fast-accum"
+    (report,) = answer("audit", "--model", small_models[0], *flags.split())["recipes"]
+    assert (report["sites"][0]["tensor"], report["sites"][0]["format"]) == ("*.accumulator", "ada")

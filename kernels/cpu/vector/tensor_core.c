@@ -12,11 +12,12 @@ enum {
     NONZERO = 2048,
     NOT_FINITE = 8192,
     PRODUCT_BIAS = 2 * (NONZERO + F32_BIAS),
-    SOME_PRODUCT = NONZERO + 1024
+    SOME_PRODUCT = NONZERO * 3 / 2 // A sum of two exponents is above this unless a factor is zero.
 };
 // Between these exponents, no step of a block overflows fp32, and nothing that matters underflows.
 enum { LOWEST_TOP = -100, HIGHEST_TOP = 120 };
-enum { LARGEST_CORE_BLOCK = 64, TILE_ROWS = LANES == 16 ? 4 : 2 };
+enum { FP4_EXTRA_BITS = 12 }; // An fp4 block keeps so many more than fp32, and needs that much more room.
+enum { LARGEST_CORE_BLOCK = 64, MX_BLOCK = 32, TILE_ROWS = LANES == 16 ? 4 : 2 };
 
 static int64_t padded(int64_t depth) { return round_up(depth, LARGEST_CORE_BLOCK); }
 
@@ -165,12 +166,14 @@ INLINE void add_block(const int rows, const int products, const int bits, const 
             ((vmagnitude(sum) >> F32_MANTISSA_BITS) + (PRODUCT_BIAS - F32_BIAS)) & (vmagnitude(sum) > 0);
         const vint largest = vmax_int(of_products, of_sum);
         top[r][v] = vmax_int(largest - PRODUCT_BIAS, vsplat_int(LOWEST_TOP));
+        // The sign bit gets set if the exponent is too high, or if a block that is not all zeros has too low
+        // a one.
         unsafe |=
             (HIGHEST_TOP - top[r][v]) | ((SOME_PRODUCT - largest) & (largest - (PRODUCT_BIAS + LOWEST_TOP)));
         rest[r][v] = vtruncate(sum * vpower(bits - top[r][v]));
-        factor[r][v] =
-            vpower(scaled ? vmax_int(vmin_int(bits - top[r][v] + shift, vsplat_int(100)), vsplat_int(-100))
-                          : bits - top[r][v]);
+        factor[r][v] = vpower(scaled ? vmax_int(vmin_int(bits - top[r][v] + shift, vsplat_int(-LOWEST_TOP)),
+                                                vsplat_int(LOWEST_TOP))
+                                     : bits - top[r][v]);
     }
 
     // Sixteen products always fit in 32 bits, so a longer block of long terms is added in two halves.
@@ -217,7 +220,7 @@ static void add_groups(float *sums, const TensorCore *core, const Line *a, const
     vint largest = (vexponent(FORMAT_FP32, sum) + (NONZERO + F32_BIAS)) & (vmagnitude(sum) > 0), unsafe = {0};
     UNROLLED for (int g = 0; g < GROUPS; g++) {
         const int64_t first = k + g * FP4_GROUP,
-                      block = core->scale_block == FP4_GROUP ? first / FP4_GROUP : first / 32;
+                      block = core->scale_block == FP4_GROUP ? first / FP4_GROUP : first / MX_BLOCK;
         vint pairs = {0};
         terms[g] = (vfloat){0};
         UNROLLED for (int i = 0; i < FP4_GROUP; i++) terms[g] =
@@ -232,8 +235,8 @@ static void add_groups(float *sums, const TensorCore *core, const Line *a, const
         scales[g] = vkeep(counts, of_a * of_b);
     }
     const vint top = vmax_int(largest - PRODUCT_BIAS, vsplat_int(LOWEST_TOP));
-    if (vany(unsafe | (top > HIGHEST_TOP - 12) |
-             ((largest > SOME_PRODUCT) & (largest < PRODUCT_BIAS + LOWEST_TOP + 12)))) {
+    if (vany(unsafe | (top > HIGHEST_TOP - FP4_EXTRA_BITS) |
+             ((largest > SOME_PRODUCT) & (largest < PRODUCT_BIAS + LOWEST_TOP + FP4_EXTRA_BITS)))) {
         add_by_scalars(sums, core, a, b, lane, k);
         return;
     }
