@@ -140,10 +140,11 @@ def test_a_rewind_discards_the_queued_step(train):
 
 @pytest.fixture
 def telling_run(train, tmp_path):
-    """One in which all recipes differ: a skip shows the scaler, and tiny weights show a block's size."""
+    """One in which all recipes differ: a skip shows the scaler, and tiny weights show a block's shape."""
     untrained = train("--device cpu --recipe fp32 --lr 0 --steps 1", model=ODD)
     weights = load_file(untrained.out / "model.safetensors")
     weights["h.0.mlp.c_fc.weight"][:, :32] *= 1e-5
+    weights["h.0.mlp.c_proj.weight"][:32] *= 1e-5
     save_file(weights, tmp_path / "uneven.safetensors")
     flags = f"--init uneven.safetensors --adam-eps 1e-3 --steps 3 --inject overflow@2 --trace-every 3 {QUICK}"
     return lambda recipe, device: train(f"{flags} --recipe {recipe} --device {device}", model=ODD)
@@ -185,7 +186,8 @@ def test_fp32_tile_scales_and_fp8_attention_follow_the_cpu(train, name, model):
     gpu, cpu = (train(flags, device, model=model) for device in ("cuda", "cpu"))
     assert_follows(gpu, cpu, TOLERANCES["fp8"])
     for site in ("h.0.mlp.c_fc.input", "h.0.attn.qkv") if name == "fp8_attention" else ["h.0.mlp.c_fc.input"]:
-        for key in ("format", "scale", "rms"):
+        assert gpu.trace[1][site]["format"] == "e4m3"
+        for key in ("scale", "rms"):
             assert gpu.trace[1][site][key] == pytest.approx(cpu.trace[1][site][key], rel=0.02)
 
 
