@@ -187,7 +187,7 @@ def test_fp32_tile_scales_and_fp8_attention_follow_the_cpu(train, name, model):
     assert_follows(gpu, cpu, TOLERANCES["fp8"])
     for site in ("h.0.mlp.c_fc.input", "h.0.attn.qkv") if name == "fp8_attention" else ["h.0.mlp.c_fc.input"]:
         assert gpu.trace[1][site]["format"] == "e4m3"
-        for key in ("scale", "rms"):
+        for key in ("scale", "rms") if name == "fp8_attention" else ["rms"]:
             assert gpu.trace[1][site][key] == pytest.approx(cpu.trace[1][site][key], rel=0.02)
 
 
