@@ -52,6 +52,9 @@ typedef struct {
     bool forward_only;    // No gradient gets any memory.
     KvCache cache; // With a capacity, each layer gets such a cache. With no format, it has the keys' own.
 
+    // If this is set, the model uses that one's weights and gradients, and stays within its back end's extents.
+    const Model *lender;
+
     ClusterOptions cluster;
     Format reduce_format; // Simulated data-parallel ranks send their gradients in this. It is 0 without them.
     bool scatters_gradients; // Their sum does not travel back, as with ZeRO.
@@ -92,7 +95,7 @@ struct Model {
 
     const float *wte, *wpe; // [V, D], and for GPT-2 [positions, D]
     float *dwte, *dwpe;
-    const float *rotary_table; // for Llama, [T, S]: each position's cosines and sines
+    float *rotary_table, *rotary_angles; // for Llama, [T, S] of cosines and sines, and [T, S / 2]
     Layer *layers;
     Norm ln_f;
     Linear head;
@@ -111,6 +114,10 @@ struct Model {
     Site *sites;       // [state.site_count]
     Name *scale_names; // [scale_count]: a checkpoint's name for each delayed scale, and "" for the others
     int64_t scale_count;
+
+    // The activations and the working copies lie here. Zeros and `model_cast_weights` make it as good as new.
+    char *working_memory;
+    int64_t working_bytes;
 
     int64_t padded_vocab;      // the columns of the logits, and the rows of the head's copy of its weight
     bool uses_side_stream;     // The weight gradients run beside the rest of the backward pass.

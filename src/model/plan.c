@@ -185,10 +185,9 @@ static void fill_rotary_table(const Planner *p, Tensor table, Tensor angles, For
 // The back end holds the angles only so that their site is counted and traced like any other.
 static void plan_rotary_table(Planner *p) {
     const TensorId id = {top_module(MODULE_ANGLES), ROLE_ANGLES};
-    const Cast exact = {FORMAT_FP32, NULL};
     const int64_t rows = model_positions(p->model), size = p->model->config.head_size;
-    const Tensor table = plan_tensor(p, exact, rows, size, PRIVATE),
-                 angles = plan_tensor(p, exact, rows, size / 2, PRIVATE);
+    const Tensor table = fp32_tensor(p->model->rotary_table, rows, size),
+                 angles = fp32_tensor(p->model->rotary_angles, rows, size / 2);
     const Format format = formats_at(p, id).stored;
     if (format == FORMAT_FP32)
         plan_uncast_parameter(p, id, angles);
@@ -197,7 +196,6 @@ static void plan_rotary_table(Planner *p) {
                         plain_input(angles, plan_tensor(p, plan_parameter_cast(p, id, rows * size / 2), rows,
                                                         size / 2, PRIVATE)),
                         0);
-    p->model->rotary_table = table.data;
     if (placing(p)) fill_rotary_table(p, table, angles, format);
 }
 
@@ -228,11 +226,20 @@ static void plan_common(Planner *p) {
     m->state.sites = ARENA_ARRAY(p->arena, SiteState, m->state.site_count);
     m->state.scales = ARENA_ARRAY(p->arena, DelayedScale, m->scale_count);
     m->copies = ARENA_ARRAY(p->arena, WeightCopy, m->copy_count);
-    m->weights.data = arena_take(p->arena, m->weights.cols, format_bytes(m->weights.cast.format));
-    if (!m->setup.forward_only) {
-        m->gradients = ARENA_ARRAY(p->arena, float, m->weights.cols);
-        m->dresidual = ARENA_ARRAY(p->arena, float, saturating_multiply(m->setup.max_rows, m->config.width));
+    const Model *lender = m->setup.lender;
+    m->weights.data = lender ? lender->weights.data
+                             : arena_take(p->arena, m->weights.cols, format_bytes(m->weights.cast.format));
+    if (!m->setup.forward_only)
+        m->gradients = lender ? lender->gradients : ARENA_ARRAY(p->arena, float, m->weights.cols);
+    if (config_is_llama(&m->config)) {
+        const int64_t values = saturating_multiply(model_positions(m), m->config.head_size);
+        m->rotary_table = ARENA_ARRAY(p->arena, float, values);
+        m->rotary_angles = ARENA_ARRAY(p->arena, float, values / 2);
     }
+
+    m->working_memory = arena_take(p->arena, 0, 1);
+    if (!m->setup.forward_only)
+        m->dresidual = ARENA_ARRAY(p->arena, float, saturating_multiply(m->setup.max_rows, m->config.width));
     for (int kind = 0; kind < SHARED_KINDS; kind++)
         p->shared[kind] = arena_take(p->arena, m->shared_bytes[kind], 1);
 }
@@ -241,7 +248,7 @@ static void plan(Planner *p) {
     Model *m = p->model;
     m->padded_vocab = padded_vocab(p);
     m->uses_side_stream =
-        !m->options.recompute && !m->setup.forward_only &&
+        !m->options.recompute && !m->setup.forward_only && !m->setup.lender &&
         saturating_multiply(m->setup.max_rows, m->config.width) < p->backend->side_stream_below;
     m->weight_cast_count = m->weight_cast_bytes = m->emulated_operands = 0;
     if (placing(p)) {
@@ -255,7 +262,10 @@ static void plan(Planner *p) {
     m->state.site_count = p->site_count;
     m->scale_count = p->scale_count;
     m->copy_count = p->copy_count;
-    if (!placing(p)) plan_common(p);
+    if (placing(p))
+        m->working_bytes = p->arena->base + p->arena->used - m->working_memory;
+    else
+        plan_common(p);
 }
 
 void model_plan(Model *model, Arena *arena, Backend *backend) {

@@ -119,7 +119,7 @@ int64_t padded_vocab(const Planner *p) {
     const SiteFormats weight = formats_at(p, (TensorId){top_module(MODULE_HEAD), ROLE_WEIGHT});
     const SiteFormats gradient = formats_at(p, (TensorId){top_module(MODULE_HEAD), ROLE_GRAD_OUTPUT});
     const bool pads = format_bytes(weight.stored) == 2 && !weight.cast_for && !weight.packing.kind &&
-                      !c->embedding_packing.kind && !gradient.cast_for;
+                      !c->embedding_packing.kind && !gradient.cast_for && !p->model->setup.lender;
     return round_up(c->vocab, pads ? p->backend->logits_multiple : 1);
 }
 

@@ -4,6 +4,9 @@ enum { NO_SCALE = -1 };
 
 SiteFormats formats_at(const Planner *p, TensorId id) {
     SiteFormats formats = recipe_site(p->model->recipe, &p->model->config, id);
+    // A model in borrowed memory has no room for fp32 copies, and 16-bit weights are exact as they are.
+    if (p->model->setup.lender && (id.role == ROLE_WEIGHT || id.role == ROLE_BIAS) && site_is_exact(&formats))
+        formats.stored = p->model->setup.weights_format;
     // Only the matmuls read real 8-bit codes. Any other tensor holds such values as fp32.
     if (format_bytes(formats.stored) == 1) formats.stored = format_in_fp32(formats.stored);
     for (OperandFormat *cast = formats.casts; cast < formats.casts + MATMUL_KINDS; cast++)

@@ -98,11 +98,18 @@ static SiteFormats apply(const RecipeRule *rule, SiteFormats before, const Model
     return add_cast(keeps ? before : (SiteFormats){.stored = before.stored}, &rule->how, rule->matmuls, site);
 }
 
+static bool is_spared(const Recipe *recipe, TensorId site) {
+    return recipe->spared && recipe->spared[tensor_place(site)];
+}
+
 SiteFormats recipe_site(const Recipe *recipe, const ModelConfig *config, TensorId site) {
-    if (!recipe) return (SiteFormats){.stored = FORMAT_FP32};
+    if (!recipe || is_spared(recipe, site)) return (SiteFormats){.stored = FORMAT_FP32};
     SiteFormats formats = recipe_site(recipe->base, config, site);
     for (const RecipeRule *rule = recipe->rules; rule < recipe->rules + recipe->rule_count; rule++)
         if (matches(rule, config, site)) formats = apply(rule, formats, config, site);
+    // A Hadamard transform only cancels if the weight gradient's other operand has it too.
+    if (is_spared(recipe, (TensorId){site.module, site.role == ROLE_INPUT ? ROLE_GRAD_OUTPUT : ROLE_INPUT}))
+        formats.casts[matmul_index(MATMUL_GRAD_WEIGHT)].hadamard = false;
     return formats;
 }
 

@@ -47,6 +47,8 @@ struct Recipe {
     Format newton_schulz;       // the format of Muon's iteration
     unsigned fast_accumulation; // the matmuls that ask for it
     unsigned features;
+    // A diagnosis tries a recipe with some sites in fp32, whatever the rules say. This is by `tensor_place`.
+    const bool *spared;
     Recipe *next; // Recipes are small, and stay on this list until the process ends.
 };
 

@@ -60,7 +60,8 @@ typedef struct {
     bool wanted;                       // The change is more than a thousandth of the learning rate,
     bool rounds_away;                  // and the weight's format loses it.
     bool zero_moment, infinite_moment; // These describe the second moment.
-    bool stalled;                      // No gradient of its usual size would move the weight.
+    float damping; // Epsilon, or an infinite second moment, takes this share off the update.
+    bool stalled;
 } WeightUpdate;
 
 enum { UPDATE_SAMPLE = 2 * MOMENT_BLOCK };

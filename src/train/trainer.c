@@ -31,7 +31,7 @@ static Batch host_batch(const Trainer *t, int64_t rows) {
     return (Batch){t->host_feed.inputs, t->host_feed.targets, rows};
 }
 
-static void send_feed(Trainer *t) {
+void trainer_send_feed(const Trainer *t) {
     t->backend->upload(t->backend, t->feed.inputs, t->host_feed.inputs,
                        trainer_feed_length(t) * (int64_t)sizeof(int32_t));
 }
@@ -49,7 +49,7 @@ bool trainer_feed(Trainer *t, int64_t step, Error *error) {
                       part.count * context, t->model.config.vocab);
     }
     *t->host_feed.inject_overflow = injection_hits(o->inject, INJECT_OVERFLOW, step, ranks.rank);
-    send_feed(t);
+    trainer_send_feed(t);
     return ranks_agree(dataset_check(&t->inputs->data, error), error);
 }
 
@@ -63,8 +63,7 @@ static Pass forward_pass(const Trainer *t, Sequences part, double *loss_sum) {
                   .loss_sum = loss_sum};
 }
 
-// Returns what all the passes of a step have in common.
-static Pass training_pass(const Trainer *t, Counting counting) {
+Pass trainer_training_pass(const Trainer *t, Counting counting) {
     Pass pass = forward_pass(t, (Sequences){0}, &t->model.state.step->loss_sum);
     pass.training = true;
     pass.counting = counting;
@@ -124,7 +123,7 @@ static bool update_writes_copies(const Trainer *t) {
 }
 
 void trainer_compute_gradients(Trainer *t) {
-    Pass pass = training_pass(t, t->counting ? COUNT_ROUNDINGS : COUNT_NEEDED);
+    Pass pass = trainer_training_pass(t, t->counting ? COUNT_ROUNDINGS : COUNT_NEEDED);
     pass.scales_are_ready = !t->measuring;
     pass.histories_are_empty = trainer_asks_for_amaxes(t);
     if (t->backend->collectives) pass.amaxes_to = &t->exchange;
@@ -208,7 +207,7 @@ bool trainer_evaluate(Trainer *t, double *loss, Error *error) {
     for (int64_t first = begin; first < end; first += at_once) {
         const int64_t count = min_i64(at_once, end - first);
         dataset_validation_batch(host_batch(t, count), data, first);
-        send_feed(t);
+        trainer_send_feed(t);
         const Pass pass = forward_pass(t, (Sequences){0, count}, t->uncounted_loss_sum);
         if (first == begin) model_cast_weights(&pass, false);
         model_run(&pass);
@@ -220,7 +219,7 @@ bool trainer_evaluate(Trainer *t, double *loss, Error *error) {
 }
 
 void trainer_probe_passes(Trainer *t, Counting counting) {
-    const Pass pass = training_pass(t, counting);
+    const Pass pass = trainer_training_pass(t, counting);
     run_batch(t, &pass, false);
 }
 

@@ -91,6 +91,10 @@ bool trainer_refresh_weights(Trainer *, Error *);
 
 // Draws the batch of `step`, which counts from 1, and sends it to the back end.
 bool trainer_feed(Trainer *, int64_t step, Error *);
+// Sends whatever `host_feed` holds.
+void trainer_send_feed(const Trainer *);
+// Returns what all the passes of a step have in common.
+Pass trainer_training_pass(const Trainer *, Counting);
 // Runs the batch forward and backward, and leaves the loss and the gradients in the model.
 void trainer_compute_gradients(Trainer *);
 // Decides whether to skip the step, adjusts the scales, and updates the weights.
