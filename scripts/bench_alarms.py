@@ -25,7 +25,19 @@ STEPS, FAILED, HEALTHY, REMOVED = 300, 0.1, 0.015, 0.8
 MODEL = f"--layers 2 --width 64 --context 32 --batch 16 --steps {STEPS}"
 QUIET = "--eval-every 0 --checkpoint-every 0 --threads 1 --device cpu --json"
 BASES = [
-    *("fp32", "tf32", "fp16", "fp16", "fp16_scaler", "fp16_static", "fp16_pure", "bf16", "bf16", "bf16", "bf16"),
+    *(
+        "fp32",
+        "tf32",
+        "fp16",
+        "fp16",
+        "fp16_scaler",
+        "fp16_static",
+        "fp16_pure",
+        "bf16",
+        "bf16",
+        "bf16",
+        "bf16",
+    ),
     *("bf16_pure", "bf16_sr", "bf16_kahan", "bf16_adam8", "fp8", "fp8_current", "fp8_rowwise", "fp8_block"),
     *("mxfp8", "int8", "mxfp6", "mxfp4", "nvfp4", "qat_int4"),
 ]
@@ -44,7 +56,9 @@ FLAGS = re.compile(r"(--[a-z-]+( '[^']*'| (?!--)[^\s,;]+)? ?)+")
 def random_rule(draw: random.Random) -> dict[str, str]:
     place = draw.choice(PLACES)
     if draw.random() < 0.5:
-        sites = draw.choice([*(f"{place}.{role}" for role in OF_LINEAR_LAYERS), *OTHER_SITES[: draw.randrange(8)]])
+        sites = draw.choice(
+            [*(f"{place}.{role}" for role in OF_LINEAR_LAYERS), *OTHER_SITES[: draw.randrange(8)]]
+        )
         return {"sites": sites, "format": draw.choice(FORMATS)}
     return {
         "sites": f"{place}.{draw.choice([*OPERANDS, '*'])}".replace("*.*", "*"),
@@ -94,7 +108,9 @@ class Bench:
                 file.write_text(json.dumps(recipe))
                 name = str(file if rules else recipe["base"])
                 summary = self.train(f"{folder}/run", [*flags.split(), "--recipe", name])
-            outcome = Outcome(seed, flags, recipe, loss_of(summary) - self.fp32_loss(start), summary["alarms"])
+            outcome = Outcome(
+                seed, flags, recipe, loss_of(summary) - self.fp32_loss(start), summary["alarms"]
+            )
             if outcome.gap > FAILED and outcome.alarms:
                 found = (FLAGS.search(alarm["remedy"]) for alarm in outcome.alarms)
                 pasted = [word for match in found if match for word in shlex.split(match.group())]

@@ -4,7 +4,7 @@
 
 #include "kernels/numerics/format.h"
 
-enum { AMAX_HISTORY = 1024 };
+enum { AMAX_HISTORY = 1024, MOST_MARGIN = 16 };
 
 typedef struct {
     alignas(16) float inverse_scale; // 1 / the scale of the latest cast; cuBLASLt wants it 16-byte aligned

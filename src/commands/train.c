@@ -46,10 +46,18 @@ static bool prepare_run(Training *t, const Recipe *recipe, const Resume *resume,
 }
 
 static bool find_recipe(const Recipe **recipe, const Training *t, Settings *s, Error *error) {
+    if (*s->resume && *s->amend)
+        return BAD_INPUT(error,
+                         "a resumed run cannot change its recipe; --amend goes with --branch or --config");
     if (*s->resume) return resume_recipe(recipe, &t->resume, s, error);
-    if (*s->branch && !settings_given(s, s->recipe))
-        return branch_recipe(recipe, s->recipe, &t->branch, error);
-    return recipe_find(recipe, s->recipe, error);
+    const bool inherits = *s->branch && !settings_given(s, s->recipe);
+    if (!(inherits ? branch_recipe(recipe, s->recipe, &t->branch, error)
+                   : recipe_find(recipe, s->recipe, error)))
+        return false;
+    if (!*s->amend) return true;
+    if (!(*recipe)->from_file)
+        snprintf(s->recipe, sizeof s->recipe, RECIPE_FILE); // The run will have such a copy.
+    return recipe_amend(recipe, s->amend, error);
 }
 
 bool training_open(Training *t, Settings *s, Error *error) {

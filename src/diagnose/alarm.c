@@ -15,6 +15,8 @@ static const struct {
     [ALARM_STAGNATION] = {"stagnation", "warning", "lost_share"},
     [ALARM_OPTIMIZER_UNDERFLOW] = {"optimizer_underflow", "error", "zero_moment_share"},
     [ALARM_SPIKE] = {"spike", "warning", "loss"},
+    [ALARM_PLATEAU] = {"plateau", "warning", "loss"},
+    [ALARM_UPDATE_ERROR] = {"update_error", "warning", "update_error"},
 };
 
 bool alarms_have(const Alarms *alarms, AlarmKind kind) {

@@ -12,6 +12,8 @@ typedef enum {
     ALARM_STAGNATION,
     ALARM_OPTIMIZER_UNDERFLOW,
     ALARM_SPIKE,
+    ALARM_PLATEAU,
+    ALARM_UPDATE_ERROR,
     ALARM_KINDS,
 } AlarmKind;
 
@@ -19,7 +21,7 @@ typedef struct {
     AlarmKind kind;
     int64_t step;
     double value; // the measured figure, whose meaning depends on the kind
-    char tensor[64], message[320], remedy[256];
+    char tensor[64], message[320], remedy[360];
 } Alarm;
 
 // These are in the order in which they were raised.

@@ -8,7 +8,7 @@ typedef struct {
 } Tally;
 
 static void tally_add(Tally *tally, Estimate *estimate, const Parameter *p, double hits, double cases) {
-    if (hits > tally->most_hits || p->index == 0) {
+    if (hits > tally->most_hits || tally->cases == 0) {
         estimate->worst = p->id;
         tally->most_hits = hits;
     }
@@ -31,7 +31,7 @@ bool inspect_optimizer(Inspection *result, double *sizes, const Optimizer *o, in
             lost += u->rounds_away;
             with_gradient += u->has_gradient;
             zero_moments += u->zero_moment;
-            stalled += u->stalled;
+            stalled += u->has_gradient ? u->damping : 0;
             result->infinite_moments |= u->infinite_moment;
             squares += (double)u->weight * u->weight;
         }
@@ -39,7 +39,10 @@ bool inspect_optimizer(Inspection *result, double *sizes, const Optimizer *o, in
             (double)parameter_size(&p) / (double)count; // A sampled weight stands for so many.
         tally_add(&losses, &result->lost_updates, &p, each * lost, each * wanted);
         tally_add(&zeros, &result->zero_moments, &p, each * zero_moments, each * with_gradient);
-        tally_add(&stalls, &result->stalled, &p, each * stalled, each * with_gradient);
+        // A rare token's gradient is tiny in any healthy run.
+        const ModuleInfo *module = parameter_module(&p);
+        if (module->inputs != DIM_VOCAB && module->outputs != DIM_VOCAB)
+            tally_add(&stalls, &result->stalled, &p, each * stalled, each * with_gradient);
 
         // A bias may start from 0, so its growth says nothing.
         const double size = sqrt(squares / (double)count), before = sizes[p.index];

@@ -11,7 +11,7 @@ typedef struct {
 typedef struct {
     Estimate lost_updates; // the share of the wanted updates that leave their weight as it was
     Estimate zero_moments; // the share of the weights with a gradient whose second moment is 0
-    Estimate stalled;      // the share of the same weights that no gradient of their usual size would move
+    Estimate stalled;      // the share of their updates' size that epsilon or an infinite moment takes
     bool infinite_moments;
     double growth; // the largest factor on any parameter's RMS since the inspection before
     TensorId grown;

@@ -1,4 +1,4 @@
-// Chooses what to look at after each step, and finds saturation, spikes and the optimizer's faults.
+// Chooses what to look at after each step, and finds the optimizer's faults.
 #include "src/diagnose/monitor.h"
 
 #include <stdlib.h>
@@ -7,10 +7,8 @@
 
 enum { INSPECT_EVERY = 256 };
 #define STAGNATION_SHARE 0.5
-#define STALLED_SHARE 0.9
+#define STALLED_SHARE 0.45 // The loss of a small model suffers by 0.02 at a share of 0.2, and by 0.13 at 0.6.
 #define ZERO_MOMENT_SHARE 0.1
-#define SPIKE_NOISES 6.0 // A spike is also this many times the usual change from one step to the next.
-#define NEW_NOISE_WEIGHT 0.1
 #define BLAMED_GROWTH 2.0
 
 static bool inspect(Inspection *seen, Monitor *m, double lr, Error *error) {
@@ -25,6 +23,8 @@ bool monitor_begin(Monitor *m, Trainer *t, bool enabled, const Alarms *earlier, 
                    .first_step = t->progress.step + 1,
                    .usual_loss = t->progress.usual_loss,
                    .last_loss = NAN,
+                   .loss_sum = t->progress.step > 0 ? NAN : 0,
+                   .loss_sum_before = NAN,
                    .parameter_sizes = allocate((size_t)parameter_tensors(&t->model.config), sizeof(double))};
     Inspection only_for_the_sizes;
     if (enabled) return inspect(&only_for_the_sizes, m, 0, error);
@@ -42,14 +42,6 @@ void monitor_raise(Monitor *m, Finding finding) {
 double loss_scale_with_room(const StepRecord *r, double room) {
     const double scale = exp2(floor(log2(r->loss_scale / room / suspect_figure(r->suspects.fullest))));
     return fmin(fmax(scale, LOSS_SCALE_MIN), LOSS_SCALE_MAX);
-}
-
-static void find_saturation(Monitor *m, const StepRecord *r) {
-    if (!r->suspects.saturation || monitor_has_raised(m, CAUSE_SATURATION)) return;
-    const Site *site = &m->trainer->model.sites[suspect_site(r->suspects.saturation)];
-    Finding f = finding_at(CAUSE_SATURATION, site, suspect_figure(r->suspects.saturation));
-    f.loss_scale = r->loss_scale;
-    monitor_raise(m, f);
 }
 
 static Finding finding_of(Cause cause, Estimate estimate) {
@@ -71,11 +63,6 @@ static void find_optimizer_faults(Monitor *m, const Inspection *seen, double lr)
                                     seen->stalled));
 }
 
-static bool is_spike(const Monitor *m, double loss) {
-    return isfinite(loss) && loss_is_spike(&m->trainer->options->spikes, loss, m->usual_loss) &&
-           loss - m->usual_loss > SPIKE_NOISES * m->loss_noise && !monitor_has_raised(m, CAUSE_LOSS_SPIKE);
-}
-
 static Finding spike_finding(const Monitor *m, const Inspection *seen, double loss) {
     const bool blamed = seen->growth >= BLAMED_GROWTH;
     return (Finding){.cause = CAUSE_LOSS_SPIKE,
@@ -83,14 +70,6 @@ static Finding spike_finding(const Monitor *m, const Inspection *seen, double lo
                      .value = loss,
                      .other = m->usual_loss,
                      .growth = blamed ? seen->growth : 0};
-}
-
-static void follow_loss(Monitor *m, double loss) {
-    const double change = fabs(loss - m->last_loss);
-    if (isfinite(change))
-        m->loss_noise += (m->loss_noise > 0 ? NEW_NOISE_WEIGHT : 1) * (change - m->loss_noise);
-    m->last_loss = loss;
-    m->usual_loss = m->trainer->progress.usual_loss;
 }
 
 // Whether the monitor will read the optimizer's state as that step leaves it.
@@ -103,24 +82,23 @@ static bool inspects(const Monitor *m, int64_t step) {
 
 bool monitor_holds_next_step(const Monitor *m, int64_t step) {
     const Trainer *t = m->trainer;
-    return m->enabled &&
-           (inspects(m, step) || (trainer_counts(t, step) && !trainer_always_counts(t, step + 1)));
+    return m->enabled && (inspects(m, step) || monitor_trial_is_due(m, step) ||
+                          (trainer_counts(t, step) && !trainer_always_counts(t, step + 1)));
 }
 
 bool monitor_step(Monitor *m, const StepReport *report, Error *error) {
     if (!m->enabled) return true;
     m->step = report->step;
-    const bool spike = is_spike(m, report->loss);
+    bool spike;
+    if (!monitor_is_spike(&spike, m, report->loss, error)) return false;
     if (spike || inspects(m, m->step)) {
         Inspection seen;
         if (!inspect(&seen, m, report->record.lr, error)) return false;
         find_optimizer_faults(m, &seen, report->record.lr);
         if (spike) monitor_raise(m, spike_finding(m, &seen, report->loss));
     }
-    follow_loss(m, report->loss);
-    if (!report->record.skipped) { // A skipped step's counts only describe what followed an infinity.
-        if (!monitor_underflow(m, report, error)) return false;
-        find_saturation(m, &report->record);
-    }
+    monitor_follow_loss(m, report->loss);
+    // A skipped step's counts only describe what followed an infinity.
+    if (!report->record.skipped && !monitor_harm(m, report, error)) return false;
     return monitor_overflows(m, report, error);
 }

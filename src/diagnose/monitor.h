@@ -1,5 +1,6 @@
 // The monitor decides when a run is failing. A healthy step costs a few comparisons on its record, and only a
-// suspicious one is probed. Every rank has a monitor, and all come to the same alarms.
+// suspicious one is probed. A few steps in a run get a trial against fp32. Every rank has a monitor, and all
+// come to the same alarms.
 #pragma once
 
 #include "src/diagnose/finding.h"
@@ -10,12 +11,14 @@ typedef struct {
     Alarms alarms;            // These include the ones from before a resume.
     int64_t first_step, step; // the first step that it saw, and the one that it is judging
 
-    int64_t next_tail_step;
+    int64_t next_trial_step, next_suspect_step;
     int64_t skips, next_probe; // A probe that finds nothing doubles the skips until the next.
     double peak_scale;         // the largest loss scale since the scale was last at rest
     int64_t clean_steps;
     double usual_loss, last_loss, loss_noise;
-    double *parameter_sizes; // each parameter's RMS at the last inspection
+    double loss_sum, loss_sum_before; // of this stretch of steps so far, and of the whole one before
+    double entropy;                   // of the tokens' frequencies; 0 until it is needed
+    double *parameter_sizes;          // each parameter's RMS at the last inspection
 } Monitor;
 
 // Collective. End the monitor even if this fails.
@@ -42,5 +45,8 @@ void monitor_raise(Monitor *, Finding);
 // Returns the power of two that leaves the step's largest gradient a factor of `room` below its format's top.
 double loss_scale_with_room(const StepRecord *, double room);
 
-bool monitor_underflow(Monitor *, const StepReport *, Error *);
+bool monitor_is_spike(bool *spike, Monitor *, double loss, Error *);
+void monitor_follow_loss(Monitor *, double loss);
+bool monitor_trial_is_due(const Monitor *, int64_t step);
+bool monitor_harm(Monitor *, const StepReport *, Error *);
 bool monitor_overflows(Monitor *, const StepReport *, Error *);

@@ -8,10 +8,20 @@ typedef struct {
 
 #define MEMBER(name)                                                                                         \
     { #name, offsetof(Monitor, name) }
-static const Member COUNTS[] = {MEMBER(first_step), MEMBER(next_tail_step), MEMBER(skips),
-                                MEMBER(next_probe), MEMBER(clean_steps),    {0}};
-static const Member FIGURES[] = {
-    MEMBER(peak_scale), MEMBER(usual_loss), MEMBER(last_loss), MEMBER(loss_noise), {0}};
+static const Member COUNTS[] = {MEMBER(first_step),
+                                MEMBER(next_trial_step),
+                                MEMBER(next_suspect_step),
+                                MEMBER(skips),
+                                MEMBER(next_probe),
+                                MEMBER(clean_steps),
+                                {0}};
+static const Member FIGURES[] = {MEMBER(peak_scale),
+                                 MEMBER(usual_loss),
+                                 MEMBER(last_loss),
+                                 MEMBER(loss_noise),
+                                 MEMBER(loss_sum),
+                                 MEMBER(loss_sum_before),
+                                 {0}};
 
 cJSON *monitor_to_json(const Monitor *m) {
     cJSON *json = cJSON_CreateObject();

@@ -85,7 +85,8 @@ static bool read_sample(float *values, const Trials *s, float loss_scale) {
     return true;
 }
 
-static bool run_batches(TrialGradients *g, const Trials *s, const Model *model, float loss_scale, int batches) {
+static bool run_batches(TrialGradients *g, const Trials *s, const Model *model, float loss_scale,
+                        int batches) {
     const Trainer *t = s->trainer;
     Pass pass = trainer_training_pass(t, COUNT_NEEDED);
     pass.model = model;
@@ -100,10 +101,7 @@ static bool run_batches(TrialGradients *g, const Trials *s, const Model *model, 
         feed(s, batch);
         pass.salt = (uint64_t)batch;
         model_run(&pass);
-        if (!t->backend->download(t->backend, &g->losses[batch], pass.loss_sum, sizeof(double), s->error) ||
-            !read_sample(g->values + batch * s->sample_size, s, loss_scale))
-            return false;
-        g->losses[batch] /= (double)pass.rows;
+        if (!read_sample(g->values + batch * s->sample_size, s, loss_scale)) return false;
     }
     return true;
 }

@@ -20,7 +20,6 @@ typedef struct {
 // This is a sample of each parameter's unscaled gradient, on each batch. The caller frees `values`.
 typedef struct {
     float *values; // [TRIAL_BATCHES, sample_size], or NULL if the recipe did not fit
-    double losses[TRIAL_BATCHES];
 } TrialGradients;
 
 // Returns how many of a parameter's values a sample has.

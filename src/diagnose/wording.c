@@ -14,37 +14,76 @@ typedef struct {
 #define MESSAGE(d, ...) WRITE((d)->alarm.message, __VA_ARGS__)
 #define REMEDY(d, ...) WRITE((d)->alarm.remedy, __VA_ARGS__)
 
+// A shrunk loss makes epsilon larger beside the gradients. That only shows once they stop underflowing, so
+// a remedy for underflow mends it too.
+static Flag epsilon_flag(const Draft *d) {
+    const TrainOptions *o = d->trainer->options;
+    Flag flag = {""};
+    if (o->optimizer.adam.epsilon > 1e-4 * o->loss_shrink && o->loss_shrink < 1)
+        WRITE(flag.text, " --adam-eps %g",
+              fmax(1e-37, fmin(o->optimizer.adam.epsilon, 1e-8 * o->loss_shrink)));
+    return flag;
+}
+
+// Wide layers need lower rates, and 1 / width is safe for most.
+static Flag lower_rate(const Draft *d) {
+    const Schedule *s = &d->trainer->options->optimizer.schedule;
+    const double lr = fmin(s->lr / 3, 1 / (double)d->trainer->model.config.width);
+    Flag flag;
+    if (s->kind == SCHEDULE_CONSTANT || s->min_lr == 0)
+        WRITE(flag.text, "--lr %.1g", lr);
+    else
+        WRITE(flag.text, "--lr %.1g --min-lr %.1g", lr, lr * s->min_lr / s->lr);
+    return flag;
+}
+
 // This is for a recipe that has no dynamic loss scale.
 static void recommend_a_scaler(Draft *d, const char *about_bf16) {
-    const Finding *f = d->finding;
-    if (d->recipe->from_file || format_exponent_bits(f->site->format) == 8)
-        REMEDY(d, "put \"loss_scaling\": \"dynamic\" into a recipe file, and start with --loss-scale %.15g",
-               f->better_scale);
+    const double scale = d->finding->better_scale;
+    if (d->recipe->from_file || format_exponent_bits(d->finding->site->format) == 8)
+        REMEDY(d, "add --amend '{\"loss_scaling\": \"dynamic\"}' --loss-scale %.15g%s", scale,
+               epsilon_flag(d).text);
     else
-        REMEDY(d, "train with --recipe fp16_scaler --loss-scale %.15g, or with --recipe bf16%s",
-               f->better_scale, about_bf16);
+        REMEDY(d, "train with --recipe fp16_scaler --loss-scale %.15g%s, or with --recipe bf16%s", scale,
+               epsilon_flag(d).text, about_bf16);
+}
+
+static void recommend_a_rule(Draft *d) {
+    if (*d->finding->harm.rule)
+        REMEDY(d, "add --amend '%s'%s, which cured a trial batch", d->finding->harm.rule,
+               epsilon_flag(d).text);
+    else
+        REMEDY(d, "train with --recipe bf16%s", epsilon_flag(d).text);
 }
 
 static void word_underflow(Draft *d) {
     const Finding *f = d->finding;
     char extent[80];
-    WRITE(extent,
-          f->cause == CAUSE_TAIL_UNDERFLOWS ? "and a larger loss scale changes the gradient by %.0f%%"
-                                            : "as do %.0f%% in the whole backward pass",
-          100 * f->other);
+    if (f->cause == CAUSE_TAIL_UNDERFLOWS)
+        WRITE(extent, "which gives the update an error of %.2f", f->harm.error);
+    else
+        WRITE(extent, "as do %.0f%% in the whole backward pass", 100 * f->other);
     MESSAGE(d, "%.0f%% of the non-zero gradients in %s are too small for %s and become zero, %s",
             100 * f->value, d->alarm.tensor, format_name(f->site->format).text, extent);
     if (f->better_scale == 0)
-        REMEDY(
-            d,
-            "give %s block scales or a format with more range in a recipe file, or train with --recipe bf16",
-            d->alarm.tensor);
+        recommend_a_rule(d);
     else if (d->recipe->features & RECIPE_LOSS_SCALER)
         REMEDY(d,
-               "start with --loss-scale %.15g, or let the scale grow sooner with a lower --growth-interval",
-               f->better_scale);
+               "start with --loss-scale %.15g%s, or let the scale grow sooner with a lower --growth-interval",
+               f->better_scale, epsilon_flag(d).text);
     else
         recommend_a_scaler(d, ", which needs no scale");
+}
+
+static void word_update_error(Draft *d) {
+    const Harm *h = &d->finding->harm;
+    char bias[64] = "", others[48] = "";
+    if (h->bias > 0)
+        WRITE(bias, ", of which %.2f is a bias that will not average out", fmin(h->bias, h->error));
+    if (h->sites > 1) WRITE(others, ", and of %d more sites", (int)h->sites - 1);
+    MESSAGE(d, "the update has an error of %.2f against fp32's%s; the cause is the rounding of %s to %s%s",
+            h->error, bias, d->alarm.tensor, format_name(h->format).text, others);
+    recommend_a_rule(d);
 }
 
 static void describe_overflow(Draft *d, const char *outlook) {
@@ -59,21 +98,25 @@ static void describe_overflow(Draft *d, const char *outlook) {
             outlook);
 }
 
-static const char *forward_remedy(const Draft *d) {
+static void recommend_for_forward_overflow(Draft *d) {
     const Finding *f = d->finding;
     const bool lacks_range = f->counts.overflowed && format_exponent_bits(f->site->format) < 8;
     const ModelConfig *c = &d->trainer->model.config;
-    if (lacks_range && f->tensor.role == ROLE_SCORES && !c->qk_norm && c->arch != ARCH_QWEN3)
-        return "add --qk-norm, which bounds the scores, or train with --recipe bf16";
-    if (lacks_range) return "train with --recipe bf16, which has fp32's range, or lower --lr";
-    if (alarms_have(d->earlier, ALARM_OPTIMIZER_UNDERFLOW))
-        return "the optimizer has spoiled the weights; see the optimizer_underflow alarm";
-    return "the weights or activations have blown up; lower --lr, or add --grad-clip 1";
+    if (alarms_have(d->earlier, ALARM_OPTIMIZER_UNDERFLOW) && !lacks_range)
+        REMEDY(d, "the optimizer has spoiled the weights; see the optimizer_underflow alarm");
+    else if (lacks_range && f->tensor.role == ROLE_SCORES && !c->qk_norm && c->arch != ARCH_QWEN3)
+        REMEDY(d, "add --qk-norm, which bounds the scores, or train with --recipe bf16");
+    else if (lacks_range)
+        REMEDY(d, "train with --recipe bf16%s, which has fp32's range, or with %s", epsilon_flag(d).text,
+               lower_rate(d).text);
+    else
+        REMEDY(d, "the weights or activations have blown up; train with %s --grad-clip 1",
+               lower_rate(d).text);
 }
 
 static void word_forward_overflow(Draft *d) {
     describe_overflow(d, "that is the forward pass, so no loss scale can help");
-    REMEDY(d, "%s", forward_remedy(d));
+    recommend_for_forward_overflow(d);
 }
 
 static void word_backward_overflow(Draft *d) {
@@ -81,7 +124,7 @@ static void word_backward_overflow(Draft *d) {
     describe_overflow(d,
                       scale > 0 ? "a lower loss scale helps" : "even the smallest loss scale is too large");
     if (scale == 0)
-        REMEDY(d, "lower --loss-shrink or --lr, or train with --recipe bf16");
+        REMEDY(d, "train with --recipe bf16, since no loss scale fits these gradients");
     else if (d->recipe->features & RECIPE_LOSS_SCALE)
         REMEDY(d, "lower the scale with --loss-scale %.15g, or let --recipe fp16_scaler find it", scale);
     else
@@ -96,13 +139,14 @@ static void word_collapse(Draft *d) {
         REMEDY(d, "leave out --inject, if it is on; else suspect the hardware or the network");
     } else if (!ROLES[f->tensor.role].is_gradient) {
         WRITE(cause, "%s overflows in the forward pass, which the scale never reaches", d->alarm.tensor);
-        REMEDY(d, "%s", forward_remedy(d));
+        recommend_for_forward_overflow(d);
     } else {
         WRITE(cause, "%s still overflows", d->alarm.tensor);
-        REMEDY(d, "%s, or train with --recipe bf16",
-               d->trainer->progress.updates == 0
-                   ? "the first gradients are too large even with no scale; lower --loss-shrink"
-                   : "the gradients are exploding; lower --lr or --loss-shrink");
+        if (d->trainer->progress.updates == 0)
+            REMEDY(d, "the first gradients are too large even with no scale; train with --recipe bf16");
+        else
+            REMEDY(d, "the gradients are exploding; train with %s, or with --recipe bf16",
+                   lower_rate(d).text);
     }
     MESSAGE(d, "the loss scale has fallen from %.10g to %.10g and steps are still skipped: %s", f->other,
             f->value, cause);
@@ -114,14 +158,18 @@ static void word_saturation(Draft *d) {
     MESSAGE(d, "%.1f%% of %s is clipped: its values are over %g times what %s holds%s", 100 * f->value,
             d->alarm.tensor, SATURATION_OVERSHOOT, format_name(f->site->format).text,
             delayed ? " under the scale from earlier steps" : "");
-    if (f->site->scaling == SCALING_NONE && ROLES[f->tensor.role].is_gradient && f->loss_scale > 1)
-        REMEDY(d, "lower --loss-scale, or give that site \"scaling\": \"current\" in the recipe file");
-    else if (!delayed || d->recipe->from_file)
-        REMEDY(d, "give that site \"scaling\": \"current\" in the recipe file");
+    const double margin =
+        fmin(MOST_MARGIN, (double)d->trainer->options->model.amax_margin + ceil(log2(f->growth)));
+    if (!delayed)
+        recommend_a_rule(d);
+    else if (d->recipe->from_file)
+        REMEDY(d, "leave room with --amax-margin %.0f, or give the recipe's casts \"scaling\": \"current\"",
+               margin);
     else
-        REMEDY(
-            d,
-            "train with --recipe fp8_current, which measures each tensor, or leave room with --amax-margin");
+        REMEDY(d,
+               "train with --recipe fp8_current, which measures each tensor, or leave room with "
+               "--amax-margin %.0f",
+               margin);
 }
 
 static void word_zero_moments(Draft *d) {
@@ -134,12 +182,16 @@ static void word_zero_moments(Draft *d) {
         d,
         "Adam's second moment is zero for %.0f%% of the weights that have a gradient, most of them in %s; %s",
         100 * d->finding->value, d->alarm.tensor, epsilon);
+    const double shrink = d->trainer->options->loss_shrink;
+    char scale[48] = "";
+    if (shrink < 1) WRITE(scale, " --loss-scale %.15g", fmin(LOSS_SCALE_MAX, exp2(floor(16 - log2(shrink)))));
     if (kind->moments == FORMAT_FP16 || kind->arithmetic == FORMAT_FP16)
-        REMEDY(
-            d,
-            "keep Adam in fp32, as --recipe fp16_scaler does; a larger --adam-eps only puts the failure off");
+        REMEDY(d,
+               "train with --recipe fp16_scaler%s%s, which keeps Adam in fp32; a larger epsilon only puts "
+               "the failure off",
+               scale, epsilon_flag(d).text);
     else
-        REMEDY(d, "the squares of these gradients are below even fp32's range; raise --loss-shrink");
+        REMEDY(d, "the squares of these gradients are below even fp32's range; train with --loss-shrink 1");
 }
 
 static void word_lost_updates(Draft *d) {
@@ -149,7 +201,10 @@ static void word_lost_updates(Draft *d) {
         "%.0f%% of the updates are below half a ULP of their %s weights and round away, most of them in %s",
         100 * d->finding->value, format_name(format).text, d->alarm.tensor);
     if (format == FORMAT_FP32)
-        REMEDY(d, "raise --lr");
+        REMEDY(d, "train with --lr %.1g", 1000 * d->trainer->options->optimizer.schedule.lr);
+    else if (d->recipe->from_file)
+        REMEDY(d, "add --amend '{\"optimizer\": {\"rounding\": \"kahan\"}}', which keeps small updates in "
+                  "16-bit weights");
     else
         REMEDY(d, "train with --recipe bf16_kahan or --recipe bf16_sr, which keep small updates in 16-bit "
                   "weights, or with fp32 master weights");
@@ -157,9 +212,9 @@ static void word_lost_updates(Draft *d) {
 
 static void word_stall(Draft *d) {
     const bool overflowed = d->finding->cause == CAUSE_MOMENTS_OVERFLOW;
-    MESSAGE(d, "%.0f%% of the updates are below a thousandth of the learning rate, most of them in %s: %s",
-            100 * d->finding->value, d->alarm.tensor,
-            overflowed ? "Adam's second moment has overflowed" : "Adam's epsilon swamps their gradients");
+    MESSAGE(d, "the updates lose %.0f%% of their size, most of it in %s: %s", 100 * d->finding->value,
+            d->alarm.tensor,
+            overflowed ? "Adam's second moment has overflowed" : "Adam's epsilon dominates their gradients");
     if (overflowed)
         REMEDY(d, "add --grad-clip 1, or lower the loss shrink");
     else
@@ -172,8 +227,18 @@ static void word_spike(Draft *d) {
     char cause[128] = "no parameter has grown much, so look at the learning rate and at this batch";
     if (f->growth > 0) WRITE(cause, "%s has lately grown %.3g times", d->alarm.tensor, f->growth);
     MESSAGE(d, "the loss jumped to %.4g from about %.4g; %s", f->value, f->other, cause);
-    REMEDY(d, "lower --lr, or add --warmup 100 or --grad-clip 1%s",
+    REMEDY(d, "train with %s%s", lower_rate(d).text,
            d->trainer->options->spikes.rewind ? "" : "; --rewind-on-spike goes back by itself");
+}
+
+static void word_plateau(Draft *d) {
+    const Finding *f = d->finding;
+    MESSAGE(d,
+            "the loss stays at %.3f, near the %.3f that the tokens' frequencies alone give, so the model "
+            "makes no use of "
+            "the context",
+            f->value, f->other);
+    REMEDY(d, "train with %s, unless the data's tokens really are independent", lower_rate(d).text);
 }
 
 // No recipe decides a message's format, so the remedy for its lack of range is a flag.
@@ -203,6 +268,8 @@ static const struct {
     [CAUSE_EPSILON_SWAMPS] = {ALARM_STAGNATION, word_stall},
     [CAUSE_MOMENTS_OVERFLOW] = {ALARM_STAGNATION, word_stall},
     [CAUSE_LOSS_SPIKE] = {ALARM_SPIKE, word_spike},
+    [CAUSE_LOSS_PLATEAU] = {ALARM_PLATEAU, word_plateau},
+    [CAUSE_UPDATE_ERROR] = {ALARM_UPDATE_ERROR, word_update_error},
 };
 
 AlarmKind cause_alarm_kind(Cause cause) { return WORDINGS[cause].kind; }

@@ -248,7 +248,10 @@ bool recipe_check(const Recipe *recipe, const ModelConfig *config, SiteList site
     for (const TensorId *site = sites.ids; site < sites.ids + sites.count; site++)
         if (site->role == ROLE_ACCUMULATOR && !check_linear(recipe, config, site->module, error))
             return false;
+    return true;
+}
+
+void recipe_warn_of_dropped_cast(const Recipe *recipe, const ModelConfig *config, SiteList sites) {
     for (int64_t i = 0; ranks_leads() && recipe->from_file && i < sites.count; i++)
         if (warn_of_dropped_cast(recipe, config, sites.ids[i])) break;
-    return true;
 }

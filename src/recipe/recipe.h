@@ -70,6 +70,12 @@ bool recipe_find(const Recipe **, const char *name, Error *);
 // Takes the JSON over. `path` is NULL for a built-in recipe.
 bool recipe_from_json(const Recipe **, cJSON *, const char *path, Error *);
 
+// amend.c
+
+// Replaces the recipe with one that also has the changes. Each is a JSON object: a rule, which goes last, or
+// some keys of a recipe file.
+bool recipe_amend(const Recipe **, const char *changes, Error *);
+
 // recipe.c
 
 // This is what all of a recipe's rules make of one site.
@@ -100,5 +106,7 @@ typedef struct {
 typedef enum { FOR_NEW_RUN, FOR_STORED_MODEL } RecipeUse;
 
 // Refuses a rule that matches no site, a Hadamard transform that would not cancel, and an accumulator that
-// is bound to overflow. It warns of a cast that drops another by accident.
+// is bound to overflow.
 bool recipe_check(const Recipe *, const ModelConfig *, SiteList, RecipeUse, Error *);
+// Warns of the first cast that drops another by accident.
+void recipe_warn_of_dropped_cast(const Recipe *, const ModelConfig *, SiteList);

@@ -66,6 +66,7 @@ typedef struct {
     TrainOptions train;
     RunOptions run;
     AuditOptions audit;
+    Text amend;            // changes to the recipe, one on each line
     Format operand_format; // for `matmul`, and for the recipe that an audit suggests
     InferenceOptions inference;
     QuantizeOptions quantize;

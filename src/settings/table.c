@@ -133,6 +133,9 @@ static const Setting ROWS[] = {
 
     {{TEXT("recipe", recipe, "bf16", "NAME"), .help = "a name that `train_gpt recipes` lists, or a .json file"},
      .commands = GRADIENTS | PREDICTIONS | COMMAND_MATMUL, .traits = COMMON | FIXED | FREE_IN_BRANCH | PER_RUN, .heading = "Precision"},
+    {{FIELD("amend", FIELD_LINES, Settings, amend, "[nothing]"), .placeholder = "JSON", .may_be_empty = true,
+      .help = "add a rule, or other keys, to the recipe; give it again for more"},
+     .commands = COMMAND_TRAIN, .traits = UNRECORDED},
     {{NUMBER("loss_shrink", train.loss_shrink, "1", 1e-38, HUGE_FLOAT), .help = "multiply the loss, to get a large model's tiny gradients"},
      .commands = GRADIENTS, .traits = COMMON | FIXED | PER_RUN},
     {{NUMBER("loss_scale", train.loss_scale.initial, "65536", LOSS_SCALE_MIN, LOSS_SCALE_MAX), .help = "the loss scale, or the scaler's first one"},
@@ -146,7 +149,7 @@ static const Setting ROWS[] = {
      .commands = STEPS, .need = NEEDS_SCALER},
     {{INTEGER("amax_history", train.model.amax_history, "1024", 1, AMAX_HISTORY), .help = "steps whose amaxes a delayed scale remembers"},
      .commands = STEPS, .traits = FIXED | FREE_IN_BRANCH, .need = NEEDS_HISTORY},
-    {{INTEGER("amax_margin", train.model.amax_margin, "0", 0, 16), .help = "halve each delayed scale N times, to leave room"},
+    {{INTEGER("amax_margin", train.model.amax_margin, "0", 0, MOST_MARGIN), .help = "halve each delayed scale N times, to leave room"},
      .commands = GRADIENTS, .traits = FIXED | FREE_IN_BRANCH, .need = NEEDS_HISTORY},
     {{CHOICE("scale_rounding", train.model.scale_rounding, "up", SCALE_ROUNDINGS),
       .help = "how a block's scale becomes a power of two; floor is OCP's, and clips"},

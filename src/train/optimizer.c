@@ -149,7 +149,6 @@ static WeightUpdate preview_update(const OptimizerKind *kind, const AdamStep *st
         .zero_moment = m != 0 && v == 0,
         .infinite_moment = isinf(v),
         .damping = isinf(v) ? 1 : step->epsilon / (usual_gradient + step->epsilon),
-        .stalled = m != 0 && (isinf(v) || usual_gradient < SMALLEST_WANTED * step->epsilon),
     };
 }
 

@@ -61,7 +61,6 @@ typedef struct {
     bool rounds_away;                  // and the weight's format loses it.
     bool zero_moment, infinite_moment; // These describe the second moment.
     float damping; // Epsilon, or an infinite second moment, takes this share off the update.
-    bool stalled;
 } WeightUpdate;
 
 enum { UPDATE_SAMPLE = 2 * MOMENT_BLOCK };

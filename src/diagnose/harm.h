@@ -1,0 +1,48 @@
+// Measures what a run's roundings do to its update, finds the sites that do it, and tries cures on them.
+// All of that is by trials against fp32, so it needs no rule about how a format can fail.
+#pragma once
+
+#include "src/diagnose/trial.h"
+
+// Adam gives each matrix a step of the same size whatever its gradient's, so only the direction can be wrong.
+// An update's error is the sine of the angle to fp32's gradient, as a root mean square over the matrices.
+#define HARMLESS_ERROR 0.3
+
+// This holds no pointer, so that the first rank can share it.
+typedef struct {
+    bool measured; // Otherwise no trial fits, or the trial's own batch overflows.
+    double error;
+    double bias; // This much of the error is the same on two batches. It is 0 unless that decided.
+    bool harmful;
+
+    // The rest is only for harm.
+    double better_scale; // This loss scale cures it, or else it is 0,
+    char rule[160];      // and this rule cures it, or else it is empty.
+    TensorId site;       // the first of the sites that are most to blame
+    int64_t sites;       // how many are to blame
+    Format format;       // that site's narrowest
+} Harm;
+
+// This is what the counts of a step have shown.
+typedef struct {
+    float loss_scale;
+    double larger_scale; // The gradients have room for this one.
+    const Site *suspect; // This site loses or clips many values. It may be NULL.
+    bool certain;        // That alone is harm, and only the cure is in question.
+} Evidence;
+
+// Collective. It leaves no trace in the training.
+bool harm_measure(Harm *, Trainer *, Evidence, Error *);
+
+// The rest is for harm.c and cure.c.
+
+typedef struct {
+    Trials trials;
+    TrialGradients fp32;
+    float loss_scale;
+} Examination;
+
+// Returns the update's error on the first batch. It is 1 if the recipe overflows or does not fit.
+double examination_error(Examination *, const Recipe *, float loss_scale);
+// Fills in the second half of a harm.
+void find_cure(Harm *, Examination *, Evidence);

@@ -1,0 +1,71 @@
+// Finds a loss that jumps, and one that stays where the tokens' frequencies alone would put it.
+#include <stdlib.h>
+
+#include "src/diagnose/monitor.h"
+#include "src/diagnose/probe.h"
+
+#define SPIKE_NOISES 6.0 // A spike is also this many times the usual change from one step to the next.
+#define NEW_NOISE_WEIGHT 0.1
+#define LASTING_SHARE 0.25 // A spike raises the loss of the batch before it by this share of its height.
+#define PLATEAU_DISTANCE 0.25
+#define PLATEAU_PROGRESS 0.02
+enum { PLATEAU_STEPS = 64, ENTROPY_TOKENS = 1 << 20 };
+
+// A hard batch looks like a spike too, but then the batch before it still has the loss that it had.
+bool monitor_is_spike(bool *spike, Monitor *m, double loss, Error *error) {
+    *spike = isfinite(loss) && loss_is_spike(&m->trainer->options->spikes, loss, m->usual_loss) &&
+             loss - m->usual_loss > SPIKE_NOISES * m->loss_noise && !monitor_has_raised(m, CAUSE_LOSS_SPIKE);
+    if (!*spike) return true;
+    Probe before;
+    const bool probed = probe_run(&before, m->trainer, (ProbeOptions){.step = m->step - 1}, error);
+    *spike = !(before.loss - fmin(m->last_loss, m->usual_loss + m->loss_noise) <
+               LASTING_SHARE * (loss - m->usual_loss));
+    probe_free(&before);
+    return probed;
+}
+
+// Returns the entropy of the training tokens' frequencies, from a sample.
+static double unigram_entropy(const Trainer *t) {
+    const ModelConfig *c = &t->model.config;
+    const int64_t windows = ceil_div(min_i64(ENTROPY_TOKENS, t->inputs->data.train_count), c->context);
+    double *counts = allocate((size_t)c->vocab, sizeof *counts), entropy = 0;
+    const Batch window = {t->host_feed.inputs, t->host_feed.targets, 1};
+    for (int64_t i = 0; i < windows; i++) {
+        dataset_spread_batch(window, &t->inputs->data, i, windows);
+        for (int64_t k = 0; k < c->context; k++) counts[window.targets[k]]++;
+    }
+    for (int64_t token = 0; token < c->vocab; token++) {
+        const double share = counts[token] / (double)(windows * c->context);
+        if (share > 0) entropy -= share * log(share);
+    }
+    free(counts);
+    return entropy;
+}
+
+// Any other alarm but a spike has already given a reason why the run does not learn.
+static void find_plateau(Monitor *m, double mean, double mean_before) {
+    const Trainer *t = m->trainer;
+    const bool is_explained = m->alarms.count > monitor_has_raised(m, CAUSE_LOSS_SPIKE);
+    const bool is_warm = t->progress.updates >= t->options->optimizer.schedule.warmup + PLATEAU_STEPS;
+    if (is_explained || !is_warm || !(mean > mean_before - PLATEAU_PROGRESS)) return;
+    if (m->entropy == 0) m->entropy = unigram_entropy(t);
+    if (mean < m->entropy - fmin(PLATEAU_DISTANCE, m->entropy / 2) || mean > m->entropy + PLATEAU_DISTANCE)
+        return;
+    monitor_raise(m, (Finding){.cause = CAUSE_LOSS_PLATEAU,
+                               .tensor = {top_module(MODULE_HEAD), ROLE_OUTPUT},
+                               .value = mean,
+                               .other = m->entropy});
+}
+
+void monitor_follow_loss(Monitor *m, double loss) {
+    const double change = fabs(loss - m->last_loss);
+    if (isfinite(change))
+        m->loss_noise += (m->loss_noise > 0 ? NEW_NOISE_WEIGHT : 1) * (change - m->loss_noise);
+    m->last_loss = loss;
+    m->usual_loss = m->trainer->progress.usual_loss;
+    m->loss_sum += loss;
+    if (m->step % PLATEAU_STEPS != 0) return;
+    find_plateau(m, m->loss_sum / PLATEAU_STEPS, m->loss_sum_before / PLATEAU_STEPS);
+    m->loss_sum_before = m->loss_sum;
+    m->loss_sum = 0;
+}
