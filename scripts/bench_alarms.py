@@ -53,6 +53,11 @@ SCALINGS = ["none", "current", "delayed", "row", "block", "two_level"]
 FLAGS = re.compile(r"(--[a-z-]+( '[^']*'| (?!--)[^\s,;]+)? ?)+")
 
 
+def pasted_flags(alarms: list[dict[str, Any]]) -> list[str]:
+    found = (FLAGS.search(alarm["remedy"]) for alarm in alarms)
+    return [word for match in found if match for word in shlex.split(match.group())]
+
+
 def random_rule(draw: random.Random) -> dict[str, str]:
     place = draw.choice(PLACES)
     if draw.random() < 0.5:
@@ -112,8 +117,7 @@ class Bench:
                 seed, flags, recipe, loss_of(summary) - self.fp32_loss(start), summary["alarms"]
             )
             if outcome.gap > FAILED and outcome.alarms:
-                found = (FLAGS.search(alarm["remedy"]) for alarm in outcome.alarms)
-                pasted = [word for match in found if match for word in shlex.split(match.group())]
+                pasted = pasted_flags(outcome.alarms)
                 cured = self.train(f"{folder}/cured", ["--config", f"{folder}/run/run.json", *pasted])
                 outcome.gap_after_remedy = loss_of(cured) - self.fp32_loss(start)
         return outcome

@@ -280,13 +280,22 @@ def audit_section(audit: Record) -> list[Html]:
     parts = [tag("h2", "Audit"), facts(about)]
     if not audit["recipes"]:
         return parts
-    headings = ("recipe", "loss scale", "cosine", "relative error", "safe scales", "worst sites, each alone")
+    headings = (
+        "recipe",
+        "loss scale",
+        "cosine",
+        "relative error",
+        "update error",
+        "safe scales",
+        "worst sites, each alone",
+    )
     cells = (
         (
             row["recipe"],
             scale_label(row["loss_scale"]),
             number(row.get("cosine"), ".6f"),
             "overflows" if row.get("overflows") else share(row.get("relative_error")),
+            "not finite" if row.get("update_overflows") else share(row.get("update_error")),
             plot_window.window_label(row),
             worst_sites(row) or MISSING,
         )

@@ -21,7 +21,7 @@ static bool all_finite(const float *values, int64_t count) {
 
 MemoryNeed auditor_memory(const ModelConfig *config, const AuditOptions *o) {
     return (MemoryNeed){
-        saturating_multiply(parameter_total(config), (o->batches + 1) * (int64_t)sizeof(float)),
+        saturating_multiply(parameter_total(config), (o->batches + 2) * (int64_t)sizeof(float)),
         o->batches > 1 ? "lower --batches, since each keeps a whole gradient" : "take a smaller model"};
 }
 
@@ -36,6 +36,8 @@ bool auditor_open(Auditor *a, const Inputs *inputs, const TrainOptions *train, c
     *a = (Auditor){
         .inputs = inputs, .train = *train, .options = o, .count = parameter_total(&inputs->model.config)};
     a->reference = allocate((size_t)(o->batches * a->count), sizeof *a->reference);
+    a->reference_update = allocate((size_t)a->count, sizeof *a->reference_update);
+    a->train.optimizer.adam.weight_decay = 0; // It would be the same in every recipe's update.
     a->gradients = allocate((size_t)a->count, sizeof *a->gradients);
     Trainer t;
     a->train.cluster.exact = true;
@@ -47,6 +49,7 @@ bool auditor_open(Auditor *a, const Inputs *inputs, const TrainOptions *train, c
         a->loss += probe.loss / (double)o->batches;
         probe_free(&probe);
     }
+    done = done && auditor_update(a->reference_update, a, &t, 1, error);
     trainer_close(&t);
     a->train.cluster.exact = false;
     if (!done || all_finite(a->reference, o->batches * a->count)) return done;
@@ -58,6 +61,7 @@ bool auditor_open(Auditor *a, const Inputs *inputs, const TrainOptions *train, c
 
 void auditor_close(Auditor *a) {
     free(a->reference);
+    free(a->reference_update);
     free(a->gradients);
     free(a->messages.ids);
 }
@@ -69,7 +73,7 @@ static void agreement_add(Agreement *sum, const Agreement *part) {
     sum->errors += part->errors;
 }
 
-static Agreement agreement_of(const float *scaled, double unscale, const float *reference, int64_t count) {
+Agreement agreement_of(const float *scaled, double unscale, const float *reference, int64_t count) {
     Agreement a = {0};
     for (int64_t i = 0; i < count; i++) {
         const double g = scaled[i] * unscale, r = reference[i];

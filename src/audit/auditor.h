@@ -7,9 +7,9 @@
 typedef struct {
     int64_t batches;
     bool rank_sites;
-    Text suggest;  // If this names a file, a recipe is searched for and written there.
-    Format format; // That recipe has as much work as possible in this format,
-    double budget; // while its gradient's relative error stays below this.
+    Text suggest;       // If this names a file, a recipe is searched for and written there.
+    const char *format; // That recipe has as much work as possible in e4m3, e2m1 or nvfp4,
+    double budget;      // while its gradient's relative error stays below this.
     bool overwrite;
 } AuditOptions;
 
@@ -17,11 +17,12 @@ typedef struct {
     const Inputs *inputs;
     TrainOptions train; // Its cluster's messages are rounded or exact, as each measurement needs them.
     const AuditOptions *options;
-    int64_t count;     // the number of parameters
-    float *reference;  // [batches, count]: fp32's gradients
-    float *gradients;  // [count]
-    double loss;       // fp32's loss
-    SiteList messages; // the sites of a simulated cluster
+    int64_t count;           // the number of parameters
+    float *reference;        // [batches, count]: fp32's gradients
+    float *reference_update; // [count]: how fp32's optimizer changes the weights after those
+    float *gradients;        // [count]
+    double loss;             // fp32's loss
+    SiteList messages;       // the sites of a simulated cluster
 } Auditor;
 
 // These are sums of products of a recipe's gradient g and the reference r.
@@ -30,6 +31,8 @@ typedef struct {
     double errors; // the sum of (g - r)^2
 } Agreement;
 
+// `unscale` multiplies the first array.
+Agreement agreement_of(const float *, double unscale, const float *reference, int64_t count);
 static inline double agreement_error(const Agreement *a) { return sqrt(a->errors / a->rr); }
 static inline double agreement_cosine(const Agreement *a) { return a->gr / (sqrt(a->gg) * sqrt(a->rr)); }
 
@@ -56,13 +59,17 @@ bool auditor_measure(Measurement *, Agreement *by_parameter, Auditor *, Trainer 
 // Measures the whole gradient's relative error, with a trainer of its own. It is infinite after an overflow.
 bool auditor_error_of(double *relative_error, Auditor *, const Recipe *, float loss_scale, int64_t batches,
                       Error *);
+// Runs the optimizer from a fresh state, and writes the weights' change. The trainer is of no use afterwards.
+bool auditor_update(float *change, const Auditor *, Trainer *, float loss_scale, Error *);
 
 // Each of these adds its results to an object, with the keys that docs/settings-and-logs.md lists.
 
-// gradients.c compares a recipe's gradients with fp32's, and then calls the next two.
+// gradients.c compares a recipe's gradients with fp32's, and then calls the next three.
 bool audit_recipe(cJSON *, Auditor *, const Recipe *, Error *);
 // window.c finds the safe loss scales.
 bool audit_window(cJSON *, Auditor *, Trainer *, Error *);
+// update.c compares the update with fp32's.
+bool audit_update(cJSON *, Auditor *, Trainer *, float loss_scale, Error *);
 // ranking.c measures each site alone.
 bool audit_ranking(cJSON *, Auditor *, const Recipe *, float loss_scale, Error *);
 // suggestion.c searches for a recipe, and also writes its file.

@@ -67,7 +67,8 @@ bool audit_recipe(cJSON *json, Auditor *a, const Recipe *recipe, Error *error) {
     float scale = 1;
     bool done = auditor_open_trainer(&t, a, recipe, error);
     if (done) model_announce_sums(&t.model);
-    done = done && compare_gradients(json, &scale, a, &t, error) && audit_window(json, a, &t, error);
+    done = done && compare_gradients(json, &scale, a, &t, error) && audit_window(json, a, &t, error) &&
+           audit_update(json, a, &t, scale, error);
     trainer_close(&t);
     if (!done || !a->options->rank_sites) return done;
     // No site could be ranked at a scale that overflows.

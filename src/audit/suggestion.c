@@ -8,10 +8,7 @@
 #include <stdlib.h>
 
 #include "src/audit/auditor.h"
-#include "src/base/format_names.h"
 #include "src/base/progress_bar.h"
-
-enum { BLOCK = 32 };
 
 typedef struct {
     Module module;
@@ -49,25 +46,36 @@ static void list_candidates(Search *s) {
     }
 }
 
-// The chosen matmuls use OCP's microscaling, as mxfp8 and mxfp4 do.
+// The chosen matmuls get the casts of this recipe.
+static const Recipe *lending_recipe(const char *format) {
+    if (strcmp(format, "nvfp4") == 0) return recipe_from_name(format);
+    return recipe_from_name(strcmp(format, "e4m3") == 0 ? "mxfp8" : "mxfp4");
+}
+
+// Narrows one of that recipe's rules, such as that for h.*.input, to a linear layer and its chosen matmuls.
+static void add_rule(cJSON *rules, const cJSON *lent, const LinearPlan *linear) {
+    const char *role = strrchr(json_text(lent, "sites"), '.') + 1;
+    unsigned matmuls = linear->chosen;
+    for (const RoleInfo *r = ROLES; r < ROLES + ROLE_COUNT; r++)
+        if (strcmp(r->name, role) == 0) matmuls &= r->read_by;
+    if (!matmuls) return;
+    char pattern[2 * sizeof(Name)];
+    snprintf(pattern, sizeof pattern, "%s.%s", module_name(linear->module).text, role);
+    cJSON *rule = cJSON_Duplicate(lent, true), *list = cJSON_AddArrayToObject(rule, "matmuls");
+    cJSON_SetValuestring(json_member(rule, "sites"), pattern);
+    for (const Choice *m = MATMULS; m->name; m++)
+        if (matmuls & (unsigned)m->value) cJSON_AddItemToArray(list, cJSON_CreateString(m->name));
+    cJSON_AddItemToArray(rules, rule);
+}
+
 static cJSON *recipe_json(const Search *s) {
     cJSON *json = cJSON_CreateObject();
     cJSON_AddStringToObject(json, "base", "bf16");
+    cJSON_AddNumberToObject(json, "layers", (double)s->auditor->inputs->model.config.layers);
     cJSON *rules = cJSON_AddArrayToObject(json, "rules");
-    for (const LinearPlan *linear = s->linears; linear < s->linears + s->linear_count; linear++) {
-        if (!linear->chosen) continue;
-        char pattern[sizeof(Name) + 2];
-        snprintf(pattern, sizeof pattern, "%s.*", module_name(linear->module).text);
-        cJSON *rule = json_append_object(rules);
-        cJSON_AddStringToObject(rule, "sites", pattern);
-        cJSON_AddStringToObject(rule, "format", format_name(s->options->format).text);
-        cJSON_AddStringToObject(rule, "scaling", "block");
-        cJSON_AddNumberToObject(rule, "block", BLOCK);
-        cJSON *matmuls = cJSON_AddArrayToObject(rule, "matmuls");
-        for (const Choice *m = MATMULS; m->name; m++)
-            if (linear->chosen & (unsigned)m->value)
-                cJSON_AddItemToArray(matmuls, cJSON_CreateString(m->name));
-    }
+    const cJSON *lent_rules = json_member(lending_recipe(s->options->format)->json, "rules"), *lent;
+    for (const LinearPlan *linear = s->linears; linear < s->linears + s->linear_count; linear++)
+        cJSON_ArrayForEach (lent, lent_rules) add_rule(rules, lent, linear);
     return json;
 }
 
@@ -142,10 +150,10 @@ static double chosen_share(const Search *s, unsigned matmuls) {
 }
 
 static bool write_result(cJSON *report, const Search *s, double spent, Error *error) {
-    const FormatName format = format_name(s->options->format);
     cJSON *json = cJSON_AddObjectToObject(report, "suggestion");
     cJSON_AddStringToObject(json, "file", s->options->suggest);
-    cJSON_AddStringToObject(json, "format", format.text);
+    cJSON_AddStringToObject(json, "format", s->options->format);
+    cJSON_AddNumberToObject(json, "layers", (double)s->auditor->inputs->model.config.layers);
     cJSON_AddNumberToObject(json, "budget", s->options->budget);
     cJSON_AddNumberToObject(json, "relative_error", spent);
     cJSON_AddNumberToObject(json, "work_share", chosen_share(s, ALL_MATMULS));
@@ -156,7 +164,7 @@ static bool write_result(cJSON *report, const Search *s, double spent, Error *er
     char summary[128];
     snprintf(summary, sizeof summary,
              "bf16, with %.0f%% of the layers' matmul work in %s, at a gradient error of %.3g",
-             100 * chosen_share(s, ALL_MATMULS), format.text, spent);
+             100 * chosen_share(s, ALL_MATMULS), s->options->format, spent);
     cJSON *recipe = recipe_json(s);
     cJSON_AddStringToObject(recipe, "summary", summary);
     return json_write_new_file(s->options->suggest, recipe, s->options->overwrite, error);

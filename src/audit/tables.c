@@ -23,6 +23,8 @@ static void print_overview(const cJSON *recipes) {
                                      {.heading = "loss scale"},
                                      {.heading = "cosine"},
                                      {.heading = "rel. error"},
+                                     {.heading = "update error"},
+                                     {.heading = "update share"},
                                      {.heading = "safe loss scales", .left = true},
                                      {0}};
     Table t = table_begin(COLUMNS, 0);
@@ -36,6 +38,11 @@ static void print_overview(const cJSON *recipes) {
             table_add(&t, "overflows");
         else
             table_add_figure(&t, "%.2e", json_number(r, "relative_error"));
+        if (cJSON_IsTrue(json_member(r, "update_overflows")))
+            table_add(&t, "not finite");
+        else
+            table_add_figure(&t, "%.2e", json_number(r, "update_error"));
+        table_add_figure(&t, "%.3f", json_number(r, "update_share"));
         add_window(&t, json_member(r, "window"));
     }
     table_print(&t);
@@ -71,6 +78,8 @@ static void print_suggestion(const cJSON *s) {
     printf("  forward %.0f%%, input gradients %.0f%%, weight gradients %.0f%%; the rest is bf16\n",
            100 * json_number(shares, "forward"), 100 * json_number(shares, "grad_input"),
            100 * json_number(shares, "grad_weight"));
+    printf("  it names this model's %.0f layers; in a deeper one the others stay bf16, and the run warns\n",
+           json_number(s, "layers"));
 }
 
 void audit_print(const cJSON *report) {

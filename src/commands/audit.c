@@ -112,7 +112,7 @@ bool command_audit(Settings *s, Error *error) {
         !check_suggestion_file(s->audit.suggest, s->overwrite, error))
         return false;
     s->audit.overwrite = s->overwrite;
-    s->audit.format = s->operand_format;
+    s->audit.format = choice_name(OPERAND_FORMATS, s->operand_format);
     s->train.cluster.audited = true;
     Inputs inputs;
     cJSON *report = cJSON_CreateObject();

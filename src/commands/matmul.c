@@ -61,7 +61,7 @@ static SiteFormats lent_formats(const Recipe *recipe, Role role) {
 static Operand plan_operand(Arena *arena, const Product *p, const Recipe *recipe, const StoredTensor *from,
                             Role role) {
     SiteFormats formats = lent_formats(recipe, role);
-    if (!recipe) formats.stored = p->settings->operand_format;
+    if (!recipe) formats.stored = (Format)p->settings->operand_format;
     Operand o = {.axis = SUM_OVER_COLS, .cast = *site_cast(&formats, MATMUL_FORWARD)};
     if (o.cast.scale_rounding == SCALE_ROUND_UNSET)
         o.cast.scale_rounding = p->settings->train.model.scale_rounding;

@@ -287,7 +287,7 @@ bool model_check_recipe(const ModelConfig *config, const Recipe *recipe, RecipeU
                         Error *error) {
     const SiteList sites = model_list_sites(config, backend);
     const bool valid = recipe_check(recipe, config, sites, use, error);
-    if (valid) recipe_warn_of_dropped_cast(recipe, config, sites);
+    if (valid) recipe_warn(recipe, config, sites);
     free(sites.ids);
     return valid;
 }

@@ -284,10 +284,13 @@ bool recipe_from_json(const Recipe **result, cJSON *json, const char *path, Erro
     snprintf(r.where, sizeof r.where, "%s", path ? path : "a built-in recipe");
     snprintf(optimizer.where, sizeof optimizer.where, "%.*s, \"optimizer\"", PATH_SIZE, r.where);
     const char *name = NULL;
-    if (!has_only(&r, "name|summary|base|loss_scaling|optimizer|fast_accum|rules") ||
+    if (!has_only(&r, "name|summary|base|loss_scaling|optimizer|fast_accum|layers|rules") ||
         !read_text(&name, &r, "name") || !read_text(&recipe->summary, &r, "summary") ||
         !read_recipe_name(&recipe->base, &r, "base"))
         return false;
+
+    recipe->layers = json_member(json, "layers") ? json_count(json_member(json, "layers")) : INT64_MAX;
+    if (recipe->layers < 1) return REFUSE(&r, "%s", "\"layers\" must be a whole number above 0");
 
     const OptimizerKind plain = {.weights = FORMAT_FP32, .moments = FORMAT_FP32, .arithmetic = FORMAT_FP32};
     const unsigned inherited = recipe->base ? recipe->base->features : 0;

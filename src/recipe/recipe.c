@@ -251,7 +251,11 @@ bool recipe_check(const Recipe *recipe, const ModelConfig *config, SiteList site
     return true;
 }
 
-void recipe_warn_of_dropped_cast(const Recipe *recipe, const ModelConfig *config, SiteList sites) {
+void recipe_warn(const Recipe *recipe, const ModelConfig *config, SiteList sites) {
+    if (ranks_leads() && config->layers > recipe->layers)
+        fprintf(stderr,
+                "warning recipe %s covers only the first %" PRId64 " of this model's %" PRId64 " layers\n",
+                recipe->name, recipe->layers, config->layers);
     for (int64_t i = 0; ranks_leads() && recipe->from_file && i < sites.count; i++)
         if (warn_of_dropped_cast(recipe, config, sites.ids[i])) break;
 }

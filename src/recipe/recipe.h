@@ -47,6 +47,7 @@ struct Recipe {
     Format newton_schulz;       // the format of Muon's iteration
     unsigned fast_accumulation; // the matmuls that ask for it
     unsigned features;
+    int64_t layers; // Its rules were made for so many. This is INT64_MAX if they suit any depth.
     // A diagnosis tries a recipe with some sites in fp32, whatever the rules say. This is by `tensor_place`.
     const bool *spared;
     Recipe *next; // Recipes are small, and stay on this list until the process ends.
@@ -108,5 +109,5 @@ typedef enum { FOR_NEW_RUN, FOR_STORED_MODEL } RecipeUse;
 // Refuses a rule that matches no site, a Hadamard transform that would not cancel, and an accumulator that
 // is bound to overflow.
 bool recipe_check(const Recipe *, const ModelConfig *, SiteList, RecipeUse, Error *);
-// Warns of the first cast that drops another by accident.
-void recipe_warn_of_dropped_cast(const Recipe *, const ModelConfig *, SiteList);
+// Warns of layers that the recipe does not cover, and of the first cast that drops another by accident.
+void recipe_warn(const Recipe *, const ModelConfig *, SiteList);

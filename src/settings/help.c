@@ -52,7 +52,7 @@ static const struct {
     {COMMAND_EVAL | COMMAND_SAMPLE, "recipe", .fallback = "fp32"},
     {COMMAND_TOKENIZE, "data", .help = "the text"},
     {COMMAND_TOKENIZE, "out", .fallback = "[no file]", .placeholder = "FILE", .help = "the token file to write"},
-    {COMMAND_AUDIT, "format", .placeholder = "e4m3|e2m1", .help = "the format of the suggested recipe's matmuls"},
+    {COMMAND_AUDIT, "format", .placeholder = "e4m3|e2m1|nvfp4", .help = "the format of the suggested recipe's matmuls"},
     {COMMAND_MATMUL, "format", .fallback = "[required without --recipe]", .help = "round `a` [M, K] and `b` [N, K] to this, with no scale"},
     {COMMAND_MATMUL, "recipe", .fallback = "[none]", .help = "or cast them as that recipe casts a layer's input and weight"},
     {COMMAND_MATMUL, "tensor_cores", .fallback = "[a row for each]", .help = "the chip"},

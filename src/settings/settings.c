@@ -127,9 +127,13 @@ bool settings_resolve(Settings *s, unsigned features, Error *error) {
                          "the branch starts after step %" PRId64 ", which leaves nothing of --steps %" PRId64
                          "; raise --steps, or name an earlier file of the run's checkpoints folder",
                          t->branched_after, t->steps);
-    if (s->command == COMMAND_AUDIT && s->operand_format != FORMAT_E4M3 && s->operand_format != FORMAT_E2M1)
-        return BAD_INPUT(error, "--format must be one of e4m3|e2m1 for a suggestion, not '%s'",
-                         format_name(s->operand_format).text);
+    const int format = s->operand_format;
+    if (s->command == COMMAND_AUDIT && format != FORMAT_E4M3 && format != FORMAT_E2M1 &&
+        format != OPERANDS_NVFP4)
+        return BAD_INPUT(error, "--format must be one of e4m3|e2m1|nvfp4 for a suggestion, not '%s'",
+                         choice_name(OPERAND_FORMATS, format));
+    if (s->command == COMMAND_MATMUL && format == OPERANDS_NVFP4)
+        return BAD_INPUT(error, "nvfp4 has scales, so give it as --recipe nvfp4");
     if (t->batch < ranks.count)
         return BAD_INPUT(error, "--batch %" PRId64 " is fewer sequences than the %d ranks", t->batch,
                          ranks.count);

@@ -46,6 +46,10 @@ extern const Choice DEVICES[], INSTRUCTION_SETS[];
 
 enum { MAX_SETTINGS = 160 };
 
+// These are Formats, and NVFP4, which is a format together with its scales.
+enum { OPERANDS_NVFP4 = -1 };
+extern const Choice OPERAND_FORMATS[];
+
 typedef struct {
     Command command;
     bool is_compared; // These are a comparison's settings, or those of one of its runs.
@@ -66,8 +70,8 @@ typedef struct {
     TrainOptions train;
     RunOptions run;
     AuditOptions audit;
-    Text amend;            // changes to the recipe, one on each line
-    Format operand_format; // for `matmul`, and for the recipe that an audit suggests
+    Text amend;         // changes to the recipe, one on each line
+    int operand_format; // one of OPERAND_FORMATS, for `matmul`, and for the recipe that an audit suggests
     InferenceOptions inference;
     QuantizeOptions quantize;
 

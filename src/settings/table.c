@@ -30,9 +30,9 @@ static const Choice MESSAGE_FORMATS[] = {
 static const Choice ALL_REDUCES[] = {{"direct", ALL_REDUCE_DIRECT}, {"ring", ALL_REDUCE_RING}, {0}};
 static const Choice EXPORT_FORMATS[] = {{"fp32", FORMAT_FP32}, {"bf16", FORMAT_BF16}, {0}};
 static const Choice GATHER_FORMATS[] = {{"fp32", FORMAT_FP32}, {"bf16", FORMAT_BF16}, {"e4m3", FORMAT_E4M3}, {0}};
-static const Choice OPERAND_FORMATS[] = {
+const Choice OPERAND_FORMATS[] = {
     {"fp32", FORMAT_FP32}, {"tf32", FORMAT_TF32}, {"fp16", FORMAT_FP16}, {"bf16", FORMAT_BF16}, {"e4m3", FORMAT_E4M3},
-    {"e5m2", FORMAT_E5M2}, {"e3m2", FORMAT_E3M2}, {"e2m3", FORMAT_E2M3}, {"e2m1", FORMAT_E2M1}, {0}};
+    {"e5m2", FORMAT_E5M2}, {"e3m2", FORMAT_E3M2}, {"e2m3", FORMAT_E2M3}, {"e2m1", FORMAT_E2M1}, {"nvfp4", OPERANDS_NVFP4}, {0}};
 static const Choice CACHE_FORMATS[] = {{"fp16", CACHE_FP16}, {"int8", CACHE_INT8}, {"e4m3", CACHE_E4M3}, {0}};
 static const Choice ACTIVATIONS[] = {{"fp32", CODES_NONE}, {"int8", CODES_INT8}, {0}};
 
@@ -101,15 +101,15 @@ static const Setting ROWS[] = {
     {{INTEGER("logit_rows", train.model.logit_rows, "[2^26 logits]", 0, MANY), .help = "the most tokens whose logits are held at once"},
      .commands = GRADIENTS | COMMAND_EVAL, .traits = ANY_TIME},
     {{NUMBER("lr", train.optimizer.schedule.lr, "3e-3", 0, HUGE_FLOAT), .help = "the learning rate"},
-     .commands = STEPS, .traits = COMMON},
+     .commands = GRADIENTS, .traits = COMMON},
     {{CHOICE("optimizer", train.optimizer.algorithm, "adamw", OPTIMIZERS), .help = "muon takes the layers' matrices, and leaves the rest to AdamW"},
-     .commands = STEPS, .traits = FIXED | FREE_IN_BRANCH},
+     .commands = GRADIENTS, .traits = FIXED | FREE_IN_BRANCH},
     {{NUMBER("adam_beta1", train.optimizer.adam.beta1, "0.9", 0, 1), .below_max = true, .help = "the decay of AdamW's first moment"},
-     .commands = STEPS},
+     .commands = GRADIENTS},
     {{NUMBER("adam_beta2", train.optimizer.adam.beta2, "0.999", 0, 1), .below_max = true, .help = "the decay of AdamW's second moment"},
-     .commands = STEPS},
+     .commands = GRADIENTS},
     {{NUMBER("adam_eps", train.optimizer.adam.epsilon, "1e-8", 1e-37, HUGE_FLOAT), .help = "AdamW's epsilon"},
-     .commands = STEPS},
+     .commands = GRADIENTS},
     {{NUMBER("weight_decay", train.optimizer.adam.weight_decay, "0.01", 0, HUGE_FLOAT), .help = "the decoupled weight decay"},
      .commands = STEPS},
     {{CHOICE("decay", train.optimizer.decay, "all", DECAYS), .help = "the parameters that decay"},

@@ -103,7 +103,7 @@ def test_underflow_under_a_scaler_names_a_scale_that_is_enough(train):
 @pytest.mark.parametrize(
     ("site", "format_name", "flags", "kind"),
     [
-        ("h.1.mlp.c_fc.grad_output", "fp16", "--loss-shrink 1e-5", "underflow"),
+        ("h.1.mlp.c_fc.grad_output", "fp16", "--loss-shrink 1e-5 --adam-eps 1e-14", "underflow"),
         ("h.1.mlp.c_fc.grad_input", "fp16", "--loss-shrink 1e10", "overflow_backward"),
         ("h.0.attn.c_proj.grad_weight", "fp16", "--loss-shrink 1e10", "overflow_backward"),
         ("h.1.attn.grad_scores", "fp16", "--loss-shrink 1e12", "overflow_backward"),
@@ -254,7 +254,7 @@ def test_stop_on_alarm_saves_and_a_resumed_run_goes_past_it(train, refused):
 
 
 def test_a_comparison_repeats_them(train):
-    result = train("--recipes fp32,fp16 --shrinks 1e-5", command="compare")
+    result = train("--recipes fp32,fp16 --shrinks 1e-5 --adam-eps 1e-14", command="compare")
     wide, narrow = (row["alarms"] for row in result.json("summary.json")["runs"])
     assert not wide and narrow[0]["kind"] == "underflow" and narrow[0]["remedy"] in result.stdout
 

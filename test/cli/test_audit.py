@@ -148,9 +148,36 @@ def test_the_run_gives_the_defaults_even_after_a_move(train, tmp_path):
         ("--suggest run0/run.json", "--overwrite"),
         ("--suggest run0/run.json --overwrite", "not a recipe"),
         ("--suggest s.json --budget 1e-6", "below the"),
-        ("--lr 1", "belongs to `train_gpt train`"),
+        ("--warmup 1", "belongs to `train_gpt train`"),
     ],
 )
 def test_mistakes(audit, tmp_path, flags, cause):
     assert cause in audit(flags, status=2).splitlines()[-1]
     assert not list(tmp_path.glob("s.json*"))
+
+
+def test_the_update_shows_what_the_gradient_does_not(audit):
+    flags = "--recipes fp32,fp16_pure,bf16,bf16_pure,bf16_sr --lr 1e-5 --no-rank-sites"
+    fp32, half, bf16, pure, stochastic = audit(f"{flags} --json")["recipes"]
+    assert (fp32["update_error"], fp32["update_share"]) == (0, 1)
+    assert half["relative_error"] < bf16["relative_error"] and half["update_overflows"]
+    assert half["update_error"] is None and "not finite" in audit(flags)
+    assert bf16["update_error"] < 0.1 and not bf16["update_overflows"]
+    assert pure["update_share"] < 0.1 < 0.9 < pure["update_error"]
+    assert stochastic["update_share"] == pytest.approx(1, abs=0.2)
+    assert stochastic["update_error"] > 1
+
+
+def test_a_suggestion_in_nvfp4_has_that_recipe_s_casts(audit, train):
+    assert "--format must be one of" in audit("--suggest s.json --format e3m2", status=2)
+    found = audit("--suggest s.json --format nvfp4 --budget 1 --json")["suggestion"]
+    assert (found["format"], found["work_share"]) == ("nvfp4", 1)
+    assert train("--recipe s.json", model=SMALL).outcome == train("--recipe nvfp4", model=SMALL).outcome
+    some = audit(f"--suggest t.json --format nvfp4 --budget {found['relative_error'] / 2} --json")
+    assert 0 < some["suggestion"]["work_share"] < 1
+    assert "warning" not in train("--recipe t.json", model=SMALL).stderr
+
+
+def test_a_suggestion_says_that_it_does_not_cover_a_deeper_model(audit, train):
+    assert "it names this model's 1 layers" in audit("--suggest s.json")
+    assert "covers only the first 1 of this model's 2 layers" in train("--recipe s.json").stderr

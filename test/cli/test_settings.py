@@ -126,6 +126,7 @@ def test_help_run_json_and_the_manual_list_the_same_settings(train, tmp_path):
     recorded = (gpt2.json("run.json") | llama.json("run.json") | cluster.json("run.json")).keys() - {"about"}
     assert {key.replace("_", "-") for key in recorded} == flags_of("train") - {
         "config",
+        "amend",
         "resume",
         "out",
         "overwrite",
