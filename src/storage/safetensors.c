@@ -2,9 +2,9 @@
 
 #include <stdlib.h>
 
-#include "src/base/choice.h"
+#include "src/base/arena.h"
 
-enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000 };
+enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000, HASHED_AT_ONCE = 8 << 20 };
 
 #define DAMAGED(path, error, format, ...)                                                                    \
     BAD_INPUT(error, "%s is damaged or not a safetensors file: " format, path, __VA_ARGS__)
@@ -131,37 +131,44 @@ const char *safetensors_unused(const Safetensors *file, const char *prefix) {
 
 bool safetensors_verify(const Safetensors *file, Error *error) {
     const MappedFile *mapped = file->parts[0].mapped;
-    const unsigned char *bytes = (const unsigned char *)mapped->data;
+    const int64_t covered = (int64_t)mapped->size - CHECKSUM_BYTES;
+    Sha256 *hash = sha256_begin();
+    for (int64_t at = 0; at < covered; at += HASHED_AT_ONCE) {
+        sha256_add(hash, mapped->data + at, (size_t)min_i64(HASHED_AT_ONCE, covered - at));
+        mapped_file_release(mapped);
+    }
     unsigned char digest[CHECKSUM_BYTES];
-    const size_t covered = mapped->size - CHECKSUM_BYTES;
-    if (mapped->size >= CHECKSUM_BYTES &&
-        memcmp(SHA256(bytes, covered, digest), bytes + covered, sizeof digest) == 0)
-        return true;
+    sha256_end_as_bytes(digest, hash);
+    if (covered >= 0 && memcmp(digest, mapped->data + covered, sizeof digest) == 0) return true;
     return BAD_INPUT(error, "%s is damaged: its checksum does not match", file->path.text);
 }
 
-static const Choice FLOAT_DTYPES[] = {{"F32", FORMAT_FP32}, {"F16", FORMAT_FP16}, {"BF16", FORMAT_BF16}, {0}};
+bool safetensors_tensor(StoredTensor *tensor, const HeaderEntry *entry, Error *error) {
+    const FloatType *type = float_type(json_text(entry->json, "dtype"));
+    const cJSON *shape = json_member(entry->json, "shape"), *axis;
+    *tensor = (StoredTensor){type->format, type->encoding, .rows = 1, .cols = 1, .data = entry->data};
+    bool valid = cJSON_IsArray(shape);
+    cJSON_ArrayForEach (axis, shape) {
+        tensor->rows = saturating_multiply(tensor->rows, tensor->cols);
+        tensor->cols = max_i64(0, json_count(axis));
+        tensor->rank++;
+        valid &= json_count(axis) >= 0;
+    }
+    if (valid && saturating_multiply(tensor->rows, tensor->cols * type->bits) == 8 * entry->bytes)
+        return true;
+    return DAMAGED(entry->file->path, error, "the shape of tensor %.100s does not match its size",
+                   entry->name);
+}
 
 bool safetensors_find(StoredTensor *tensor, const Safetensors *file, const char *name, Error *error) {
     const HeaderEntry *entry = safetensors_entry(file, name);
     if (!entry) return BAD_INPUT(error, "%s has no tensor %s", file->path.text, name);
-    const Choice *dtype = choice_find(FLOAT_DTYPES, json_text(entry->json, "dtype"));
-    if (!dtype) return BAD_INPUT(error, "%s: tensor %s is not F32, F16 or BF16", file->path.text, name);
-    tensor->format = (Format)dtype->value;
-
-    const cJSON *shape = json_member(entry->json, "shape");
-    tensor->rank = cJSON_GetArraySize(shape);
-    tensor->rows = tensor->rank == 2 ? json_count(cJSON_GetArrayItem(shape, 0)) : 1;
-    tensor->cols = json_count(cJSON_GetArrayItem(shape, tensor->rank - 1));
-    if (tensor->rank > 2 || tensor->rows < 0 || tensor->cols < 0)
-        return BAD_INPUT(error, "%s: tensor %s is neither a vector nor a matrix", file->path.text, name);
-
-    int64_t bytes;
-    if (__builtin_mul_overflow(tensor->rows, tensor->cols * format_bytes(tensor->format), &bytes) ||
-        bytes != entry->bytes)
-        return DAMAGED(entry->file->path, error, "the shape of tensor %s does not match its size", name);
-    tensor->data = entry->data;
-    return true;
+    const FloatType *type = float_type(json_text(entry->json, "dtype"));
+    if (!type || (type->bits != 16 && type->bits != 32))
+        return BAD_INPUT(error, "%s: tensor %s is not F32, F16 or BF16", file->path.text, name);
+    const int rank = cJSON_GetArraySize(json_member(entry->json, "shape"));
+    if (rank == 1 || rank == 2) return safetensors_tensor(tensor, entry, error);
+    return BAD_INPUT(error, "%s: tensor %s is neither a vector nor a matrix", file->path.text, name);
 }
 
 bool safetensors_find_bytes(const char **data, const Safetensors *file, const char *name, const char *dtype,
@@ -177,18 +184,6 @@ bool safetensors_find_bytes(const char **data, const Safetensors *file, const ch
 const char *safetensors_metadata(const Safetensors *file, const char *key) {
     const cJSON *metadata = json_member(file->header, METADATA_KEY);
     return cJSON_GetStringValue(json_member(metadata, key));
-}
-
-void stored_tensor_read(float *values, const StoredTensor *tensor, int64_t first, int64_t count) {
-    if (tensor->format == FORMAT_FP32) {
-        memcpy(values, tensor->data + first * 4, (size_t)count * 4);
-        return;
-    }
-    for (int64_t i = 0; i < count; i++) {
-        uint16_t code;
-        memcpy(&code, tensor->data + (first + i) * 2, sizeof code);
-        values[i] = format_decode(tensor->format, code);
-    }
 }
 
 void safetensors_describe(cJSON *header, int64_t *offset, const char *name, const char *dtype, int rank,

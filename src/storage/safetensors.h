@@ -1,9 +1,9 @@
 // The safetensors container: a little-endian 64-bit length, that many bytes of JSON, then the tensors' data.
 #pragma once
 
-#include "kernels/numerics/format.h"
 #include "src/base/json.h"
 #include "src/base/mapped_file.h"
+#include "src/storage/stored_tensor.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "files are read and written in the machine's byte order");
@@ -37,14 +37,6 @@ typedef struct {
     int64_t part_count, entry_count;
 } Safetensors;
 
-// A stored tensor has one or two dimensions. Its data lies inside the file, at any alignment.
-typedef struct {
-    Format format;
-    int rank;
-    int64_t rows, cols; // a vector has one row
-    const char *data;
-} StoredTensor;
-
 // Close the file even if this fails.
 bool safetensors_open(Safetensors *, const char *path, Error *);
 // Opens the files that a model.safetensors.index.json names.
@@ -61,6 +53,9 @@ void safetensors_sort(Safetensors *);
 // The file must have a checksum, and match it.
 bool safetensors_verify(const Safetensors *, Error *);
 
+// Describes an entry of any shape, whose dtype must be a `float_type`.
+bool safetensors_tensor(StoredTensor *, const HeaderEntry *, Error *);
+// Finds a vector or a matrix in fp32, fp16 or bf16.
 bool safetensors_find(StoredTensor *, const Safetensors *, const char *name, Error *);
 // Finds a tensor of any type, which must have that size.
 bool safetensors_find_bytes(const char **data, const Safetensors *, const char *name, const char *dtype,
@@ -69,8 +64,6 @@ bool safetensors_find_bytes(const char **data, const Safetensors *, const char *
 const char *safetensors_unused(const Safetensors *, const char *prefix);
 // Returns NULL if there is no such text.
 const char *safetensors_metadata(const Safetensors *, const char *key);
-// Reads elements `first` to `first + count - 1`, as fp32.
-void stored_tensor_read(float *values, const StoredTensor *, int64_t first, int64_t count);
 
 // Adds a tensor to a header, at `*offset` bytes into the data, and moves the offset past it.
 void safetensors_describe(cJSON *header, int64_t *offset, const char *name, const char *dtype, int rank,

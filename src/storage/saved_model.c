@@ -5,7 +5,7 @@
 #include "src/storage/huggingface.h"
 #include "src/storage/model_folder.h"
 
-static bool open_weights(Safetensors *file, const char *path, Error *error) {
+bool saved_weights_open(Safetensors *file, const char *path, Error *error) {
     if (fnmatch("*.index.json", path, 0) == 0) return safetensors_open_index(file, path, error);
     if (!path_is_folder(path)) return safetensors_open(file, path, error);
     const Path whole = path_join(path, WEIGHTS_FILE), index = path_join(path, HF_INDEX_FILE);
@@ -27,7 +27,7 @@ bool saved_model_open(ModelSource *m, const char *path, Error *error) {
     // The architecture comes first, since another kind of model would fail every later check too.
     const bool names_its_type = hf_model_is_at(path);
     if (names_its_type && !hf_read_config(&m->config, folder.text, error)) return false;
-    if (!open_weights(&m->file, path, error)) return false;
+    if (!saved_weights_open(&m->file, path, error)) return false;
     if (json_member(m->file.header, CHECKSUM_TENSOR) && !safetensors_verify(&m->file, error)) return false;
 
     const bool is_ours = weights_have_description(&m->file);

@@ -3,6 +3,10 @@
 
 #include "src/storage/weights_file.h"
 
+// Opens only the tensors, of any model. The path may also be an index of shards. Close them even if this
+// fails.
+bool saved_weights_open(Safetensors *, const char *path, Error *);
+
 // The config has no layers if the file is another program's and describes nothing.
 // Close it even if this fails.
 bool saved_model_open(ModelSource *, const char *path, Error *);
