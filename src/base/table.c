@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "src/base/files.h"
+#include "src/base/text.h"
 
 enum { LONGEST_CELL = sizeof(Error) }; // A note may be an error's message.
 
@@ -33,7 +33,7 @@ void table_add(Table *t, const char *format, ...) {
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     t->cells = array_with_room(t->cells, t->cell_count, sizeof *t->cells);
-    t->cells[t->cell_count++] = (Cell){.text = memcpy(allocate(strlen(text) + 1, 1), text, strlen(text) + 1)};
+    t->cells[t->cell_count++] = (Cell){.text = text_copy(text_make_printable(text))};
 }
 
 void table_add_figure(Table *t, const char *format, double value) {
@@ -58,7 +58,7 @@ static int next_column(const Table *t, int column, const Cell *cell) {
 
 static void widen_columns(Table *t) {
     for (int i = 0, column = 0; i < t->cell_count; i++) {
-        const int length = t->cells[i].is_note ? 0 : (int)strlen(t->cells[i].text);
+        const int length = t->cells[i].is_note ? 0 : text_width(t->cells[i].text);
         if (length > t->columns[column].width) t->columns[column].width = length;
         column = next_column(t, column, &t->cells[i]);
     }
@@ -66,7 +66,7 @@ static void widen_columns(Table *t) {
 
 // Spaces are only written before a later cell's text, so that no line ends in them.
 static void print_cell(int *spaces, const Cell *cell, const Column *column) {
-    const int padding = cell->is_note ? 0 : column->width - (int)strlen(cell->text);
+    const int padding = cell->is_note ? 0 : column->width - text_width(cell->text);
     *spaces += column->left ? 0 : padding;
     if (*cell->text) {
         printf("%*s", *spaces, "");

@@ -5,6 +5,7 @@
 #include <iconv.h>
 #include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
 #define WAY_OUT                                                                                              \
     "save it as UTF-8; to train on its bytes, give --tokenizer bytes, and on token ids, --data-format "      \
@@ -94,6 +95,33 @@ bool text_clean(Bytes *text, const char *name, Error *error) {
     *to = '\0';
     text->size = (size_t)(to - text->data);
     return true;
+}
+
+// Returns the length of the first character. A byte that starts none counts as the character -1.
+static size_t first_character(utf8proc_int32_t *character, const char *text) {
+    const utf8proc_ssize_t length =
+        utf8proc_iterate((const uint8_t *)text, (utf8proc_ssize_t)strnlen(text, 4), character);
+    return length > 0 ? (size_t)length : 1;
+}
+
+char *text_make_printable(char *text) {
+    for (char *at = text; *at;) {
+        utf8proc_int32_t character;
+        const size_t length = first_character(&character, at);
+        if (character < 0 || utf8proc_category(character) == UTF8PROC_CATEGORY_CC) memset(at, '?', length);
+        at += length;
+    }
+    return text;
+}
+
+int text_width(const char *text) {
+    int width = 0;
+    while (*text) {
+        utf8proc_int32_t character;
+        text += first_character(&character, text);
+        width += character < 0 ? 1 : utf8proc_charwidth(character);
+    }
+    return width;
 }
 
 uint32_t text_next_character(const char **cursor) {

@@ -31,6 +31,12 @@ size_t text_valid_length(const char *bytes, size_t count);
 // Refuses what is not UTF-8. Drops a byte-order mark and the CR of each CRLF, in place. `name` is for errors.
 bool text_clean(Bytes *, const char *name, Error *);
 
+// Puts '?' for each control character and each byte that is not UTF-8, in place, so that a terminal shows
+// text.
+char *text_make_printable(char *);
+// Returns how many columns of a terminal the text takes.
+int text_width(const char *);
+
 // Returns the character at `*cursor` in valid UTF-8, and moves the cursor past it.
 uint32_t text_next_character(const char **cursor);
 // Appends at most 4 bytes, and returns how many.
