@@ -149,6 +149,7 @@ static bool run_command(Settings *s, Error *error) {
     if ((s->command & TAKES_A_FILE) && !*s->file)
         return BAD_INPUT(error, "%s needs a .safetensors file; see %s --help", name, name);
     if (s->command == COMMAND_MATMUL) return command_matmul(s, error);
+    if (s->command == COMMAND_INSPECT) return command_inspect(s, error);
     if (!*s->model)
         return BAD_INPUT(error, "%s needs --model, with a run's folder or a Hugging Face folder", name);
     switch (s->command) {

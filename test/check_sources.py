@@ -7,7 +7,7 @@ from pathlib import Path
 # A folder of src/ may include itself and the folders before it.
 ORDER = [
     *("base", "ranks", "architecture", "recipe", "model", "data", "storage", "infer", "train"),
-    *("diagnose", "report", "run", "audit", "quantize", "settings", "setup", "commands"),
+    *("diagnose", "report", "run", "audit", "inspect", "quantize", "settings", "setup", "commands"),
 ]
 # The host code reaches a back end only through backend.h.
 BACK_END_INTERNALS = ("kernels/cpu/", "kernels/cuda/")

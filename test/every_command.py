@@ -21,6 +21,7 @@ CALLS = {
     "sample": ["sample", "--model", MODEL, "--tokens", 3],
     "bench": ["bench", "--recipes", "fp32", "--seconds", 0, "--matmul-size", 16, *TINY[:-2]],
     "matmul": ["matmul", TENSORS, "--format", "bf16", "--tensor-cores", "h100", "--out", OUT],
+    "inspect": ["inspect", TENSORS],
     "recipes": ["recipes"],
     "formats": ["formats"],
 }

@@ -119,7 +119,9 @@ cJSON *json_exact_number(double value) {
     char digits[32];
     snprintf(digits, sizeof digits, "%.15g", value);
     if (strtod(digits, NULL) != value) snprintf(digits, sizeof digits, "%.17g", value);
-    return cJSON_CreateRaw(digits);
+    cJSON *number = cJSON_CreateRaw(digits);
+    number->valuedouble = value;
+    return number;
 }
 
 int64_t json_count(const cJSON *json) {

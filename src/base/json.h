@@ -35,9 +35,10 @@ static inline const char *json_text(const cJSON *object, const char *key) {
     return json_text_or(object, key, "");
 }
 
-// Returns NaN for a member that is missing or is no number.
+// Returns NaN for a member that is missing or is no number. It also reads a `json_exact_number`.
 static inline double json_number(const cJSON *object, const char *key) {
-    return cJSON_GetNumberValue(json_member(object, key));
+    const cJSON *member = json_member(object, key);
+    return cJSON_IsRaw(member) ? member->valuedouble : cJSON_GetNumberValue(member);
 }
 
 static inline cJSON *json_append_object(cJSON *array) {

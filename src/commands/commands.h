@@ -12,6 +12,7 @@ bool command_tokenize(Settings *, Error *);
 bool command_export(Settings *, Error *);
 bool command_quantize(Settings *, Error *);
 bool command_matmul(Settings *, Error *);
+bool command_inspect(Settings *, Error *);
 // This is `quantize --compare`.
 bool quantize_and_compare(const Inputs *, const Settings *, Error *);
 

@@ -16,6 +16,9 @@ static const Usage USAGES[] = {
      "  train_gpt compare --baseline bf16 --recipe fp8 --loss-shrink 1 --sweep lr=3e-3,1e-2,3e-2\n"},
     {"audit", "measure what recipes do to a trained model's gradients",
      "  train_gpt audit --model out/fp8 --recipes fp16,mxfp4\n"},
+    {"inspect", "show what each format would do to any model's tensors, and why its training fails",
+     "  train_gpt inspect step.safetensors\n"
+     "  train_gpt inspect data/SmolLM2-135M --formats e4m3,mxfp8,nvfp4\n"},
     {"eval", "print a model's loss and perplexity on a file",
      "  train_gpt eval --model out/fp8 --data data/tinyshakespeare.txt\n"},
     {"sample", "continue a prompt",
@@ -57,6 +60,9 @@ static const struct {
     {COMMAND_MATMUL, "recipe", .fallback = "[none]", .help = "or cast them as that recipe casts a layer's input and weight"},
     {COMMAND_MATMUL, "tensor_cores", .fallback = "[a row for each]", .help = "the chip"},
     {COMMAND_MATMUL, "out", .fallback = "[no file]", .placeholder = "FILE", .help = "where `d` = c + a b^T goes; `c` is optional"},
+    {COMMAND_INSPECT, "lr", .fallback = "[the file's]", .help = "the learning rate, to judge Adam's next update"},
+    {COMMAND_INSPECT, "adam_eps", .fallback = "[the file's, or 1e-8]"},
+    {COMMAND_INSPECT, "loss_scale", .fallback = "[the file's, or 1]", .help = "the factor that the file's gradients include"},
     {COMMAND_EXPORT, "out", .fallback = "[required]"},
     {COMMAND_QUANTIZE, "out", .fallback = "[required without --compare]"},
 };

@@ -19,10 +19,11 @@ typedef enum {
     COMMAND_EXPORT = 1 << 7,
     COMMAND_QUANTIZE = 1 << 8,
     COMMAND_MATMUL = 1 << 9,
+    COMMAND_INSPECT = 1 << 10,
 
-    TAKES_A_FILE = COMMAND_MATMUL,
+    TAKES_A_FILE = COMMAND_MATMUL | COMMAND_INSPECT,
     RUNS = COMMAND_TRAIN | COMMAND_COMPARE,
-    ALL_COMMANDS = 2 * COMMAND_MATMUL - 1,
+    ALL_COMMANDS = 2 * COMMAND_INSPECT - 1,
 } Command;
 extern const Choice COMMANDS[];
 
@@ -81,6 +82,7 @@ typedef struct {
     Format dtype;            // export
     DataFormat token_format; // tokenize
     bool compare;            // quantize
+    Text formats;            // inspect
 
     // If the settings come from a run.json or a compare.json, this is what that says about its inputs.
     InputHashes recorded;

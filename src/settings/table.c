@@ -9,7 +9,8 @@
 const Choice COMMANDS[] = {
     {"train", COMMAND_TRAIN}, {"compare", COMMAND_COMPARE}, {"bench", COMMAND_BENCH}, {"audit", COMMAND_AUDIT},
     {"eval", COMMAND_EVAL}, {"sample", COMMAND_SAMPLE}, {"tokenize", COMMAND_TOKENIZE},
-    {"export", COMMAND_EXPORT}, {"quantize", COMMAND_QUANTIZE}, {"matmul", COMMAND_MATMUL}, {0}};
+    {"export", COMMAND_EXPORT}, {"quantize", COMMAND_QUANTIZE}, {"matmul", COMMAND_MATMUL},
+    {"inspect", COMMAND_INSPECT}, {0}};
 const Choice DEVICES[] = {{"auto", DEVICE_AUTO}, {"cpu", DEVICE_CPU}, {"cuda", DEVICE_CUDA}, {0}};
 const Choice INSTRUCTION_SETS[] = {
     {"auto", ISA_AUTO}, {"avx512", ISA_AVX512}, {"avx2", ISA_AVX2}, {"neon", ISA_NEON}, {"portable", ISA_PORTABLE}, {0}};
@@ -101,7 +102,7 @@ static const Setting ROWS[] = {
     {{INTEGER("logit_rows", train.model.logit_rows, "[2^26 logits]", 0, MANY), .help = "the most tokens whose logits are held at once"},
      .commands = GRADIENTS | COMMAND_EVAL, .traits = ANY_TIME},
     {{NUMBER("lr", train.optimizer.schedule.lr, "3e-3", 0, HUGE_FLOAT), .help = "the learning rate"},
-     .commands = STEPS, .traits = COMMON},
+     .commands = STEPS | COMMAND_INSPECT, .traits = COMMON},
     {{CHOICE("optimizer", train.optimizer.algorithm, "adamw", OPTIMIZERS), .help = "muon takes the layers' matrices, and leaves the rest to AdamW"},
      .commands = STEPS, .traits = FIXED | FREE_IN_BRANCH},
     {{NUMBER("adam_beta1", train.optimizer.adam.beta1, "0.9", 0, 1), .below_max = true, .help = "the decay of AdamW's first moment"},
@@ -109,7 +110,7 @@ static const Setting ROWS[] = {
     {{NUMBER("adam_beta2", train.optimizer.adam.beta2, "0.999", 0, 1), .below_max = true, .help = "the decay of AdamW's second moment"},
      .commands = STEPS},
     {{NUMBER("adam_eps", train.optimizer.adam.epsilon, "1e-8", 1e-37, HUGE_FLOAT), .help = "AdamW's epsilon"},
-     .commands = STEPS},
+     .commands = STEPS | COMMAND_INSPECT},
     {{NUMBER("weight_decay", train.optimizer.adam.weight_decay, "0.01", 0, HUGE_FLOAT), .help = "the decoupled weight decay"},
      .commands = STEPS},
     {{CHOICE("decay", train.optimizer.decay, "all", DECAYS), .help = "the parameters that decay"},
@@ -136,7 +137,7 @@ static const Setting ROWS[] = {
     {{NUMBER("loss_shrink", train.loss_shrink, "1", 1e-38, HUGE_FLOAT), .help = "multiply the loss, to get a large model's tiny gradients"},
      .commands = GRADIENTS, .traits = COMMON | FIXED | PER_RUN},
     {{NUMBER("loss_scale", train.loss_scale.initial, "65536", LOSS_SCALE_MIN, LOSS_SCALE_MAX), .help = "the loss scale, or the scaler's first one"},
-     .commands = GRADIENTS, .traits = COMMON | FIXED | FREE_IN_BRANCH, .need = NEEDS_LOSS_SCALE},
+     .commands = GRADIENTS | COMMAND_INSPECT, .traits = COMMON | FIXED | FREE_IN_BRANCH, .need = NEEDS_LOSS_SCALE},
     {{INTEGER("growth_interval", train.loss_scale.growth_interval, "2000", 1, MANY), .help = "steps without overflow before the loss scale grows"},
      .commands = STEPS, .need = NEEDS_SCALER},
     {{NUMBER("growth_factor", train.loss_scale.growth_factor, "2", 1, HUGE_FLOAT), .above_min = true, .help = "factor on the loss scale when it grows"},
@@ -150,7 +151,7 @@ static const Setting ROWS[] = {
      .commands = GRADIENTS, .traits = FIXED | FREE_IN_BRANCH, .need = NEEDS_HISTORY},
     {{CHOICE("scale_rounding", train.model.scale_rounding, "up", SCALE_ROUNDINGS),
       .help = "how a block's scale becomes a power of two; floor is OCP's, and clips"},
-     .commands = GRADIENTS | PREDICTIONS | COMMAND_MATMUL, .traits = FIXED | FREE_IN_BRANCH, .need = NEEDS_BLOCKS},
+     .commands = GRADIENTS | PREDICTIONS | TAKES_A_FILE, .traits = FIXED | FREE_IN_BRANCH, .need = NEEDS_BLOCKS},
     {{CHOICE("tensor_cores", train.model.chip, "none", CHIPS), .help = "sum the linear layers' products on the CPU as that chip does"},
      .commands = COMPUTES | COMMAND_MATMUL, .traits = FIXED | FREE_IN_BRANCH},
     {{BOOLEAN("fast_accum", train.model.fast_accumulation, "off"), .help = "all fp8 products keep the tensor cores' 13-bit sum to the end"},
@@ -210,16 +211,16 @@ static const Setting ROWS[] = {
     {{CHOICE("device", device, "auto", DEVICES), .help = "where to compute"},
      .commands = COMPUTES, .traits = COMMON | ANY_TIME, .heading = "Machine"},
     {{INTEGER("threads", threads, "[its share of the cores]", 1, 1024), .help = "CPU threads; the results do not depend on it"},
-     .commands = COMPUTES | COMMAND_MATMUL, .traits = CPU_ONLY | ANY_TIME},
+     .commands = COMPUTES | TAKES_A_FILE, .traits = CPU_ONLY | ANY_TIME},
     {{CHOICE("isa", isa, "auto", INSTRUCTION_SETS), .help = "the CPU's instruction set"},
-     .commands = COMPUTES | COMMAND_MATMUL, .traits = CPU_ONLY | ANY_TIME},
+     .commands = COMPUTES | TAKES_A_FILE, .traits = CPU_ONLY | ANY_TIME},
 
     {{TEXT("out", out, "[a new folder under out/]", "DIR"), .help = "where the results go"},
      .commands = WRITES, .traits = COMMON | UNRECORDED, .heading = "Output"},
     {{BOOLEAN("overwrite", overwrite, "off"), .help = "replace the results that are already there"},
      .commands = WRITES | COMMAND_AUDIT, .traits = COMMON | UNRECORDED},
     {{BOOLEAN("json", json, "off"), .help = "print JSON"},
-     .commands = COMPUTES | COMMAND_TOKENIZE | COMMAND_MATMUL, .traits = COMMON | UNRECORDED},
+     .commands = COMPUTES | COMMAND_TOKENIZE | TAKES_A_FILE, .traits = COMMON | UNRECORDED},
     {{CHOICE("dtype", dtype, "fp32", EXPORT_FORMATS), .help = "the format of the exported weights"},
      .commands = COMMAND_EXPORT},
     {{CHOICE("shard_format", token_format, "llmc", TOKEN_FORMATS), .help = "the format of the token file that `tokenize` writes"},
@@ -254,6 +255,9 @@ static const Setting ROWS[] = {
      .commands = COMMAND_AUDIT | COMMAND_MATMUL, .need = NEEDS_SUGGESTION},
     {{NUMBER("budget", audit.budget, "0.1", 0, 10), .above_min = true, .help = "the relative error that its whole gradient may have"},
      .commands = COMMAND_AUDIT, .need = NEEDS_SUGGESTION},
+
+    {{LIST("formats", formats, "[every format, and the recipes with scales]", "A,B"), .help = "formats such as e4m3, and recipes such as mxfp8"},
+     .commands = COMMAND_INSPECT, .heading = "Inspection"},
 
     {{TEXT("prompt", prompt, "[none]", "TEXT"), .may_be_empty = true, .help = "the text to continue"},
      .commands = COMMAND_SAMPLE, .heading = "Inference"},

@@ -143,6 +143,7 @@ def test_help_run_json_and_the_manual_list_the_same_settings(train, tmp_path):
         "export",
         "quantize",
         "matmul",
+        "inspect",
     ]
     assert [flag for command in commands for flag in flags_of(command) if f"`--{flag}" not in manual] == []
 
@@ -155,7 +156,7 @@ def test_help_is_short_and_help_all_has_every_command_s_flags():
 
     overview = execute(["--help"], None).stdout
     commands = re.findall(r"^  ([a-z]+)  ", overview, re.M)
-    assert len(commands) == 12 and {"recipe", "steps", "out"} <= flags_in("--help")
+    assert len(commands) == 13 and {"recipe", "steps", "out"} <= flags_in("--help")
     every = {command: flags_in(command, "--help-all") for command in commands}
     assert flags_in("--help-all") == set().union(*every.values())
     for command in commands:

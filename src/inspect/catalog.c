@@ -1,0 +1,253 @@
+// Works out what each tensor of a file is: from a recorder's notes, from a checkpoint's, or from its name.
+#include <fnmatch.h>
+#include <stdlib.h>
+
+#include "src/inspect/survey.h"
+#include "src/train/checkpoint.h"
+
+#define RECORDING_KEY "ampc_recording"
+
+const Choice USE_NAMES[] = {{"weight", USE_WEIGHT},
+                            {"activation", USE_ACTIVATION},
+                            {"activation_gradient", USE_ACTIVATION_GRADIENT},
+                            {"weight_gradient", USE_WEIGHT_GRADIENT},
+                            {"adam_m", USE_ADAM_M},
+                            {"adam_v", USE_ADAM_V},
+                            {"state", USE_STATE},
+                            {0}};
+
+// A word of a name lies between dots or slashes. If several words are here, the first row wins.
+static const Choice TELLING_WORDS[] = {{"adam_m", USE_ADAM_M},
+                                       {"exp_avg", USE_ADAM_M},
+                                       {"adam_v", USE_ADAM_V},
+                                       {"exp_avg_sq", USE_ADAM_V},
+                                       {"state", USE_STATE},
+                                       {"grad_output", USE_ACTIVATION_GRADIENT},
+                                       {"grad_input", USE_ACTIVATION_GRADIENT},
+                                       {"grad", USE_WEIGHT_GRADIENT},
+                                       {"grads", USE_WEIGHT_GRADIENT},
+                                       {"gradient", USE_WEIGHT_GRADIENT},
+                                       {"grad_weight", USE_WEIGHT_GRADIENT},
+                                       {"grad_bias", USE_WEIGHT_GRADIENT},
+                                       {"weight", USE_WEIGHT},
+                                       {"bias", USE_WEIGHT},
+                                       {"output", USE_ACTIVATION},
+                                       {"input", USE_ACTIVATION},
+                                       {"activation", USE_ACTIVATION},
+                                       {0}};
+
+static const char *find_word(const char *name, const char *word) {
+    for (const char *at = name; (at = strstr(at, word)); at++)
+        if ((at == name || strchr("./", at[-1])) && strchr("./", at[strlen(word)])) return at;
+    return NULL;
+}
+
+static Choice telling_word(const char *name) {
+    for (const Choice *word = TELLING_WORDS; word->name; word++)
+        if (find_word(name, word->name)) return *word;
+    return (Choice){"", USE_WEIGHT};
+}
+
+// These find the subjects by name, through their entries.
+typedef struct {
+    Survey *survey;
+    Subject **of_entry;
+} Index;
+
+static Subject *subject_named(Index index, const char *name) {
+    const HeaderEntry *entry = safetensors_entry(index.survey->file, name);
+    return entry ? index.of_entry[entry - index.survey->file->entries] : NULL;
+}
+
+static bool list_tensors(Survey *s, Error *error) {
+    const Safetensors *file = s->file;
+    for (const HeaderEntry *e = file->entries; e < file->entries + file->entry_count; e++) {
+        const char *dtype = json_text(e->json, "dtype");
+        if (e > file->entries && strcmp(e->name, e[-1].name) == 0)
+            return BAD_INPUT(error, "%s has two tensors named %.100s", file->path.text, e->name);
+        if (!float_type(dtype)) {
+            cJSON *row = json_append_object(s->left_out);
+            cJSON_AddStringToObject(row, "tensor", e->name);
+            cJSON_AddStringToObject(row, "dtype", dtype);
+            continue;
+        }
+        Subject *t = &s->subjects[s->count++];
+        *t = (Subject){.entry = e,
+                       .use = (Use)telling_word(e->name).value,
+                       .order = file->entry_count + s->count,
+                       .shape = json_member(e->json, "shape"),
+                       .has_whole_rows = true};
+        if (!safetensors_tensor(&t->stored, e, error)) return false;
+        t->count = (double)subject_size(t);
+        t->adam = (AdamSetup){.rule.epsilon = 1e-8, .lr = NAN, .weight_format = t->stored.format};
+    }
+    if (s->count > 0) return true;
+    return BAD_INPUT(error, "%s has no tensor of floating-point numbers", file->path.text);
+}
+
+static int by_order(const void *a, const void *b) {
+    const int64_t first = ((const Subject *)a)->order, second = ((const Subject *)b)->order;
+    return (first > second) - (first < second);
+}
+
+static void index_subjects(Index index) {
+    EACH_SUBJECT (t, index.survey) index.of_entry[t->entry - index.survey->file->entries] = t;
+}
+
+static bool same_shape(const Subject *a, const Subject *b) {
+    return a->stored.rows == b->stored.rows && a->stored.cols == b->stored.cols;
+}
+
+static bool is_fraction(double x) { return x >= 0 && x < 1; }
+
+// `json` has the keys of train_gpt's settings. Returns whether it has them all.
+static bool read_adam(AdamSetup *a, const cJSON *json, int64_t updates) {
+    a->rule = (AdamRule){.beta1 = json_number(json, "adam_beta1"),
+                         .beta2 = json_number(json, "adam_beta2"),
+                         .epsilon = json_number(json, "adam_eps")};
+    a->lr = json_number(json, "lr");
+    a->updates = updates;
+    return is_fraction(a->rule.beta1) && is_fraction(a->rule.beta2) && a->rule.epsilon >= 0 && a->lr >= 0 &&
+           updates >= 0;
+}
+
+static bool read_note(Subject *t, const cJSON *note) {
+    const Choice *use = choice_find(USE_NAMES, json_text(note, "role"));
+    const cJSON *adam = json_member(note, "adam"), *axis;
+    t->use = use ? (Use)use->value : USE_STATE;
+    t->shape = json_member(note, "shape");
+    t->count = 1;
+    cJSON_ArrayForEach (axis, t->shape) {
+        t->count *= json_count(axis) >= 0 ? axis->valuedouble : NAN;
+        t->has_whole_rows = json_count(axis) == t->stored.cols;
+    }
+    t->amax = json_number(note, "amax");
+    t->nonfinite = (double)json_count(json_member(note, "nonfinite"));
+    t->has_nan = cJSON_IsTrue(json_member(note, "has_nan"));
+    if (cJSON_IsTrue(json_member(adam, "compensated"))) t->adam.weight_format = FORMAT_FP32;
+    return use && cJSON_IsArray(t->shape) && t->count >= (double)subject_size(t) && t->amax >= 0 &&
+           t->nonfinite >= 0 &&
+           (!adam || read_adam(&t->adam, adam, json_count(json_member(adam, "updates"))));
+}
+
+// A tensor that has since been taken out of the file is passed over.
+static bool read_recording(Index index, Error *error) {
+    Survey *s = index.survey;
+    const char *path = s->file->path.text;
+    s->origin = ORIGIN_RECORDING;
+    s->recording = json_from_text(safetensors_metadata(s->file, RECORDING_KEY));
+    s->loss_scale = json_number(s->recording, "loss_scale");
+    const cJSON *notes = json_member(s->recording, "tensors"), *note;
+    if (json_number(s->recording, "version") != 1 || !cJSON_IsArray(notes) || !(s->loss_scale > 0) ||
+        isinf(s->loss_scale))
+        return BAD_INPUT(error, "%s: its " RECORDING_KEY " is damaged, or is not of version 1", path);
+    int64_t order = 0;
+    cJSON_ArrayForEach (note, notes) {
+        Subject *t = subject_named(index, json_text(note, "tensor"));
+        if (t && !read_note(t, note))
+            return BAD_INPUT(error, "%s: the recorder's note on %.100s is damaged", path, t->entry->name);
+        if (t) t->order = order++;
+    }
+    qsort(s->subjects, (size_t)s->count, sizeof *s->subjects, by_order);
+    index_subjects(index);
+    cJSON_ArrayForEach (note, notes) {
+        Subject *repeat = subject_named(index, json_text(note, "tensor"));
+        if (!repeat || !json_member(note, "repeats")) continue;
+        Subject *first = subject_named(index, json_text(note, "repeats"));
+        repeat->is_repeat = true;
+        if (first && same_shape(first, repeat)) first->repeat = repeat;
+    }
+    return true;
+}
+
+// A checkpoint widens everything to fp32, so only its recipe tells the formats.
+static bool read_checkpoint(Survey *s, const cJSON *settings, Error *error) {
+    const Recipe *recipe = recipe_from_name(json_text(settings, "recipe"));
+    cJSON *own = checkpoint_recipe(s->file);
+    if (own && !recipe_from_json(&recipe, own, s->file->path.text, error)) return false;
+    AdamSetup adam;
+    if (!recipe || !read_adam(&adam, settings, checkpoint_progress(s->file).updates)) return true;
+    s->origin = ORIGIN_CHECKPOINT;
+    adam.weight_format =
+        recipe->optimizer.rounding == UPDATE_NEAREST ? recipe->optimizer.weights : FORMAT_FP32;
+    adam.moment_format = recipe->optimizer.moments;
+    const bool has_muon = strcmp(json_text(settings, "optimizer"), "muon") == 0;
+    EACH_SUBJECT (t, s) {
+        t->adam = adam;
+        if (has_muon && t->stored.rank == 2 && fnmatch("h.*", t->entry->name, 0) == 0) t->m = t->v = NULL;
+    }
+    return true;
+}
+
+// The weight of state.exp_avg.NAME, of optimizer.exp_avg.NAME and of NAME.exp_avg is NAME.
+static Subject *weight_of(Index index, const Subject *moment) {
+    const char *name = moment->entry->name, *word = telling_word(name).name, *at = find_word(name, word);
+    if (!*word) return NULL;
+    const char *after = at + strlen(word);
+    if (*after) return subject_named(index, after + 1);
+    char *before = text_copy(name);
+    before[max_i64(0, at - name - 1)] = '\0';
+    Subject *weight = subject_named(index, before);
+    free(before);
+    return weight;
+}
+
+static void pair_moments(Index index) {
+    EACH_SUBJECT (moment, index.survey) {
+        Subject *t = moment->use == USE_ADAM_M || moment->use == USE_ADAM_V ? weight_of(index, moment) : NULL;
+        if (!t || !same_shape(t, moment)) continue;
+        t->use = USE_WEIGHT;
+        *(moment->use == USE_ADAM_M ? &t->m : &t->v) = moment;
+        if (moment->use == USE_ADAM_V) t->adam.moment_format = moment->stored.format;
+    }
+}
+
+static bool apply_options(Survey *s, Error *error) {
+    const SurveyOptions *o = s->options;
+    bool has_moments = false, has_gradients = false;
+    if (!isnan(o->loss_scale)) s->loss_scale = o->loss_scale;
+    EACH_SUBJECT (t, s) {
+        if (!t->m || !t->v) t->m = t->v = NULL;
+        if (!isnan(o->lr)) t->adam.lr = o->lr;
+        if (!isnan(o->epsilon)) t->adam.rule.epsilon = o->epsilon;
+        t->loss_scale = subject_is_gradient(t) ? s->loss_scale : 1;
+        has_moments |= t->m != NULL;
+        has_gradients |= subject_is_gradient(t);
+    }
+    if (!has_moments && !(isnan(o->lr) && isnan(o->epsilon)))
+        return BAD_INPUT(error,
+                         "%s needs Adam's moments, such as NAME.exp_avg and NAME.exp_avg_sq; %s has none",
+                         isnan(o->lr) ? "--adam-eps" : "--lr", s->file->path.text);
+    if (has_gradients || isnan(o->loss_scale)) return true;
+    return BAD_INPUT(error, "--loss-scale needs gradients, such as NAME.grad; %s has none",
+                     s->file->path.text);
+}
+
+bool survey_open(Survey *s, const Safetensors *file, const SurveyOptions *options, Error *error) {
+    const size_t most = (size_t)file->entry_count + 1;
+    *s = (Survey){.options = options,
+                  .file = file,
+                  .loss_scale = 1,
+                  .subjects = allocate(most, sizeof *s->subjects),
+                  .left_out = cJSON_CreateArray()};
+    if (!list_tensors(s, error)) return false;
+    const Index index = {s, allocate(most, sizeof(void *))};
+    index_subjects(index);
+    bool read = !safetensors_metadata(file, RECORDING_KEY) || read_recording(index, error);
+    pair_moments(index);
+    free(index.of_entry);
+    cJSON *settings = checkpoint_settings(file);
+    read = read && (!settings || read_checkpoint(s, settings, error));
+    cJSON_Delete(settings);
+    return read && apply_options(s, error);
+}
+
+void survey_close(Survey *s) {
+    for (int64_t i = 0; i < s->count; i++) {
+        free(s->subjects[i].bins);
+        free(s->subjects[i].damage);
+    }
+    free(s->subjects);
+    cJSON_Delete(s->recording);
+    cJSON_Delete(s->left_out);
+}
