@@ -9,15 +9,17 @@ PLOT_SCRIPTS := plot plot_formats plot_tensors plot_window report tensorboard_ev
 PLOT_PACKAGES := plots readers
 
 install: $(BUILD)/train_gpt ## install under PREFIX (/usr/local)
-	install -d "$(ROOT)/bin" "$(SHARE)/configs" $(PLOT_PACKAGES:%="$(SHARE)/scripts/%") "$(SHARE)/data/preparation" "$(SHARE)/docs"
+	install -d "$(ROOT)/bin" "$(SHARE)/configs" $(PLOT_PACKAGES:%="$(SHARE)/scripts/%") "$(SHARE)/data/preparation" "$(SHARE)/docs" "$(SHARE)/examples"
 	install -m 755 $< "$(ROOT)/bin"
 	install -m 755 $(PLOT_SCRIPTS:%=scripts/%.py) "$(SHARE)/scripts"
+	install -m 644 scripts/ampc_record.py "$(SHARE)/scripts"
 	install -m 755 data/get_tinyshakespeare.sh data/get_gpt2.py data/get_model.py data/prepare.py "$(SHARE)/data"
 	install -m 644 data/environment.py "$(SHARE)/data"
 	install -m 644 data/preparation/*.py "$(SHARE)/data/preparation"
 	for package in $(PLOT_PACKAGES); do install -m 644 scripts/$$package/*.py "$(SHARE)/scripts/$$package" || exit; done
 	cp -R configs/. "$(SHARE)/configs"
 	cp -R docs/. "$(SHARE)/docs"
+	install -m 644 examples/*.py "$(SHARE)/examples"
 	install -m 644 README.md LICENSE "$(SHARE)"
 
 # A system is likely to lack cJSON and utf8proc, so on Linux they travel along, with their licences.

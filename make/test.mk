@@ -72,7 +72,7 @@ lint: ## the order of includes, clang-format, clang-tidy, shellcheck, ruff and m
 	shellcheck .ci/run scripts/*.sh data/*.sh
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
-	$(PYTHON) -m mypy scripts data
+	$(PYTHON) -m mypy scripts data examples
 	@$(MAKE) tidy
 
 # The vector code is checked as the best instruction set of the machine that it is linted on.

@@ -1,0 +1,224 @@
+"""scripts/ampc_record.py, and what `inspect` finds in its files."""
+
+import random
+import re
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
+
+from ampc_record import record
+from program import answer, execute
+from tensor_files import findings_of, gist, rows_of
+
+
+class Awkward(nn.Module):
+    """It changes its weights, its buffers and its activations in place, and draws from three generators."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.conv, self.norm = (
+            nn.Embedding(10, 8, max_norm=1),
+            nn.Conv1d(6, 6, 1),
+            nn.BatchNorm1d(6),
+        )
+        self.rnn, self.act, self.drop = nn.GRU(8, 8, batch_first=True), nn.ReLU(inplace=True), nn.Dropout()
+        self.twice, self.head, self.unused = nn.Linear(8, 8), nn.Linear(8, 10), nn.Linear(1, 1)
+        self.tied = nn.Linear(8, 8)
+        self.tied.weight = self.twice.weight
+        self.conv.bias.requires_grad_(False)
+
+    def forward(self, ids):
+        x = self.rnn(self.drop(self.act(self.norm(self.conv(self.embed(ids))))).float())[0]
+        x = checkpoint(self.twice, self.twice(x), use_reentrant=False)
+        return {"logits": self.head(self.tied(x)) * (1 + random.random() + np.random.random())}
+
+
+def train_awkward(dtype, path):
+    """Returns all that a training has changed. With a path, each step is recorded at three moments."""
+
+    def compute_loss():
+        return cross_entropy(model(ids)["logits"].flatten(0, 1), ids.flatten())
+
+    def with_autocast():
+        with torch.autocast("cpu", dtype):
+            return compute_loss()
+
+    def maybe_record(closure):
+        if path:
+            record(path, model, closure, optimizer, scaler, max_bytes=200_000)
+
+    for seed in torch.manual_seed, random.seed, np.random.seed:
+        seed(0)
+    model = Awkward()
+    optimizer = torch.optim.AdamW(model.parameters())
+    scaler = torch.amp.GradScaler("cpu", 256, growth_interval=2, enabled=dtype == torch.float16)
+    for _ in range(3):
+        optimizer.zero_grad()
+        ids = torch.randint(10, (4, 6))
+        with torch.autocast("cpu", dtype):
+            maybe_record(compute_loss)
+            loss = compute_loss()
+            maybe_record(compute_loss)
+        scaler.scale(loss).backward()
+        maybe_record(with_autocast)
+        scaler.step(optimizer)
+        scaler.update()
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    gradients = [weight.grad for weight in model.parameters()]
+    generators = torch.get_rng_state(), random.random(), np.random.random()
+    return model.state_dict(), gradients, optimizer.state_dict()["state"], scaler.state_dict(), generators
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_recording_changes_no_bit_of_the_training(tmp_path, dtype):
+    path = tmp_path / "step.safetensors"
+    torch.testing.assert_close(train_awkward(dtype, path), train_awkward(dtype, None), rtol=0, atol=0)
+    report = answer("inspect", path)
+    rows = rows_of(report)
+    assert {
+        "twice.output#2",
+        "twice.grad_output#2",
+        "rnn.output.1",
+        "state.exp_avg_sq.head.weight",
+    } <= rows.keys()
+    assert "twice.output#3" not in rows and "unused.weight.grad" not in rows
+    assert report["loss_scale"] == (512 if dtype == torch.float16 else 1)
+    assert {row["dtype"] for row in rows.values() if row.get("is_repeat")} == {"F32"}
+    # Another dropout mask, or another factor on the logits, would be a far larger error.
+    assert 0 < rows["head.grad_output"]["against_fp32"]["relative_error"] < 4 * torch.finfo(dtype).eps
+    assert report["findings"] == []
+
+
+def test_the_file_holds_the_step_and_its_repeat(tmp_path):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, 2)), torch.randn(4, 8)
+    scaler = torch.amp.GradScaler("cpu", 1024)
+    with torch.autocast("cpu", torch.float16):
+        record(tmp_path / "a", model, lambda: model(x).float().square().mean(), scaler=scaler)
+    saved = load_file(tmp_path / "a")
+    for prefix in "", "fp32.":
+        model.zero_grad()
+        with torch.autocast("cpu", torch.float16, enabled=not prefix):
+            hidden, output = model[0](x), model(x)
+        output.retain_grad()
+        scaler.scale(output.float().square().mean()).backward()
+        wanted = {"0.output": hidden, "1.output": hidden.relu(), "2.grad_output": output.grad}
+        for name, tensor in (wanted | {"0.weight.grad": model[0].weight.grad}).items():
+            torch.testing.assert_close(saved[prefix + name], tensor, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(5000, 3), (40, 7, 320), (9, 5000), (300_000,)])
+def test_a_sample_is_whole_blocks_within_the_limit_and_knows_the_outliers(tmp_path, shape):
+    model, path, limit = nn.Linear(1, 1), tmp_path / "a", 30_000
+    places = torch.arange(np.prod(shape), dtype=torch.float32).reshape(shape)
+    model.register_buffer("places", places)
+    model.register_buffer("outliers", torch.ones(shape))
+    model.outliers.view(-1)[-3:] = torch.tensor([-1e6, torch.inf, torch.nan])
+    record(path, model, lambda: model(torch.ones(1)), max_bytes=limit)
+    assert limit / 4 < path.stat().st_size <= limit
+    sample = load_file(path)["places"]
+    assert (sample.diff() == 1).all() and (sample[:, 0] % shape[-1] % 128 == 0).all()
+    assert sample.shape[1] in (shape[-1], 128) and len(sample[:, 0].unique()) == len(sample)
+    assert sample.max() - sample.min() > places.numel() / 2
+    row = rows_of(answer("inspect", path))["outliers"]
+    assert (row["amax"], row["nonfinite"], row["shape"], row["measured"]) == (
+        1e6,
+        2,
+        list(shape),
+        sample.numel(),
+    )
+    assert ("fp8_rowwise" in row["formats"]) == (sample.shape[1] == shape[-1])
+
+
+def test_samples_of_a_weight_its_moments_and_its_repeat_line_up(tmp_path):
+    torch.manual_seed(0)
+    model, x = nn.Linear(96, 200).bfloat16(), torch.randn(8, 96).bfloat16()
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
+    model(x).square().mean().backward()
+    before = model.weight.clone()
+    optimizer.step()
+    record(tmp_path / "a", model, lambda: model(x).square().mean(), optimizer, max_bytes=120_000)
+    rows = rows_of(answer("inspect", tmp_path / "a"))
+    assert rows["weight"]["measured"] < rows["weight"]["count"]
+    assert rows["weight.grad"]["against_fp32"]["relative_error"] < 2**-7
+    # A share of 4,000 weights has a standard error below 0.01.
+    assert rows["weight"]["updates"]["lost"] == pytest.approx(
+        (model.weight == before).float().mean(), abs=0.03
+    )
+    assert gist(findings_of(tmp_path / "a")) == [("warning", "stagnation", "weight")]
+    optimizer.state[model.weight]["kahan_comp"] = torch.zeros_like(model.weight)
+    optimizer.state[model.bias]["kahan_comp"] = torch.zeros_like(model.bias)
+    record(tmp_path / "a", model, lambda: model(x).square().mean(), optimizer)
+    assert findings_of(tmp_path / "a") == []
+
+
+def fp16_findings(tmp_path, model, compute_loss, scale=None, **options):
+    with torch.autocast("cpu", torch.float16):
+        record(
+            tmp_path / "a", model, compute_loss, None, scale and torch.amp.GradScaler("cpu", scale), **options
+        )
+    return findings_of(tmp_path / "a")
+
+
+def suggested_scale(finding):
+    return 2.0 ** int(re.search(r"init_scale=2\.0\*\*(-?\d+)", finding["remedy"])[1])
+
+
+@pytest.mark.parametrize(
+    ("scale", "kind", "repeat"),
+    [(2.0**24, "overflow_backward", True), (2.0**-20, "underflow", True), (2.0**-18, "underflow", False)],
+)
+def test_a_bad_loss_scale_gets_a_good_one(tmp_path, scale, kind, repeat):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)), torch.randn(8, 16)
+    step = model, lambda: model(x).float().square().mean()
+    (finding,) = fp16_findings(tmp_path, *step, scale, repeat_in_fp32=repeat)
+    assert finding["kind"] == kind and finding["tensor"].endswith(".grad_output")
+    assert fp16_findings(tmp_path, *step, suggested_scale(finding)) == []
+
+
+def test_a_flushed_tail_counts_only_if_it_harms_the_weights_gradient(tmp_path):
+    """A part that all rows of the head share cancels only while each row of the gradient sums to zero."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2000, bias=False))
+    model[0].weight.data[0] = model[0].bias.data[0] = 0
+    x, y = torch.randn(4, 4), torch.randint(2000, (4,))
+    step = model, lambda: cross_entropy(model(x), y) * 1e-4
+    assert fp16_findings(tmp_path, *step) == []
+    model[1].weight.data[:, 0] += 30
+    (finding,) = fp16_findings(tmp_path, *step)
+    assert (
+        gist([finding]) == [("warning", "underflow", "1.grad_output")] and "off fp32's" in finding["message"]
+    )
+    assert fp16_findings(tmp_path, *step, suggested_scale(finding)) == []
+
+
+def test_masks_bad_data_and_bad_derivatives_are_not_overflows(tmp_path):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Softmax(-1)), torch.ones(2, 4)
+    mask = torch.tensor([0, 0, 0, -torch.inf])
+    assert fp16_findings(tmp_path, model, lambda: model[1](model[0](x) + mask)[0, 0]) == []
+    assert gist(fp16_findings(tmp_path, model, lambda: model(x * torch.nan).sum())) == [
+        ("error", "nonfinite", "input")
+    ]
+    (finding,) = fp16_findings(tmp_path, model, lambda: (model(x) * 0).sqrt().sum())
+    assert (finding["kind"], finding["tensor"]) == ("nonfinite", "1.grad_output") and "fp32 too" in finding[
+        "message"
+    ]
+
+
+def test_mistakes_are_named(tmp_path):
+    model, x = nn.Linear(4, 4), torch.ones(2, 4)
+    loss = model(x).sum()
+    for closure in (lambda: model(x)), (lambda: loss), (lambda: model(x).sum().item()):
+        with pytest.raises(ValueError, match="must call the model, and return the loss"):
+            record(tmp_path / "a", model, closure)
+    with pytest.raises(ValueError, match="too small"):
+        record(tmp_path / "a", model, lambda: model(x).sum(), max_bytes=3000)
+    assert not model._forward_hooks and not (tmp_path / "a").exists()
+    record(tmp_path / "a", model, lambda: model(x).sum())
+    assert "call record() inside it" in execute(["inspect", tmp_path / "a"], None).stdout
