@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Makes one self-contained HTML page of a run or a comparison, finished or not."""
+"""Makes one self-contained HTML page of a run or a comparison, finished or not, or of an inspected file."""
 
 from __future__ import annotations
 
@@ -16,13 +16,15 @@ import plot_window
 from plots.facets import facet_of, facets_of
 from plots.figures import add_out, in_order, percent, run_titles, scale_label, with_status, write
 from plots.histograms import histogram_figure, snapshot_of
-from plots.markup import Html, facts, join, note, page, picture, table, tag
+from plots.inspection import inspection_page
+from plots.markup import MISSING, Html, alarm_box, facts, join, note, page, picture, share, table, tag
 from plots.sweeps import finished_runs, main_key, sweep_figure
 from plots.underflow import underflow_figure
 from readers.audits import read_audit
 from readers.comparisons import Comparison, read_comparison, sweep_of
+from readers.inspections import names_inspection, read_inspection
 from readers.results import DEFAULT_BASELINE, LAST_STEPS, read_alarms, read_summary, run_rows
-from readers.runs import Record, Run, point_of, read_runs, read_settings, setting_label
+from readers.runs import Record, Run, RunError, point_of, read_runs, read_settings, setting_label
 from readers.traces import is_traced, last_live_step, read_trace
 
 MOST_CURVES = 20
@@ -35,7 +37,6 @@ SENSITIVITY = (
     "The sensitivity is the mean excess over the best loss, across the learning rates."
     " A run counts at its first loss if it diverged or ended above it."
 )
-MISSING = "\N{EN DASH}"
 Alarms = dict[Path, list[Record]]  # The key is the run's folder.
 
 
@@ -45,10 +46,6 @@ def number(value: float | None, spec: str) -> str:
 
 def gap(value: float | None) -> str:
     return number(value, "+.4f").replace("-0.0000", "+0.0000")
-
-
-def share(value: float | None) -> str:
-    return MISSING if value is None or math.isnan(value) else percent(value)
 
 
 def setting(value: object) -> str:
@@ -120,15 +117,8 @@ def alarm_section(runs: list[Run], alarms: Alarms) -> list[Html]:
     boxes = []
     for (_, title, alarm), *others in groups.values():
         also = ", ".join(f"seed {run.seed} at step {other['step']}" for run, _, other in others)
-        lines = [
-            tag(
-                "p", tag("strong", alarm["kind"]), f" ({alarm['level']}) in {title}, at step {alarm['step']}"
-            ),
-            tag("p", alarm["message"]),
-            tag("p", tag("strong", "Remedy: "), alarm.get("remedy") or MISSING),
-            *([note(f"Also {also}.")] if also else []),
-        ]
-        boxes.append(tag("div", *lines, css=f"alarm {alarm['level']}"))
+        more = [note(f"Also {also}.")] if also else []
+        boxes.append(alarm_box(alarm, f" in {title}, at step {alarm['step']}", *more))
     boxes = folded(boxes, MOST_ALARMS, "more")
     unwatched = sum(run.settings.get("alarms") is False for run in runs)
     if unwatched:
@@ -243,7 +233,8 @@ def most_telling(runs: list[Run], alarms: Alarms) -> list[Run]:
 def tensor_section(runs: list[Run], alarms: Alarms) -> list[Html]:
     traced = [run for run in runs if is_traced(run)]
     chosen = most_telling(traced, alarms)
-    traces = {title: trace for run, title in zip(chosen, run_titles(chosen)) if (trace := read_trace(run))}
+    titled = dict(zip(run_titles(chosen), chosen))
+    traces = {title: trace for title, run in titled.items() if (trace := read_trace(run))}
     heading = tag("h2", "Gradients")
     if traced and not traces:
         return [heading, note("No whole step has been traced yet.")]
@@ -251,13 +242,14 @@ def tensor_section(runs: list[Run], alarms: Alarms) -> list[Html]:
         return [heading, note("There is no trace. Train with --trace-every N to see them here.")]
     steps = {title: last_live_step(trace) for title, trace in traces.items()}
     snapshots = [snapshot_of(title, step, traces[title][step]) for title, step in steps.items()]
+    both_passes = [read_trace(titled[title], with_forward=True) for title in traces]
     left_out = f"{len(traces)} of {len(traced)} traced runs, those with alarms first."
     return [
         heading,
         *([note(f"{left_out} plot_tensors.py draws any other.")] if len(traces) < len(traced) else []),
         picture(histogram_figure(snapshots), "Gradients by power of two, above the formats' ranges"),
         tag("h3", "Underflow by layer and step"),
-        picture(underflow_figure(list(traces), list(traces.values())), "The flushed share by layer and step"),
+        picture(underflow_figure(list(traces), both_passes), "The flushed share by layer and step"),
     ]
 
 
@@ -302,6 +294,10 @@ def settings_section(settings: Record) -> list[Html]:
 
 
 def make_page(path: Path, audit_path: Path | None = None) -> str:
+    if names_inspection(path):
+        if audit_path:
+            raise RunError("--audit belongs to a run's page, and not to an inspected file's")
+        return inspection_page(read_inspection(path))
     runs = in_order(read_runs([path]))
     audit = read_audit(audit_path) if audit_path else None
     folder = (path if path.is_dir() else path.parent).resolve()
@@ -325,7 +321,7 @@ def make_page(path: Path, audit_path: Path | None = None) -> str:
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("path", type=Path, metavar="RUN_OR_COMPARISON")
+    parser.add_argument("path", type=Path, metavar="RUN", help="or a comparison, or inspect's FILE.json")
     parser.add_argument("--audit", type=Path, metavar="FILE.json", help="from `train_gpt audit --json`")
     add_out(parser, (".html", ".htm"))
     args = parser.parse_args(arguments)

@@ -1,4 +1,4 @@
-"""Draws gradients by power of two, before and after scaling, above the ranges of the formats."""
+"""Draws values by power of two, before and after scaling, above the ranges of the formats."""
 
 from __future__ import annotations
 

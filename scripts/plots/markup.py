@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import base64
 import html
+import math
 from collections.abc import Iterable
 
-from plots.figures import printable, render
+from plots.figures import percent, printable, render
+from readers.runs import Record
 
 # isort: split
 from matplotlib.figure import Figure
 
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"  # It forbids scripts and requests.
 PIXELS_PER_INCH = 90
+MISSING = "\N{EN DASH}"
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff;
        max-width: 1100px; margin: 2em auto; padding: 0 1em; overflow-wrap: break-word }
@@ -31,6 +34,7 @@ dd { margin: 0 }
 .columns dl { margin: 0 }
 .alarm { border-left: 4px solid #E69F00; background: #FDF6E7; padding: .4em 1em; margin: .8em 0 }
 .alarm.error { border-color: #C0392B; background: #FBECEA }
+.alarm.info { border-color: #56B4E9; background: #EEF7FC }
 .alarm p { margin: .3em 0 }
 .ok { color: #007656 }
 .unclear { color: #8A6100 }
@@ -53,6 +57,19 @@ def tag(name: str, *children: object, css: str = "") -> Html:
 
 def note(text: str) -> Html:
     return tag("p", text, css="note")
+
+
+def share(value: float | None) -> str:
+    return MISSING if value is None or math.isnan(value) else percent(value)
+
+
+def alarm_box(alarm: Record, where: str, *more: Html) -> Html:
+    lines = [
+        tag("p", tag("strong", alarm["kind"]), f" ({alarm['level']}){where}"),
+        tag("p", alarm["message"]),
+        tag("p", tag("strong", "Remedy: "), alarm.get("remedy") or MISSING),
+    ]
+    return tag("div", *lines, *more, css=f"alarm {alarm['level']}")
 
 
 def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Html:

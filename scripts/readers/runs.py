@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Union
 
 LOG_FILE = "log.jsonl"
+RUN_FILES = ("run.json", "summary.json", "compare.json")  # Each of these stands for its folder.
 LINE_ENDS = (b"\n", b"\r")
 Record = dict[str, Any]
 Value = Union[float, bool, str]
@@ -157,7 +158,7 @@ def read_run(log: Path) -> Run:
 
 
 def find_logs(path: Path, depth: int = 1) -> list[Path]:
-    if path.name in ("run.json", "summary.json", "compare.json") and path.is_file():
+    if path.name in RUN_FILES and path.is_file():
         path = path.parent
     if path.is_file():
         return [path]

@@ -1,4 +1,4 @@
-"""Reads the gradients in a run's tensors.jsonl, and knows the ranges of their formats.
+"""Reads the sites in a run's tensors.jsonl, and knows the ranges of their formats.
 
 A site is a place in the model where a tensor is cast, such as h.0.mlp.c_fc.grad_output.
 """
@@ -45,7 +45,6 @@ class Site:
     name: str
     layer: int | None
     format: str
-    range: Range
     amax: float
     loss_scale: float
     scale: float | None  # This is None if each block has its own scale.
@@ -53,12 +52,23 @@ class Site:
     histogram: dict[int, float]
 
     @property
+    def range(self) -> Range:
+        limits = range_of(self.format)
+        if limits is None:
+            raise RunError(f"{self.name} has the unknown format {self.format}")
+        return limits
+
+    @property
     def nonzero(self) -> float:
         return sum(self.histogram.values())
 
     @property
+    def of_gradient(self) -> bool:
+        return ".grad_" in self.name
+
+    @property
     def of_parameter(self) -> bool:
-        return self.name.endswith((".grad_weight", ".grad_bias"))
+        return self.name.endswith((".weight", ".bias", ".grad_weight", ".grad_bias"))
 
 
 Trace = dict[int, list[Site]]  # The keys are steps, in ascending order.
@@ -105,22 +115,23 @@ def is_traced(run: Run) -> bool:
     return path.is_file() and path.stat().st_size > 0
 
 
-def read_trace(run: Run, pattern: str = "*") -> Trace:
-    """Reads the gradient sites that match a shell pattern. The trace is empty until a step is complete."""
+def read_trace(run: Run, pattern: str = "*", *, with_forward: bool = False) -> Trace:
+    """Reads the gradient sites that match a shell pattern, and with `with_forward` the other sites too.
+
+    The trace is empty until a step is complete.
+    """
     path = run.folder / TRACE_FILE
     steps: dict[int, dict[str, Site]] = {}
     for line in trace_reader(run.folder).new_records():
         name = line["tensor"]
-        if ".grad_" not in name or not fnmatchcase(name, pattern):
+        if not (with_forward or ".grad_" in name) or not fnmatchcase(name, pattern):
             continue
-        limits = range_of(line["format"])
-        if limits is None:
+        if not with_forward and range_of(line["format"]) is None:
             raise RunError(f"{path}: {name} has the unknown format {line['format']}")
         steps.setdefault(line["step"], {})[name] = Site(
             name=name,
             layer=line.get("layer"),
             format=line["format"],
-            range=limits,
             amax=line.get("amax") or math.inf,
             loss_scale=line["loss_scale"],
             scale=line.get("scale"),

@@ -6,13 +6,13 @@ import math
 
 import pytest
 from matplotlib.colors import to_rgb
-from test_diagnosis_plots import MARKUP, Page, picture_text
 
 import plot
 import report
 from plots.figures import styles_of, with_status
 from program import ALL_RECIPES
 from readers.runs import read_runs
+from test_diagnosis_plots import MARKUP, Page, picture_text
 
 pytestmark = pytest.mark.release_only
 

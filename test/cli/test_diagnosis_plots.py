@@ -191,6 +191,21 @@ def test_the_map_has_the_flushed_share_of_each_layer_and_step(train):
     assert "worst: h.1.a.grad_output, 90% at step 3" in picture_text(figure)
 
 
+def test_the_map_shows_flushed_weights_apart_from_the_activations(train, tmp_path):
+    recipe = tmp_path / "weights.json"
+    recipe.write_text(json.dumps({"base": "bf16", "rules": [{"sites": "h.*.weight", "format": "e2m1"}]}))
+    run = train(f"{TRACED} --recipe", recipe)
+    figure = figure_of("underflow", run)
+    of_gradients, of_weights = (axes for axes in figure.axes if axes.get_ylabel() == "layer")
+    assert of_gradients.get_title("left") == "no gradient is flushed"
+    assert re.fullmatch(r"worst: h\..*\.weight, 100% at step 1", of_weights.get_title("left"))
+    first = [site for name, site in run.trace[3].items() if re.fullmatch(r"h\.0\..*\.(weight|bias)", name)]
+    assert of_weights.collections[0].get_array()[0, 1] == pytest.approx(flushed(first))
+    assert flushed(first) > 0.9
+    assert "non-zero weights flushed" in "".join(Page(report.make_page(run.out)).pictures[-1].itertext())
+    assert "nothing is flushed" in picture_text(figure_of("underflow", train(f"{TRACED} --recipe bf16")))
+
+
 def test_a_diverged_run_shows_its_last_finite_gradients(train):
     run = train(f"{TRACED} --recipe fp16 --lr 1e4")
     assert figure_of("histograms", run).subfigs[0].get_suptitle().endswith("at step 1")
