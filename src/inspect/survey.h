@@ -131,9 +131,10 @@ typedef struct {
     cJSON *left_out; // the tensors that hold no floats
 } Survey;
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares its argument
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares its argument
 #define EACH_SUBJECT(s, survey)                                                                              \
     for (Subject *s = (survey)->subjects; s < (survey)->subjects + (survey)->count; s++)
+// NOLINTEND(bugprone-macro-parentheses)
 
 // trials.c
 

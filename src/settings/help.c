@@ -153,7 +153,7 @@ static const Usage *usage_of(Command command) {
 void settings_print_help(Command command, bool every_flag) {
     const bool overview = command == ALL_COMMANDS;
     if (overview) {
-        puts("Usage: train_gpt [COMMAND] [FLAGS]\n\n"
+        puts("Usage: train_gpt [COMMAND] [FLAGS]\n"
              "Trains a GPT in a low precision, and says why a run is failing.\n"
              "A recipe says which tensors are rounded to which number format.\n\nCommands");
         for (const Usage *u = USAGES; u < USAGES + USAGE_COUNT; u++)
