@@ -1,21 +1,12 @@
 #include "src/diagnose/trace.h"
 
 #include "src/base/format_names.h"
+#include "src/base/histogram_json.h"
 #include "src/diagnose/probe.h"
 #include "src/ranks/ranks.h"
 
 bool trace_is_due(const Trainer *t, int64_t step) {
     return t->options->trace_every > 0 && (step == 1 || step % t->options->trace_every == 0);
-}
-
-static cJSON *histogram_to_json(const HistogramBin *histogram) {
-    cJSON *json = cJSON_CreateObject();
-    for (int b = 0; b < HISTOGRAM_BINS; b++) {
-        char exponent[16];
-        snprintf(exponent, sizeof exponent, "%d", b - F32_BIAS);
-        if (histogram[b].count) cJSON_AddNumberToObject(json, exponent, (double)histogram[b].count);
-    }
-    return json;
 }
 
 // Six digits keep the file short.
@@ -68,7 +59,7 @@ static cJSON *describe_site(const Probe *p, int64_t index, int64_t step, StepSiz
     add_figure(line, "flushed", (double)cast->counts.flushed / nonzero);
     add_figure(line, "subnormal", (double)cast->counts.subnormal / nonzero);
     add_figure(line, "saturated", (double)cast->counts.overflowed / nonzero);
-    cJSON_AddItemToObject(line, "histogram", histogram_to_json(p->histograms[site->counted_by]));
+    cJSON_AddItemToObject(line, "histogram", histogram_to_json(p->histograms[site->counted_by], 0, HISTOGRAM_BINS));
     return line;
 }
 
