@@ -91,8 +91,8 @@ def print_rows(trainer: Trainer, plain: str, variants: list[str]) -> None:
         changes, lengths, gaps = [], [], []
         for seed, reference in enumerate(gradients):
             change = trainer.gradient(f"{plain} {variant}", str(seed)) - reference
-            changes.append(100 * np.linalg.norm(change) / np.linalg.norm(reference))
-            lengths.append(100 * (change @ reference) / (reference @ reference))
+            changes.append(100 * float(np.linalg.norm(change) / np.linalg.norm(reference)))
+            lengths.append(100 * float(change @ reference / (reference @ reference)))
             gaps.append(trainer.run("variant", f"{plain} {variant} {TRAINING} --seed {seed}") - losses[seed])
         figures = with_interval(changes, ".2f"), with_interval(lengths, "+.2f"), with_interval(gaps, "+.4f")
         print(f"| `{plain}` | `{variant}` |", " | ".join(figures), "|", flush=True)

@@ -11,6 +11,8 @@
 #define UNDERFLOW_SHARE 0.9f
 #define UNDERFLOW_AMAX 128.0f    // in multiples of the smallest subnormal
 enum { UNDERFLOW_COUNT = 1000 }; // fewer flushes may be the rounding noise of a gradient that is zero
+// A loss scale is too small if a larger one would remove this much of a gradient's relative error.
+#define UNDERFLOW_ERROR 0.2
 
 // A delayed scale clips a few values a little whenever a tensor sets a record.
 #define SATURATION_SHARE 0.001f

@@ -30,6 +30,8 @@ class Range:
 
 @cache
 def range_of(format_name: str) -> Range | None:
+    if format_name == "int8":
+        return Range(flush=-1, normal=-1, largest=math.log2(127))
     match = re.fullmatch(r"e([2-8])m(\d\d?)", ALIASES.get(format_name, format_name))
     if not match:
         return None

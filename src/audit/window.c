@@ -3,7 +3,6 @@
 #include "src/audit/auditor.h"
 
 enum { LOWEST = -14, SCALES = 55, STRIDE = 6 }; // LOSS_SCALE_MIN to LOSS_SCALE_MAX
-#define UNDERFLOW_ERROR 0.2                     // A larger scale may remove so much relative error.
 typedef enum { UNTRIED, UNDERFLOW, SAFE, OVERFLOW } State;
 
 typedef struct {

@@ -43,8 +43,8 @@ static bool read_options(SurveyOptions *o, Settings *s, Error *error) {
     *o = (SurveyOptions){.lr = if_given(s, &s->train.optimizer.schedule.lr),
                          .epsilon = if_given(s, &s->train.optimizer.adam.epsilon),
                          .loss_scale = if_given(s, &s->train.loss_scale.initial)};
-    const bool read = trials_parse(&o->trials, s->formats, s->train.model.scale_rounding, error) &&
-                      settings_resolve(s, o->trials.features | RECIPE_LOSS_SCALE, error) &&
+    const bool read = schemes_parse(&o->schemes, s->formats, s->train.model.scale_rounding, error) &&
+                      settings_resolve(s, o->schemes.features | RECIPE_LOSS_SCALE, error) &&
                       device_open(&inputs, s, error);
     o->isa = inputs.host_isa;
     o->threads = inputs.host_threads;

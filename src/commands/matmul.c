@@ -1,4 +1,5 @@
 // `train_gpt matmul` multiplies the user's two matrices as a chip's tensor cores would.
+#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -25,10 +26,17 @@ typedef struct {
 } Product;
 
 static bool find_matrix(StoredTensor *t, const Safetensors *file, const char *name, Error *error) {
-    if (!safetensors_find(t, file, name, error)) return false;
+    HeaderEntry *entry = safetensors_entry(file, name);
+    if (!entry)
+        return BAD_INPUT(error, "%s has no tensor %s; matmul reads a, b and c", file->path.text, name);
+    const char *dtype = json_text(entry->json, "dtype");
+    if (!float_type(dtype))
+        return BAD_INPUT(error, "%s: tensor %s holds %.20s, and not floats", file->path.text, name, dtype);
+    if (!safetensors_tensor(t, entry, error)) return false;
     if (t->rank == 2 && t->rows > 0 && t->cols > 0) return true;
-    return BAD_INPUT(error, "%s: tensor %s must be a matrix that is not empty, and is %s %" PRId64 " values",
-                     file->path.text, name, t->rank == 2 ? "one of" : "a vector of", t->rows * t->cols);
+    return BAD_INPUT(
+        error, "%s: tensor %s must be a matrix that is not empty, and has %d axes and %" PRId64 " values",
+        file->path.text, name, t->rank, t->rows * t->cols);
 }
 
 static bool find_matrices(Product *p, const Safetensors *file, Error *error) {
@@ -231,6 +239,7 @@ static bool run(Product *p, const Safetensors *file, const Recipe *recipe, Error
                       error) ||
         !p->backend->reserve(p->backend, &memory, arena.used, &extents, error))
         return false;
+    assert(memory);
     plan(p, &(Arena){.base = memory}, recipe);
     const char *unused = safetensors_unused(file, METADATA_KEY);
     if (unused) fprintf(stderr, "warning only a, b and c are read, and the file also has %.100s\n", unused);

@@ -14,7 +14,7 @@ typedef struct {
 
 typedef struct {
     Subject *subject;
-    const Trials *trials;
+    const Schemes *schemes;
     Census census;
     float *row_amaxes; // [rows], if a row is longer than a piece; else NULL
 } Job;
@@ -126,8 +126,8 @@ static void try_casts(void *result, const Reader *r, Piece piece, const void *co
     const int64_t count = piece.rows * piece.cols;
     const double nonfinite = job->census.nonfinite ? drop_nonfinite(r->buffers[0], count) : 0;
     const double squares = squared_distance(r->buffers[0], NULL, count);
-    for (int t = 0; t < job->trials->count; t++) {
-        const CastCounts counts = cast_piece(r, piece, job->trials->items[t].how, job);
+    for (int t = 0; t < job->schemes->count; t++) {
+        const CastCounts counts = cast_piece(r, piece, job->schemes->items[t].how, job);
         ((Damage *)result)[t] = (Damage){.nonzero = (double)counts.nonzero + nonfinite,
                                          .flushed = (double)counts.flushed,
                                          .saturated = (double)counts.overflowed,
@@ -139,7 +139,7 @@ static void try_casts(void *result, const Reader *r, Piece piece, const void *co
 static void merge_casts(void *context, const void *result, Piece piece) {
     (void)piece;
     const Job *job = context;
-    for (int t = 0; t < job->trials->count; t++)
+    for (int t = 0; t < job->schemes->count; t++)
         damage_add(&job->subject->damage[t], (const Damage *)result + t, 1);
 }
 
@@ -203,13 +203,13 @@ static void merge_updates(void *context, const void *result, Piece piece) {
     sum->swamped_exponents += part->swamped_exponents;
 }
 
-static void measure_subject(Subject *s, const Scanner *scanner, const Trials *trials) {
-    Job job = {.subject = s, .trials = trials};
+static void measure_subject(Subject *s, const Scanner *scanner, const Schemes *schemes) {
+    Job job = {.subject = s, .schemes = schemes};
     if (s->stored.cols > PIECE_VALUES) job.row_amaxes = allocate((size_t)s->stored.rows + 1, sizeof(float));
     scanner_run(scanner, s, &(ScanPass){sizeof(Census), count_piece, merge_census}, &job);
     keep_census(s, &job.census);
-    s->damage = allocate((size_t)trials->count, sizeof *s->damage);
-    scanner_run(scanner, s, &(ScanPass){(size_t)trials->count * sizeof(Damage), try_casts, merge_casts},
+    s->damage = allocate((size_t)schemes->count, sizeof *s->damage);
+    scanner_run(scanner, s, &(ScanPass){(size_t)schemes->count * sizeof(Damage), try_casts, merge_casts},
                 &job);
     free(job.row_amaxes);
     if (s->repeat)
@@ -225,7 +225,7 @@ bool survey_measure(Survey *survey, Error *error) {
     for (int64_t i = 0; opened && i < survey->count; i++) {
         if (i > 0)
             progress_bar_count(&bar, "tensor", i + 1); // A small file is done before this shows anything.
-        measure_subject(&survey->subjects[i], &scanner, &o->trials);
+        measure_subject(&survey->subjects[i], &scanner, &o->schemes);
     }
     progress_bar_end(&bar);
     scanner_close(&scanner);

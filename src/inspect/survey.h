@@ -6,19 +6,19 @@
 #include "src/base/choice.h"
 #include "src/storage/safetensors.h"
 
-enum { MAX_TRIALS = 32 };
+enum { MAX_SCHEMES = 32 };
 
-// A trial is a cast that every tensor goes through: a plain format, or a recipe's format with its scales.
+// A scheme is a cast that every tensor goes through: a plain format, or a recipe's format with its scales.
 typedef struct {
     char name[48];
     OperandFormat how;
-} Trial;
+} Scheme;
 
 typedef struct {
-    Trial items[MAX_TRIALS];
+    Scheme items[MAX_SCHEMES];
     int count;
     unsigned features; // those that any of their recipes has
-} Trials;
+} Schemes;
 
 // The counts are of values, and `errors` and `squares` are sums of squares.
 typedef struct {
@@ -92,7 +92,7 @@ struct Subject {
 
     HistogramBin *bins; // These are bins `first_bin` to `first_bin + bin_count - 1`. The others are empty.
     int first_bin, bin_count;
-    Damage *damage;     // [trials]
+    Damage *damage;     // [schemes]
     Damage from_repeat; // what the run itself did to the values of `repeat`
     Updates updates;
 };
@@ -106,7 +106,7 @@ static inline bool subject_is_gradient(const Subject *s) {
     return s->use == USE_ACTIVATION_GRADIENT || s->use == USE_WEIGHT_GRADIENT;
 }
 // A scale per row cannot be found from pieces of rows.
-static inline bool trial_applies(const Trial *t, const Subject *s) {
+static inline bool scheme_applies(const Scheme *t, const Subject *s) {
     return s->has_whole_rows || t->how.scaling != SCALING_ROW;
 }
 
@@ -114,7 +114,7 @@ typedef enum { ORIGIN_UNKNOWN, ORIGIN_RECORDING, ORIGIN_CHECKPOINT } Origin;
 
 // A number that is NaN is left to the file.
 typedef struct {
-    Trials trials;
+    Schemes schemes;
     double lr, epsilon, loss_scale;
     const char *isa;
     int threads;
@@ -136,10 +136,10 @@ typedef struct {
     for (Subject *s = (survey)->subjects; s < (survey)->subjects + (survey)->count; s++)
 // NOLINTEND(bugprone-macro-parentheses)
 
-// trials.c
+// schemes.c
 
 // The names have commas between them. An empty list stands for all the usual ones.
-bool trials_parse(Trials *, const char *names, ScaleRounding, Error *);
+bool schemes_parse(Schemes *, const char *names, ScaleRounding, Error *);
 
 // catalog.c
 

@@ -44,7 +44,7 @@ static void print_tensors(const cJSON *report) {
         columns[3].hidden &= json_number(row, "nonfinite") == 0;
         columns[4].hidden &= !json_member(row, "against_fp32");
     }
-    char headings[MOST_IN_FULL][sizeof(Trial) + 16];
+    char headings[MOST_IN_FULL][sizeof(Scheme) + 16];
     int count = 5, full = 0;
     cJSON_ArrayForEach (name, names) {
         if (in_full) {

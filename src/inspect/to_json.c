@@ -24,7 +24,7 @@ static void add_updates(cJSON *row, const Subject *s) {
     cJSON_AddNumberToObject(json, "zero_moment", share_of(of[ZERO_MOMENT], of[WITH_GRADIENT]));
 }
 
-static void describe_subject(cJSON *row, const Subject *s, const Trials *trials) {
+static void describe_subject(cJSON *row, const Subject *s, const Schemes *schemes) {
     cJSON_AddStringToObject(row, "tensor", s->entry->name);
     cJSON_AddStringToObject(row, "role", choice_name(USE_NAMES, (int)s->use));
     cJSON_AddStringToObject(row, "dtype", json_text(s->entry->json, "dtype"));
@@ -36,8 +36,8 @@ static void describe_subject(cJSON *row, const Subject *s, const Trials *trials)
     cJSON_AddItemToObject(row, "amax", json_exact_number(s->amax));
     cJSON_AddNumberToObject(row, "loss_scale", s->loss_scale);
     cJSON *formats = cJSON_AddObjectToObject(row, "formats");
-    for (int t = 0; t < trials->count; t++)
-        if (trial_applies(&trials->items[t], s)) add_damage(formats, trials->items[t].name, &s->damage[t]);
+    for (int t = 0; t < schemes->count; t++)
+        if (scheme_applies(&schemes->items[t], s)) add_damage(formats, schemes->items[t].name, &s->damage[t]);
     cJSON_AddItemToObject(row, "histogram", histogram_to_json(s->bins, s->first_bin, s->bin_count));
     if (s->is_repeat) cJSON_AddTrueToObject(row, "is_repeat");
     if (s->repeat) {
@@ -50,19 +50,19 @@ static void describe_subject(cJSON *row, const Subject *s, const Trials *trials)
 
 // Adds the figures of all the tensors of one use together, and those of the one with the largest error.
 static void add_worst(cJSON *formats, const Survey *survey, Use use, int t) {
-    const Trial *trial = &survey->options->trials.items[t];
+    const Scheme *scheme = &survey->options->schemes.items[t];
     const Subject *worst = NULL;
     Damage total = {0}, most = {0};
     EACH_SUBJECT (s, survey) {
         const Damage *d = &subject_exact(s)->damage[t];
-        if (s->use != use || s->is_repeat || !trial_applies(trial, s) || d->squares == 0) continue;
+        if (s->use != use || s->is_repeat || !scheme_applies(scheme, s) || d->squares == 0) continue;
         damage_add(&total, d, subject_weight(s));
         if (worst && damage_error(d) <= damage_error(&most)) continue;
         worst = s;
         most = *d;
     }
     if (!worst) return;
-    cJSON *json = add_damage(formats, trial->name, &total);
+    cJSON *json = add_damage(formats, scheme->name, &total);
     cJSON_AddStringToObject(add_damage(json, "worst", &most), "tensor", worst->entry->name);
 }
 
@@ -70,7 +70,7 @@ static void add_summary(cJSON *report, const Survey *survey) {
     cJSON *summary = cJSON_AddObjectToObject(report, "summary");
     for (Use use = 0; use < USE_STATE; use++) {
         cJSON *formats = cJSON_CreateObject();
-        for (int t = 0; t < survey->options->trials.count; t++) add_worst(formats, survey, use, t);
+        for (int t = 0; t < survey->options->schemes.count; t++) add_worst(formats, survey, use, t);
         if (formats->child)
             cJSON_AddItemToObject(summary, choice_name(USE_NAMES, (int)use), formats);
         else
@@ -88,16 +88,16 @@ static void add_scales(cJSON *report, SafeScales scales) {
 }
 
 cJSON *survey_to_json(const Survey *survey) {
-    const Trials *trials = &survey->options->trials;
+    const Schemes *schemes = &survey->options->schemes;
     cJSON *report = cJSON_CreateObject();
     cJSON_AddStringToObject(report, "file", survey->file->path.text);
     cJSON_AddStringToObject(report, "origin", ORIGINS[survey->origin]);
     cJSON_AddNumberToObject(report, "loss_scale", survey->loss_scale);
     cJSON *names = cJSON_AddArrayToObject(report, "formats"),
           *rows = cJSON_AddArrayToObject(report, "tensors");
-    for (int t = 0; t < trials->count; t++)
-        cJSON_AddItemToArray(names, cJSON_CreateString(trials->items[t].name));
-    EACH_SUBJECT (s, survey) describe_subject(json_append_object(rows), s, trials);
+    for (int t = 0; t < schemes->count; t++)
+        cJSON_AddItemToArray(names, cJSON_CreateString(schemes->items[t].name));
+    EACH_SUBJECT (s, survey) describe_subject(json_append_object(rows), s, schemes);
     cJSON_AddItemToObject(report, "left_out", cJSON_Duplicate(survey->left_out, true));
     add_summary(report, survey);
     add_scales(report, survey_safe_scales(survey));

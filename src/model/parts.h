@@ -63,7 +63,7 @@ void make_input_byproducts(const Pass *, const Linear *);
 void make_gradient_byproducts(const Pass *, const Linear *);
 
 // Rounds fp32 values in place, if the cast has a low precision.
-void round_in_place(const Pass *, Tensor values, Cast);
+void round_in_place(const Pass *, Tensor, Cast);
 // Does that to the residual stream or its gradient.
 void round_residual(const Pass *, float *stream, Cast);
 

@@ -330,7 +330,7 @@ def test_bad_input_is_one_line_and_status_2(train, audit, tmp_path, capsys):
     for damage, cause in [
         ({"loss_scale": 0}, "line 1"),
         ({"amax": -1}, "line 1"),
-        ({"format": "int8"}, "unknown format int8"),
+        ({"format": "int3"}, "unknown format int3"),
         ({"histogram": {"x": 1}}, "is damaged"),
     ]:
         path.write_text(json.dumps(site | damage) + "\n")

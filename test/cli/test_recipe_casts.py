@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from program import ROOT, answer, resume
+from report import make_page
 
 E4M3 = {"format": "e4m3", "scaling": "current"}
 
@@ -130,3 +131,7 @@ def test_each_example_learns_recomputes_and_samples(train, path):
 def test_a_bad_key_is_refused(refused, tmp_path, keys, cause):
     (tmp_path / "bad.json").write_text(json.dumps(keys))
     assert cause in refused("--recipe bad.json")
+
+
+def test_the_report_takes_a_run_in_int8(train):
+    assert "int8" in make_page(train("--recipe int8 --trace-every 3").out)

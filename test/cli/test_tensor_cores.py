@@ -183,3 +183,12 @@ def test_an_audit_blames_a_long_fast_sum(small_models):
     flags = "--recipe fp8_current --batch 4096 --batches 1 --tensor-cores ada --fast-accum"
     (report,) = answer("audit", "--model", small_models[0], *flags.split())["recipes"]
     assert (report["sites"][0]["tensor"], report["sites"][0]["format"]) == ("*.accumulator", "ada")
+
+
+def test_matmul_reads_numpy_s_doubles_and_refuses_integers(tmp_path):
+    file, out = tmp_path / "ab.safetensors", tmp_path / "d.safetensors"
+    save_file({"a": np.array([[0.5, 2]]), "b": np.float16([[4, 1]])}, file)
+    answer("matmul", file, "--format", "bf16", "--tensor-cores", "h100", "--out", out)
+    assert load_file(out)["d"].tolist() == [[4]]
+    save_file({"a": np.array([[1, 2]]), "b": np.float16([[4, 1]])}, file)
+    assert "tensor a holds I64" in refusal("matmul", file, "--format", "bf16")

@@ -92,3 +92,16 @@ def test_its_audit_is_the_cpu_s(train):
     )
     assert gpu["window"] == cpu["window"]
     assert gpu["relative_error"] == pytest.approx(cpu["relative_error"], rel=0.3)
+
+
+@pytest.mark.parametrize("flags", ["--recipe fp8 --head tied", "--recipe bf16_kahan --arch llama"])
+def test_trials_find_the_cpu_s_harm_and_leave_no_trace(train, flags):
+    """Step 11 is not counted, so it reads the working copies whose memory the trials have borrowed."""
+    rule = '{"sites":"h.*.weight","format":"e2m1"}'
+    model = "--layers 2 --width 32 --heads 1 --context 16 --batch 4"
+    flags = f"{flags} --amend {rule} --inject overflow@8-9 --steps 11 --eval-every 0 --device"
+    gpu, cpu = (train(flags, device, model=model) for device in ("cuda", "cpu"))
+    (ours,), (theirs,) = gpu.alarms, cpu.alarms
+    assert (ours["kind"], ours["step"], ours["remedy"]) == ("update_error", 10, theirs["remedy"])
+    assert ours["value"] == pytest.approx(theirs["value"], abs=0.02)
+    assert gpu.outcome == train(flags, "cuda", "--no-alarms", model=model).outcome

@@ -4,11 +4,11 @@
 #include "src/inspect/survey.h"
 #include "src/recipe/recipe.h"
 
-#define USUAL_TRIALS                                                                                         \
+#define USUAL_SCHEMES                                                                                        \
     "tf32,fp16,bf16,e4m3,e5m2,e3m2,e2m3,e2m1,fp8_current,fp8_rowwise,fp8_block,int8,mxfp8,mxfp6,mxfp4,nvfp4"
 
 // A recipe lends the cast of a layer's input in the forward pass, whose blocks lie along the last axis.
-static bool borrow_from_recipe(Trials *trials, Trial *t, const char *name, Error *error) {
+static bool borrow_from_recipe(Schemes *schemes, Scheme *t, const char *name, Error *error) {
     const Recipe *recipe;
     if (!recipe_names_file(name) && !recipe_from_name(name))
         return BAD_INPUT(
@@ -26,33 +26,34 @@ static bool borrow_from_recipe(Trials *trials, Trial *t, const char *name, Error
         return BAD_INPUT(error, "--formats: %s casts its inputs %s, and inspect rounds rows to nearest",
                          recipe->name, t->how.square ? "in square blocks" : "stochastically");
     snprintf(t->name, sizeof t->name, "%s", recipe->name);
-    trials->features |= recipe->features;
+    schemes->features |= recipe->features;
     return true;
 }
 
-static bool add_trial(Trials *trials, const char *name, ScaleRounding rounding, Error *error) {
-    Trial t = {0};
+static bool add_scheme(Schemes *schemes, const char *name, ScaleRounding rounding, Error *error) {
+    Scheme t = {0};
     if (format_parse(&t.how.format, name, error))
         snprintf(t.name, sizeof t.name, "%s", format_name(t.how.format).text);
-    else if (!borrow_from_recipe(trials, &t, name, error))
+    else if (!borrow_from_recipe(schemes, &t, name, error))
         return false;
     if (t.how.format == FORMAT_FP32)
         return BAD_INPUT(error, "--formats: %s leaves a layer's input in fp32, so it would round nothing",
                          t.name);
     if (t.how.scale_rounding == SCALE_ROUND_UNSET) t.how.scale_rounding = rounding;
     t.how.dequantized = true;
-    for (int i = 0; i < trials->count; i++)
-        if (strcmp(trials->items[i].name, t.name) == 0)
+    for (int i = 0; i < schemes->count; i++)
+        if (strcmp(schemes->items[i].name, t.name) == 0)
             return BAD_INPUT(error, "--formats names %s twice", t.name);
-    if (trials->count == MAX_TRIALS) return BAD_INPUT(error, "--formats takes at most %d items", MAX_TRIALS);
-    trials->items[trials->count++] = t;
+    if (schemes->count == MAX_SCHEMES)
+        return BAD_INPUT(error, "--formats takes at most %d items", MAX_SCHEMES);
+    schemes->items[schemes->count++] = t;
     return true;
 }
 
-bool trials_parse(Trials *trials, const char *names, ScaleRounding rounding, Error *error) {
-    *trials = (Trials){0};
+bool schemes_parse(Schemes *schemes, const char *names, ScaleRounding rounding, Error *error) {
+    *schemes = (Schemes){0};
     Text name;
-    for (const char *cursor = *names ? names : USUAL_TRIALS; list_next_name(&cursor, name);)
-        if (!add_trial(trials, name, rounding, error)) return false;
+    for (const char *cursor = *names ? names : USUAL_SCHEMES; list_next_name(&cursor, name);)
+        if (!add_scheme(schemes, name, rounding, error)) return false;
     return true;
 }
