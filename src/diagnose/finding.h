@@ -41,6 +41,9 @@ static inline Finding finding_at(Cause cause, const Site *site, double value) {
     return (Finding){.cause = cause, .tensor = site->id, .value = value, .site = site};
 }
 
+// Wide layers need lower rates, and this one is safe for most.
+static inline double safe_learning_rate(const ModelConfig *c) { return 1 / (double)c->width; }
+
 // wording.c
 
 AlarmKind cause_alarm_kind(Cause);

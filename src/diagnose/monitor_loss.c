@@ -49,8 +49,11 @@ static void find_plateau(Monitor *m, double mean, double mean_before) {
     const bool is_warm = t->progress.updates >= t->options->optimizer.schedule.warmup + PLATEAU_STEPS;
     if (is_explained || !is_warm || !(mean > mean_before - PLATEAU_PROGRESS)) return;
     if (m->entropy == 0) m->entropy = unigram_entropy(t);
-    if (mean < m->entropy - fmin(PLATEAU_DISTANCE, m->entropy / 2) || mean > m->entropy + PLATEAU_DISTANCE)
-        return;
+    const bool has_learned = mean < m->entropy - fmin(PLATEAU_DISTANCE, m->entropy / 2);
+    // With a tiny rate, a run may not even have reached the plateau.
+    const bool is_slow = mean > m->entropy + PLATEAU_DISTANCE &&
+                         t->options->optimizer.schedule.lr <= safe_learning_rate(&t->model.config);
+    if (has_learned || is_slow) return;
     monitor_raise(m, (Finding){.cause = CAUSE_LOSS_PLATEAU,
                                .tensor = {top_module(MODULE_HEAD), ROLE_OUTPUT},
                                .value = mean,

@@ -25,10 +25,9 @@ static Flag epsilon_flag(const Draft *d) {
     return flag;
 }
 
-// Wide layers need lower rates, and 1 / width is safe for most.
 static Flag lower_rate(const Draft *d) {
     const Schedule *s = &d->trainer->options->optimizer.schedule;
-    const double lr = fmin(s->lr / 3, 1 / (double)d->trainer->model.config.width);
+    const double lr = fmin(s->lr / 3, safe_learning_rate(&d->trainer->model.config));
     Flag flag;
     if (s->kind == SCHEDULE_CONSTANT || s->min_lr == 0)
         WRITE(flag.text, "--lr %.1g", lr);
@@ -234,9 +233,8 @@ static void word_spike(Draft *d) {
 static void word_plateau(Draft *d) {
     const Finding *f = d->finding;
     MESSAGE(d,
-            "the loss stays at %.3f, near the %.3f that the tokens' frequencies alone give, so the model "
-            "makes no use of "
-            "the context",
+            "the loss stays at %.3f, and the tokens' frequencies alone give %.3f, so the context is of no "
+            "use yet",
             f->value, f->other);
     REMEDY(d, "train with %s, unless the data's tokens really are independent", lower_rate(d).text);
 }

@@ -130,13 +130,22 @@ def test_a_file_s_stagnation_gets_kahan_summation(amended):
 
 
 @pytest.mark.release_only
-@pytest.mark.parametrize(("flags", "kind"), [("", "spike"), ("--warmup 100 --spike-factor 9", "plateau")])
+@pytest.mark.parametrize(
+    ("flags", "kind"), [("", "spike"), ("--lr 1 --warmup 100 --spike-factor 9", "plateau")]
+)
 def test_too_high_a_rate_gets_a_number(amended, flags, kind):
     run = amended(flags=f"--recipe fp32 --lr 0.5 --steps 320 {flags}")
     assert run.alarms[0]["kind"] == kind
     assert pasted_flags(run.alarms[:1]) == ["--lr", "0.02"]
     cured = following(run)
     assert not cured.alarms and final_loss(cured) < final_loss(run) - 0.5
+
+
+def test_independent_tokens_are_a_plateau_and_a_tiny_rate_is_none(amended, text):
+    assert not amended(flags="--lr 1e-6 --steps 192").alarms
+    text.write_text("".join(random.Random(0).choices("ab", k=20000)), encoding="utf-8")
+    (alarm,) = amended(flags="--steps 192").alarms
+    assert alarm["kind"] == "plateau" and "frequencies alone give 0.693" in alarm["message"]
 
 
 def test_a_hard_batch_is_no_spike(amended, text):
