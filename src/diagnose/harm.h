@@ -6,7 +6,7 @@
 
 // Adam gives each matrix a step of the same size whatever its gradient's, so only the direction can be wrong.
 // An update's error is the sine of the angle to fp32's gradient, as a root mean square over the matrices.
-#define HARMLESS_ERROR 0.3
+#define HARMLESS_ERROR 0.25
 
 // This holds no pointer, so that the first rank can share it.
 typedef struct {

@@ -5,6 +5,7 @@
 #include "src/ranks/ranks.h"
 
 enum { UNDERFLOW_STEPS = 3, ROOM = 64 };
+#define WHOLE_TENSOR 0.99
 enum { FIRST_TRIAL_STEP = 8, TRIAL_GROWTH = 3 };
 
 static const Site *site_of(const Monitor *m, Suspect suspect) {
@@ -46,7 +47,7 @@ static bool raised_before_this_step(const Monitor *m) {
     return false;
 }
 
-// Without a scale, the whole tensor has sunk. Under one, its largest values are kept, which may be enough.
+// A tensor that has sunk as a whole is harm. If it keeps its largest values, those may be enough.
 static bool find_underflow(Monitor *m, const StepRecord *r, Error *error) {
     int64_t *in_a_row = &m->trainer->underflowing_steps;
     *in_a_row = r->suspects.underflow && !raised_before_this_step(m) ? *in_a_row + 1 : 0;
@@ -55,7 +56,7 @@ static bool find_underflow(Monitor *m, const StepRecord *r, Error *error) {
     Finding f = finding_at(CAUSE_GRADIENTS_UNDERFLOW, site_of(m, r->suspects.underflow),
                            suspect_figure(r->suspects.underflow));
     f.other = (double)r->gradient_flushes / (double)r->gradient_casts;
-    return follow_suspect(m, f, r, f.site->scaling == SCALING_NONE, error);
+    return follow_suspect(m, f, r, f.site->scaling == SCALING_NONE && f.value >= WHOLE_TENSOR, error);
 }
 
 // The history now holds the amax that was clipped, and its other entries show what the scale had expected.

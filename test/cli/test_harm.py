@@ -134,7 +134,7 @@ def test_a_file_s_stagnation_gets_kahan_summation(amended):
     ("flags", "kind"), [("", "spike"), ("--lr 1 --warmup 100 --spike-factor 9", "plateau")]
 )
 def test_too_high_a_rate_gets_a_number(amended, flags, kind):
-    run = amended(flags=f"--recipe fp32 --lr 0.5 --steps 320 {flags}")
+    run = amended(flags=f"--recipe fp32 --lr 0.5 --steps 640 {flags}")
     assert run.alarms[0]["kind"] == kind
     assert pasted_flags(run.alarms[:1]) == ["--lr", "0.02"]
     cured = following(run)
