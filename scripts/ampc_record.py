@@ -18,6 +18,7 @@ import math
 import os
 import random
 import sys
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -279,7 +280,13 @@ def record(
     loss_scale = float(scaler.get_scale()) if scaler is not None else 1.0
     about: dict[str, object] = {"device": device.type, "has_scaler": has_scaler, "loss_scale": loss_scale}
     add_weights(recording, model, optimizer)
-    for key in ["loss", "fp32_loss"] if repeat_in_fp32 else ["loss"]:
+    with generators_restored(device):
+        about["loss"] = Pass(model, recording, device.type, False).run(compute_loss, loss_scale)
+    try:
         with generators_restored(device):
-            about[key] = Pass(model, recording, device.type, key == "fp32_loss").run(compute_loss, loss_scale)
+            if repeat_in_fp32:
+                about["fp32_loss"] = Pass(model, recording, device.type, True).run(compute_loss, loss_scale)
+    except RuntimeError as error:  # The step may hold 16-bit tensors that are not the model's.
+        warnings.warn(f"the step cannot be repeated in fp32, and is recorded without: {error}", stacklevel=2)
+        recording.entries = {name: e for name, e in recording.entries.items() if "repeats" not in e.note}
     recording.save(Path(path), about)

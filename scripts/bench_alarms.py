@@ -44,7 +44,7 @@ BASES = [
 SHRINKS = [1] * 8 + [1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8, 1e3]
 PLACES = ["*", "*", "h.*", "h.*", "h.0.*", "h.-1.*", "h.*.mlp.*", "h.*.attn.*", "lm_head"]
 OPERANDS = ["input", "weight", "grad_output"]
-OF_LINEAR_LAYERS = [*OPERANDS, "output", "grad_input", "grad_weight", "accumulator"]
+OF_LINEAR_LAYERS = [*OPERANDS, "bias", "output", "grad_input", "grad_weight", "accumulator"]
 OTHER_SITES = ["*.scores", "*.probs", "*.grad_scores", "*.residual", "*.grad_residual", "*", "h.*"]
 SCALED_FORMATS = ["e5m2", "e4m3", "e3m2", "e2m3", "e2m1", "e2m1", "e3m1"]
 FORMATS = [*SCALED_FORMATS, "fp16", "e6m5", "e8m1", "e8m2", "e8m4"]
@@ -104,7 +104,8 @@ class Bench:
     def run(self, seed: int) -> Outcome:
         draw = random.Random(seed)
         start = f"--arch {draw.choice(['gpt2', 'llama'])} --seed {seed // 100}"
-        flags, summary = f"{start} --loss-shrink {draw.choice(SHRINKS)}", None
+        flags = f"{start} --loss-shrink {draw.choice(SHRINKS)} --grad-accum {draw.choice([1, 1, 1, 4])}"
+        summary = None
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "random.json")
             while summary is None:  # Some recipes are refused, as a Hadamard transform on one operand is.

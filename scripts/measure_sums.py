@@ -22,7 +22,7 @@ MODEL = "--layers 2 --width 32 --heads 4 --context 16 --eval-every 0 --no-alarms
 TRAINING = "--steps 100 --lr 1e-2 --checkpoint-every 0"
 # With a beta of 0, Adam's first moment is the gradient. Another seed gives a batch that was not trained on.
 ONE_GRADIENT = "--steps 1 --lr 0 --adam-beta1 0 --seed 1000"
-SEEDS, STUDENT_T = 4, 3.182  # for a 95% interval
+SEEDS, STUDENT_T = 3, 4.303  # for a 95% interval
 
 
 def chips(*names: str) -> list[str]:

@@ -4,6 +4,7 @@
 #include "kernels/numerics/scalar.h"
 
 #define MUON_MOMENTUM 0.95
+#define SMALLEST_EPSILON 1e-37
 
 typedef struct {
     double beta1, beta2, epsilon, weight_decay;

@@ -83,23 +83,28 @@ static double blame(const Group **first, Search *s, const Site *suspect) {
 // This says what all the blamed sites have in common.
 typedef struct {
     int64_t count;
-    bool in_layers, layer, branch, module, role, are_operands;
+    bool in_layers, same_layer, same_branch, same_module, same_role, are_operands;
 } Common;
 
 static int branch_length(ModuleId id) { return (int)strcspn(MODULES[id].name, ".") + 1; }
 
 static Common common_to_blamed(const Search *s, TensorId first) {
-    Common c = {0, true, true, true, true, true, true};
+    Common c = {.in_layers = true,
+                .same_layer = true,
+                .same_branch = true,
+                .same_module = true,
+                .same_role = true,
+                .are_operands = true};
     for (int64_t i = 0; i < s->sites.count; i++) {
         if (s->group_of[i] < 0 || !s->groups[s->group_of[i]].blamed) continue;
         const TensorId site = s->sites.ids[i];
         c.count++;
         c.in_layers &= site.module.layer != NO_LAYER;
-        c.layer &= site.module.layer == first.module.layer;
-        c.branch &= strncmp(MODULES[site.module.id].name, MODULES[first.module.id].name,
-                            (size_t)branch_length(first.module.id)) == 0;
-        c.module &= site.module.id == first.module.id;
-        c.role &= site.role == first.role;
+        c.same_layer &= site.module.layer == first.module.layer;
+        c.same_branch &= strncmp(MODULES[site.module.id].name, MODULES[first.module.id].name,
+                                 (size_t)branch_length(first.module.id)) == 0;
+        c.same_module &= site.module.id == first.module.id;
+        c.same_role &= site.role == first.role;
         c.are_operands &= tensor_read_by(site) && site.role != ROLE_QKV;
     }
     return c;
@@ -108,15 +113,15 @@ static Common common_to_blamed(const Search *s, TensorId first) {
 // Returns a pattern such as h.*.mlp.*.weight, which names only what the blamed sites have in common.
 static Name covering_pattern(Common c, TensorId first) {
     char layer[24] = "", module[32] = "*.";
-    if (c.in_layers) snprintf(layer, sizeof layer, c.layer ? "h.%d." : "h.*.", first.module.layer);
+    if (c.in_layers) snprintf(layer, sizeof layer, c.same_layer ? "h.%d." : "h.*.", first.module.layer);
     const char *name = MODULES[first.module.id].name;
-    if (c.module)
+    if (c.same_module)
         snprintf(module, sizeof module, "%s.", name);
-    else if (c.in_layers && c.branch)
+    else if (c.in_layers && c.same_branch)
         snprintf(module, sizeof module, "%.*s*.", branch_length(first.module.id), name);
     Name pattern;
     snprintf(pattern.text, sizeof pattern.text, "%.14s%.28s%.20s", layer, module,
-             c.role ? ROLES[first.role].name : "*");
+             c.same_role ? ROLES[first.role].name : "*");
     for (char *twice; (twice = strstr(pattern.text, "*.*"));)
         memmove(twice, twice + 2, strlen(twice + 2) + 1);
     return pattern;
@@ -134,17 +139,18 @@ static bool cures(Harm *h, const Search *s, Name pattern, const char *keys, doub
     return false;
 }
 
-// The cures are tried from the one that keeps most of the recipe to the one that keeps least.
+// A cure that works stays in `h`. They are tried from the one that keeps most of the recipe to the one that
+// keeps least.
 static bool try_rules(Harm *h, const Search *s, Common common, double rest) {
     const Name pattern = covering_pattern(common, h->site);
     char own_format[64];
     snprintf(own_format, sizeof own_format, "\"format\": \"%s\", \"scaling\": \"block\"",
              format_name(h->format).text);
-    const char *const keys[] = {own_format, "\"format\": \"e4m3\", \"scaling\": \"block\"",
-                                "\"recipe\": \"bf16\"", "\"recipe\": \"fp32\""};
-    for (int i = common.are_operands ? 0 : 2; i < 4; i++)
-        if (cures(h, s, pattern, keys[i], rest)) return true;
-    return false;
+    if (common.are_operands && (cures(h, s, pattern, own_format, rest) ||
+                                cures(h, s, pattern, "\"format\": \"e4m3\", \"scaling\": \"block\"", rest)))
+        return true;
+    return cures(h, s, pattern, "\"recipe\": \"bf16\"", rest) ||
+           cures(h, s, pattern, "\"recipe\": \"fp32\"", rest);
 }
 
 static Format narrowest(const SiteFormats *f) {
@@ -185,7 +191,7 @@ void find_cure(Harm *h, Examination *e, Evidence evidence) {
         h->sites = common.count;
         h->format = narrowest(&first->formats);
         const bool cured = try_rules(h, &s, common, rest);
-        common.role = false; // One operand of a Hadamard transform cannot change without the other.
+        common.same_role = false; // One operand of a Hadamard transform cannot change without the other.
         if (!cured) try_rules(h, &s, common, rest);
     }
     h->harmful = first != NULL;

@@ -87,11 +87,23 @@ static void judge(Harm *h, Examination *e, Evidence evidence) {
     h->harmful = h->bias >= HARMFUL_BIAS;
 }
 
+// A recipe with some sites in fp32 may need more memory than either fp32 or the run's own.
+static void find_cure_that_fits(Harm *h, Examination *e, Evidence evidence) {
+    const Harm judged = *h;
+    find_cure(h, e, evidence);
+    while (e->trials.misfit && trials_shrink(&e->trials)) {
+        free(e->fp32.values);
+        e->fp32 = trial_run(&e->trials, recipe_fp32(), 1, 1);
+        *h = judged;
+        find_cure(h, e, evidence);
+    }
+}
+
 static bool examine(Harm *h, Trainer *t, Evidence evidence, Error *error) {
     Examination e = {.trials = trials_begin(t, error), .loss_scale = evidence.loss_scale};
     e.fp32 = trial_run(&e.trials, recipe_fp32(), 1, 1);
     judge(h, &e, evidence);
-    if (h->harmful) find_cure(h, &e, evidence);
+    if (h->harmful) find_cure_that_fits(h, &e, evidence);
     free(e.fp32.values);
     return trials_end(&e.trials);
 }

@@ -16,8 +16,8 @@ typedef struct {
     bool harmful;
 
     // The rest is only for harm.
-    double better_scale; // This loss scale cures it, or else it is 0,
-    char rule[160];      // and this rule cures it, or else it is empty.
+    double better_scale; // This loss scale cures it. It is 0 if none does.
+    char rule[160];      // Otherwise this rule does. It is empty if none does.
     TensorId site;       // the first of the sites that are most to blame
     int64_t sites;       // how many are to blame
     Format format;       // that site's narrowest

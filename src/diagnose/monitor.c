@@ -6,9 +6,7 @@
 #include "src/diagnose/inspection.h"
 
 enum { INSPECT_EVERY = 256 };
-#define STAGNATION_SHARE 0.5
 #define STALLED_SHARE 0.45 // The loss of a small model suffers by 0.02 at a share of 0.2, and by 0.13 at 0.6.
-#define ZERO_MOMENT_SHARE 0.1
 #define BLAMED_GROWTH 2.0
 
 static bool inspect(Inspection *seen, Monitor *m, double lr, Error *error) {

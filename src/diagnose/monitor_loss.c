@@ -47,13 +47,11 @@ static void find_plateau(Monitor *m, double mean, double mean_before) {
     const Trainer *t = m->trainer;
     const bool is_explained = m->alarms.count > monitor_has_raised(m, CAUSE_LOSS_SPIKE);
     const bool is_warm = t->progress.updates >= t->options->optimizer.schedule.warmup + PLATEAU_STEPS;
-    if (is_explained || !is_warm || !(mean > mean_before - PLATEAU_PROGRESS)) return;
+    // At a low rate, a healthy run lingers there too.
+    const bool is_slow = t->options->optimizer.schedule.lr <= safe_learning_rate(&t->model.config);
+    if (is_explained || !is_warm || is_slow || !(mean > mean_before - PLATEAU_PROGRESS)) return;
     if (m->entropy == 0) m->entropy = unigram_entropy(t);
-    const bool has_learned = mean < m->entropy - fmin(PLATEAU_DISTANCE, m->entropy / 2);
-    // With a tiny rate, a run may not even have reached the plateau.
-    const bool is_slow = mean > m->entropy + PLATEAU_DISTANCE &&
-                         t->options->optimizer.schedule.lr <= safe_learning_rate(&t->model.config);
-    if (has_learned || is_slow) return;
+    if (mean < m->entropy - fmin(PLATEAU_DISTANCE, m->entropy / 2)) return;
     monitor_raise(m, (Finding){.cause = CAUSE_LOSS_PLATEAU,
                                .tensor = {top_module(MODULE_HEAD), ROLE_OUTPUT},
                                .value = mean,

@@ -41,18 +41,26 @@ static bool fits(const Trials *s, const Recipe *recipe) {
     return bytes <= s->trainer->model.working_bytes;
 }
 
+static void set_tokens(Trials *s, int64_t tokens) {
+    s->context = min_i64(s->trainer->model.config.context, tokens);
+    s->sequences = tokens > 0 ? tokens / s->context : 0;
+    s->misfit = false;
+}
+
+bool trials_shrink(Trials *s) {
+    const int64_t tokens = s->sequences * s->context;
+    if (tokens > 1) set_tokens(s, tokens / 2);
+    return tokens > 1;
+}
+
 Trials trials_begin(Trainer *t, Error *error) {
     Trials s = {.trainer = t, .error = error};
     const int64_t context = t->model.config.context;
     // Whole sequences are best, since some faults only show at late positions.
     const int64_t share = min_i64(t->batch_tokens / SHARE_OF_BATCH, max_i64(context, MOST_TOKENS));
-    int64_t tokens = min_i64(max_i64(share, FEWEST_TOKENS), t->model.setup.max_rows);
-    for (; tokens > 0; tokens /= 2) {
-        s.context = min_i64(context, tokens);
-        s.sequences = tokens / s.context;
-        if (fits(&s, recipe_fp32()) && fits(&s, t->model.recipe)) break;
-    }
-    if (tokens == 0) s.context = s.sequences = 0;
+    set_tokens(&s, min_i64(max_i64(share, FEWEST_TOKENS), t->model.setup.max_rows));
+    while (s.sequences > 0 && !(fits(&s, recipe_fp32()) && fits(&s, t->model.recipe)))
+        set_tokens(&s, s.sequences * s.context / 2);
     for (Parameter p = {0}; parameter_next(&p, &t->model.config);) s.sample_size += trial_sample_size(&p);
     return s;
 }
@@ -113,6 +121,7 @@ TrialGradients trial_run(Trials *s, const Recipe *recipe, float loss_scale, int 
     const Model *lender = &s->trainer->model;
     Model model;
     const int64_t bytes = measure_to_fit(&model, s, recipe);
+    s->misfit |= bytes > lender->working_bytes;
     if (bytes <= lender->working_bytes) {
         s->borrowed = max_i64(s->borrowed, bytes);
         backend->zero(backend, lender->working_memory, bytes); // A plan expects zeros, as an arena has.

@@ -13,6 +13,7 @@ typedef struct {
     int64_t sequences, context; // Both are 0 if not even one token fits.
     int64_t sample_size;        // values of one gradient
     int64_t borrowed;           // bytes
+    bool misfit;                // A recipe has not fitted at this size.
     bool failed;                // The back end has failed, and `error` says how.
     Error *error;
 } Trials;
@@ -27,6 +28,8 @@ int64_t trial_sample_size(const Parameter *);
 
 // No step may be queued from here to the end.
 Trials trials_begin(Trainer *, Error *);
+// Takes half as many tokens from now on, or returns false if there is only one.
+bool trials_shrink(Trials *);
 // Runs the first `batches` batches. The loss is multiplied as a token's is in the real batch.
 TrialGradients trial_run(Trials *, const Recipe *, float loss_scale, int batches);
 // Gives the memory back as the next step expects it.

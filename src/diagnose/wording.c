@@ -14,14 +14,22 @@ typedef struct {
 #define MESSAGE(d, ...) WRITE((d)->alarm.message, __VA_ARGS__)
 #define REMEDY(d, ...) WRITE((d)->alarm.remedy, __VA_ARGS__)
 
-// A shrunk loss makes epsilon larger beside the gradients. That only shows once they stop underflowing, so
-// a remedy for underflow mends it too.
+#define USUAL_EPSILON 1e-8
+#define EPSILON_FALL 1e-4 // A remedy lowers epsilon by at least this factor.
+
+// A loss shrink has the same effect on Adam as an epsilon that is larger by its inverse.
+static double better_epsilon(const Draft *d) {
+    const TrainOptions *o = d->trainer->options;
+    return fmax(SMALLEST_EPSILON,
+                fmin(EPSILON_FALL * o->optimizer.adam.epsilon, USUAL_EPSILON * o->loss_shrink));
+}
+
+// Too large an epsilon only shows once the gradients stop underflowing, so a remedy for that mends it too.
 static Flag epsilon_flag(const Draft *d) {
     const TrainOptions *o = d->trainer->options;
     Flag flag = {""};
-    if (o->optimizer.adam.epsilon > 1e-4 * o->loss_shrink && o->loss_shrink < 1)
-        WRITE(flag.text, " --adam-eps %g",
-              fmax(1e-37, fmin(o->optimizer.adam.epsilon, 1e-8 * o->loss_shrink)));
+    if (o->loss_shrink < 1 && EPSILON_FALL * o->optimizer.adam.epsilon > USUAL_EPSILON * o->loss_shrink)
+        WRITE(flag.text, " --adam-eps %g", better_epsilon(d));
     return flag;
 }
 
@@ -43,13 +51,13 @@ static void recommend_a_scaler(Draft *d, const char *about_bf16) {
         REMEDY(d, "add --amend '{\"loss_scaling\": \"dynamic\"}' --loss-scale %.15g%s", scale,
                epsilon_flag(d).text);
     else
-        REMEDY(d, "train with --recipe fp16_scaler --loss-scale %.15g%s, or with --recipe bf16%s", scale,
-               epsilon_flag(d).text, about_bf16);
+        REMEDY(d, "train with --recipe fp16_scaler --loss-scale %.15g%s, or with --recipe bf16%.24s%s", scale,
+               epsilon_flag(d).text, epsilon_flag(d).text, about_bf16);
 }
 
 static void recommend_a_rule(Draft *d) {
     if (*d->finding->harm.rule)
-        REMEDY(d, "add --amend '%s'%s, which cured a trial batch", d->finding->harm.rule,
+        REMEDY(d, "add --amend '%s'%s; that rule cured a trial batch", d->finding->harm.rule,
                epsilon_flag(d).text);
     else
         REMEDY(d, "train with --recipe bf16%s", epsilon_flag(d).text);
@@ -78,9 +86,11 @@ static void word_update_error(Draft *d) {
     const Harm *h = &d->finding->harm;
     char bias[64] = "", others[48] = "";
     if (h->bias > 0)
-        WRITE(bias, ", of which %.2f is a bias that will not average out", fmin(h->bias, h->error));
-    if (h->sites > 1) WRITE(others, ", and of %d more sites", (int)h->sites - 1);
-    MESSAGE(d, "the update has an error of %.2f against fp32's%s; the cause is the rounding of %s to %s%s",
+        WRITE(bias, ", and %.2f of it is a bias that will not average out", fmin(h->bias, h->error));
+    if (h->sites > 1) WRITE(others, ", among %d sites", (int)h->sites);
+    MESSAGE(d,
+            "the update has an error of %.2f against fp32's, where 1 is an unrelated direction%s; the cause "
+            "is the rounding of %s to %s%s",
             h->error, bias, d->alarm.tensor, format_name(h->format).text, others);
     recommend_a_rule(d);
 }
@@ -184,7 +194,10 @@ static void word_zero_moments(Draft *d) {
     const double shrink = d->trainer->options->loss_shrink;
     char scale[48] = "";
     if (shrink < 1) WRITE(scale, " --loss-scale %.15g", fmin(LOSS_SCALE_MAX, exp2(floor(16 - log2(shrink)))));
-    if (kind->moments == FORMAT_FP16 || kind->arithmetic == FORMAT_FP16)
+    const bool in_fp16 = kind->moments == FORMAT_FP16 || kind->arithmetic == FORMAT_FP16;
+    if (in_fp16 && kind->weights != FORMAT_FP16)
+        REMEDY(d, "add --amend '{\"optimizer\": {\"moments\": \"fp32\", \"arithmetic\": \"fp32\"}}'");
+    else if (in_fp16)
         REMEDY(d,
                "train with --recipe fp16_scaler%s%s, which keeps Adam in fp32; a larger epsilon only puts "
                "the failure off",
@@ -200,7 +213,7 @@ static void word_lost_updates(Draft *d) {
         "%.0f%% of the updates are below half a ULP of their %s weights and round away, most of them in %s",
         100 * d->finding->value, format_name(format).text, d->alarm.tensor);
     if (format == FORMAT_FP32)
-        REMEDY(d, "train with --lr %.1g", 1000 * d->trainer->options->optimizer.schedule.lr);
+        REMEDY(d, "train with --lr %.1g", safe_learning_rate(&d->trainer->model.config) / 4);
     else if (d->recipe->from_file)
         REMEDY(d, "add --amend '{\"optimizer\": {\"rounding\": \"kahan\"}}', which keeps small updates in "
                   "16-bit weights");
@@ -217,8 +230,7 @@ static void word_stall(Draft *d) {
     if (overflowed)
         REMEDY(d, "add --grad-clip 1, or lower the loss shrink");
     else
-        REMEDY(d, "lower epsilon with --adam-eps %g",
-               fmax(1e-37, d->trainer->options->optimizer.adam.epsilon * 1e-8));
+        REMEDY(d, "lower epsilon with --adam-eps %g", better_epsilon(d));
 }
 
 static void word_spike(Draft *d) {

@@ -7,12 +7,8 @@
 #include "src/base/format_names.h"
 #include "src/inspect/survey.h"
 
-// These are shares of all the weights,
-#define STAGNATION_SHARE 0.5
-#define SWAMPED_SHARE 0.5
-#define ZERO_MOMENT_SHARE 0.1
-// and this is one of a single tensor's.
-#define FROZEN_SHARE 0.99
+#define SWAMPED_SHARE 0.5 // This is a share of all the weights.
+#define FROZEN_SHARE 0.99 // This is a share of one tensor's.
 
 #define USE_BF16 "replace `torch.float16` with `torch.bfloat16`, which has fp32's range"
 
@@ -281,7 +277,7 @@ static void find_swamping_epsilon(Findings *f) {
     if (!e.worst || e.share < SWAMPED_SHARE) return;
     const Updates *u = &e.worst->updates;
     const double typical = exp2(u->swamped_exponents / u->of[SWAMPED]);
-    const double better = fmax(1e-37, pow(10, floor(log10(typical)) - 3));
+    const double better = fmax(SMALLEST_EPSILON, pow(10, floor(log10(typical)) - 3));
     begin(f, "warning", "stagnation", e.worst, "swamped_share", e.share);
     MESSAGE(f,
             "Adam's epsilon of %g swamps the gradients of %.0f%% of the weights, above all in %s, where they "

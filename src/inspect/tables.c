@@ -114,14 +114,18 @@ static void print_scales(const cJSON *report) {
 
 // "No findings" must not mislead where something could not be judged.
 static void print_caveats(const cJSON *report) {
-    bool lacks_lr = false, is_all_fp32 = strcmp(json_text(report, "origin"), "recording") == 0;
+    bool has_updates = false, lacks_lr = false,
+         is_all_fp32 = strcmp(json_text(report, "origin"), "recording") == 0;
     const cJSON *row;
     cJSON_ArrayForEach (row, json_member(report, "tensors")) {
+        has_updates |= json_member(row, "updates") != NULL;
         lacks_lr |= json_member(row, "updates") && isnan(json_number(json_member(row, "updates"), "lr"));
         is_all_fp32 &= strcmp(json_text(row, "format"), "fp32") == 0;
     }
     if (lacks_lr)
         puts("\nThe file has Adam's moments but no learning rate. Give --lr to look for lost updates.");
+    if (!has_updates && strcmp(json_text(report, "origin"), "recording") == 0)
+        puts("\nThe updates were not judged, since the file has no moments of Adam's.");
     if (is_all_fp32) puts("\nThis step ran in fp32. If the training uses autocast, call record() inside it.");
 }
 

@@ -25,10 +25,7 @@ static void merge(cJSON *into, const cJSON *change) {
 
 static cJSON *as_a_file(const Recipe *recipe) {
     if (recipe->from_file) return cJSON_Duplicate(recipe->json, true);
-    char name[sizeof recipe->name + 8];
-    snprintf(name, sizeof name, "%s_amended", recipe->name);
     cJSON *json = cJSON_CreateObject();
-    cJSON_AddStringToObject(json, "name", name);
     cJSON_AddStringToObject(json, "base", recipe->name);
     return json;
 }
@@ -48,6 +45,14 @@ bool recipe_amend(const Recipe **recipe, const char *changes, Error *error) {
         cJSON_Delete(json);
         return BAD_INPUT(error, "--amend takes a JSON object in single quotes, such as "
                                 "'{\"sites\": \"h.0.*\", \"recipe\": \"bf16\"}'");
+    }
+    // The result must not pass for a built-in recipe.
+    const char *given = json_text(json, "name");
+    if (!*given || recipe_from_name(given)) {
+        char name[sizeof(*recipe)->name];
+        snprintf(name, sizeof name, "%.30s_amended", *given ? given : json_text(json, "base"));
+        cJSON_DeleteItemFromObjectCaseSensitive(json, "name");
+        cJSON_AddStringToObject(json, "name", name);
     }
     return recipe_from_json(recipe, json, "--amend", error);
 }

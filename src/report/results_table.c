@@ -129,6 +129,11 @@ void results_table_print(const RunSummary *runs, const Judgement *judgements, in
     const bool swept = count > 0 && runs->point && runs->point->child && judgements;
     for (int i = 0; i < count; i++)
         if (!swept || has_new_alarm(runs, i)) print_alarms(&runs[i], judgements != NULL, several_seeds);
+    for (int i = 0; judgements && i < count; i++) {
+        if (runs[i].alarms.count == 0) continue;
+        puts("\nTo follow a remedy, repeat its run alone: train_gpt --config RUN/" RUN_FILE " FLAGS");
+        break;
+    }
     for (int i = 0; swept && i < count; i++) {
         if (runs[i].alarms.count == 0 || has_new_alarm(runs, i)) continue;
         puts("\nOther runs of these recipes raised the same alarms. " SUMMARY_FILE " has them all.");

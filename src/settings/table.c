@@ -109,7 +109,7 @@ static const Setting ROWS[] = {
      .commands = GRADIENTS},
     {{NUMBER("adam_beta2", train.optimizer.adam.beta2, "0.999", 0, 1), .below_max = true, .help = "the decay of AdamW's second moment"},
      .commands = GRADIENTS},
-    {{NUMBER("adam_eps", train.optimizer.adam.epsilon, "1e-8", 1e-37, HUGE_FLOAT), .help = "AdamW's epsilon"},
+    {{NUMBER("adam_eps", train.optimizer.adam.epsilon, "1e-8", SMALLEST_EPSILON, HUGE_FLOAT), .help = "AdamW's epsilon"},
      .commands = GRADIENTS | COMMAND_INSPECT},
     {{NUMBER("weight_decay", train.optimizer.adam.weight_decay, "0.01", 0, HUGE_FLOAT), .help = "the decoupled weight decay"},
      .commands = STEPS},

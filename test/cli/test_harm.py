@@ -71,7 +71,7 @@ def test_one_rule_covers_the_harmed_sites_and_cures_the_run(amended, rule, flags
 def test_the_alarm_names_the_weights_even_with_little_memory_to_borrow(amended, flags):
     (alarm,) = amended(FLUSHED_WEIGHTS, flags=flags).alarms
     assert (alarm["kind"], alarm["step"], alarm["tensor"]) == ("update_error", 8, "h.0.attn.c_attn.weight")
-    assert alarm["value"] > 0.9 and "to e2m1, and of 7 more sites" in alarm["message"]
+    assert alarm["value"] > 0.9 and "to e2m1, among 8 sites" in alarm["message"]
 
 
 @pytest.mark.parametrize("recipe", ALL_RECIPES)
@@ -122,6 +122,31 @@ def test_a_stale_scale_gets_the_margin_that_it_needs(amended):
     assert following(run).log[3]["saturated_count"] < run.log[3]["saturated_count"] / 1000
 
 
+def test_the_blame_is_right_where_a_mixed_recipe_needs_more_memory_than_the_run(amended):
+    run = amended({"sites": "*.accumulator", "format": "e2m1"}, flags="--grad-accum 4")
+    assert json.loads(pasted_flags(run.alarms)[1]) == {"sites": "*.accumulator", "recipe": "bf16"}
+
+
+def test_moments_in_fp16_are_mended_within_the_recipe(amended):
+    cured = following(amended({"optimizer": {"moments": "fp16"}}, flags="--recipe mxfp8"))
+    assert cured.outcome == amended(flags="--recipe mxfp8").outcome
+
+
+def test_a_rate_that_is_far_too_low_gets_one_that_learns(amended):
+    run = amended(flags="--recipe fp32 --lr 1e-10")
+    assert following(run).log[-1]["loss"] < run.log[-1]["loss"] - 0.5
+
+
+def test_an_amended_recipe_never_has_a_built_in_name(amended):
+    for change in ({"name": "fp8"}, {"base": "fp8"}):
+        assert amended(change).json("run.json")["about"]["recipe"] == "fp8_amended"
+
+
+def test_a_comparison_says_how_to_follow_a_remedy(train):
+    result = train("--recipes fp32,fp16_pure --shrinks 1", command="compare")
+    assert "train_gpt --config" in result.stdout
+
+
 def test_a_file_s_stagnation_gets_kahan_summation(amended):
     run = amended({"name": "mine"}, flags="--recipe bf16_pure --lr 3e-5")
     cured = following(run)
@@ -141,10 +166,10 @@ def test_too_high_a_rate_gets_a_number(amended, flags, kind):
     assert not cured.alarms and final_loss(cured) < final_loss(run) - 0.5
 
 
-def test_independent_tokens_are_a_plateau_and_a_tiny_rate_is_none(amended, text):
-    assert not amended(flags="--lr 1e-6 --steps 192").alarms
+def test_independent_tokens_are_a_plateau_unless_the_rate_is_low(amended, text):
     text.write_text("".join(random.Random(0).choices("ab", k=20000)), encoding="utf-8")
-    (alarm,) = amended(flags="--steps 192").alarms
+    assert not amended(flags="--lr 1e-4 --steps 192").alarms
+    (alarm,) = amended(flags="--lr 0.03 --steps 192").alarms
     assert alarm["kind"] == "plateau" and "frequencies alone give 0.693" in alarm["message"]
 
 

@@ -222,3 +222,13 @@ def test_mistakes_are_named(tmp_path):
     assert not model._forward_hooks and not (tmp_path / "a").exists()
     record(tmp_path / "a", model, lambda: model(x).sum())
     assert "call record() inside it" in execute(["inspect", tmp_path / "a"], None).stdout
+
+
+def test_a_step_that_cannot_run_in_fp32_is_recorded_without_the_repeat(tmp_path):
+    model, teacher = (nn.Linear(4, 4).bfloat16() for _ in range(2))
+    x, path = torch.ones(2, 4).bfloat16(), tmp_path / "step.safetensors"
+    with pytest.warns(UserWarning, match="cannot be repeated in fp32"):
+        record(path, model, lambda: teacher(model(x)).sum())
+    assert "weight.grad" in load_file(path)
+    assert not any(name.startswith("fp32.") for name in load_file(path))
+    assert "updates were not judged" in execute(["inspect", path], None).stdout
