@@ -51,14 +51,15 @@ static void find_optimizer_faults(Monitor *m, const Inspection *seen, double lr)
     if (seen->zero_moments.share >= ZERO_MOMENT_SHARE || optimizer_loses_epsilon(&t->optimizer))
         monitor_raise(m, finding_of(CAUSE_ZERO_MOMENTS, seen->zero_moments));
 
+    // Updates that epsilon has shrunk also round away, so this cause comes first.
+    if (seen->stalled.share >= STALLED_SHARE && !monitor_has_raised(m, CAUSE_ZERO_MOMENTS))
+        monitor_raise(m, finding_of(seen->infinite_moments ? CAUSE_MOMENTS_OVERFLOW : CAUSE_EPSILON_SWAMPS,
+                                    seen->stalled));
+
     // While the schedule itself holds the learning rate down, small updates are intended.
     const Schedule *o = &t->options->optimizer.schedule;
     if (seen->lost_updates.share >= STAGNATION_SHARE && t->progress.updates >= o->warmup && lr >= o->lr / 5)
         monitor_raise(m, finding_of(CAUSE_UPDATES_ROUND_AWAY, seen->lost_updates));
-
-    if (seen->stalled.share >= STALLED_SHARE && !monitor_has_raised(m, CAUSE_ZERO_MOMENTS))
-        monitor_raise(m, finding_of(seen->infinite_moments ? CAUSE_MOMENTS_OVERFLOW : CAUSE_EPSILON_SWAMPS,
-                                    seen->stalled));
 }
 
 static Finding spike_finding(const Monitor *m, const Inspection *seen, double loss) {

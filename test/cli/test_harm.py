@@ -115,6 +115,11 @@ def test_an_epsilon_that_dominates(amended, shrink, kinds):
     assert final_loss(following(run)) == pytest.approx(final_loss(amended()), abs=0.01)
 
 
+def test_updates_that_round_away_because_of_epsilon_are_blamed_on_it(amended):
+    (alarm,) = amended(flags="--recipe bf16_pure --loss-shrink 1e-7").alarms
+    assert pasted_flags([alarm]) == ["--adam-eps", "1e-15"]
+
+
 def test_a_stale_scale_gets_the_margin_that_it_needs(amended):
     run = amended({"name": "mine"}, flags="--recipe fp8 --inject range@4")
     flag, margin = pasted_flags(run.alarms)
