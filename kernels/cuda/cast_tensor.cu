@@ -4,7 +4,7 @@
 #include "kernels/cuda/writer.cuh"
 
 // This kernel makes any cast that has no scale.
-KERNEL(BLOCK) plain_cast(Tensor out, Tensor in) {
+KERNEL(BLOCK, 2) plain_cast(Tensor out, Tensor in) {
     const int64_t count = in.rows * in.cols;
     const Format to = out.cast.format, from = in.cast.format;
     Counter counter(out.cast);

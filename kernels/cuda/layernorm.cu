@@ -158,6 +158,9 @@ norm_backward(Output to, LayerNormGradients g, LayerNorm norm, float *dweight_st
     TeamSums sum_over_team = {to.tiling.team};
     const Pack weight = load_pack(norm.weight, writer.col, writer.n);
     const int others = (g.other_douts[0].data != nullptr) + (g.other_douts[1].data != nullptr);
+    const auto load_dresidual = [&](const RowPack<Path> &p) {
+        return Path::load(g.dresidual, p.at, g.accumulate ? p.n : 0);
+    };
     Pack dweight = {}, dbias = {};
     writer.template write<ROWS>([&](const RowPack<Path>(&packs)[ROWS], Pack(&dx)[ROWS]) {
         Pack normal[ROWS], dout[ROWS] = {};
@@ -167,7 +170,7 @@ norm_backward(Output to, LayerNormGradients g, LayerNorm norm, float *dweight_st
             const auto row = p.row < to.result.rows ? p.row : 0;
             mean[k] = norm.mean ? norm.mean[row] : 0, rstd[k] = norm.rstd[row];
             normal[k] = Path::load(norm.input, p.at, p.n);
-            dx[k] = Path::load(g.dresidual, p.at, g.accumulate ? p.n : 0);
+            if (Path::FAST) dx[k] = load_dresidual(p);
         }
         // On a fast path each number of readers has its own branch, so that all their loads are in flight at
         // once.
@@ -190,6 +193,8 @@ norm_backward(Output to, LayerNormGradients g, LayerNorm norm, float *dweight_st
             });
         sum_over_team(sums);
         EACH(k, ROWS) {
+            // The general path has no registers to hold this from the start.
+            if (!Path::FAST) dx[k] = load_dresidual(packs[k]);
             const float mean_g = norm.mean ? sums[2 * k] * per_column : 0,
                         mean_g_normal = sums[2 * k + 1] * per_column;
             EACH_IN_PACK(i)
