@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 import sys
 from types import SimpleNamespace
 
@@ -16,6 +17,13 @@ from program import ODD_MODEL, execute, sample_text
 def pytest_addoption(parser):
     parser.addoption("--sanitized", action="store_true", help="leave out what only repeats the release's run")
     parser.addoption("--histories", type=int, default=80, help="how many random histories to run")
+
+
+def pytest_configure():
+    """A background job or nohup ignores these, and so would its children. They do not inherit a handler."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_generate_tests(metafunc):
