@@ -144,7 +144,9 @@ static inline bool same_tensor(TensorId a, TensorId b) {
 }
 
 // These number all the tensors that a model of that depth could have.
-static inline int64_t tensor_places(const ModelConfig *c) { return (c->layers + 1) * MODULE_COUNT * ROLE_COUNT; }
+static inline int64_t tensor_places(const ModelConfig *c) {
+    return (c->layers + 1) * MODULE_COUNT * ROLE_COUNT;
+}
 static inline int64_t tensor_place(TensorId id) {
     return (((int64_t)id.module.layer + 1) * MODULE_COUNT + id.module.id) * ROLE_COUNT + id.role;
 }

@@ -190,6 +190,7 @@ void find_cure(Harm *h, Examination *e, Evidence evidence) {
         h->site = first->first;
         h->sites = common.count;
         h->format = narrowest(&first->formats);
+        for (int i = 0; i < MATMUL_KINDS; i++) h->has_blocks |= first->formats.casts[i].block > 0;
         const bool cured = try_rules(h, &s, common, rest);
         common.same_role = false; // One operand of a Hadamard transform cannot change without the other.
         if (!cured) try_rules(h, &s, common, rest);

@@ -21,6 +21,7 @@ typedef struct {
     TensorId site;       // the first of the sites that are most to blame
     int64_t sites;       // how many are to blame
     Format format;       // that site's narrowest
+    bool has_blocks;     // whether that site has block scales
 } Harm;
 
 // This is what the counts of a step have shown.

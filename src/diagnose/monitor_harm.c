@@ -125,7 +125,10 @@ static bool find_update_error(Monitor *m, const StepRecord *r, Error *error) {
     // A model that has blown up is sensitive even to bf16, which is then not the cause.
     const bool is_wide = format_exponent_bits(f.harm.format) == 8 && format_bits(f.harm.format) >= 16;
     const bool blew_up = monitor_has_raised(m, CAUSE_LOSS_SPIKE) || monitor_has_raised(m, CAUSE_LOSS_PLATEAU);
-    if (!f.harm.harmful || (is_wide && blew_up)) return true;
+    // Updates that epsilon alone divides blow it up far more, until 8 bits in blocks are too few as well.
+    const bool is_sound = f.harm.has_blocks && format_bits(f.harm.format) >= 8;
+    if (!f.harm.harmful || (is_wide && blew_up) || (is_sound && monitor_has_raised(m, CAUSE_ZERO_MOMENTS)))
+        return true;
     f.tensor = f.harm.site;
     f.value = f.harm.error;
     if (f.better_scale > 0 && !name_the_tail(&f, m, error)) return false;

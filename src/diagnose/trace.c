@@ -59,7 +59,8 @@ static cJSON *describe_site(const Probe *p, int64_t index, int64_t step, StepSiz
     add_figure(line, "flushed", (double)cast->counts.flushed / nonzero);
     add_figure(line, "subnormal", (double)cast->counts.subnormal / nonzero);
     add_figure(line, "saturated", (double)cast->counts.overflowed / nonzero);
-    cJSON_AddItemToObject(line, "histogram", histogram_to_json(p->histograms[site->counted_by], 0, HISTOGRAM_BINS));
+    cJSON_AddItemToObject(line, "histogram",
+                          histogram_to_json(p->histograms[site->counted_by], 0, HISTOGRAM_BINS));
     return line;
 }
 

@@ -41,8 +41,8 @@ static Operand operand_slice(const Pass *pass, SliceMemory memory, const Operand
     slice.tensor = slice_of(pass, memory.values, &whole->tensor, whole->axis, depth, groups, rank);
     if (!whole->cast.block || !whole->scales) return slice;
     const int64_t lines = whole->axis == SUM_OVER_COLS ? whole->tensor.rows : whole->tensor.cols;
-    const Tensor scales =
-        fp32_tensor((float *)whole->scales, lines, operand_scales_per_line(&whole->cast, operand_depth(whole)));
+    const Tensor scales = fp32_tensor((float *)whole->scales, lines,
+                                      operand_scales_per_line(&whole->cast, operand_depth(whole)));
     slice.scales =
         slice_of(pass, memory.scales, &scales, SUM_OVER_COLS, depth / whole->cast.block, groups, rank).data;
     return slice;
