@@ -23,8 +23,8 @@ void algebra_add_product(Backend *cpu, Matrix out, Matrix a, Matrix b) {
     if (a.rows == 0) return;
     cpu->matmul(cpu, &(Matmul){.out = tensor_from(out),
                                .aux = tensor_from(out),
-                               .a = {tensor_from(a), SUM_OVER_ROWS},
-                               .b = {tensor_from(b), SUM_OVER_ROWS},
+                               .a = operand_along(tensor_from(a), SUM_OVER_ROWS),
+                               .b = operand_along(tensor_from(b), SUM_OVER_ROWS),
                                .product.format = FORMAT_FP32,
                                .epilogue = EPILOGUE_ADD});
 }

@@ -40,8 +40,8 @@ static void norm_forward(const Tensor *result, Byproducts also) {
 static Matmul times_identity(Epilogue epilogue, Tensor out, Tensor aux) {
     return (Matmul){.out = out,
                     .aux = aux,
-                    .a = {inputs.low_precision, SUM_OVER_COLS},
-                    .b = {inputs.identity, SUM_OVER_COLS},
+                    .a = operand_along(inputs.low_precision, SUM_OVER_COLS),
+                    .b = operand_along(inputs.identity, SUM_OVER_COLS),
                     .product = {inputs.low_precision.cast.format, NULL},
                     .epilogue = epilogue};
 }
@@ -300,8 +300,8 @@ TEST(a_weight_gradient_can_overwrite_whatever_was_there) {
     const double x[] = {1, 2, 3}, dy[] = {0.5, 4}, want[] = {0.5, 4, 1, 8, 1.5, 12};
     for (int i = 0; i < LENGTH(STORAGE_FORMATS); i++) {
         const Matmul m = {.out = device_tensor(NULL, 3, 2, FORMAT_FP32),
-                          .a = {device_tensor(x, 1, 3, STORAGE_FORMATS[i]), SUM_OVER_ROWS},
-                          .b = {device_tensor(dy, 1, 2, STORAGE_FORMATS[i]), SUM_OVER_ROWS},
+                          .a = operand_along(device_tensor(x, 1, 3, STORAGE_FORMATS[i]), SUM_OVER_ROWS),
+                          .b = operand_along(device_tensor(dy, 1, 2, STORAGE_FORMATS[i]), SUM_OVER_ROWS),
                           .product = {i == 1 ? FORMAT_FP16 : FORMAT_FP32, NULL},
                           .epilogue = EPILOGUE_ADD};
         backend->matmul(backend, &m);

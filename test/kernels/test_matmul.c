@@ -177,8 +177,8 @@ static void check_padded_gradient(int64_t M, int64_t stride, Format f, Format pr
     const double *b = grid_values(K * N, f);
     for (int64_t i = 0; i < K * stride; i++) a[i] = i % stride < M ? a[i] : NAN;
     Matmul m = {.out = device_tensor(overwrites ? NULL : want, M, N, FORMAT_FP32),
-                .a = {device_tensor(a, K, stride, f), SUM_OVER_ROWS},
-                .b = {device_tensor(b, K, N, f), SUM_OVER_ROWS},
+                .a = operand_along(device_tensor(a, K, stride, f), SUM_OVER_ROWS),
+                .b = operand_along(device_tensor(b, K, N, f), SUM_OVER_ROWS),
                 .product = counted_cast(product),
                 .epilogue = EPILOGUE_ADD};
     if (!overwrites) m.aux = m.out;
@@ -246,8 +246,8 @@ TEST(fp32_is_not_tf32) {
     }
     const Matmul m = {
         .out = device_tensor(NULL, SIZE, SIZE, FORMAT_FP32),
-        .a = {device_tensor(values, SIZE, SIZE, FORMAT_FP32), SUM_OVER_COLS},
-        .b = {device_tensor(identity, SIZE, SIZE, FORMAT_FP32), SUM_OVER_ROWS},
+        .a = operand_along(device_tensor(values, SIZE, SIZE, FORMAT_FP32), SUM_OVER_COLS),
+        .b = operand_along(device_tensor(identity, SIZE, SIZE, FORMAT_FP32), SUM_OVER_ROWS),
         .product = {FORMAT_FP32, NULL},
     };
     backend->matmul(backend, &m);
@@ -274,8 +274,10 @@ TEST(fp8_operands_are_summed_along_either_axis_with_their_own_scales) {
         const double *a = grid_values(M * K, FORMAT_E5M2), *b = grid_values(N * K, FORMAT_E4M3);
         const Matmul m = {
             .out = device_tensor(NULL, M, N, FORMAT_FP32),
-            .a = {scaled_cast(a, a_rows ? K : M, a_rows ? M : K, FORMAT_E5M2, 1024), (SummedAxis)a_rows},
-            .b = {scaled_cast(b, b_rows ? K : N, b_rows ? N : K, FORMAT_E4M3, 8), (SummedAxis)b_rows},
+            .a = operand_along(scaled_cast(a, a_rows ? K : M, a_rows ? M : K, FORMAT_E5M2, 1024),
+                               (SummedAxis)a_rows),
+            .b = operand_along(scaled_cast(b, b_rows ? K : N, b_rows ? N : K, FORMAT_E4M3, 8),
+                               (SummedAxis)b_rows),
             .product = {FORMAT_FP32, NULL},
         };
         backend->matmul(backend, &m);
@@ -295,8 +297,8 @@ TEST(a_norm_that_rides_on_the_sum_gives_the_bits_of_a_separate_one) {
         const double *weight = host_random(D, 1, FORMAT_FP32);
         Matmul m = {
             .aux = device_tensor(host_random(R * D, 1, FORMAT_FP32), R, D, FORMAT_FP32),
-            .a = {device_tensor(grid_values(R * K, f), R, K, f), SUM_OVER_COLS},
-            .b = {device_tensor(grid_values(K * D, f), K, D, f), SUM_OVER_ROWS},
+            .a = operand_along(device_tensor(grid_values(R * K, f), R, K, f), SUM_OVER_COLS),
+            .b = operand_along(device_tensor(grid_values(K * D, f), K, D, f), SUM_OVER_ROWS),
             .product = {f, NULL},
             .epilogue = EPILOGUE_ADD,
         };
@@ -326,8 +328,8 @@ static Matmul times_one(const double *x, int64_t count, Format product, Epilogue
     return (Matmul){
         .out = device_tensor(NULL, count, 1, product),
         .aux = device_tensor(NULL, count, 1, product),
-        .a = {device_tensor(x, count, 1, product), SUM_OVER_COLS},
-        .b = {device_tensor(&one, 1, 1, product), SUM_OVER_ROWS},
+        .a = operand_along(device_tensor(x, count, 1, product), SUM_OVER_COLS),
+        .b = operand_along(device_tensor(&one, 1, 1, product), SUM_OVER_ROWS),
         .product = counted_cast(product),
         .epilogue = epilogue,
     };

@@ -290,8 +290,10 @@ static void check_product(int64_t M, int64_t N, const OperandFormat how[2], bool
     const SummedAxis a_axis = (SummedAxis)a_rows, b_axis = (SummedAxis)b_rows;
     const Matmul m = {
         .out = device_tensor(NULL, M, N, product),
-        .a = {cast_values(a, a_rows ? K : M, a_rows ? M : K, how[0], a_axis, FORMAT_BF16).out, a_axis},
-        .b = {cast_values(b, b_rows ? K : N, b_rows ? N : K, how[1], b_axis, FORMAT_BF16).out, b_axis},
+        .a = operand_along(cast_values(a, a_rows ? K : M, a_rows ? M : K, how[0], a_axis, FORMAT_BF16).out,
+                           a_axis),
+        .b = operand_along(cast_values(b, b_rows ? K : N, b_rows ? N : K, how[1], b_axis, FORMAT_BF16).out,
+                           b_axis),
         .bias = device_tensor(bias, 1, N, product),
         .product = {product, NULL},
     };
@@ -330,8 +332,8 @@ TEST(a_narrow_accumulator_stalls) {
         const bool deep = trial % 2;
         const Matmul m = {
             .out = device_tensor(NULL, M, N, FORMAT_FP32),
-            .a = {device_tensor(a, deep ? K : M, deep ? M : K, FORMAT_BF16), (SummedAxis)deep},
-            .b = {device_tensor(b, K, N, FORMAT_BF16), SUM_OVER_ROWS},
+            .a = operand_along(device_tensor(a, deep ? K : M, deep ? M : K, FORMAT_BF16), (SummedAxis)deep),
+            .b = operand_along(device_tensor(b, K, N, FORMAT_BF16), SUM_OVER_ROWS),
             .product = {FORMAT_FP32, NULL},
             .accumulator = accumulators[trial / 2],
         };

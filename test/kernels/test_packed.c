@@ -67,8 +67,8 @@ static void check_product(int64_t M, int64_t K, int64_t N, Packing p, bool integ
     if (M > 1) memset(a + K, 0, (size_t)K * sizeof *a); // one row has an amax of 0
     const Matmul m = {.out = device_tensor(NULL, M, N, FORMAT_FP32),
                       .aux = device_tensor(want, M, N, FORMAT_FP32),
-                      .a = {device_tensor(a, M, K, FORMAT_FP32), SUM_OVER_COLS},
-                      .b = {fp32_tensor(NULL, K, N), SUM_OVER_ROWS},
+                      .a = operand_along(device_tensor(a, M, K, FORMAT_FP32), SUM_OVER_COLS),
+                      .b = operand_along(fp32_tensor(NULL, K, N), SUM_OVER_ROWS),
                       .product.format = FORMAT_FP32,
                       .epilogue = EPILOGUE_ADD,
                       .packed = w.on_device};
