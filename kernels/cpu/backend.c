@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "kernels/cpu/block_codes.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/host/machine.h"
 
@@ -168,8 +169,11 @@ static bool emulates(const Backend *backend, Format format) {
 
 static int64_t block_code_bytes(const Backend *backend, const OperandFormat *how, int64_t lines,
                                 int64_t depth) {
-    (void)backend, (void)how, (void)lines, (void)depth;
-    return 0;
+    (void)backend;
+    if (!code_byte_format(how->format) || how->scale_rounding == SCALE_ROUND_NONE) return 0;
+    if ((double)lines * (double)depth > 0x1p56) return INT64_MAX;
+    return round_up(lines * depth, BLOCK_SCALES_ALIGNMENT) +
+           lines * ceil_div(depth, how->block) * format_bytes(FORMAT_BF16);
 }
 
 bool cpu_backend_open(Backend **backend, const char *isa_name, int threads, Error *error) {

@@ -128,7 +128,9 @@ static Tensor plan_operand_cast(Planner *p, TensorId id, MatmulInput *input, Sum
     const int64_t depth = axis == SUM_OVER_COLS ? t.cols : t.rows,
                   lines = axis == SUM_OVER_COLS ? t.rows : t.cols;
     // The back end's layout of codes cannot be cut into the slices of tensor-parallel ranks.
-    const bool coded = how->block && !how->dequantized && p->model->setup.cluster.tensor_parallel < 2;
+    // The model of a chip reads values and scales.
+    const bool coded = how->block && !how->dequantized && p->model->setup.cluster.tensor_parallel < 2 &&
+                       !p->model->options.chip;
     const int64_t code_bytes = coded ? p->backend->block_code_bytes(p->backend, how, lines, depth) : 0;
     if (code_bytes) t.blocks = (Blocks){how->format, how->block, how->square};
     const int64_t bytes =
@@ -154,7 +156,7 @@ static uint64_t rounding_key(uint64_t seed, TensorId id) {
 }
 
 static bool is_native(const Planner *p, const Tensor *cast, const OperandFormat *how) {
-    if (how->block) return cast->blocks.size != 0;
+    if (how->block) return cast->blocks.size && !p->backend->emulates(p->backend, FORMAT_E4M3);
     const bool reaches_the_library =
         format_is_fp8(how->format) ? !how->dequantized : cast->cast.format == how->format;
     return reaches_the_library && !p->backend->emulates(p->backend, how->format);

@@ -48,6 +48,12 @@ static double *reference(const double *qkv, Case c, double scale) {
     return out;
 }
 
+// A prompt comes in two pieces, and then the last four tokens singly or in pairs.
+static int64_t piece_from(int64_t first, int64_t T) {
+    if (first < T - 4) return first == 0 ? ceil_div(T - 4, 3) : T - 4 - first;
+    return first % 2 && first + 1 < T ? 2 : 1;
+}
+
 static void check(Case c) {
     const int64_t D = c.H * c.size;
     double *qkv = host_random(c.T * qkv_cols(c), 2, c.activations);
@@ -60,7 +66,7 @@ static void check(Case c) {
                            .format = c.cache,
                            .integers = c.integers};
     for (int64_t first = 0, rows; first < c.T; first += rows) {
-        rows = first == 0 ? max_i64(1, c.T - 4) : first % 2 && first + 1 < c.T ? 2 : 1;
+        rows = piece_from(first, c.T);
         const Attention a = {.out = tensor_of(tensor_at(&out, first, 0), rows, D, out.cast),
                              .qkv = tensor_of(tensor_at(&all, first, 0), rows, qkv_cols(c), all.cast),
                              .heads = c.H,
@@ -75,8 +81,8 @@ static void check(Case c) {
 }
 
 TEST(every_format_at_odd_and_round_sizes) {
-    static const int64_t SHAPES[][4] = {{1, 1, 1, 1},  {9, 3, 3, 12}, {6, 2, 2, 64},
-                                        {5, 1, 1, 85}, {9, 6, 2, 12}, {7, 4, 1, 64}};
+    static const int64_t SHAPES[][4] = {{1, 1, 1, 1},  {9, 3, 3, 12}, {6, 2, 2, 64}, {5, 1, 1, 85},
+                                        {9, 6, 2, 12}, {7, 4, 1, 64}, {31, 4, 2, 12}};
     for (int i = 0; i < LENGTH(SHAPES); i++) {
         const int64_t *n = SHAPES[i];
         for (int f = 0; f < LENGTH(STORAGE_FORMATS); f++)

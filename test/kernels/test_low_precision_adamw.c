@@ -165,7 +165,8 @@ static void encode_moments(MomentBlock *blocks, double *values, bool is_signed, 
 static void assert_stored(const Array *array) {
     const double *got = tensor_values(&array->tensor);
     for (int i = 0; i < ODD_COUNT; i++)
-        assert_exactly(got[i], rounded(array->tensor.cast.format, array->want[i]));
+        if (!isnan(got[i]) || !isnan(array->want[i]))
+            assert_exactly(got[i], rounded(array->tensor.cast.format, array->want[i]));
 }
 
 // One rounding to nearest changes `x` by at most this much, which is half of its ULP.
@@ -270,12 +271,72 @@ static void check_one_update(OptimizerKind kind) {
     }
 }
 
-TEST(every_kind_is_adamw_and_gives_the_bits_of_the_scalar_definition) {
+static void check_every_kind(void (*check)(OptimizerKind)) {
     for (int i = 0; i < 3 * 3 * 3; i++, rig_reset()) {
         const int moments = i % 4; // the three formats, and then codes
-        check_one_update((OptimizerKind){STORAGE_FORMATS[i % 3], STORAGE_FORMATS[moments % 3],
-                                         STORAGE_FORMATS[i / 3 % 3], (UpdateRounding)(i / 9), moments == 3});
+        check((OptimizerKind){STORAGE_FORMATS[i % 3], STORAGE_FORMATS[moments % 3],
+                              STORAGE_FORMATS[i / 3 % 3], (UpdateRounding)(i / 9), moments == 3});
     }
+}
+
+TEST(every_kind_is_adamw_and_gives_the_bits_of_the_scalar_definition) { check_every_kind(check_one_update); }
+
+// The first block's gradients span every decade of the 8-bit codes, and the others' all of fp32.
+static double *extreme_gradients(void) {
+    double *g = host_random(ODD_COUNT, 1, FORMAT_FP32);
+    for (int i = 0; i < ODD_COUNT; i++)
+        g[i] = (float)ldexp(g[i], i < MOMENT_BLOCK ? -(i % 30) : 2 * (i % 128) - 130);
+    g[5] = 0, g[ODD_COUNT - 1] = INFINITY, g[ODD_COUNT - 2] = NAN;
+    return g;
+}
+
+static void check_extremes(OptimizerKind kind) {
+    const double *g = extreme_gradients();
+    double *w = host_random(ODD_COUNT, 1, kind.weights);
+    w[7] = format_largest(kind.weights), w[8] = -w[7], w[9] = format_decode(kind.weights, 1);
+    const Array weights = {device_tensor(w, 1, ODD_COUNT, kind.weights), w},
+                compensation = random_array(0, kind.weights, false),
+                moments[] = {random_array(0, kind.moments, false), random_array(0, kind.moments, false)};
+    MomentBlock blocks[2][ODD_BLOCKS] = {0}, got[ODD_BLOCKS];
+    uint8_t muon[(ODD_COUNT + 7) / 8];
+    for (size_t i = 0; i < sizeof muon; i++) muon[i] = (uint8_t)rig_random_below(256);
+    const StepState state = {.updates = UPDATE,
+                             .adam = adam_step(&(AdamRule){0.9, 0.999, 1e-8, DECAY}, UPDATE, LR)};
+    const LowPrecisionAdamW op = {
+        .weights = weights.tensor.data,
+        .m = kind.coded_moments ? device_copy(blocks[0], sizeof got) : moments[0].tensor.data,
+        .v = kind.coded_moments ? device_copy(blocks[1], sizeof got) : moments[1].tensor.data,
+        .compensation = kind.rounding == UPDATE_KAHAN ? compensation.tensor.data : NULL,
+        .gradients = device_floats(g, ODD_COUNT),
+        .count = ODD_COUNT,
+        .step = device_copy(&state, sizeof state),
+        .kind = kind,
+        .groups.muon = device_copy(muon, sizeof muon)};
+    backend->low_precision_adamw(backend, &op);
+    for (int i = 0; i < ODD_COUNT; i++) {
+        AdamElement e = {.weight = (float)w[i]};
+        low_precision_adam_update(&e, (float)g[i],
+                                  adam_step_of(state.adam, (ParameterGroups){.muon = muon}, i), &kind,
+                                  random_word(random_key(0, UPDATE), (uint32_t)i));
+        w[i] = e.weight, moments[0].want[i] = e.m, moments[1].want[i] = e.v,
+        compensation.want[i] = e.compensation;
+    }
+    assert_stored(&weights);
+    assert_stored(&compensation);
+    for (int k = 0; k < 2; k++) {
+        if (!kind.coded_moments) {
+            assert_stored(&moments[k]);
+            continue;
+        }
+        encode_moments(blocks[k], moments[k].want, k == 0, random_key(0, UPDATE));
+        device_read(got, k == 0 ? op.m : op.v, sizeof got);
+        for (int b = 0; b < ODD_BLOCKS; b++)
+            assert_memory_equal(got[b].codes, blocks[k][b].codes, MOMENT_BLOCK);
+    }
+}
+
+TEST(so_it_does_under_muon_and_where_values_underflow_overflow_or_are_nan) {
+    check_every_kind(check_extremes);
 }
 
 // A checkpoint holds the values, so they have to give their own codes back.
@@ -304,6 +365,7 @@ int main(void) {
         RIG_TEST(a_row_without_gradients_stands_still_beside_a_busy_one),
         RIG_TEST(moments_follow_changes_that_are_smaller_than_their_codes_gaps),
         RIG_TEST(every_kind_is_adamw_and_gives_the_bits_of_the_scalar_definition),
+        RIG_TEST(so_it_does_under_muon_and_where_values_underflow_overflow_or_are_nan),
         RIG_TEST(moment_codes_ascend_and_encode_to_themselves),
     };
     return rig_run("low-precision AdamW", tests, LENGTH(tests));

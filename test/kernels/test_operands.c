@@ -318,8 +318,23 @@ TEST(block_scaled_operands_multiply_as_their_values) {
     for (int i = 0; i < LENGTH(pairs); i++)
         check_product(137, 133, pairs[i], i % 2 == 0, i != 1, FORMAT_FP32);
     check_product(20, 19, (OperandFormat[]){SQUARES, SQUARES}, false, true, FORMAT_FP32); // which no GPU has
+    for (int i = 0; i < 4; i++)
+        check_product(1, 37, pairs[i % 2 ? 0 : 3], false, i / 2, FORMAT_FP32); // sampling
     // In multiples of 16 the library writes the output itself.
     for (int i = 0; i < 3; i++) check_product(48, 144, pairs[i], i == 2, true, FORMAT_BF16);
+}
+
+TEST(a_nan_reaches_the_product_through_any_codes) {
+    enum { SIDE = 32, AT = 5 * SIDE + 5 };
+    const OperandFormat schemes[] = {MXFP8, MXFP4, NVFP4};
+    for (int i = 0; i < 2 * LENGTH(schemes); i++, rig_reset()) {
+        double *x = host_random(SIDE * SIDE, 1, FORMAT_BF16);
+        x[AT] = NAN;
+        const OperandCast op = cast_values(x, SIDE, SIDE, schemes[i / 2], (SummedAxis)(i % 2), FORMAT_BF16);
+        const double *got = operand_values(op.out, op.axis);
+        assert_true(isnan(got[AT]) && isfinite(got[SIDE * SIDE - 1]));
+        assert_int_equal(counts_of(op.out.cast).nonfinite, 1);
+    }
 }
 
 TEST(a_narrow_accumulator_stalls) {
@@ -382,6 +397,7 @@ int main(void) {
         RIG_TEST(rows_of_whole_packs_in_bf16_and_fp32),
         RIG_TEST(stochastic_rounding_is_unbiased_and_independent_between_keys_and_steps),
         RIG_TEST(block_scaled_operands_multiply_as_their_values),
+        RIG_TEST(a_nan_reaches_the_product_through_any_codes),
         RIG_TEST(a_narrow_accumulator_stalls),
         RIG_TEST(any_format_can_be_a_stored_one),
     };

@@ -4,6 +4,7 @@
 // across lanes, and only the keys up to the panel's last query are ever computed.
 #include <assert.h>
 
+#include "kernels/cpu/vector/cache_lines.h"
 #include "kernels/cpu/vector/gemm.h"
 #include "kernels/cpu/vector/operations.h"
 #include "kernels/cpu/vector/rows.h"
@@ -14,6 +15,8 @@ typedef struct {
     const Attention *attention;
     const Tensor *dqkv, *dout; // NULL in the forward pass
     Cast dscores;
+    const KvCache *cache;               // If set, the keys and values come from it,
+    int64_t past;                       // and so many of them precede the first query.
     int64_t head_count, heads_per_task; // query heads, counted over all sequences
     int64_t group;                      // So many of them share their keys and values.
 } AttentionJob;
@@ -39,7 +42,7 @@ static Head head_of(const AttentionJob *job, int64_t index, int thread) {
                   .row = index / a->heads * T,
                   .cols = {attention_column(a, HEAD_Q, head), attention_column(a, HEAD_K, head),
                            attention_column(a, HEAD_V, head)},
-                  .logsumexp = a->logsumexp + index * T,
+                  .logsumexp = job->cache ? NULL : a->logsumexp + index * T,
                   .free = thread_scratch(job->cpu, thread),
                   .end = thread_scratch(job->cpu, thread + 1)};
 }
@@ -58,10 +61,14 @@ static Block take_zeros(Head *head, int64_t rows, int64_t cols) {
     return block;
 }
 
+// Takes room for so many keys or values. A product reads their padding too, so that is cleared.
+static Block take_padded(Head *head, int64_t rows) {
+    return head->size % NR ? take_zeros(head, rows, head->size) : take(head, rows, head->size);
+}
+
 // Loads the head's [T, size] part of a tensor as fp32.
 static Block load_head(Head *head, const Tensor *from, int kind) {
-    const Block block =
-        head->size % NR ? take_zeros(head, head->T, head->size) : take(head, head->T, head->size);
+    const Block block = take_padded(head, head->T);
     widen(block, from, head->row, head->cols[kind]);
     return block;
 }
@@ -103,7 +110,7 @@ static void round_scores(Caster *caster, Block scores, int64_t first, float *spa
         row_copy(block_row(scores, key), block_row(rounded, key), scores.cols);
 }
 
-// Turns a panel of dot products into probabilities, and gives each query's logsumexp.
+// Turns a panel of dot products into probabilities, and gives each query's logsumexp unless that is NULL.
 static void softmax(Block scores, float *logsumexp, int64_t first, float scale) {
     vfloat largest[NV], sum[NV] = {0};
     for (int j = 0; j < NV; j++) largest[j] = vsplat(-INFINITY);
@@ -124,7 +131,7 @@ static void softmax(Block scores, float *logsumexp, int64_t first, float scale) 
             vstore(block_row(scores, key) + j * LANES, e[j]);
         }
     }
-    for (int64_t i = 0; i < scores.cols; i++)
+    for (int64_t i = 0; logsumexp && i < scores.cols; i++)
         logsumexp[i] = largest[i / LANES][i % LANES] + logf(sum[i / LANES][i % LANES]);
     UNROLLED for (int j = 0; j < NV; j++) {
         const vfloat share = 1 / sum[j];
@@ -142,13 +149,14 @@ static void forward_head(const Attention *a, Head head, Shared shared, Casters *
                          Prefetcher *prefetcher) {
     const Block q = load_head(&head, &a->qkv, HEAD_Q), k = shared.k, v = shared.v;
     const Block out = take(&head, head.T, head.size), panel = take(&head, head.size, NR);
-    float *scores = take(&head, head.T, NR).data, *spare = take(&head, head.T, NR).data;
+    float *scores = take(&head, k.rows, NR).data, *spare = take(&head, k.rows, NR).data;
     for (int64_t first = 0; first < head.T; first += NR) {
-        const int64_t queries = min_i64(NR, head.T - first), keys = first + queries;
+        const int64_t position = k.rows - head.T + first, queries = min_i64(NR, head.T - first),
+                      keys = position + queries;
         const Block p = {scores, keys, queries, NR};
         dot_products(p, k, rows_of(q, first, queries), panel, prefetcher);
-        round_scores(&casters->scores, p, first, spare);
-        softmax(p, head.logsumexp + first, first, a->scale);
+        round_scores(&casters->scores, p, position, spare);
+        softmax(p, head.logsumexp ? head.logsumexp + first : NULL, position, a->scale);
         const Block rounded = round_panel(&casters->probabilities, p, spare);
         gemm(rows_of(out, first, queries), as_left_transposed(rounded), as_right(v), keys, false, prefetcher);
     }
@@ -210,7 +218,18 @@ static void backward_head(const AttentionJob *job, Head head, Shared shared, Cas
     caster_store(&casters->result, job->dqkv, head.row, head.cols[HEAD_Q], dq);
 }
 
-static Shared load_shared(const AttentionJob *job, Head *head) {
+static Block load_cached(const AttentionJob *job, Head *head, int section, int64_t kv_head) {
+    const Block block = take_padded(head, job->past + head->T);
+    WITH_CACHE(job->cache, widen_lines, block, job->cache,
+               cache_line(job->cache, job->attention->kv_heads, section, kv_head, 0))
+    return block;
+}
+
+static Shared load_shared(const AttentionJob *job, Head *head, int64_t kv_head) {
+    if (job->cache) {
+        const Block k = load_cached(job, head, 0, kv_head);
+        return (Shared){.k = k, .v = load_cached(job, head, 1, kv_head)};
+    }
     Shared shared = {.k = load_head(head, &job->attention->qkv, HEAD_K)};
     shared.v = load_head(head, &job->attention->qkv, HEAD_V);
     if (job->dqkv) shared.dk = take_zeros(head, head->T, head->size);
@@ -250,7 +269,7 @@ static void attention_task(const void *argument, int64_t task, int thread) {
         Head head = head_of(job, index, thread);
         const bool ends_group = (index + 1) % job->group == 0;
         if (index == begin || index % job->group == 0) {
-            shared = load_shared(job, &head);
+            shared = load_shared(job, &head, index / job->group);
             after_shared = head.free;
         }
         head.free = after_shared;
@@ -291,6 +310,14 @@ static void run_heads(AttentionJob job) {
 
 void cpu_attention_forward(Backend *backend, const Attention *attention) {
     run_heads((AttentionJob){.cpu = as_cpu(backend), .attention = attention});
+}
+
+void cpu_attention_of_prompt(const Cpu *cpu, const Attention *attention, const KvCache *cache,
+                             int64_t first) {
+    Attention uncounted = *attention;
+    uncounted.context = attention->out.rows;
+    uncounted.scores.counts = uncounted.probabilities.counts = uncounted.out.cast.counts = NULL;
+    run_heads((AttentionJob){.cpu = cpu, .attention = &uncounted, .cache = cache, .past = first});
 }
 
 void cpu_attention_backward(Backend *backend, const Tensor *dqkv, Cast dscores, const Tensor *dout,

@@ -1,9 +1,10 @@
-// Attention over the KV cache takes one query of one head at a time, and reads each cached line once.
-#include "kernels/cpu/vector/cast.h"
-#include "kernels/cpu/vector/convert.h"
+// This file appends to the KV cache, and attends for a few queries: one at a time, reading the cache in
+// place. A prompt has enough queries for the panels of attention.c.
+#include "kernels/cpu/vector/cache_lines.h"
 #include "kernels/cpu/vector/operations.h"
-#include "kernels/cpu/vector/rows.h"
 #include "kernels/cpu/vector/vmath.h"
+
+enum { QUERIES_FOR_PANELS = 8 };
 
 typedef struct {
     const Cpu *cpu;
@@ -13,23 +14,33 @@ typedef struct {
     int64_t group; // So many query heads share their keys and values.
 } CacheJob;
 
-static void append(const CacheJob *job, int64_t row, int64_t head, float *line) {
-    const Attention *a = job->attention;
-    const KvCache *cache = job->cache;
-    for (int section = 0; section < 2; section++) {
-        widen((Block){line, 1, job->size, 0}, &a->qkv, row, attention_column(a, HEAD_K + section, head));
-        const int64_t at = cache_line(cache, a->kv_heads, section, head / job->group, job->first + row);
+static void store_with_scales(const KvCache *cache, int64_t first_line, Block lines) {
+    for (int64_t r = 0; r < lines.rows; r++) {
+        const float *line = block_row(lines, r);
         uint32_t amax = 0;
-        for (int64_t i = 0; i < job->size; i++) amax = (uint32_t)max_i64(amax, magnitude_bits(line[i]));
-        const float scale = cache_scale(cache, amax);
-        if (cache->scales) cache->scales[at] = scale;
-        for (int64_t i = 0; i < job->size; i++) cache_store(cache, at * job->size + i, line[i], scale);
+        for (int64_t i = 0; i < lines.cols; i++) amax = (uint32_t)max_i64(amax, magnitude_bits(line[i]));
+        const float scale = cache->scales[first_line + r] = cache_scale(cache, amax);
+        for (int64_t i = 0; i < lines.cols; i++)
+            cache_store(cache, (first_line + r) * lines.cols + i, line[i], scale);
     }
 }
 
-INLINE vfloat load_codes(const Format f, const bool integers, const void *codes, int64_t at, int64_t n) {
-    const char *from = (const char *)codes + at * format_bytes(f);
-    return integers ? vload_int8(from, n) : vload_as(f, from, n);
+static void append_task(const void *argument, int64_t kv_head, int thread) {
+    const CacheJob *job = argument;
+    const Attention *a = job->attention;
+    const KvCache *cache = job->cache;
+    const Block lines = {thread_scratch(job->cpu, thread), a->out.rows, job->size, job->size};
+    const Tensor all =
+        tensor_of(cache->codes, 2 * a->kv_heads * cache->capacity, job->size, (Cast){cache->format, NULL});
+    Caster caster = caster_begin(all.cast);
+    for (int section = 0; section < 2; section++) {
+        widen(lines, &a->qkv, 0, attention_column(a, HEAD_K + section, kv_head * job->group));
+        const int64_t first_line = cache_line(cache, a->kv_heads, section, kv_head, job->first);
+        if (cache->scales)
+            store_with_scales(cache, first_line, lines);
+        else
+            caster_store(&caster, &all, first_line, 0, lines);
+    }
 }
 
 // Returns the rounded probabilities, which are the weights of the values.
@@ -59,7 +70,7 @@ INLINE void mix_lines(const Format f, const bool integers, float *out, const Cac
     for (int64_t key = 0; key < weights.cols; key++, at += job->size) {
         const vfloat weight = vsplat(weights.data[key]);
         EACH_WAY(w)
-        sums[w] = vfma(weight, load_codes(f, integers, job->cache->codes, at + w * LANES, n), sums[w]);
+        sums[w] = vfma(weight, vload_cached(f, integers, job->cache, at + w * LANES, n), sums[w]);
     }
     EACH_WAY(w) vstore_first(out + w * LANES, sums[w], n);
 }
@@ -77,7 +88,7 @@ INLINE void attend(const Format f, const bool integers, const CacheJob *job, int
         vfloat sum = {0};
         EACH_VECTOR(c, n, size,
                     sum = vfma(vload_first(line.data + c, n),
-                               load_codes(f, integers, cache->codes, (keys + key) * size + c, n), sum));
+                               vload_cached(f, integers, cache, (keys + key) * size + c, n), sum));
         scores.data[key] = vsum(sum) * (cache->scales ? cache->scales[keys + key] : 1);
     }
     const Block weights = softmax(a, scores, scratch + room);
@@ -92,21 +103,17 @@ INLINE void attend(const Format f, const bool integers, const CacheJob *job, int
     caster_store(&caster, &a->out, row, head * size, line);
 }
 
-static void group_task(const void *argument, int64_t group, int thread) {
+static void head_task(const void *argument, int64_t head, int thread) {
     const CacheJob *job = argument;
-    float *scratch = thread_scratch(job->cpu, thread);
-    for (int64_t row = 0; row < job->attention->out.rows; row++) {
-        append(job, row, group * job->group, scratch);
-        for (int64_t head = group * job->group; head < (group + 1) * job->group; head++) {
-            if (job->cache->integers)
-                attend(FORMAT_E4M3, true, job, row, head, scratch);
-            else
-                WITH_FORMAT(job->cache->format, attend, false, job, row, head, scratch)
-        }
-    }
+    for (int64_t row = 0; row < job->attention->out.rows; row++)
+        WITH_CACHE(job->cache, attend, job, row, head, thread_scratch(job->cpu, thread))
 }
 
 void cpu_attention_cached(Backend *backend, const Attention *a, const KvCache *cache, int64_t first) {
     const CacheJob job = {as_cpu(backend), a, cache, first, attention_head_size(a), a->heads / a->kv_heads};
-    pool_run(job.cpu->pool, group_task, &job, a->kv_heads);
+    pool_run(job.cpu->pool, append_task, &job, a->kv_heads);
+    if (a->out.rows >= QUERIES_FOR_PANELS)
+        cpu_attention_of_prompt(job.cpu, a, cache, first);
+    else
+        pool_run(job.cpu->pool, head_task, &job, a->heads);
 }

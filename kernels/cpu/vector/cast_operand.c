@@ -1,45 +1,40 @@
 // This file makes the casts of numerics/operand_format.h.
 // It works on panels of whole blocks, which stay in the cache between passes.
-#include "kernels/cpu/vector/cast.h"
-#include "kernels/cpu/vector/convert.h"
+#include "kernels/cpu/block_codes.h"
 #include "kernels/cpu/vector/operations.h"
+#include "kernels/cpu/vector/panel_scales.h"
+#include "kernels/cpu/vector/rows.h"
 
-enum { WIDTH = LARGEST_BLOCK, SHORT_PANEL = 16 };
+enum { SHORT_PANEL = 16 };
+
+typedef enum { FIND_TENSOR_AMAX, FIND_LINE_AMAXES, ROUND } Stage;
 
 typedef struct {
     const Cpu *cpu;
     const OperandCast *op;
     int64_t height, across; // rows per panel, and panels across the tensor
     RowSplit panels;
-    bool measuring; // whether this pass only measures amaxes
-    Cast cast;
+    Stage stage;
+    uint32_t *tensor_amax;
     float tensor_scale, largest;
     CastLimits limits;
     uint64_t key;
 } OperandJob;
 
-// Each element of a row has its block scale here, and the factor that takes it to its code.
+// A panel holds the fp32 values of the input from (top, left) on, padded with zeros to WIDTH columns.
 typedef struct {
-    float block_scales[WIDTH], factors[WIDTH];
-    float stored_units[WIDTH]; // See `operand_stored_unit`.
-} RowScales;
-
-static void set_scales(RowScales *s, const OperandJob *job, int left, int count, BlockScale scale) {
-    const float stored = operand_stored_unit(&job->op->how, scale.unit, job->tensor_scale);
-    for (int c = left; c < left + count; c++) {
-        s->block_scales[c] = scale.unit;
-        s->factors[c] = scale.factor;
-        s->stored_units[c] = stored;
-    }
-}
+    Block values;
+    int64_t top, left;
+} Panel;
 
 // Applies the Hadamard transform down the columns, to each whole group of rows.
 static void transform_panel(Block panel) {
     for (int64_t top = 0; top + HADAMARD_SIZE <= panel.rows; top += HADAMARD_SIZE) {
+        float *group = block_row(panel, top);
         for (int c = 0; c < WIDTH; c += LANES) {
             vfloat x[HADAMARD_SIZE];
             UNROLLED for (int i = 0; i < HADAMARD_SIZE; i++) x[i] =
-                vload(block_row(panel, top + i) + c) * hadamard_sign(i);
+                vload(group + i * WIDTH + c) * hadamard_sign(i);
             UNROLLED for (int half = 1; half < HADAMARD_SIZE; half *= 2) {
                 UNROLLED for (int i = 0; i < HADAMARD_SIZE; i++) {
                     if (i & half) continue;
@@ -48,197 +43,185 @@ static void transform_panel(Block panel) {
                     x[i + half] = a - b;
                 }
             }
-            UNROLLED for (int i = 0; i < HADAMARD_SIZE; i++) vstore(block_row(panel, top + i) + c, x[i]);
+            UNROLLED for (int i = 0; i < HADAMARD_SIZE; i++) vstore(group + i * WIDTH + c, x[i]);
         }
     }
 }
 
-// Returns each lane's largest finite magnitude in `rows` x `cols` values.
-INLINE vint lane_amaxes(const float *corner, int64_t rows, int cols) {
-    vint amax = {0};
-    for (int64_t r = 0; r < rows; r++) {
-        for (int c = 0; c < cols; c += LANES) {
-            const vint magnitude = vmagnitude(vload(corner + r * WIDTH + c));
-            amax = vmax_int(amax, magnitude & (magnitude < (int32_t)F32_INFINITY));
+// The operand's scales are [lines, blocks], and those of a tensor of codes are as block_codes.h says.
+static void store_block_scales(const PanelScales *s, const OperandCast *op, const Tensor *out,
+                               SummedAxis axis, Panel panel) {
+    const int shift = __builtin_ctz((unsigned)op->how.block);
+    const int row_shift = axis == SUM_OVER_ROWS ? shift : 0, col_shift = shift - row_shift;
+    const int64_t top = panel.top >> row_shift, rows = ((panel.values.rows - 1) >> row_shift) + 1,
+                  left = panel.left >> col_shift, cols = ((panel.values.cols - 1) >> col_shift) + 1;
+    const int repeats = s->tile.width_shift - col_shift; // A square block has one scale for all its lines.
+    if (out->blocks.size) {
+        const Tensor scales = block_scales_of(out, axis);
+        for (int64_t r = 0; r < rows; r++) {
+            uint16_t *to = tensor_at(&scales, top + r, left);
+            const float *units = s->units + tile_index(s->tile, r, 0);
+            for (int64_t c = 0; c < cols; c++) to[c] = (uint16_t)(float_bits(units[c >> repeats]) >> 16);
         }
     }
-    return amax;
-}
-
-// Chooses the block scales that these `rows` rows share.
-static void choose_scales(RowScales *s, const OperandJob *job, const float *first_row, int64_t rows) {
-    const OperandFormat how = job->op->how;
-    if (job->op->axis == SUM_OVER_ROWS && !how.square) {
-        float amaxes[WIDTH];
-        for (int c = 0; c < WIDTH; c += LANES)
-            vstore(amaxes + c, (vfloat)lane_amaxes(first_row + c, rows, LANES));
-        for (int c = 0; c < WIDTH; c++)
-            set_scales(s, job, c, 1,
-                       operand_block_scale(&how, job->largest, float_bits(amaxes[c]), job->tensor_scale));
-        return;
-    }
-    for (int left = 0; left < WIDTH; left += how.block) {
-        const uint32_t amax = (uint32_t)vlargest_int(lane_amaxes(first_row + left, rows, how.block));
-        const BlockScale scale = operand_block_scale(&how, job->largest, amax, job->tensor_scale);
-        for (int c = left; c < left + how.block; c += LANES) set_scales(s, job, c, LANES, scale);
-    }
-}
-
-// This is where some rows of a panel lie in the tensor.
-typedef struct {
-    int64_t top, left, rows, cols;
-} Place;
-
-static void store_block_scales(const RowScales *s, const OperandCast *op, Place at) {
-    const int block = op->how.block;
-    if (op->axis == SUM_OVER_ROWS)
-        for (int64_t c = 0; c < at.cols; c++)
-            op->scales[(at.left + c) * ceil_div(op->in.rows, block) + at.top / block] = s->block_scales[c];
-    for (int64_t r = 0; op->axis == SUM_OVER_COLS && r < at.rows; r++)
-        for (int64_t c = 0; c < at.cols; c += block)
-            op->scales[(at.top + r) * ceil_div(op->in.cols, block) + (at.left + c) / block] =
-                s->block_scales[c];
-}
-
-static void load_line_scales(RowScales *s, const OperandJob *job, Place at) {
-    const float *units = job->op->scales;
-    if (job->op->axis == SUM_OVER_COLS)
-        set_scales(s, job, 0, WIDTH, (BlockScale){units[at.top], 1 / units[at.top]});
-    for (int c = 0; job->op->axis == SUM_OVER_ROWS && c < WIDTH; c++) {
-        const float unit = c < at.cols ? units[at.left + c] : 1;
-        set_scales(s, job, c, 1, (BlockScale){unit, 1 / unit});
-    }
-}
-
-static void find_scales(RowScales *s, const OperandJob *job, const float *first_row, Place at) {
-    const OperandCast *op = job->op;
-    if (op->how.block)
-        choose_scales(s, job, first_row, at.rows);
-    else if (op->how.scaling == SCALING_ROW)
-        load_line_scales(s, job, at);
-    else
-        set_scales(s, job, 0, WIDTH, (BlockScale){1, job->tensor_scale});
-    if (op->how.block && op->scales) store_block_scales(s, op, at);
-}
-
-// The scales' array holds each line's amax for now. Magnitudes are in the same order as their bits.
-static void measure_lines(const OperandCast *op, Block panel, Place at) {
-    uint32_t amaxes[WIDTH];
-    const bool of_rows = op->axis == SUM_OVER_COLS;
-    for (int64_t r = 0; of_rows && r < at.rows; r++)
-        amaxes[r] = (uint32_t)vlargest_int(lane_amaxes(block_row(panel, r), 1, WIDTH));
-    for (int c = 0; !of_rows && c < WIDTH; c += LANES) {
-        const vint amax = lane_amaxes(panel.data + c, at.rows, LANES);
-        memcpy(amaxes + c, &amax, sizeof amax);
-    }
-    uint32_t *shared = (uint32_t *)op->scales + (of_rows ? at.top : at.left);
-    for (int64_t i = 0; i < (of_rows ? at.rows : at.cols); i++) atomic_max(shared + i, amaxes[i]);
+    const int64_t blocks = ceil_div(axis == SUM_OVER_ROWS ? out->rows : out->cols, op->how.block);
+    for (int64_t r = 0; op->scales && r < rows; r++)
+        for (int64_t c = 0; c < cols; c++)
+            op->scales[axis == SUM_OVER_ROWS ? (left + c) * blocks + top + r
+                                             : (top + r) * blocks + left + c] =
+                s->units[tile_index(s->tile, r, c << col_shift)];
 }
 
 typedef struct {
-    vint nonzero, kept, normal, beyond, nonfinite, amax;
+    vint nonzero, kept, normal, beyond, nonfinite;
 } Tally;
 
-// `first` is the index of the row's first element in the tensor.
-INLINE void round_row(float *row, const RowScales *s, const OperandJob *job, int64_t first, Tally *t,
-                      const bool stochastic) {
+// Rounds row `r` of the panel into `to`. Most panels have only finite values, which saves a few operations.
+INLINE void round_row(float *to, const OperandJob *job, Panel panel, int64_t r, const PanelScales *s,
+                      Tally *t, const bool per_column, const bool stochastic, const bool all_finite) {
     const Format f = job->op->how.format;
     const CastLimits limits = job->limits;
     const vint largest = vsplat_int((int32_t)float_bits(job->largest));
     const uint64_t key = job->key;
-    for (int c = 0; c < WIDTH; c += LANES) {
-        const vfloat x = vload(row + c), scaled = x * vload(s->factors + c);
-        const vint input = vmagnitude(x), magnitude = vmagnitude(scaled),
-                   finite = input < (int32_t)F32_INFINITY;
+    const int64_t first = (panel.top + r) * job->op->in.cols + panel.left;
+    const float *row = block_row(panel.values, r), *factors = s->factors + tile_index(s->tile, r, 0),
+                *stored_units = s->stored_units + tile_index(s->tile, r, 0);
+    const int shift = s->tile.width_shift;
+    _Pragma("GCC unroll 2") for (int64_t c = 0; c < WIDTH; c += LANES) {
+        const vfloat x = vload(row + c);
+        const vint input = vmagnitude(x);
+        const vfloat scaled = (vfloat)input * (per_column ? vload(factors + c) : vsplat(factors[c >> shift]));
+        const vint magnitude = all_finite ? (vint)scaled : vmagnitude(scaled);
         t->nonzero -= input > 0;
-        t->nonfinite -= ~finite;
-        t->kept -= finite & (magnitude > (int32_t)limits.zero);
-        t->normal -= finite & (magnitude > (int32_t)limits.subnormal);
-        t->beyond -= finite & (magnitude > (int32_t)limits.finite);
-        t->amax = vmax_int(t->amax, input & finite);
+        t->kept -= magnitude > (int32_t)limits.zero;
+        t->normal -= magnitude > (int32_t)limits.subnormal;
+        t->beyond -= magnitude > (int32_t)limits.finite;
+        if (!all_finite) t->nonfinite -= input >= (int32_t)F32_INFINITY;
         const vfloat clipped = (vfloat)vmin_int(magnitude, largest);
         const vfloat rounded =
             stochastic ? vround_magnitude_at_random(f, clipped, vrandom_words(key, (uint32_t)(first + c)))
                        : vround_magnitude(f, clipped);
-        const vfloat value =
-            (vfloat)((vint)rounded | ((vint)scaled ^ magnitude)) * vload(s->stored_units + c);
-        vstore(row + c, vselect(magnitude > (int32_t)F32_INFINITY, scaled, value));
+        const vfloat value = (vfloat)((vint)rounded | ((vint)x ^ input)) *
+                             (per_column ? vload(stored_units + c) : vsplat(stored_units[c >> shift]));
+        vstore(to + c, all_finite ? value : vselect(magnitude > (int32_t)F32_INFINITY, scaled, value));
     }
 }
 
-static void round_panel(Block panel, const OperandJob *job, Place at, Caster *caster) {
-    const OperandFormat *how = &job->op->how;
-    const bool row_by_row =
-        (how->block || how->scaling == SCALING_ROW) && job->op->axis == SUM_OVER_COLS && !how->square;
-    int64_t first = at.top * job->op->in.cols + at.left;
-    RowScales scales;
-    if (!row_by_row) find_scales(&scales, job, panel.data, at);
+INLINE void store_row(const Format f, char *to, const float *row, int64_t cols) {
+    EACH_VECTOR(c, n, cols, vstore_exact(f, to + c * format_bytes(f), vload(row + c), n));
+}
+
+INLINE CastCounts round_panel(const Tensor *out, const OperandJob *job, Panel panel, const PanelScales *s,
+                              const bool per_column, const bool stochastic, const bool all_finite) {
+    const Tensor *in = &job->op->in;
+    const bool ends_row = panel.left + WIDTH >= in->cols;
+    const int64_t next_top = panel.top + (ends_row ? job->height : 0),
+                  next_left = ends_row ? 0 : panel.left + WIDTH;
+    alignas(64) float row[WIDTH];
     Tally t = {0};
-    for (int64_t r = 0; r < panel.rows; r++, first += job->op->in.cols) {
-        if (row_by_row)
-            find_scales(&scales, job, block_row(panel, r), (Place){at.top + r, at.left, 1, at.cols});
-        if (how->stochastic)
-            round_row(block_row(panel, r), &scales, job, first, &t, true);
-        else
-            round_row(block_row(panel, r), &scales, job, first, &t, false);
+    for (int64_t r = 0; r < panel.values.rows; r++) {
+        if (next_top + r < in->rows)
+            prefetch_bytes(tensor_at(in, next_top + r, next_left), WIDTH * format_bytes(in->cast.format));
+        round_row(row, job, panel, r, s, &t, per_column, stochastic, all_finite);
+        if (all_finite) {
+            WITH_FORMAT(out->cast.format, store_row, tensor_at(out, panel.top + r, panel.left), row,
+                        panel.values.cols)
+        } else {
+            Caster storer = caster_begin((Cast){out->cast.format, NULL});
+            caster_store(&storer, out, panel.top + r, panel.left, (Block){row, 1, panel.values.cols, WIDTH});
+        }
     }
-    const CastCounts counts = {.nonzero = (uint64_t)vsum_int(t.nonzero),
-                               .flushed = (uint64_t)vsum_int(t.nonzero - t.nonfinite - t.kept),
-                               .subnormal = (uint64_t)vsum_int(t.kept - t.normal),
-                               .overflowed = (uint64_t)vsum_int(t.beyond),
-                               .nonfinite = (uint64_t)vsum_int(t.nonfinite),
-                               .amax_bits = (uint32_t)vlargest_int(t.amax)};
-    cast_counts_add(&caster->tally, &counts);
+    // An input that is not finite has passed every limit.
+    return (CastCounts){.nonzero = (uint64_t)vsum_int(t.nonzero),
+                        .flushed = (uint64_t)vsum_int(t.nonzero - t.kept),
+                        .subnormal = (uint64_t)vsum_int(t.kept - t.normal),
+                        .overflowed = (uint64_t)vsum_int(t.beyond - t.nonfinite),
+                        .nonfinite = (uint64_t)vsum_int(t.nonfinite),
+                        .amax_bits = s->amax};
+}
+
+static CastCounts round_for_tiles(const Tensor *out, const OperandJob *job, Panel panel,
+                                  const PanelScales *s) {
+    const bool per_column = s->tile.width_shift == 0, stochastic = job->op->how.stochastic;
+    if (!s->all_finite) return round_panel(out, job, panel, s, per_column, stochastic, false);
+    if (stochastic)
+        return per_column ? round_panel(out, job, panel, s, true, true, true)
+                          : round_panel(out, job, panel, s, false, true, true);
+    return per_column ? round_panel(out, job, panel, s, true, false, true)
+                      : round_panel(out, job, panel, s, false, false, true);
+}
+
+// Does the job's stage on one panel, for the output that a matmul will sum along `axis`.
+static void cast_panel(const Tensor *out, SummedAxis axis, const OperandJob *job, Panel panel,
+                       Caster *counter) {
+    const OperandCast *op = job->op;
+    if (op->how.hadamard && axis == SUM_OVER_ROWS) transform_panel(panel.values);
+    PanelScales s;
+    s.tile = job->stage == FIND_TENSOR_AMAX ? WHOLE_PANEL : tile_of(&op->how, axis);
+    panel_find_amaxes(&s, panel.values);
+    if (job->stage == FIND_TENSOR_AMAX) {
+        atomic_max(job->tensor_amax, s.amax);
+        return;
+    }
+    if (op->how.scaling == SCALING_ROW) {
+        float *of_lines = op->scales + (axis == SUM_OVER_COLS ? panel.top : panel.left);
+        const int64_t lines = axis == SUM_OVER_COLS ? panel.values.rows : panel.values.cols;
+        // Until the last stage, the scales' array holds the lines' amaxes.
+        if (job->stage == FIND_LINE_AMAXES) {
+            for (int64_t i = 0; i < lines; i++) atomic_max((uint32_t *)of_lines + i, s.amaxes[i]);
+            return;
+        }
+        for (int64_t i = 0; i < s.count; i++) s.units[i] = i < lines ? of_lines[i] : 1;
+    }
+    panel_choose_scales(&s, &op->how, job->tensor_scale, out->blocks.size != 0);
+    if (op->how.block) store_block_scales(&s, op, out, axis, panel);
+    const Tensor stored = codes_of(out);
+    const CastCounts counts = round_for_tiles(&stored, job, panel, &s);
+    cast_counts_add(&counter->tally, &counts);
 }
 
 static void operand_task(const void *argument, int64_t task, int thread) {
     const OperandJob *job = argument;
     const OperandCast *op = job->op;
-    Caster counter = caster_begin(job->cast), storer = caster_begin((Cast){op->out.cast.format, NULL});
+    Caster of_out = caster_begin(op->out.cast), along_rows = caster_begin(op->along_rows.cast);
     for (int64_t index = split_begin(job->panels, task); index < split_end(job->panels, task); index++) {
         const int64_t top = index / job->across * job->height, left = index % job->across * WIDTH;
-        const Block panel = {thread_scratch(job->cpu, thread), min_i64(job->height, op->in.rows - top),
-                             min_i64(WIDTH, op->in.cols - left), WIDTH};
-        if (panel.cols < WIDTH) memset(panel.data, 0, (size_t)panel.rows * WIDTH * sizeof *panel.data);
-        widen(panel, &op->in, top, left);
-        if (op->how.hadamard && op->axis == SUM_OVER_ROWS) transform_panel(panel);
-        const Place at = {top, left, panel.rows, panel.cols};
-        if (job->measuring && op->how.scaling == SCALING_ROW) {
-            measure_lines(op, panel, at);
-            continue;
-        }
-        if (job->measuring) {
-            const CastCounts seen = {.nonzero = 1,
-                                     .amax_bits =
-                                         (uint32_t)vlargest_int(lane_amaxes(panel.data, panel.rows, WIDTH))};
-            cast_counts_add(&counter.tally, &seen);
-            continue;
-        }
-        round_panel(panel, job, at, &counter);
-        caster_store(&storer, &op->out, top, left, panel);
+        const Block values = {thread_scratch(job->cpu, thread), min_i64(job->height, op->in.rows - top),
+                              min_i64(WIDTH, op->in.cols - left), WIDTH};
+        if (values.cols < WIDTH) memset(values.data, 0, (size_t)values.rows * WIDTH * sizeof *values.data);
+        widen(values, &op->in, top, left);
+        const Panel panel = {values, top, left};
+        cast_panel(&op->out, op->axis, job, panel, &of_out);
+        if (op->along_rows.data) cast_panel(&op->along_rows, SUM_OVER_ROWS, job, panel, &along_rows);
     }
-    caster_finish(&counter);
+    caster_finish(&of_out);
+    caster_finish(&along_rows);
+}
+
+static void run_stage(OperandJob job, Stage stage) {
+    job.stage = stage;
+    pool_run(job.cpu->pool, operand_task, &job, job.panels.tasks);
 }
 
 static void choose_line_scales(OperandJob job) {
     const OperandCast *op = job.op;
     const int64_t lines = op->axis == SUM_OVER_COLS ? op->in.rows : op->in.cols;
     memset(op->scales, 0, (size_t)lines * sizeof *op->scales);
-    job.measuring = true;
-    job.cast.counts = NULL;
-    pool_run(job.cpu->pool, operand_task, &job, job.panels.tasks);
+    run_stage(job, FIND_LINE_AMAXES);
     for (int64_t i = 0; i < lines; i++)
         op->scales[i] = operand_block_scale(&op->how, job.largest, float_bits(op->scales[i]), 1).unit;
 }
 
 void cpu_cast_operand(Backend *backend, const OperandCast *op) {
     const OperandFormat *how = &op->how;
+    const bool tall_blocks = how->block && (op->axis == SUM_OVER_ROWS || how->square || op->along_rows.data);
+    uint32_t tensor_amax = 0;
     OperandJob job = {
         .cpu = as_cpu(backend),
         .op = op,
-        .height = how->block && (op->axis == SUM_OVER_ROWS || how->square) ? how->block : SHORT_PANEL,
+        .height = tall_blocks ? how->block : SHORT_PANEL,
         .across = ceil_div(op->in.cols, WIDTH),
-        .cast = op->out.cast,
+        .tensor_amax = &tensor_amax,
         .tensor_scale = 1,
         .largest = format_largest(how->format),
         .limits = cast_limits(how->format),
@@ -247,14 +230,9 @@ void cpu_cast_operand(Backend *backend, const OperandCast *op) {
     job.panels = split_rows(ceil_div(op->in.rows, job.height) * job.across, job.height * WIDTH);
     if (how->scaling == SCALING_ROW) choose_line_scales(job);
     if (op->out.scale) {
-        CastCounts own = {0};
-        OperandJob trial = job;
-        trial.measuring = true;
-        trial.cast.counts = &own;
-        if (!delayed_scale_ready(op->out.scale))
-            pool_run(job.cpu->pool, operand_task, &trial, job.panels.tasks);
-        job.tensor_scale = delayed_scale_choose(op->out.scale, own.amax_bits);
+        if (!delayed_scale_ready(op->out.scale)) run_stage(job, FIND_TENSOR_AMAX);
+        job.tensor_scale = delayed_scale_choose(op->out.scale, tensor_amax);
         op->out.scale->inverse_scale = 1 / job.tensor_scale;
     }
-    pool_run(job.cpu->pool, operand_task, &job, job.panels.tasks);
+    run_stage(job, ROUND);
 }

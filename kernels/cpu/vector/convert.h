@@ -48,13 +48,28 @@ INLINE vfloat vdecode(const Format f, vuint code) {
     return (vfloat)((vuint)bits | code >> (format_bits(f) - 1) << 31);
 }
 
+// E5M2 is the high byte of fp16. E4M3 has one exponent bit less, and fits fp16 once divided by this.
+#define E4M3_OVER_FP16 0x1p8f
+
+INLINE vfloat vdecode_bytes(const Format f, vcode8 codes) {
+#ifdef HARDWARE_FP16
+    if (f == FORMAT_E5M2) return vfrom_fp16(vto_high_bytes(codes));
+    // The shift copies the sign into the top bit of the exponent. Only a NaN's carry flips that bit, so the
+    // two cancel in every other code.
+    const vcode16 shifted = (vcode16)((vsigned16)vto_high_bytes(codes) >> 1);
+    return vfrom_fp16(shifted ^ ((shifted + 0x80) & 0x4000)) * E4M3_OVER_FP16;
+#else
+    return vdecode(f, vexpand8(codes));
+#endif
+}
+
 // Loads n <= LANES elements; the other lanes are 0.
 INLINE vfloat vload_as(const Format f, const void *from, const int64_t n) {
     if (f == FORMAT_FP32) return vload_first(from, n);
     if (format_bytes(f) == 1) {
         vcode8 codes = {0};
         memcpy(&codes, from, (size_t)n);
-        return vdecode(f, vexpand8(codes));
+        return vdecode_bytes(f, codes);
     }
     vcode16 codes = {0};
     memcpy(&codes, from, (size_t)n * 2);
@@ -70,14 +85,17 @@ INLINE vfloat vload_int8(const void *from, const int64_t n) {
     return __builtin_convertvector(vexpand8_signed(codes), vfloat);
 }
 
+INLINE void vstore_bytes(void *to, vcode8 codes, const int64_t n) {
+    if (n == LANES)
+        memcpy(to, &codes, sizeof codes);
+    else
+        STORE_LANES((uint8_t *)to, codes, n);
+}
+
 // Stores the first n <= LANES lanes. Here and in `vround`, x must be finite and in range, as for `vencode`.
 INLINE void vstore_as(const Format f, void *to, vfloat x, const int64_t n) {
     if (format_bytes(f) == 1) {
-        const vcode8 codes = vpack8(vencode(f, x));
-        if (n == LANES)
-            memcpy(to, &codes, sizeof codes);
-        else
-            STORE_LANES((uint8_t *)to, codes, n);
+        vstore_bytes(to, vpack8(vencode(f, x)), n);
         return;
     }
     vcode16 codes = vpack16(vencode(f, x));
@@ -88,6 +106,21 @@ INLINE void vstore_as(const Format f, void *to, vfloat x, const int64_t n) {
         memcpy(to, &codes, sizeof codes);
     else
         STORE_LANES((uint16_t *)to, codes, n);
+}
+
+// Does the same, and faster, for values that need no rounding to 8 bits. It also takes fp32.
+INLINE void vstore_exact(const Format f, void *to, vfloat x, const int64_t n) {
+#ifdef HARDWARE_FP16
+    if (format_bytes(f) == 1) {
+        const vcode16 half = vto_fp16(f == FORMAT_E4M3 ? x * (1 / E4M3_OVER_FP16) : x);
+        vstore_bytes(to, vfrom_high_bytes(f == FORMAT_E4M3 ? half + (half & 0x7FFF) : half), n);
+        return;
+    }
+#endif
+    if (f == FORMAT_FP32)
+        vstore_first(to, x, n);
+    else
+        vstore_as(f, to, x, n);
 }
 
 INLINE vfloat vround(const Format f, vfloat x) {

@@ -1,7 +1,5 @@
 #include "kernels/cpu/vector/gemm.h"
 
-enum { LINE = 64 };
-
 void prefetcher_add(Prefetcher *p, const Tensor *t, int64_t row, int64_t col, int64_t rows, int64_t cols) {
     if (rows <= 0 || cols <= 0) return;
     if (cols == t->cols) {
@@ -14,15 +12,16 @@ void prefetcher_add(Prefetcher *p, const Tensor *t, int64_t row, int64_t col, in
     p->regions[p->count].row_bytes = cols * bytes;
     p->regions[p->count].stride_bytes = t->cols * bytes;
     p->regions[p->count++].rows_left = rows;
-    p->lines += rows * ceil_div(cols * bytes, LINE);
+    p->lines += rows * ceil_div(cols * bytes, CACHE_LINE);
 }
 
 INLINE void prefetch_some(Prefetcher *p) {
-    for (int64_t budget = p->lines_per_tile * LINE; budget > 0 && p->current < p->count;) {
+    for (int64_t budget = p->lines_per_tile * CACHE_LINE; budget > 0 && p->current < p->count;) {
         __typeof__(p->regions[0]) *region = &p->regions[p->current];
         const int64_t end = min_i64(region->row_bytes, region->offset + budget);
-        for (int64_t at = region->offset; at < end; at += LINE) __builtin_prefetch(region->row + at, 0, 2);
-        budget -= round_up(end - region->offset, LINE);
+        for (int64_t at = region->offset; at < end; at += CACHE_LINE)
+            __builtin_prefetch(region->row + at, 0, 2);
+        budget -= round_up(end - region->offset, CACHE_LINE);
         region->offset = end;
         if (end < region->row_bytes) break;
         region->offset = 0;

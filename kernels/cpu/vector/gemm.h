@@ -34,6 +34,7 @@ typedef struct {
 
 #define prefetcher_add PER_ISA(prefetcher_add)
 #define gemm PER_ISA(gemm)
+#define widen_operand PER_ISA(widen_operand)
 #define pack_panels PER_ISA(pack_panels)
 
 void prefetcher_add(Prefetcher *, const Tensor *, int64_t row, int64_t col, int64_t rows, int64_t cols);
@@ -51,6 +52,16 @@ static inline int64_t strip_rows(int64_t rows_left) {
 
 // c = a . b, or c += a . b. It writes c's columns up to the next multiple of NR. `prefetcher` may be NULL.
 void gemm(Block c, GemmA a, GemmB b, int64_t depth, bool accumulate, Prefetcher *prefetcher);
+
+// These do what `widen` and `block_to_read` do, and also apply an operand's block scales.
+// If its blocks lie along its rows, `col` must be a multiple of SMALLEST_BLOCK.
+void widen_operand(Block to, const Operand *from, int64_t row, int64_t col);
+
+static inline Block operand_to_read(const Operand *o, int64_t row, int64_t col, Block scratch) {
+    if (!o->tensor.blocks.size) return block_to_read(&o->tensor, row, col, scratch);
+    widen_operand(scratch, o, row, col);
+    return scratch;
+}
 
 // One spare row keeps the panels from all starting in the same cache set.
 static inline int64_t panel_floats(int64_t depth) { return (depth + 1) * NR; }

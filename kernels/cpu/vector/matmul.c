@@ -5,6 +5,7 @@
 // each packs the slices of A and B that it needs.
 #include <assert.h>
 
+#include "kernels/cpu/block_codes.h"
 #include "kernels/cpu/vector/epilogue.h"
 #include "kernels/cpu/vector/micro_kernel.h"
 #include "kernels/cpu/vector/operations.h"
@@ -58,22 +59,22 @@ static void pack_task(const void *argument, int64_t task, int thread) {
 // Asks for the part of an operand with these indices along the summed axis and along the other one.
 static void prefetch_operand(Prefetcher *p, const Operand *o, int64_t k, int64_t depth, int64_t at,
                              int64_t count) {
+    const Tensor stored = codes_of(&o->tensor);
     if (o->axis == SUM_OVER_ROWS)
-        prefetcher_add(p, &o->tensor, k, at, depth, count);
+        prefetcher_add(p, &stored, k, at, depth, count);
     else
-        prefetcher_add(p, &o->tensor, at, k, count, depth);
+        prefetcher_add(p, &stored, at, k, count, depth);
 }
 
 // Returns `rows` x `depth` of A as fp32.
 // With SUM_OVER_ROWS even fp32 is copied, because its own stride would crowd a strip into a few cache sets.
 static GemmA read_a(const Operand *a, float *scratch, int64_t row, int64_t rows, int64_t k, int64_t depth) {
     if (a->axis == SUM_OVER_COLS) {
-        const Block block =
-            block_to_read(&a->tensor, row, k, (Block){scratch, rows, depth, GEMM_KC + GEMM_PAD});
+        const Block block = operand_to_read(a, row, k, (Block){scratch, rows, depth, GEMM_KC + GEMM_PAD});
         return (GemmA){block.data, block.stride, 1};
     }
     const Block block = {scratch, depth, rows, (round_up(rows, GEMM_PAD) / GEMM_PAD | 1) * GEMM_PAD};
-    widen(block, &a->tensor, k, row);
+    widen_operand(block, a, k, row);
     return (GemmA){block.data, 1, block.stride};
 }
 
@@ -113,7 +114,8 @@ static MicroKernel kernel_for(const Matmul *m) {
     const TensorCore core = matmul_rule(m);
     if (core.products) return tensor_core_kernel(m, core);
     return (MicroKernel){.matmul = m,
-                         .depth_unit = 4,
+                         .depth_unit =
+                             m->a.tensor.blocks.size || m->b.tensor.blocks.size ? SMALLEST_BLOCK : 4,
                          .width_cost = 1,
                          .panel_size = panel_floats,
                          .pack = pack_fp32,

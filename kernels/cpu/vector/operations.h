@@ -12,6 +12,7 @@
 #define cpu_packed_matmul PER_ISA(cpu_packed_matmul)
 #define cpu_matvec PER_ISA(cpu_matvec)
 #define cpu_attention_cached PER_ISA(cpu_attention_cached)
+#define cpu_attention_of_prompt PER_ISA(cpu_attention_of_prompt)
 #define cpu_byproducts PER_ISA(cpu_byproducts)
 #define cpu_embed_forward PER_ISA(cpu_embed_forward)
 #define cpu_embed_backward PER_ISA(cpu_embed_backward)
@@ -62,6 +63,8 @@ void cpu_attention_forward(Backend *, const Attention *);
 void cpu_attention_backward(Backend *, const Tensor *dqkv, Cast dscores, const Tensor *dout,
                             const Attention *);
 void cpu_attention_cached(Backend *, const Attention *, const KvCache *, int64_t first);
+// `cpu_attention_cached` calls this for many queries, once it has appended their keys and values.
+void cpu_attention_of_prompt(const Cpu *, const Attention *, const KvCache *, int64_t first);
 void cpu_cross_entropy(Backend *, const CrossEntropy *);
 void cpu_sum_rows(Backend *, float *sums, const Tensor *in);
 void cpu_encode_comm_blocks(Backend *, CommBlock *, const float *values, int64_t count);

@@ -1,21 +1,34 @@
-// This file copies a matmul's right operand, in any format and along either axis, into gemm's panels.
-#include "kernels/cpu/vector/convert.h"
+// This file converts a matmul's operands, in any format and along either axis, into what gemm reads.
 #include "kernels/cpu/vector/gemm.h"
+#include "kernels/cpu/vector/operand.h"
+#include "kernels/cpu/vector/rows.h"
+
+INLINE void widen_rows(const Format f, const LaneScales scales, OperandView from, Block to, int64_t row,
+                       int64_t col) {
+    for (int64_t r = 0; r < to.rows; r++) {
+        float *out = block_row(to, r);
+        EACH_VECTOR(c, n, to.cols,
+                    vstore_first(out + c, vload_operand(f, scales, from, row + r, col + c, n), n));
+    }
+}
+
+void widen_operand(Block to, const Operand *from, int64_t row, int64_t col) {
+    WITH_OPERAND(from, widen_rows, to, row, col);
+}
 
 // The operand is [K, N]: each of its rows is dealt out to the panels.
-INLINE void deal_rows(const Format f, float *panels, const char *from, int64_t stride, int64_t depth,
-                      int64_t cols) {
-    const int64_t bytes = format_bytes(f);
-    for (int64_t k = 0; k < depth; k++, from += stride * bytes) {
+INLINE void deal_rows(const Format f, const LaneScales scales, OperandView from, float *panels, int64_t first,
+                      int64_t col, int64_t depth, int64_t cols) {
+    for (int64_t k = 0; k < depth; k++) {
         float *to = panels + k * NR;
         int64_t c = 0;
         for (; c + NR <= cols; c += NR, to += panel_floats(depth)) {
             UNROLLED for (int j = 0; j < NR; j += LANES)
-                vstore(to + j, vload_as(f, from + (c + j) * bytes, LANES));
+                vstore(to + j, vload_operand(f, scales, from, first + k, col + c + j, LANES));
         }
         for (int j = 0; c < cols && j < NR; j += LANES) {
             const int64_t n = min_i64(LANES, cols - c - j);
-            vstore(to + j, n > 0 ? vload_as(f, from + (c + j) * bytes, n) : vsplat(0));
+            vstore(to + j, n > 0 ? vload_operand(f, scales, from, first + k, col + c + j, n) : vsplat(0));
         }
     }
 }
@@ -45,9 +58,8 @@ static void transpose_panel(float *panel, Block rows) {
 }
 
 void pack_panels(float *panels, const Operand *operand, int64_t k, int64_t col, int64_t depth, int64_t cols) {
-    const Tensor *t = &operand->tensor;
     if (operand->axis == SUM_OVER_ROWS) {
-        WITH_FORMAT(t->cast.format, deal_rows, panels, tensor_at(t, k, col), t->cols, depth, cols)
+        WITH_OPERAND(operand, deal_rows, panels, k, col, depth, cols);
         return;
     }
     enum { SPAN = 64 };
@@ -56,7 +68,7 @@ void pack_panels(float *panels, const Operand *operand, int64_t k, int64_t col, 
         for (int64_t d = 0; d < depth; d += SPAN) {
             const Block scratch = {widened, min_i64(NR, cols - c), min_i64(SPAN, depth - d), SPAN};
             transpose_panel(panels + c / NR * panel_floats(depth) + d * NR,
-                            block_to_read(t, col + c, k + d, scratch));
+                            operand_to_read(operand, col + c, k + d, scratch));
         }
     }
 }

@@ -12,11 +12,17 @@ INLINE void unpack_lanes(const CodeKind kind, float *to, const PackedMatrix *m, 
         const vfloat scales = vload_scales(m, at),
                      zeros = __builtin_convertvector(vload_zeros(m, at), vfloat);
         const uint32_t *words = m->words + packed_word_index(m, group, col);
-        for (int64_t within = k - group * m->group; within < m->group && k < end; within++, k++, to += NR) {
-            const int place = (int)(within % codes_per_word(kind));
-            const vfloat value =
-                vcode_at(kind, vload_words(words + within / codes_per_word(kind) * PANEL), place);
-            vstore(to, scales * (value * place_factor(kind, place) - zeros) * m->input_scales[k]);
+        const int per_word = codes_per_word(kind);
+        const int64_t first = group * m->group, stop = min_i64(end, first + m->group);
+        for (int64_t word = (k - first) / per_word; k < stop; word++) {
+            const vuint codes = vload_words(words + word * PANEL);
+            UNROLLED for (int place = 0; place < per_word; place++) {
+                if (first + word * per_word + place != k || k == stop) continue;
+                vstore(to, scales * (vcode_at(kind, codes, place) * place_factor(kind, place) - zeros) *
+                               m->input_scales[k]);
+                k++;
+                to += NR;
+            }
         }
     }
 }

@@ -39,6 +39,7 @@ typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint __attribute__((vector_size(4 * LANES))); // also a mask: a comparison gives -1 or 0
 typedef uint32_t vuint __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vcode16 __attribute__((vector_size(2 * LANES)));
+typedef int16_t vsigned16 __attribute__((vector_size(2 * LANES)));
 typedef uint8_t vcode8 __attribute__((vector_size(LANES)));
 
 INLINE vfloat vsplat(float x) { return x - (vfloat){0}; } // unlike 0 + x, exact for -0, so it costs nothing
@@ -124,6 +125,22 @@ INLINE vint vmax_int(vint a, vint b) { return vselect_int(a > b, a, b); }
 INLINE vint vmin_int(vint a, vint b) { return vselect_int(a < b, a, b); }
 #endif
 
+// The compiler makes one instruction of this loop.
+INLINE vfloat vsqrt(vfloat v) {
+    float lanes[LANES];
+    vstore(lanes, v);
+    for (int i = 0; i < LANES; i++) lanes[i] = sqrtf(lanes[i]);
+    return vload(lanes);
+}
+
+enum { CACHE_LINE = 64 };
+
+// The bytes need not exist, since a prefetch never faults.
+INLINE void prefetch_bytes(const void *from, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += CACHE_LINE)
+        __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)at));
+}
+
 // These convert codes between their storage width and one code per 32-bit lane.
 #if defined(ISA_avx512)
 INLINE vuint vexpand16(vcode16 c) { return (vuint)_mm512_cvtepu16_epi32((__m256i)c); }
@@ -151,6 +168,24 @@ INLINE vcode16 vpack16(vuint c) { return __builtin_convertvector(c, vcode16); }
 INLINE vcode8 vpack8(vuint c) { return __builtin_convertvector(c, vcode8); }
 #endif
 
+// This puts each byte in the high half of 16 bits, and the next function takes it from there.
+#if defined(ISA_avx512)
+INLINE vcode16 vto_high_bytes(vcode8 c) { return (vcode16)_mm256_cvtepu8_epi16((__m128i)c) << 8; }
+#elif defined(ISA_avx2)
+INLINE vcode16 vto_high_bytes(vcode8 c) {
+    return (vcode16)_mm_unpacklo_epi8(_mm_setzero_si128(), _mm_cvtsi64_si128((int64_t)c));
+}
+#else
+INLINE vcode16 vto_high_bytes(vcode8 c) { return __builtin_convertvector(c, vcode16) << 8; }
+#endif
+INLINE vcode8 vfrom_high_bytes(vcode16 c) {
+#if defined(ISA_avx2)
+    return (vcode8)_mm_cvtsi128_si64(_mm_shuffle_epi8((__m128i)c, _mm_set1_epi64x(0x0F0D0B0907050301)));
+#else
+    return __builtin_convertvector(c >> 8, vcode8);
+#endif
+}
+
 // These are the processor's own fp16 conversions, where it has them.
 #if defined(ISA_avx512)
 #define HARDWARE_FP16
@@ -166,20 +201,24 @@ INLINE vfloat vfrom_fp16(vcode16 c) { return vcvt_f32_f16(vreinterpret_f16_u16(c
 INLINE vcode16 vto_fp16(vfloat v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
 #endif
 
-// vlookup16 returns table[the low 4 bits of each index]. It exists where the processor can permute lanes.
+// Each byte of `indices` is below 16, and is replaced by that element of the table.
+INLINE vuint vlookup_bytes(const uint8_t table[16], vuint indices) {
 #if defined(ISA_avx512)
-#define HARDWARE_LOOKUP
-INLINE vfloat vlookup16(const float *table, vuint index) {
-    return _mm512_permutexvar_ps((__m512i)index, vload(table));
-}
+    return (vuint)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table)),
+                                      (__m512i)indices);
 #elif defined(ISA_avx2)
-#define HARDWARE_LOOKUP
-INLINE vfloat vlookup16(const float *table, vuint index) {
-    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(vload(table), (__m256i)index),
-                            _mm256_permutevar8x32_ps(vload(table + LANES), (__m256i)index),
-                            (__m256)(index << 28));
-}
+    return (vuint)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table)),
+                                      (__m256i)indices);
+#elif defined(ISA_neon)
+    return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(indices)));
+#else
+    uint8_t bytes[sizeof indices];
+    memcpy(bytes, &indices, sizeof bytes);
+    for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = table[bytes[i]];
+    memcpy(&indices, bytes, sizeof bytes);
+    return indices;
 #endif
+}
 
 // Each lane holds two signed 16-bit numbers, and gets the sum of their two products.
 INLINE vint vdot_pairs(vint a, vint b) {
