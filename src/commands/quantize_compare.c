@@ -81,8 +81,8 @@ static bool score_window(Score *score, Comparison *c, const Predictor *model, co
     reference->backend->upload(reference->backend, reference->model.head.input.source.data, hidden, bytes);
     for (int64_t first = 0; done && first < T; first += at_once) {
         const int64_t rows = min_i64(at_once, T - first);
-        done =
-            predictor_logits(p, &exact, first, rows, error) && predictor_logits(q, &pass, first, rows, error);
+        done = predictor_logits(p, reference, &exact, first, rows, error) &&
+               predictor_logits(q, model, &pass, first, rows, error);
         for (int64_t r = 0; done && r < rows; r++)
             score_token(score, p + r * V, q + r * V, V, tokens[T + first + r]);
     }

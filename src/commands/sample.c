@@ -42,13 +42,15 @@ static bool read_prompt(Prompt *prompt, ModelSource *model, const Settings *s, E
     return tokens_check_below(prompt->tokens, model->config.vocab, v, name, error);
 }
 
-// The speed leaves out the first token, which waits for the prompt.
+// The first token waits for the prompt, so its time gives the prompt's speed, and the others' leave it out.
 static bool stream_tokens(FILE *to, cJSON *report, Sampler *sampler, const Vocabulary *vocabulary,
                           Prompt prompt, const Settings *s, Error *error) {
     sampler_start(sampler, prompt.tokens.ids, prompt.tokens.count);
     TextStream stream = {.stream = to};
     text_stream_write(&stream, prompt.text.data, prompt.text.size);
     cJSON *ids = cJSON_AddArrayToObject(report, "ids");
+    const double asked = seconds_now();
+    const int64_t read = sampler->length;
     double started = 0;
     for (int64_t i = 0; i < s->tokens; i++) {
         int32_t token;
@@ -61,6 +63,9 @@ static bool stream_tokens(FILE *to, cJSON *report, Sampler *sampler, const Vocab
     text_stream_end(&stream);
     cJSON_AddNumberToObject(report, "tokens_per_s",
                             s->tokens > 1 ? (double)(s->tokens - 1) / (seconds_now() - started) : NAN);
+    cJSON_AddNumberToObject(report, "prompt_tokens", (double)read);
+    cJSON_AddNumberToObject(report, "prompt_tokens_per_s",
+                            s->tokens > 0 ? (double)read / (started - asked) : NAN);
     return true;
 }
 

@@ -1,11 +1,16 @@
 #include "src/infer/predictor.h"
 
+#include <stdlib.h>
+
 #include "src/storage/quantized_file.h"
+
+enum { PIECE = 1 << 17 }; // So many weights are loaded at a time.
 
 static void plan(Predictor *p, Arena *arena) {
     model_plan(&p->model, arena, p->backend);
     p->feed = ARENA_ARRAY(arena, int32_t, 2 * p->model.setup.max_rows);
     p->loss_sum = ARENA_ARRAY(arena, double, 1);
+    p->piece = ARENA_ARRAY(arena, float, PIECE);
 }
 
 static KvCache cache_of(CacheFormat format, int64_t capacity) {
@@ -33,7 +38,7 @@ static int64_t measure(Predictor *p, const Inputs *inputs, const InferenceOption
                               .seed = o->seed,
                               .forward_only = true,
                               .cache = cache_of(o->kv_cache, shape.cached)};
-    *p = (Predictor){.backend = inputs->backend};
+    *p = (Predictor){.backend = inputs->backend, .file = &inputs->model.file};
     model_create(&p->model, config, recipe, &options, &setup);
     Arena arena = {0};
     plan(p, &arena);
@@ -57,16 +62,34 @@ static bool check_fits(const Predictor *p, const char *path, const char *advice,
                         (MemoryNeed){HOST_PIECE_BYTES, advice}, error);
 }
 
-static bool load_weights(const Predictor *p, const Safetensors *file, Error *error) {
-    const Model *m = &p->model;
-    const ParameterArray weights = {
-        .backend = p->backend, .data = m->weights.data, .format = m->weights.cast.format};
-    if (!weights_load(&weights, &m->config, file, "", error)) return false;
-    for (Parameter w = {0}; parameter_next(&w, &m->config);)
-        if (w.packing.kind && !packed_load(p->backend, &m->packed[w.index], &m->config, &w, file, error))
-            return false;
-    model_cast_weights(&(Pass){.backend = p->backend, .model = m}, false);
+static bool load_parameter(Predictor *p, const Parameter *w, Error *error) {
+    StoredTensor stored;
+    if (!weights_find(&stored, p->file, "", w, error)) return false;
+    if (w->id.module.id == MODULE_TOKENS) p->token_table = stored;
+    const Tensor *whole = &p->model.parameters[w->index];
+    for (int64_t at = 0; at < parameter_size(w); at += PIECE) {
+        const Tensor from = fp32_tensor(p->piece, 1, min_i64(PIECE, parameter_size(w) - at)),
+                     to = tensor_of(tensor_at(whole, 0, at), 1, from.cols, whole->cast);
+        stored_tensor_read(p->host_floats, &stored, at, from.cols);
+        p->backend->upload(p->backend, p->piece, p->host_floats, tensor_bytes(&from));
+        p->backend->cast_tensor(p->backend, &to, &from);
+    }
+    safetensors_release(p->file);
     return true;
+}
+
+static bool load_weights(Predictor *p, Error *error) {
+    const Model *m = &p->model;
+    const int64_t looked_up = m->token_rows ? m->setup.max_rows * m->config.width : 0;
+    p->host_floats = allocate((size_t)max_i64(PIECE, looked_up), sizeof *p->host_floats);
+    for (Parameter w = {0}; parameter_next(&w, &m->config);) {
+        const bool loaded = w.packing.kind
+                                ? packed_load(p->backend, &m->packed[w.index], &m->config, &w, p->file, error)
+                                : load_parameter(p, &w, error);
+        if (!loaded) return false;
+    }
+    model_cast_weights(&(Pass){.backend = p->backend, .model = m}, false);
+    return safetensors_check(p->file, error);
 }
 
 bool predictor_open(Predictor *p, const Inputs *inputs, const InferenceOptions *o, const Recipe *recipe,
@@ -84,16 +107,41 @@ bool predictor_open(Predictor *p, const Inputs *inputs, const InferenceOptions *
     static bool announced; // A comparison of quantizers opens dozens of predictors.
     if (!announced) model_announce_sums(&p->model);
     announced = true;
-    return load_weights(p, &source->file, error);
+    return load_weights(p, error);
 }
 
 void predictor_close(Predictor *p) {
     if (p->backend) p->backend->release(p->backend);
+    free(p->host_floats);
     model_destroy(&p->model);
 }
 
+// The embeddings are not rounded as the head's copy of them is, so their rows come from the file.
+static void send_token_rows(const Predictor *p, const int32_t *inputs, int64_t rows) {
+    const int64_t width = p->model.config.width;
+    const Format master = p->model.setup.weights_format;
+    for (int64_t r = 0; r < rows; r++)
+        stored_tensor_read(p->host_floats + r * width, &p->token_table, inputs[r] * width, width);
+    safetensors_release(p->file);
+    for (int64_t i = 0; master != FORMAT_FP32 && i < rows * width; i++)
+        p->host_floats[i] = format_round(master, p->host_floats[i], false);
+    p->backend->upload(p->backend, p->model.token_rows, p->host_floats,
+                       rows * width * (int64_t)sizeof(float));
+    int32_t *numbers = allocate((size_t)rows, sizeof *numbers);
+    for (int32_t r = 0; r < rows; r++) numbers[r] = r;
+    p->backend->upload(p->backend, p->feed, numbers, rows * (int64_t)sizeof *numbers);
+    free(numbers);
+}
+
+static bool check_token_rows(const Predictor *p, Error *error) {
+    return !p->model.token_rows || safetensors_check(p->file, error);
+}
+
 Pass predictor_pass(const Predictor *p, const int32_t *inputs, int64_t rows, int64_t position) {
-    p->backend->upload(p->backend, p->feed, inputs, rows * (int64_t)sizeof *inputs);
+    if (p->model.token_rows)
+        send_token_rows(p, inputs, rows);
+    else
+        p->backend->upload(p->backend, p->feed, inputs, rows * (int64_t)sizeof *inputs);
     return (Pass){.backend = p->backend,
                   .model = &p->model,
                   .inputs = p->feed,
@@ -110,10 +158,11 @@ bool predictor_add_loss(double *sum, const Predictor *p, Batch batch, Error *err
                     pass.rows * (int64_t)sizeof *batch.targets);
     backend->upload(backend, p->loss_sum, sum, sizeof *sum);
     model_run(&pass);
-    return backend->download(backend, sum, p->loss_sum, sizeof *sum, error);
+    return backend->download(backend, sum, p->loss_sum, sizeof *sum, error) && check_token_rows(p, error);
 }
 
-bool predictor_logits(float *logits, const Pass *pass, int64_t first_row, int64_t rows, Error *error) {
+bool predictor_logits(float *logits, const Predictor *p, const Pass *pass, int64_t first_row, int64_t rows,
+                      Error *error) {
     const Tensor *output = &pass->model->head.output;
     const Format format = output->cast.format;
     const int64_t vocab = pass->model->config.vocab, count = rows * vocab;
@@ -130,5 +179,5 @@ bool predictor_logits(float *logits, const Pass *pass, int64_t first_row, int64_
         logits[i] =
             format == FORMAT_BF16 ? float_from_bits((uint32_t)code << 16) : format_decode(FORMAT_FP16, code);
     }
-    return true;
+    return check_token_rows(p, error);
 }

@@ -21,6 +21,10 @@ typedef struct {
     int32_t *feed; // [2, max_rows]: the inputs and the targets
     double *loss_sum;
     int64_t bytes; // all that it takes of the back end's memory
+
+    const Safetensors *file;
+    StoredTensor token_table;   // See `Model.token_rows`.
+    float *host_floats, *piece; // Weights pass from the file through the host, and then the back end's piece.
 } Predictor;
 
 typedef struct {
@@ -31,7 +35,8 @@ typedef struct {
 } PredictorShape;
 
 int64_t predictor_bytes(const Inputs *, const InferenceOptions *, const Recipe *, PredictorShape);
-// Loads the inputs' model. A back end holds one at a time. Close it even if this fails.
+// Loads the inputs' model, whose file must stay open. A back end holds one at a time.
+// Close it even if this fails.
 bool predictor_open(Predictor *, const Inputs *, const InferenceOptions *, const Recipe *, PredictorShape,
                     Error *);
 void predictor_close(Predictor *);
@@ -42,4 +47,5 @@ Pass predictor_pass(const Predictor *, const int32_t *inputs, int64_t rows, int6
 // Adds the losses of the batch's tokens to `sum`.
 bool predictor_add_loss(double *sum, const Predictor *, Batch, Error *);
 // After `model_forward`, this brings the logits of some rows to the host, as [rows, V].
-bool predictor_logits(float *logits, const Pass *, int64_t first_row, int64_t rows, Error *);
+bool predictor_logits(float *logits, const Predictor *, const Pass *, int64_t first_row, int64_t rows,
+                      Error *);

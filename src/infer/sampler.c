@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { PROMPT_ROWS = 96 }; // A pass of so many rows pays for packing the weights.
+enum { PROMPT_ROWS = 512 }; // A pass of so many rows pays for packing the weights.
 
 bool sampler_open(Sampler *s, const Inputs *inputs, const InferenceOptions *options, const Recipe *recipe,
                   int64_t total, Error *error) {
@@ -94,7 +94,7 @@ bool sampler_next(int32_t *token, Sampler *s, Error *error) {
         model_forward(&pass);
         s->cached += rows;
     } while (s->cached < s->length);
-    if (!predictor_logits(s->logits, &pass, pass.rows - 1, 1, error)) return false;
+    if (!predictor_logits(s->logits, &s->predictor, &pass, pass.rows - 1, 1, error)) return false;
     int32_t nonfinite = 0;
     for (int64_t i = 0; i < s->choices; i++) nonfinite += magnitude_bits(s->logits[i]) >= F32_INFINITY;
     if (nonfinite)

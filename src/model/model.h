@@ -49,10 +49,11 @@ typedef struct {
     Format weights_format;
     int64_t padded_count; // the length of the array of parameters
     uint64_t seed;        // for stochastic rounding
-    bool forward_only;    // No gradient gets any memory.
-    KvCache cache; // With a capacity, each layer gets such a cache. With no format, it has the keys' own.
+    bool forward_only; // No gradient gets any memory, and no weight a master that only one cast would read.
+    KvCache cache;     // With a capacity, each layer gets such a cache. With no format, it has the keys' own.
 
-    // If this is set, the model uses that one's weights and gradients, and stays within its back end's extents.
+    // If this is set, the model uses that one's weights and gradients, and stays within its back end's
+    // extents.
     const Model *lender;
 
     ClusterOptions cluster;
@@ -92,9 +93,13 @@ struct Model {
     Tensor weights;       // [1, padded_count]: the master weights, or what the ranks have gathered of them
     float *gradients;     // [padded_count], still multiplied by the loss scale
     PackedMatrix *packed; // the packed parameters of a quantized model, by their indices
+    Tensor *parameters;   // the others, likewise. A forward-only model has these in place of `weights`.
 
     const float *wte, *wpe; // [V, D], and for GPT-2 [positions, D]
     float *dwte, *dwpe;
+    // If a forward-only model keeps its token table in 16 bits, `wte` points to these [R, D]. The caller
+    // fills them with each pass's rows of the table, and gives the pass the inputs 0 to R - 1.
+    float *token_rows;
     float *rotary_table, *rotary_angles; // for Llama, [T, S] of cosines and sines, and [T, S / 2]
     Layer *layers;
     Norm ln_f;

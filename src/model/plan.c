@@ -17,6 +17,7 @@ void model_create(Model *model, const ModelConfig *config, const Recipe *recipe,
         .weights = tensor_of(NULL, 1, setup->padded_count, (Cast){setup->weights_format, NULL}),
         .layers = allocate((size_t)config->layers, sizeof(Layer)),
         .packed = allocate(tensors, sizeof *model->packed),
+        .parameters = allocate(tensors, sizeof *model->parameters),
         .weight_casts = allocate(2 * tensors + 1, sizeof *model->weight_casts), // two each, and the angles'
     };
 }
@@ -24,6 +25,7 @@ void model_create(Model *model, const ModelConfig *config, const Recipe *recipe,
 void model_destroy(Model *model) {
     free(model->layers);
     free(model->packed);
+    free(model->parameters);
     free(model->weight_casts);
     free(model->sites);
     free(model->scale_names);
@@ -202,7 +204,11 @@ static void plan_rotary_table(Planner *p) {
 static void plan_modules(Planner *p) {
     Model *m = p->model;
     const Tensor tokens = plan_parameter(p, top_module(MODULE_TOKENS), ROLE_WEIGHT, &m->dwte);
-    m->wte = plan_fp32_view(p, tokens);
+    if (m->setup.forward_only && tokens.cast.format != FORMAT_FP32)
+        m->wte = m->token_rows =
+            ARENA_ARRAY(p->arena, float, saturating_multiply(m->setup.max_rows, m->config.width));
+    else
+        m->wte = plan_fp32_view(p, tokens);
     if (m->config.head == HEAD_TIED) { // AdamW wants the working copies in the order of their parameters.
         m->head.dweight = m->dwte;
         plan_linear_weight(p, &m->head, top_module(MODULE_HEAD), tokens);
@@ -227,10 +233,12 @@ static void plan_common(Planner *p) {
     m->state.scales = ARENA_ARRAY(p->arena, DelayedScale, m->scale_count);
     m->copies = ARENA_ARRAY(p->arena, WeightCopy, m->copy_count);
     const Model *lender = m->setup.lender;
-    m->weights.data = lender ? lender->weights.data
-                             : arena_take(p->arena, m->weights.cols, format_bytes(m->weights.cast.format));
-    if (!m->setup.forward_only)
+    if (!m->setup.forward_only) {
+        m->weights.data = lender
+                              ? lender->weights.data
+                              : arena_take(p->arena, m->weights.cols, format_bytes(m->weights.cast.format));
         m->gradients = lender ? lender->gradients : ARENA_ARRAY(p->arena, float, m->weights.cols);
+    }
     if (config_is_llama(&m->config)) {
         const int64_t values = saturating_multiply(model_positions(m), m->config.head_size);
         m->rotary_table = ARENA_ARRAY(p->arena, float, values);

@@ -3,14 +3,28 @@
 
 // Parameters
 
+// Weights that never change need no master, so a matrix that is only read in 16 bits is kept that way.
+static Format format_for_inference(const Planner *p, Module module, Role role) {
+    const Model *m = p->model;
+    const Format master = m->setup.weights_format;
+    if (module.id == MODULE_TOKENS && m->config.head == HEAD_TIED) module = top_module(MODULE_HEAD);
+    if (master != FORMAT_FP32 || role != ROLE_WEIGHT || !model_linear(m, module)) return master;
+    const SiteFormats read = formats_at(p, (TensorId){module, role});
+    return format_bytes(read.stored) == 2 && !read.cast_for && !read.packing.kind ? read.stored : master;
+}
+
 Tensor plan_parameter(Planner *p, Module module, Role role, float **gradient) {
     Model *m = p->model;
     const Parameter parameter = parameter_of(&m->config, module, role);
     *gradient = m->gradients ? m->gradients + parameter.offset : NULL;
+    Tensor t = tensor_of(NULL, parameter.rows, parameter.cols, m->weights.cast);
     if (parameter.packing.kind)
         m->packed[parameter.index] = parameter_plan_packed(&parameter, &m->config, p->arena);
-    void *data = placing(p) && !parameter.packing.kind ? tensor_at(&m->weights, 0, parameter.offset) : NULL;
-    return tensor_of(data, parameter.rows, parameter.cols, m->weights.cast);
+    else if (m->setup.forward_only)
+        t = plan_tensor(p, (Cast){format_for_inference(p, module, role), NULL}, t.rows, t.cols, PRIVATE);
+    else if (placing(p))
+        t.data = tensor_at(&m->weights, 0, parameter.offset);
+    return m->parameters[parameter.index] = t;
 }
 
 MatmulInput add_weight_cast(Planner *p, MatmulInput cast, int64_t bytes) {

@@ -109,8 +109,8 @@ static ShapeText shape_text(int rank, int64_t rows, int64_t cols) {
     return shape;
 }
 
-static bool find_tensor(StoredTensor *t, const Safetensors *file, const char *prefix, const Parameter *p,
-                        Error *error) {
+bool weights_find(StoredTensor *t, const Safetensors *file, const char *prefix, const Parameter *p,
+                  Error *error) {
     const StoredName name = prefixed_name(prefix, &p->name);
     if (!safetensors_find(t, file, name.text, error)) return false;
     if (t->rank == p->rank && t->rows == p->rows && t->cols == p->cols) return true;
@@ -124,7 +124,7 @@ static bool find_tensor(StoredTensor *t, const Safetensors *file, const char *pr
 static bool check_tensor(const Safetensors *file, const Parameter *p, Error *error) {
     enum { PIECE = 1 << 14 };
     StoredTensor t;
-    if (!find_tensor(&t, file, "", p, error)) return false;
+    if (!weights_find(&t, file, "", p, error)) return false;
     for (int64_t at = 0; at < parameter_size(p); at += PIECE) {
         float piece[PIECE];
         const int64_t count = min_i64(PIECE, parameter_size(p) - at);
@@ -188,7 +188,7 @@ typedef struct {
 static bool read_from_file(void *source, float *values, const Parameter *p, int64_t first, int64_t count,
                            Error *error) {
     FileSource *s = source;
-    if (first == 0 && !find_tensor(&s->tensor, s->file, s->prefix, p, error)) return false;
+    if (first == 0 && !weights_find(&s->tensor, s->file, s->prefix, p, error)) return false;
     stored_tensor_read(values, &s->tensor, first, count);
     if (first + count == parameter_size(p)) safetensors_release(s->file);
     return true;

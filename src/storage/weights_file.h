@@ -42,6 +42,8 @@ bool weights_read_description(ModelConfig *, Vocabulary *, const Safetensors *, 
 // The file must hold this model's tensors, all finite, and no others but a checkpoint's.
 bool weights_check(const Safetensors *, const ModelConfig *, Error *);
 
+// Finds the tensor that has `prefix` before the parameter's name, and checks its shape.
+bool weights_find(StoredTensor *, const Safetensors *, const char *prefix, const Parameter *, Error *);
 // Loads the tensors that have `prefix` before the parameters' names.
 bool weights_load(const ParameterArray *, const ModelConfig *, const Safetensors *, const char *prefix,
                   Error *);

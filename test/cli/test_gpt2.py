@@ -1,7 +1,9 @@
 """Hugging Face folders, `eval`, `sample` and `export`, on a tiny generated GPT-2."""
 
+import os
 import re
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 from gpt2_folder import END, POSITIONS, greedy, logits_of, loss_of, write_folder
-from program import answer, execute, refusal, resume
+from program import PROGRAM, answer, execute, refusal, resume
 
 
 def evaluate(model, text, flags=""):
@@ -37,6 +39,27 @@ def test_eval_in_a_recipe_or_with_a_narrow_cache_is_near_but_not_equal(gpt2, sho
     limits |= {"--kv-cache fp16": 1e-3, "--kv-cache int8": 5e-3, "--kv-cache e4m3": 0.03}
     for flags, limit in limits.items():
         assert 1e-7 < abs(evaluate(gpt2.folder, short_text, flags)["loss"] - exact) < limit, flags
+
+
+@pytest.mark.parametrize("recipe", ["fp16", "bf16_sr", "mxfp8"])
+def test_eval_without_master_weights_has_the_trainer_s_loss(train, gpt2, short_text, recipe):
+    ids = gpt2.tokenizer.encode(short_text.read_text()).ids
+    short_text.write_text(gpt2.tokenizer.decode(ids[: 3 * POSITIONS + 1]))  # Both then take the same windows.
+    flags = f"--init {gpt2.folder} --recipe {recipe} --val-data {short_text} --steps 1"
+    trained = train(flags, model="--batch 1").log[0]["initial_val_loss"]
+    assert evaluate(gpt2.folder, short_text, f"--recipe {recipe}")["loss"] == pytest.approx(
+        trained, rel=1e-12
+    )
+
+
+def test_a_model_that_changes_under_a_16_bit_sample_is_reported(gpt2, tmp_path):
+    folder = write_folder(tmp_path / "changing", gpt2.weights, gpt2.tokenizer)
+    command = [PROGRAM, "sample", "--model", folder, "--recipe", "fp16", "--tokens", "1000000"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.read(1)
+        os.truncate(folder / "model.safetensors", 0)
+        assert b"model.safetensors was changed" in process.communicate()[1]
+    assert process.returncode == 1
 
 
 def test_every_way_to_save_it_gives_the_same_loss(gpt2, short_text, tmp_path):
@@ -118,6 +141,7 @@ def test_greedy_sampling_is_the_reference_s_even_past_the_context(gpt2, prompt):
     ids = gpt2.tokenizer.encode(prompt).ids
     result = sample(gpt2.folder, prompt, "--tokens 40 --temperature 0")
     assert result["ids"] == greedy(gpt2.weights, ids or [gpt2.tokenizer.token_to_id(END)], 40)
+    assert result["prompt_tokens"] == min(len(ids) or 1, POSITIONS) and result["prompt_tokens_per_s"] > 0
     assert sample(gpt2.folder, prompt, "--tokens 40 --top-k 1")["ids"] == result["ids"]
 
 
