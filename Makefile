@@ -78,12 +78,13 @@ sweep: ## the table and the plot of recipe against learning rate (DATA=FILE, SWE
 	$(PYTHON) scripts/plot.py $$out --out $$out/plot.png
 
 bench: ## time training and sampling beside PyTorch and llama.cpp, and two ranks (BENCH_FLAGS=--help)
-	@scripts/setup.sh build llama $(if $(filter file,$(origin TORCH_PYTHON)),torch)
+	@scripts/setup.sh build $(if $(filter file,$(origin TORCH_PYTHON)),torch) llama
 	@$(MAKE) all
 	@$(CHOOSE_TEXT); $(TORCH_PYTHON) scripts/bench.py --data "$$text" $(BENCH_FLAGS) && \
 	    { ! command -v mpirun >/dev/null || $(TORCH_PYTHON) scripts/bench_ranks.py --data "$$text"; }
 	@$(TORCH_PYTHON) data/get_gpt2.py openai-community/gpt2
-	@$(TORCH_PYTHON) scripts/bench_sampling.py --model data/gpt2
+	@$(TORCH_PYTHON) data/get_model.py HuggingFaceTB/SmolLM2-135M
+	@for model in gpt2 SmolLM2-135M; do $(TORCH_PYTHON) scripts/bench_sampling.py --model data/$$model || exit; done
 
 crosscheck: ## compare losses and gradients with PyTorch's, whole models with transformers', and roundings with others'
 	@scripts/setup.sh build torch converter

@@ -1,6 +1,7 @@
-"""Times greedy sampling from GPT-2 in our formats, in transformers and in llama.cpp, on the same cores.
+"""Times greedy sampling and reading a prompt: in our formats, in transformers and in llama.cpp.
 
-The contenders take turns, a fresh process each time, and each ratio is the median of the rounds' own ratios.
+The contenders take turns on the same cores, a fresh process each time.
+Each ratio is the median of the rounds' own ratios.
 """
 
 from __future__ import annotations
@@ -8,7 +9,6 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -19,9 +19,12 @@ from pathlib import Path
 from bench import PYTORCH_ENVIRONMENT, core_count, peak_mb, spread_of
 
 HERE = Path(__file__).resolve().parent
+BUILD = HERE.parent / "build"
+ONE_TOKEN = " the"
 RATIOS = (
     ("fp32", "transformers fp32"),
     ("int4", "fp16"),
+    ("e2m1", "int4"),
     ("fp16", "llama.cpp F16"),
     ("int8", "llama.cpp Q8_0"),
     ("int4", "llama.cpp Q4_0"),
@@ -31,14 +34,23 @@ RATIOS = (
 @dataclass
 class Contender:
     command: list[object]
+    prompt_command: list[object] | None = None
     speeds: list[float] = field(default_factory=list)
-    peak_mb: float = 0
+    prompt_speeds: list[float] = field(default_factory=list)
+    peak_mb: float = 0  # while it samples
 
     def take_turn(self) -> None:
         output, peak = run(*self.command)
-        report = json.loads(output)
-        self.speeds.append(report[0]["avg_ts"] if isinstance(report, list) else report["tokens_per_s"])
+        self.speeds.append(speed_in(output, "tokens_per_s"))
         self.peak_mb = max(self.peak_mb, peak)
+        if self.prompt_command:
+            self.prompt_speeds.append(speed_in(run(*self.prompt_command)[0], "prompt_tokens_per_s"))
+
+
+def speed_in(output: bytes, key: str) -> float:
+    """Reads a report of ours, or llama-bench's list of one test."""
+    report = json.loads(output)
+    return float(report[0]["avg_ts"] if isinstance(report, list) else report[key])
 
 
 def run(*command: object) -> tuple[bytes, float]:
@@ -58,10 +70,7 @@ def run(*command: object) -> tuple[bytes, float]:
 
 def ours(args: argparse.Namespace, scratch: Path) -> dict[str, Contender]:
     machine = ["--device=cpu", f"--threads={args.threads}", f"--isa={args.isa}"]
-    sample = [args.program, "sample", *machine, f"--tokens={args.tokens}", "--temperature=0", "--json"]
-    contenders = {
-        name: Contender([*sample, "--model", args.model, "--recipe", name]) for name in ("fp32", "fp16")
-    }
+    models = {name: ["--model", args.model, "--recipe", name] for name in ("fp32", "fp16")}
     for name in ("int8", "int4", "e2m1"):
         run(
             args.program,
@@ -74,42 +83,57 @@ def ours(args: argparse.Namespace, scratch: Path) -> dict[str, Contender]:
             "--out",
             scratch / name,
         )
-        contenders[name] = Contender([*sample, "--model", scratch / name])
-    return contenders
+        models[name] = ["--model", scratch / name]
+    sample = [args.program, "sample", *machine, "--temperature=0", "--json"]
+    prompt = ["--tokens=1", "--prompt", ONE_TOKEN * args.prompt_tokens]
+    return {
+        name: Contender([*sample, *model, f"--tokens={args.tokens}"], [*sample, *model, *prompt])
+        for name, model in models.items()
+    }
 
 
 def llama_cpp(args: argparse.Namespace, scratch: Path) -> dict[str, Contender]:
     """Prepares llama.cpp's models. Their embeddings and head get 8 bits, as train_gpt's do."""
-    path = os.pathsep.join([str(HERE.parent / ".venv-llama/bin"), os.environ["PATH"]])
-    bench, quantize = (shutil.which(name, path=path) for name in ("llama-bench", "llama-quantize"))
-    if not bench or not quantize:
-        print("llama.cpp is not installed, and is left out", file=sys.stderr)
+    bench, quantize = (BUILD / "llama-native/bin" / name for name in ("llama-bench", "llama-quantize"))
+    if not bench.exists():
+        print("llama.cpp is left out; `scripts/setup.sh torch llama` builds it", file=sys.stderr)
         return {}
-    run(sys.executable, HERE / "gpt2_gguf.py", args.model, scratch / "F16")
+    if json.loads((args.model / "config.json").read_text())["model_type"] == "gpt2":
+        run(sys.executable, HERE / "gpt2_gguf.py", args.model, scratch / "F16")
+    else:
+        converter = BUILD / "llama.cpp/convert_hf_to_gguf.py"
+        run(sys.executable, converter, args.model, "--outtype", "f16", "--outfile", scratch / "F16")
     for name in ("Q8_0", "Q4_0"):
         run(quantize, "--pure", "--token-embedding-type", "q8_0", scratch / "F16", scratch / name, name)
-    command = [bench, "-p", 0, "-n", args.tokens, "-t", args.threads, "-ngl", 0, "-r", 1, "-o", "json"]
+    command = [bench, "-t", args.threads, "-ngl", 0, "-r", 1, "-o", "json", "-m"]
     return {
-        f"llama.cpp {name}": Contender([*command, "-m", scratch / name]) for name in ("F16", "Q8_0", "Q4_0")
+        f"llama.cpp {name}": Contender(
+            [*command, scratch / name, "-p", 0, "-n", args.tokens],
+            [*command, scratch / name, "-p", args.prompt_tokens, "-n", 0],
+        )
+        for name in ("F16", "Q8_0", "Q4_0")
     }
 
 
-def print_table(contenders: dict[str, Contender]) -> None:
-    print(f"{'sampling':20} {'tokens/s':>9} {'peak MB':>8}")
+def print_table(title: str, contenders: dict[str, Contender]) -> None:
+    print(f"{title:32} {'sampled tokens/s':>18} {'prompt tokens/s':>18} {'peak MB':>8}")
     for name, c in contenders.items():
-        print(f"{name:20} {statistics.median(c.speeds):9.1f} {c.peak_mb:8.0f}")
+        prompt = f"{statistics.median(c.prompt_speeds):.0f}" if c.prompt_speeds else ""
+        print(f"{name:32} {statistics.median(c.speeds):18.1f} {prompt:>18} {c.peak_mb:8.0f}")
     for top, bottom in RATIOS:
         if bottom in contenders:
-            print(
-                f"speed of {top} / {bottom}: {spread_of(contenders[top].speeds, contenders[bottom].speeds)}"
-            )
+            a, b = contenders[top], contenders[bottom]
+            prompt = spread_of(a.prompt_speeds, b.prompt_speeds) if b.prompt_speeds else ""
+            print(f"{top + ' / ' + bottom:32} {spread_of(a.speeds, b.speeds):>18} {prompt:>18}")
+    print(flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=Path("train_gpt").absolute())
-    parser.add_argument("--model", type=Path, required=True, help="a Hugging Face GPT-2 folder")
+    parser.add_argument("--model", type=Path, required=True, help="a Hugging Face folder")
     parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=core_count())
     parser.add_argument("--isa", default="auto", help="the instruction set that train_gpt uses")
@@ -125,7 +149,7 @@ def main() -> None:
             for contender in list(contenders.values())[:: 1 if number % 2 else -1]:
                 contender.take_turn()
         print(file=sys.stderr)
-    print_table(contenders)
+    print_table(args.model.name, contenders)
 
 
 if __name__ == "__main__":

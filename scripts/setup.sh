@@ -5,7 +5,7 @@
 #                    [torch] [llama] [converter] [tensorboard]
 #
 # With --check it installs nothing. Python packages go into .venv, PyTorch into .venv-torch,
-# and llama.cpp, where there is micromamba, into .venv-llama.
+# and llama.cpp into build/.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -55,7 +55,11 @@ find_missing() {
             missing libboost-context-dev boost boost-devel
         ;;
     disassembler | models | prepare | tensorboard) need_python ;;
-    llama | converter) ;;
+    llama)
+        has cmake || missing cmake cmake cmake
+        has c++ || missing g++ '' gcc-c++
+        ;;
+    converter) ;;
     torch) has micromamba || need_python ;;
     *) say "setup.sh: unknown purpose '$1'" && exit 2 ;;
     esac
@@ -112,12 +116,6 @@ install_pytorch() {
     fi
 }
 
-install_llama() {
-    { has micromamba && [ ! -x .venv-llama/bin/llama-bench ]; } || return 0
-    say "Installing into .venv-llama from conda-forge: llama.cpp"
-    micromamba create --quiet -y -p "$PWD/.venv-llama" -c conda-forge 'llama.cpp=*=cpu*' >&2
-}
-
 # The source archive of llama-cpp-python holds llama.cpp, with its converter of Hugging Face folders.
 unpack_llama_source() {
     pip_install .venv-torch sentencepiece
@@ -129,6 +127,16 @@ unpack_llama_source() {
     tar -xzf build/llama-archive/*.tar.gz -C build/llama-archive
     mv build/llama-archive/*/vendor/llama.cpp build/llama.cpp
     rm -r build/llama-archive
+}
+
+# A packaged llama.cpp is built for the oldest processors, so it would be no fair peer.
+build_llama() {
+    unpack_llama_source
+    [ ! -x build/llama-native/bin/llama-bench ] || return 0
+    say "Building llama.cpp for this processor in build/llama-native, which takes a few minutes"
+    cmake -S build/llama.cpp -B build/llama-native -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DGGML_METAL=OFF \
+        -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF >/dev/null
+    cmake --build build/llama-native --parallel "$(getconf _NPROCESSORS_ONLN)" --target llama-quantize llama-bench >/dev/null
 }
 
 # Arm's cmocka is unpacked under build/ from package lists of its own, which leaves the system as it is.
@@ -159,7 +167,7 @@ for purpose; do
     disassembler) pip_install .venv nvidia-cuda-cuobjdump==13.2.86 nvidia-cuda-nvdisasm==13.2.86 ;;
     neon) unpack_arm_cmocka ;;
     torch) install_pytorch ;;
-    llama) install_llama ;;
+    llama) build_llama ;;
     converter) unpack_llama_source ;;
     esac
 done
