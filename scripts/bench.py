@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 RECIPES = ("fp32", "fp16", "fp16_scaler", "bf16", "fp8")
 GPT2 = {"layers": 12, "heads": 12, "width": 768, "head": "tied", "gelu": "tanh", "lr": 6e-4}
@@ -69,12 +70,33 @@ def peak_mb(maxrss: int) -> float:
     return maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
+def step_flop(sizes: dict[str, Any]) -> float:
+    """Counts a step's matmuls, with only the causal half of attention."""
+    width, context = sizes["width"], sizes["context"]
+    kv_width = width // sizes["heads"] * sizes.get("kv-heads", sizes["heads"])
+    mlp = 3 * sizes["mlp-width"] if sizes.get("arch") == "llama" else 8 * width
+    layer = width * (2 * width + 2 * kv_width + mlp + context)
+    return float(6 * (sizes["layers"] * layer + sizes["vocab-size"] * width) * sizes["batch"] * context)
+
+
+def build_peak_meter(folder: Path) -> Path:
+    source, program = Path(__file__).resolve().parents[1] / "bench/cpu/peak.c", folder / "peak"
+    subprocess.run(["cc", "-O2", "-march=native", "-ffp-contract=fast", source, "-o", program], check=True)
+    return program
+
+
+def peak_flops(meter: Path, cores: int) -> float:
+    meters = [subprocess.Popen(meter, stdout=subprocess.PIPE) for _ in range(cores)]
+    return sum(float(each.communicate()[0]) for each in meters)
+
+
 @dataclass
 class Contender:
     name: str
     process: subprocess.Popen[bytes]
     folder: Path
     turns: list[float] = field(default_factory=list)  # This holds each turn's typical step time, in ms.
+    floors: list[float] = field(default_factory=list)  # The step would take so long at the cores' peak.
     peak_mb: float = 0
 
     def step_times(self) -> list[float]:
@@ -133,9 +155,12 @@ def race(args: argparse.Namespace, model: str) -> list[Contender]:
             stack.enter_context(running(name, command, Path(scratch, str(number)), environment))
             for number, (name, command, environment) in enumerate(entries)
         ]
+        meter = None if on_gpu else build_peak_meter(Path(scratch))
         for number in range(rounds):
             print(f"{model} model: round {number + 1} of {rounds}", end="\r", file=sys.stderr)
+            floor = [1e3 * step_flop(sizes) / peak_flops(meter, args.threads)] if meter else []
             for contender in contenders if number % 2 else reversed(contenders):
+                contender.floors += floor
                 contender.turns.append(
                     statistics.mean(contender.advance(GPU_STEPS_PER_TURN, PYTORCH_GPU_LOG_EVERY))
                     if on_gpu
@@ -157,11 +182,15 @@ def print_table(model: str, contenders: list[Contender]) -> None:
     best_peer = min(peers, key=lambda c: statistics.median(c.turns))
     base = contenders[len(peers)]
     print(f"{model} model: " + ", ".join(f"{key} {value}" for key, value in MODELS[model].items()))
-    print(f"{'':24} {'ms/step':>8} {'speed / PyTorch':>18} {'time / our ' + base.name:>18} {'peak MB':>8}")
+    cost_heading = f"time / our {base.name}"
+    print(
+        f"{'':24} {'ms/step':>8} {'speed / PyTorch':>18} {cost_heading:>18} {'peak MB':>8} {'share of peak':>18}"
+    )
     for c in contenders:
         step = statistics.median(c.turns)
         speed, cost = spread_of(best_peer.turns, c.turns), spread_of(c.turns, base.turns)
-        print(f"{c.name:24} {step:8.2f} {speed:>18} {cost:>18} {c.peak_mb:8.0f}")
+        share = spread_of(c.floors, c.turns) if c.floors else ""
+        print(f"{c.name:24} {step:8.2f} {speed:>18} {cost:>18} {c.peak_mb:8.0f} {share:>18}")
     print(flush=True)
 
 

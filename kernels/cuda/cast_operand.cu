@@ -185,6 +185,12 @@ DEVICE void round_by_rule(Run &run, uint8_t *codes, const Rounding &r, BlockScal
     }
 }
 
+// E2M1 has no code for NaN, so the block's scale carries it to the product. Such a block is one run.
+DEVICE float unit_or_nan(float unit, const Run &run) {
+    EACH_IN_RUN(i) if (magnitude_bits(run.v[i]) > F32_INFINITY) unit = run.v[i];
+    return unit;
+}
+
 // The tile's lines lie along `axis`. Without CODED, only the sizes in `to` are used.
 template <bool HARDWARE, bool CODED>
 DEVICE void round_tile(Tile &tile, const Rounding &r, SummedAxis axis, const BlockCodes &to,
@@ -204,7 +210,10 @@ DEVICE void round_tile(Tile &tile, const Rounding &r, SummedAxis axis, const Blo
                                      ? BlockScale{r.op.scales[line], 1 / r.op.scales[line]}
                                      : operand_block_scale(&how, r.largest, amaxes[a][b], r.tensor_scale);
         uint8_t *codes = CODED ? to.data + code_offset(&to, line, k) : nullptr;
-        if (CODED && (Tile::own_k(b) & (how.block - 1)) == 0) store_unit(&to, line, k, scale.unit);
+        if (CODED && (Tile::own_k(b) & (how.block - 1)) == 0) {
+            const bool lacks_nan = !HARDWARE && how.format == FORMAT_E2M1;
+            store_unit(&to, line, k, lacks_nan ? unit_or_nan(scale.unit, tile.runs[a][b]) : scale.unit);
+        }
         if constexpr (HARDWARE) {
             round_in_hardware<CODED>(tile.runs[a][b], codes, r, amaxes[a][b], all_finite, scale, counter);
         } else {

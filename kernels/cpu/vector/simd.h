@@ -97,6 +97,7 @@ INLINE vfloat vselect(vint mask, vfloat yes, vfloat no) {
 }
 INLINE vfloat vkeep(vint mask, vfloat v) { return (vfloat)(mask & (vint)v); }
 INLINE vint vmagnitude(vfloat v) { return (vint)v & (int32_t)F32_MAGNITUDE; }
+INLINE vint vis_nan(vfloat v) { return vmagnitude(v) > (int32_t)F32_INFINITY; }
 
 // vfma is a * b + c. In vmax and vmin a NaN in b comes through.
 #if defined(ISA_avx512)

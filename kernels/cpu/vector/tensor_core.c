@@ -47,7 +47,7 @@ INLINE vfloat vcode(Format f, vfloat value, vfloat scale) {
     const vint magnitude = vmagnitude(quotient);
     const vint code = (vint)vround_magnitude(
         f, (vfloat)vmin_int(magnitude, vsplat_int((int32_t)float_bits(format_largest(f)))));
-    return vselect(value != value, value, (vfloat)(code | ((vint)quotient ^ magnitude)));
+    return vselect(vis_nan(value), value, (vfloat)(code | ((vint)quotient ^ magnitude)));
 }
 
 static const float *scales_of(const Operand *o, int64_t line, int64_t k) {
@@ -140,9 +140,8 @@ INLINE vfloat vcut(vint units, const int kept) {
     return (vfloat)((vint)cut | (sign & INT32_MIN));
 }
 
-#define EACH_OF_TILE(r, v)                                                                                   \
-    UNROLLED for (int r = 0; r < rows; r++)                                                                  \
-        UNROLLED for (int v = 0; v < NV; v++) // NOLINT(bugprone-macro-parentheses)
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares its arguments
+#define EACH_OF_TILE(r, v) UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < NV; v++)
 
 // Adds the block of `products` from `k` on to a tile of sums, whose rows are NR apart.
 INLINE void add_block(const int rows, const int products, const int bits, const bool scaled, float *sums,
@@ -231,7 +230,7 @@ static void add_groups(float *sums, const TensorCore *core, const Line *a, const
         const vint exponent = vexponent(core->scale_format, of_a) + vexponent(core->scale_format, of_b);
         const vint counts = vmax_int(pairs & 0xFFFF, pairs >> 16) > SOME_PRODUCT;
         largest = vmax_int(largest, exponent & counts);
-        unsafe |= (terms[g] != terms[g]) | (counts & (exponent < PRODUCT_BIAS + LOWEST_TOP));
+        unsafe |= vis_nan(terms[g]) | (counts & (exponent < PRODUCT_BIAS + LOWEST_TOP));
         scales[g] = vkeep(counts, of_a * of_b);
     }
     const vint top = vmax_int(largest - PRODUCT_BIAS, vsplat_int(LOWEST_TOP));
