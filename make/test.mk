@@ -51,7 +51,7 @@ SANITIZED := BUILD=build/sanitize CUDA=0 \
 $(ISAS:%=build/sanitize/%/gemm.o): FILE_CFLAGS = -O2
 test-sanitize: ## the tests under AddressSanitizer and UBSan
 	@scripts/setup.sh build plot test prepare
-	@$(MAKE) $(SANITIZED) PYTEST_FLAGS=--sanitized run-tests
+	@$(MAKE) $(SANITIZED) PYTEST_FLAGS='--sanitized $(PYTEST_FLAGS)' run-tests
 
 ARM_ROOT := build/arm64-root/usr
 test-neon: ## the kernel tests for 64-bit Arm, under qemu-user (Debian)

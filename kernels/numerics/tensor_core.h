@@ -71,7 +71,7 @@ NUMERIC float tensor_core_block(const TensorCore *core, float sum, CoreLine a, C
     const bool grouped = core->scales == CORE_SCALES_GROUPS,
                scaled = grouped || core->scales == CORE_SCALES_BLOCKS;
     double terms[32];
-    int top = NO_EXPONENT;
+    int top = NO_EXPONENT, used = 0;
     for (int i = 0; i < count; i++) {
         const float x = a.codes[first + i], y = b.codes[first + i];
         double product = (double)x * y;
@@ -86,12 +86,11 @@ NUMERIC float tensor_core_block(const TensorCore *core, float sum, CoreLine a, C
         }
         if (product != 0 && exponent > top) top = exponent;
         if (grouped && i % FP4_GROUP > 0)
-            terms[i / FP4_GROUP] += product;
+            terms[used - 1] += product;
         else
-            terms[grouped ? i / FP4_GROUP : i] = product;
+            terms[used++] = product;
     }
-    return tensor_core_add(core->fraction_bits, sum, terms, grouped ? (int)ceil_div(count, FP4_GROUP) : count,
-                           top);
+    return tensor_core_add(core->fraction_bits, sum, terms, used, top);
 }
 
 // Returns start + a . b over `depth` products. `start` begins the first chain.

@@ -14,6 +14,7 @@ INLINE vint lane_amaxes(const float *from, int64_t count, int64_t step, const bo
 
 // The compiler vectorizes this, which costs far less than reducing each vector across its lanes.
 static void larger_of_pairs(int32_t *restrict to, const int32_t *restrict from, int64_t pairs) {
+    // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): it loses track of a memcpy's length
     for (int64_t i = 0; i < pairs; i++) to[i] = from[2 * i] > from[2 * i + 1] ? from[2 * i] : from[2 * i + 1];
 }
 
