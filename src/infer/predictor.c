@@ -73,8 +73,8 @@ static bool load_parameter(Predictor *p, const Parameter *w, Error *error) {
         stored_tensor_read(p->host_floats, &stored, at, from.cols);
         p->backend->upload(p->backend, p->piece, p->host_floats, tensor_bytes(&from));
         p->backend->cast_tensor(p->backend, &to, &from);
+        safetensors_release(p->file);
     }
-    safetensors_release(p->file);
     return true;
 }
 

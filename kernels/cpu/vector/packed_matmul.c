@@ -11,9 +11,9 @@
 
 enum {
     VECTORS = PANEL / LANES,
-    CHAINS = 8 / VECTORS, // independent sums per output, or rows, that keep the multiply-add units busy
+    CHAINS = 8 / VECTORS, // independent panels, or rows, that keep the multiply-add units busy
     MOST_COLS = 2048,     // the most columns of one task
-    FEWEST_WEIGHTS = 1 << 16,
+    FEWEST_WEIGHTS = 1 << 15,
     PREFETCH_WORDS = 1024,
 };
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares its argument
@@ -43,28 +43,34 @@ INLINE void prefetch_words(const uint32_t *words) {
     __builtin_prefetch((const void *)((uintptr_t)words + PREFETCH_WORDS * 4 + line * 64));
 }
 
+// Adds the products of one word for each output of a panel. The even places come first, since E2M1 looks
+// them up together.
+INLINE void add_words(const CodeKind kind, vfloat sums[VECTORS], const uint32_t *words, const float *x) {
+    EACH_OF(odd, 2) EACH_OF(v, VECTORS) EACH_OF(pair, codes_per_word(kind) / 2) {
+        const int place = 2 * pair + odd;
+        sums[v] = vfma(vsplat(x[place]), vcode_at(kind, vload_words(words + v * LANES), place), sums[v]);
+    }
+}
+
+// Multiplies `count` panels that lie `step` columns apart. Their words are as many streams from memory.
 // Each x is already multiplied by its `place_factor`. `x_sums` has each group's sum of the plain inputs.
-INLINE void panel_of_floats(const CodeKind kind, float *out, const PackedMatrix *m, int64_t col,
-                            const float *x, const float *x_sums) {
+INLINE void panels_of_floats(const CodeKind kind, const int count, float *out, const PackedMatrix *m,
+                             int64_t col, int64_t step, const float *x, const float *x_sums) {
     const uint32_t *words = m->words + packed_word_index(m, 0, col);
     const int64_t groups = packed_groups(m), group_words = packed_group_words(m),
-                  levels = packed_level_index(m, 0, col);
-    EACH_OF(v, VECTORS) vstore(out + v * LANES, vsplat(0));
+                  words_step = packed_word_index(m, 0, step);
+    EACH_OF(p, count) EACH_OF(v, VECTORS) vstore(out + p * step + v * LANES, vsplat(0));
     for (int64_t group = 0; group < groups; group++) {
         vfloat sums[CHAINS][VECTORS] = {0};
         for (int64_t w = 0; w < group_words; w++, words += PANEL, x += codes_per_word(kind)) {
-            prefetch_words(words);
-            EACH_OF(place, codes_per_word(kind))
-            EACH_OF(v, VECTORS)
-            sums[place % CHAINS][v] =
-                vfma(vsplat(x[place]), vcode_at(kind, vload_words(words + v * LANES), place),
-                     sums[place % CHAINS][v]);
+            EACH_OF(p, count) prefetch_words(words + p * words_step);
+            EACH_OF(p, count) add_words(kind, sums[p], words + p * words_step, x);
         }
-        EACH_OF(v, VECTORS) {
-            const int64_t at = levels + group * PANEL + v * LANES;
-            vfloat sum = __builtin_convertvector(vload_zeros(m, at), vfloat) * -x_sums[group];
-            EACH_OF(chain, CHAINS) sum += sums[chain][v];
-            vstore(out + v * LANES, vfma(sum, vload_scales(m, at), vload(out + v * LANES)));
+        EACH_OF(p, count) EACH_OF(v, VECTORS) {
+            const int64_t at = packed_level_index(m, 0, col + p * step) + group * PANEL + v * LANES;
+            const vfloat zeros = __builtin_convertvector(vload_zeros(m, at), vfloat);
+            float *to = out + p * step + v * LANES;
+            vstore(to, vfma(zeros * -x_sums[group] + sums[p][v], vload_scales(m, at), vload(to)));
         }
     }
 }
@@ -83,8 +89,11 @@ INLINE void multiply_floats(const CodeKind kind, const PackedJob *job, Block sum
         x_sums[group] = 0;
         EACH_OF(place, codes_per_word(kind)) x_sums[group] += parts[place];
     }
-    for (int64_t c = 0; c < sums.cols; c += PANEL)
-        panel_of_floats(kind, sums.data + c, m, col + c, x, x_sums);
+    const int64_t step = ceil_div(sums.cols, PANEL) / CHAINS * PANEL;
+    for (int64_t c = 0; c < step; c += PANEL)
+        panels_of_floats(kind, CHAINS, sums.data + c, m, col + c, step, x, x_sums);
+    for (int64_t c = CHAINS * step; c < sums.cols; c += PANEL)
+        panels_of_floats(kind, 1, sums.data + c, m, col + c, 0, x, x_sums);
 }
 
 // This is a row of INT8 inputs.
