@@ -299,7 +299,7 @@ static void attention_task(const void *argument, int64_t task, int thread) {
 }
 
 static void run_heads(AttentionJob job) {
-    enum { TASKS_PER_THREAD = 4 };
+    enum { TASKS_PER_THREAD = 8 };
     job.head_count = job.attention->out.rows / job.attention->context * job.attention->heads;
     job.heads_per_task = ceil_div(job.head_count, (int64_t)job.cpu->base.threads * TASKS_PER_THREAD);
     job.group = job.attention->heads / job.attention->kv_heads;

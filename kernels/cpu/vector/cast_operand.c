@@ -5,7 +5,7 @@
 #include "kernels/cpu/vector/panel_scales.h"
 #include "kernels/cpu/vector/rows.h"
 
-enum { SHORT_PANEL = 16 };
+enum { SHORT_PANEL = 32, TALL_PANEL = 64 };
 
 typedef enum { FIND_TENSOR_AMAX, FIND_LINE_AMAXES, ROUND } Stage;
 
@@ -76,10 +76,16 @@ typedef struct {
     vint nonzero, kept, normal, beyond, nonfinite;
 } Tally;
 
-// Rounds row `r` of the panel into `to`. Most panels have only finite values, which saves a few operations.
+static inline bool is_narrow(Format f) {
+    return format_exponent_bits(f) < 8 && format_mantissa_bits(f) < F32_MANTISSA_BITS;
+}
+
+// Rounds row `r` of the panel into `to`. The `usual` panel has only finite values and a narrow format,
+// which saves some operations and all branches.
 INLINE void round_row(float *to, const OperandJob *job, Panel panel, int64_t r, const PanelScales *s,
-                      Tally *t, const bool per_column, const bool stochastic, const bool all_finite) {
+                      Tally *t, const bool per_column, const bool stochastic, const bool usual) {
     const Format f = job->op->how.format;
+    if (usual && !is_narrow(f)) __builtin_unreachable();
     const CastLimits limits = job->limits;
     const vint largest = vsplat_int((int32_t)float_bits(job->largest));
     const uint64_t key = job->key;
@@ -91,19 +97,19 @@ INLINE void round_row(float *to, const OperandJob *job, Panel panel, int64_t r, 
         const vfloat x = vload(row + c);
         const vint input = vmagnitude(x);
         const vfloat scaled = (vfloat)input * (per_column ? vload(factors + c) : vsplat(factors[c >> shift]));
-        const vint magnitude = all_finite ? (vint)scaled : vmagnitude(scaled);
+        const vint magnitude = usual ? (vint)scaled : vmagnitude(scaled);
         t->nonzero -= input > 0;
         t->kept -= magnitude > (int32_t)limits.zero;
         t->normal -= magnitude > (int32_t)limits.subnormal;
         t->beyond -= magnitude > (int32_t)limits.finite;
-        if (!all_finite) t->nonfinite -= input >= (int32_t)F32_INFINITY;
+        if (!usual) t->nonfinite -= input >= (int32_t)F32_INFINITY;
         const vfloat clipped = (vfloat)vmin_int(magnitude, largest);
         const vfloat rounded =
             stochastic ? vround_magnitude_at_random(f, clipped, vrandom_words(key, (uint32_t)(first + c)))
                        : vround_magnitude(f, clipped);
         const vfloat value = (vfloat)((vint)rounded | ((vint)x ^ input)) *
                              (per_column ? vload(stored_units + c) : vsplat(stored_units[c >> shift]));
-        vstore(to + c, all_finite ? value : vselect(magnitude > (int32_t)F32_INFINITY, scaled, value));
+        vstore(to + c, usual ? value : vselect(magnitude > (int32_t)F32_INFINITY, scaled, value));
     }
 }
 
@@ -112,7 +118,7 @@ INLINE void store_row(const Format f, char *to, const float *row, int64_t cols) 
 }
 
 INLINE CastCounts round_panel(const Tensor *out, const OperandJob *job, Panel panel, const PanelScales *s,
-                              const bool per_column, const bool stochastic, const bool all_finite) {
+                              const bool per_column, const bool stochastic, const bool usual) {
     const Tensor *in = &job->op->in;
     const bool ends_row = panel.left + WIDTH >= in->cols;
     const int64_t next_top = panel.top + (ends_row ? job->height : 0),
@@ -120,10 +126,12 @@ INLINE CastCounts round_panel(const Tensor *out, const OperandJob *job, Panel pa
     alignas(64) float row[WIDTH];
     Tally t = {0};
     for (int64_t r = 0; r < panel.values.rows; r++) {
-        if (next_top + r < in->rows)
+        if (next_top + r < in->rows) {
             prefetch_bytes(tensor_at(in, next_top + r, next_left), WIDTH * format_bytes(in->cast.format));
-        round_row(row, job, panel, r, s, &t, per_column, stochastic, all_finite);
-        if (all_finite) {
+            prefetch_bytes(tensor_at(out, next_top + r, next_left), WIDTH * format_bytes(out->cast.format));
+        }
+        round_row(row, job, panel, r, s, &t, per_column, stochastic, usual);
+        if (usual) {
             WITH_FORMAT(out->cast.format, store_row, tensor_at(out, panel.top + r, panel.left), row,
                         panel.values.cols)
         } else {
@@ -143,7 +151,7 @@ INLINE CastCounts round_panel(const Tensor *out, const OperandJob *job, Panel pa
 static CastCounts round_for_tiles(const Tensor *out, const OperandJob *job, Panel panel,
                                   const PanelScales *s) {
     const bool per_column = s->tile.width_shift == 0, stochastic = job->op->how.stochastic;
-    if (!s->all_finite) return round_panel(out, job, panel, s, per_column, stochastic, false);
+    if (!s->all_finite || !is_narrow(job->op->how.format)) return round_panel(out, job, panel, s, per_column, stochastic, false);
     if (stochastic)
         return per_column ? round_panel(out, job, panel, s, true, true, true)
                           : round_panel(out, job, panel, s, false, true, true);
@@ -203,10 +211,17 @@ static void run_stage(OperandJob job, Stage stage) {
     pool_run(job.cpu->pool, operand_task, &job, job.panels.tasks);
 }
 
+static void cut_into_panels(OperandJob *job, int64_t height) {
+    job->height = height;
+    job->panels = split_rows(ceil_div(job->op->in.rows, height) * job->across, height * WIDTH);
+}
+
 static void choose_line_scales(OperandJob job) {
     const OperandCast *op = job.op;
     const int64_t lines = op->axis == SUM_OVER_COLS ? op->in.rows : op->in.cols;
     memset(op->scales, 0, (size_t)lines * sizeof *op->scales);
+    // Each panel merges its columns' amaxes with the other panels', so tall ones save work.
+    if (op->axis == SUM_OVER_ROWS) cut_into_panels(&job, TALL_PANEL);
     run_stage(job, FIND_LINE_AMAXES);
     for (int64_t i = 0; i < lines; i++)
         op->scales[i] = operand_block_scale(&op->how, job.largest, float_bits(op->scales[i]), 1).unit;
@@ -219,7 +234,6 @@ void cpu_cast_operand(Backend *backend, const OperandCast *op) {
     OperandJob job = {
         .cpu = as_cpu(backend),
         .op = op,
-        .height = tall_blocks ? how->block : SHORT_PANEL,
         .across = ceil_div(op->in.cols, WIDTH),
         .tensor_amax = &tensor_amax,
         .tensor_scale = 1,
@@ -227,7 +241,7 @@ void cpu_cast_operand(Backend *backend, const OperandCast *op) {
         .limits = cast_limits(how->format),
         .key = how->stochastic ? random_key(op->key, (uint64_t)*op->counter) : 0,
     };
-    job.panels = split_rows(ceil_div(op->in.rows, job.height) * job.across, job.height * WIDTH);
+    cut_into_panels(&job, tall_blocks ? how->block : how->block ? SMALLEST_BLOCK : SHORT_PANEL);
     if (how->scaling == SCALING_ROW) choose_line_scales(job);
     if (op->out.scale) {
         if (!delayed_scale_ready(op->out.scale)) run_stage(job, FIND_TENSOR_AMAX);

@@ -28,10 +28,12 @@ static Block unscale_and_add_bias(const EpilogueTask *task, Block to, int64_t fi
                 *of_cols = operand_row_scales(&task->matmul->b);
     for (int64_t r = 0; r < sums.rows; r++) {
         float *row = block_row(sums, r);
-        if (of_rows) row_scale(row, row, of_rows[first_row + r], sums.cols);
-        if (of_cols) row_multiply(row, row, of_cols + task->col, sums.cols);
-        if (a != 1 || b != 1)
-            EACH_VECTOR(c, n, round_up(sums.cols, LANES), vstore(row + c, vload(row + c) * a * b));
+        const float of_row = of_rows ? of_rows[first_row + r] : 1;
+        if (of_cols)
+            EACH_VECTOR(c, n, sums.cols,
+                        vstore(row + c, vload(row + c) * of_row * vload_first(of_cols + task->col + c, n) * a * b));
+        else if (of_row != 1 || a != 1 || b != 1)
+            EACH_VECTOR(c, n, round_up(sums.cols, LANES), vstore(row + c, vload(row + c) * of_row * a * b));
         if (task->bias) row_add(block_row(to, r), row, task->bias, sums.cols);
     }
     return task->bias ? to : sums;
