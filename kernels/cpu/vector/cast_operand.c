@@ -76,16 +76,29 @@ typedef struct {
     vint nonzero, kept, normal, beyond, nonfinite;
 } Tally;
 
+// These are the ways to round a panel, from the fastest to the most general.
+// All but the last need finite values, and a format with fewer exponent and mantissa bits than fp32.
+typedef enum { TO_E4M3_CODES, TO_E5M2_CODES, TO_NEAREST, AT_RANDOM, IN_ANY_WAY } Method;
+
 static inline bool is_narrow(Format f) {
     return format_exponent_bits(f) < 8 && format_mantissa_bits(f) < F32_MANTISSA_BITS;
 }
 
-// Rounds row `r` of the panel into `to`. The `usual` panel has only finite values and a narrow format,
-// which saves some operations and all branches.
-INLINE void round_row(float *to, const OperandJob *job, Panel panel, int64_t r, const PanelScales *s,
-                      Tally *t, const bool per_column, const bool stochastic, const bool usual) {
+static Method method_for(const Tensor *out, const OperandFormat *how, Panel panel, const PanelScales *s) {
+    if (!s->all_finite || !is_narrow(how->format)) return IN_ANY_WAY;
+    if (how->stochastic) return AT_RANDOM;
+    const bool stores_codes = out->blocks.size && code_byte_format(how->format) == how->format;
+    if (!stores_codes || panel.values.cols < WIDTH) return TO_NEAREST;
+    return how->format == FORMAT_E4M3 ? TO_E4M3_CODES : TO_E5M2_CODES;
+}
+
+// Rounds row `r` of the panel into `to`, as WIDTH codes or WIDTH floats.
+INLINE void round_row(const Method method, const bool per_column, void *to, const OperandJob *job,
+                      Panel panel, int64_t r, const PanelScales *s, Tally *t) {
     const Format f = job->op->how.format;
-    if (usual && !is_narrow(f)) __builtin_unreachable();
+    const bool finite = method != IN_ANY_WAY,
+               stochastic = finite ? method == AT_RANDOM : job->op->how.stochastic;
+    if (finite && !is_narrow(f)) __builtin_unreachable();
     const CastLimits limits = job->limits;
     const vint largest = vsplat_int((int32_t)float_bits(job->largest));
     const uint64_t key = job->key;
@@ -95,21 +108,27 @@ INLINE void round_row(float *to, const OperandJob *job, Panel panel, int64_t r, 
     const int shift = s->tile.width_shift;
     _Pragma("GCC unroll 2") for (int64_t c = 0; c < WIDTH; c += LANES) {
         const vfloat x = vload(row + c);
-        const vint input = vmagnitude(x);
+        const vint input = vmagnitude(x), sign = (vint)x ^ input;
         const vfloat scaled = (vfloat)input * (per_column ? vload(factors + c) : vsplat(factors[c >> shift]));
-        const vint magnitude = usual ? (vint)scaled : vmagnitude(scaled);
+        const vint magnitude = finite ? (vint)scaled : vmagnitude(scaled);
         t->nonzero -= input > 0;
         t->kept -= magnitude > (int32_t)limits.zero;
         t->normal -= magnitude > (int32_t)limits.subnormal;
         t->beyond -= magnitude > (int32_t)limits.finite;
-        if (!usual) t->nonfinite -= input >= (int32_t)F32_INFINITY;
+        if (!finite) t->nonfinite -= input >= (int32_t)F32_INFINITY;
         const vfloat clipped = (vfloat)vmin_int(magnitude, largest);
+        if (method < TO_NEAREST) {
+            const vuint code =
+                vencode_magnitude(method == TO_E4M3_CODES ? FORMAT_E4M3 : FORMAT_E5M2, clipped);
+            vstore_bytes((char *)to + c, vpack8(code + ((vuint)sign >> 24)), LANES);
+            continue;
+        }
         const vfloat rounded =
             stochastic ? vround_magnitude_at_random(f, clipped, vrandom_words(key, (uint32_t)(first + c)))
                        : vround_magnitude(f, clipped);
-        const vfloat value = (vfloat)((vint)rounded | ((vint)x ^ input)) *
+        const vfloat value = (vfloat)((vint)rounded | sign) *
                              (per_column ? vload(stored_units + c) : vsplat(stored_units[c >> shift]));
-        vstore(to + c, usual ? value : vselect(magnitude > (int32_t)F32_INFINITY, scaled, value));
+        vstore((float *)to + c, finite ? value : vselect(magnitude > (int32_t)F32_INFINITY, scaled, value));
     }
 }
 
@@ -117,8 +136,8 @@ INLINE void store_row(const Format f, char *to, const float *row, int64_t cols) 
     EACH_VECTOR(c, n, cols, vstore_exact(f, to + c * format_bytes(f), vload(row + c), n));
 }
 
-INLINE CastCounts round_panel(const Tensor *out, const OperandJob *job, Panel panel, const PanelScales *s,
-                              const bool per_column, const bool stochastic, const bool usual) {
+INLINE CastCounts round_panel(const Method method, const Tensor *out, const OperandJob *job, Panel panel,
+                              const PanelScales *s) {
     const Tensor *in = &job->op->in;
     const bool ends_row = panel.left + WIDTH >= in->cols;
     const int64_t next_top = panel.top + (ends_row ? job->height : 0),
@@ -130,13 +149,16 @@ INLINE CastCounts round_panel(const Tensor *out, const OperandJob *job, Panel pa
             prefetch_bytes(tensor_at(in, next_top + r, next_left), WIDTH * format_bytes(in->cast.format));
             prefetch_bytes(tensor_at(out, next_top + r, next_left), WIDTH * format_bytes(out->cast.format));
         }
-        round_row(row, job, panel, r, s, &t, per_column, stochastic, usual);
-        if (usual) {
-            WITH_FORMAT(out->cast.format, store_row, tensor_at(out, panel.top + r, panel.left), row,
-                        panel.values.cols)
-        } else {
+        void *place = tensor_at(out, panel.top + r, panel.left), *to = method < TO_NEAREST ? place : row;
+        if (s->tile.width_shift == 0)
+            round_row(method, true, to, job, panel, r, s, &t);
+        else
+            round_row(method, false, to, job, panel, r, s, &t);
+        if (method == IN_ANY_WAY) {
             Caster storer = caster_begin((Cast){out->cast.format, NULL});
             caster_store(&storer, out, panel.top + r, panel.left, (Block){row, 1, panel.values.cols, WIDTH});
+        } else if (method >= TO_NEAREST) {
+            WITH_FORMAT(out->cast.format, store_row, place, row, panel.values.cols)
         }
     }
     // An input that is not finite has passed every limit.
@@ -148,15 +170,16 @@ INLINE CastCounts round_panel(const Tensor *out, const OperandJob *job, Panel pa
                         .amax_bits = s->amax};
 }
 
-static CastCounts round_for_tiles(const Tensor *out, const OperandJob *job, Panel panel,
+static CastCounts round_by_method(const Tensor *out, const OperandJob *job, Panel panel,
                                   const PanelScales *s) {
-    const bool per_column = s->tile.width_shift == 0, stochastic = job->op->how.stochastic;
-    if (!s->all_finite || !is_narrow(job->op->how.format)) return round_panel(out, job, panel, s, per_column, stochastic, false);
-    if (stochastic)
-        return per_column ? round_panel(out, job, panel, s, true, true, true)
-                          : round_panel(out, job, panel, s, false, true, true);
-    return per_column ? round_panel(out, job, panel, s, true, false, true)
-                      : round_panel(out, job, panel, s, false, false, true);
+    const Tensor stored = codes_of(out);
+    switch (method_for(out, &job->op->how, panel, s)) {
+    case TO_E4M3_CODES: return round_panel(TO_E4M3_CODES, &stored, job, panel, s);
+    case TO_E5M2_CODES: return round_panel(TO_E5M2_CODES, &stored, job, panel, s);
+    case TO_NEAREST: return round_panel(TO_NEAREST, &stored, job, panel, s);
+    case AT_RANDOM: return round_panel(AT_RANDOM, &stored, job, panel, s);
+    default: return round_panel(IN_ANY_WAY, &stored, job, panel, s);
+    }
 }
 
 // Does the job's stage on one panel, for the output that a matmul will sum along `axis`.
@@ -183,8 +206,7 @@ static void cast_panel(const Tensor *out, SummedAxis axis, const OperandJob *job
     }
     panel_choose_scales(&s, &op->how, job->tensor_scale, out->blocks.size != 0);
     if (op->how.block) store_block_scales(&s, op, out, axis, panel);
-    const Tensor stored = codes_of(out);
-    const CastCounts counts = round_for_tiles(&stored, job, panel, &s);
+    const CastCounts counts = round_by_method(out, job, panel, &s);
     cast_counts_add(&counter->tally, &counts);
 }
 

@@ -16,19 +16,25 @@
     case FORMAT_E5M2: function(FORMAT_E5M2, __VA_ARGS__); break;                                             \
     }
 
+// Does what `vencode` does, for x >= 0 and fewer than 8 exponent bits.
+INLINE vuint vencode_magnitude(const Format f, vfloat x) {
+    // Adding a power of two whose fp32 ULP is the format's ULP at x makes the processor do the rounding.
+    // The low bits of the sum are then the significand.
+    const int dropped = F32_MANTISSA_BITS - format_mantissa_bits(f);
+    const uint32_t min_normal = format_min_normal_bits(f);
+    const vuint power_of_two =
+        (vuint)vmax_int((vint)x & (int32_t)F32_INFINITY, vsplat_int((int32_t)min_normal));
+    const vuint shifter = power_of_two + ((uint32_t)dropped << F32_MANTISSA_BITS);
+    return (vuint)(x + (vfloat)shifter) - shifter + ((power_of_two - min_normal) >> dropped);
+}
+
 // Returns each lane's code. x must be finite, and must not round past the format's range.
 INLINE vuint vencode(const Format f, vfloat x) {
     const int dropped = F32_MANTISSA_BITS - format_mantissa_bits(f);
     const vuint bits = (vuint)x;
     if (format_exponent_bits(f) == 8)
         return (bits + ((1u << (dropped - 1)) - 1) + (bits >> dropped & 1)) >> dropped;
-    // Adding a power of two whose fp32 ULP is the format's ULP at x makes the processor do the rounding.
-    // The low bits of the sum are then the significand.
-    const uint32_t min_normal = format_min_normal_bits(f);
-    const vuint power_of_two = (vuint)vmax_int((vint)(bits & F32_INFINITY), vsplat_int((int32_t)min_normal));
-    const vuint shifter = power_of_two + ((uint32_t)dropped << F32_MANTISSA_BITS);
-    const vuint significand = (vuint)((vfloat)vmagnitude(x) + (vfloat)shifter) - shifter;
-    return significand + ((power_of_two - min_normal) >> dropped) + (bits >> 31 << (format_bits(f) - 1));
+    return vencode_magnitude(f, (vfloat)vmagnitude(x)) + (bits >> 31 << (format_bits(f) - 1));
 }
 
 // Returns each lane's value. It takes any code, infinities and NaNs included.
@@ -77,6 +83,12 @@ INLINE vfloat vload_as(const Format f, const void *from, const int64_t n) {
     if (f == FORMAT_FP16) return vfrom_fp16(codes);
 #endif
     return vdecode(f, vexpand16(codes));
+}
+
+// The code fills both halves of each lane, which takes only a load.
+INLINE vfloat vsplat_bf16(uint16_t code) {
+    typedef uint16_t vhalves __attribute__((vector_size(sizeof(vfloat))));
+    return (vfloat)((vuint)(code + (vhalves){0}) << 16);
 }
 
 INLINE vfloat vload_int8(const void *from, const int64_t n) {

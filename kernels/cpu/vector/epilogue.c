@@ -30,8 +30,9 @@ static Block unscale_and_add_bias(const EpilogueTask *task, Block to, int64_t fi
         float *row = block_row(sums, r);
         const float of_row = of_rows ? of_rows[first_row + r] : 1;
         if (of_cols)
-            EACH_VECTOR(c, n, sums.cols,
-                        vstore(row + c, vload(row + c) * of_row * vload_first(of_cols + task->col + c, n) * a * b));
+            EACH_VECTOR(
+                c, n, sums.cols,
+                vstore(row + c, vload(row + c) * of_row * vload_first(of_cols + task->col + c, n) * a * b));
         else if (of_row != 1 || a != 1 || b != 1)
             EACH_VECTOR(c, n, round_up(sums.cols, LANES), vstore(row + c, vload(row + c) * of_row * a * b));
         if (task->bias) row_add(block_row(to, r), row, task->bias, sums.cols);

@@ -48,5 +48,5 @@ INLINE vfloat vload_operand(const Format f, const LaneScales scales, OperandView
     if (scales == NO_SCALES) return codes;
     if (scales == SCALE_PER_LANE)
         return codes * vload_as(FORMAT_BF16, v.scales + (row >> v.block_shift) * v.scale_cols + col, n);
-    return codes * float_from_bits((uint32_t)v.scales[row * v.scale_cols + (col >> v.block_shift)] << 16);
+    return codes * vsplat_bf16(v.scales[row * v.scale_cols + (col >> v.block_shift)]);
 }
