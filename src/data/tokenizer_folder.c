@@ -125,22 +125,24 @@ static bool describe(cJSON *json, int64_t *start, TokenizerFiles *f, const char 
            find_start(start, json_member(f->whole, "post_processor"), reason);
 }
 
-// Newer files spell a merge as a list of two.
-static cJSON *merge_line(const cJSON *merge) {
+// Newer files spell a merge as a list of two. This takes the merge over.
+static cJSON *merge_line(cJSON *merge) {
     const char *left = cJSON_GetStringValue(cJSON_GetArrayItem(merge, 0)),
                *right = cJSON_GetStringValue(cJSON_GetArrayItem(merge, 1));
     char *line;
-    if (!left || !right || asprintf(&line, "%s %s", left, right) < 0) return cJSON_Duplicate(merge, false);
+    if (!left || !right || asprintf(&line, "%s %s", left, right) < 0) return merge;
+    cJSON_Delete(merge);
     cJSON *json = cJSON_CreateString(line);
     free(line);
     return json;
 }
 
+// The tables are moved, since a copy would stay in the heap for as long as the model does.
 static void take_tables(cJSON *json, cJSON *model) {
     cJSON_AddItemToObject(json, "vocab", cJSON_DetachItemFromObjectCaseSensitive(model, "vocab"));
-    cJSON *merges = cJSON_AddArrayToObject(json, "merges");
-    const cJSON *merge;
-    cJSON_ArrayForEach (merge, json_member(model, "merges")) cJSON_AddItemToArray(merges, merge_line(merge));
+    cJSON *merges = cJSON_AddArrayToObject(json, "merges"), *given = json_member(model, "merges");
+    while (given && given->child)
+        cJSON_AddItemToArray(merges, merge_line(cJSON_DetachItemFromArray(given, 0)));
 }
 
 static bool read_tables(cJSON *json, const char *folder, Error *error) {

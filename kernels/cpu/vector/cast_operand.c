@@ -251,6 +251,12 @@ static void choose_line_scales(OperandJob job) {
 
 void cpu_cast_operand(Backend *backend, const OperandCast *op) {
     const OperandFormat *how = &op->how;
+    // A plain rounding, such as tf32's, needs no panels.
+    if (how->scaling == SCALING_NONE && !how->stochastic && !how->hadamard &&
+        op->out.cast.format == how->format) {
+        cpu_cast_saturating(backend, &op->out, &op->in);
+        return;
+    }
     const bool tall_blocks = how->block && (op->axis == SUM_OVER_ROWS || how->square || op->along_rows.data);
     uint32_t tensor_amax = 0;
     OperandJob job = {

@@ -50,16 +50,30 @@ static Tensor flattened(Tensor t) {
     return t;
 }
 
+static CastJob job_of(Backend *backend, const Tensor *out, const Tensor *in) {
+    return (CastJob){.cpu = as_cpu(backend),
+                     .out = flattened(*out),
+                     .in = flattened(*in),
+                     .pieces = split_rows(ceil_div(in->rows * in->cols, PIECE), PIECE),
+                     .caster = caster_begin(out->cast)};
+}
+
 void cpu_cast_tensor(Backend *backend, const Tensor *out, const Tensor *in) {
+    CastJob job = job_of(backend, out, in);
     uint32_t amax = 0;
-    CastJob job = {.cpu = as_cpu(backend), .out = flattened(*out), .in = flattened(*in), .amax = &amax};
-    job.pieces = split_rows(ceil_div(job.in.cols, PIECE), PIECE);
-    job.caster = caster_begin(out->cast);
+    job.amax = &amax;
     if (out->scale) {
         if (!delayed_scale_ready(out->scale)) pool_run(job.cpu->pool, amax_task, &job, job.pieces.tasks);
         job.caster.scaled = true;
         job.caster.scale = delayed_scale_choose(out->scale, amax);
         out->scale->inverse_scale = 1 / job.caster.scale;
     }
+    pool_run(job.cpu->pool, cast_task, &job, job.pieces.tasks);
+}
+
+void cpu_cast_saturating(Backend *backend, const Tensor *out, const Tensor *in) {
+    CastJob job = job_of(backend, out, in);
+    job.caster.scaled = true; // Its scale stays 1.
+    job.caster.histogram = NULL;
     pool_run(job.cpu->pool, cast_task, &job, job.pieces.tasks);
 }

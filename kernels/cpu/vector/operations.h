@@ -5,6 +5,7 @@
 #include "kernels/cpu/vector/simd.h"
 
 #define cpu_cast_tensor PER_ISA(cpu_cast_tensor)
+#define cpu_cast_saturating PER_ISA(cpu_cast_saturating)
 #define cpu_cast_operand PER_ISA(cpu_cast_operand)
 #define cpu_low_precision_adamw PER_ISA(cpu_low_precision_adamw)
 #define cpu_matmul PER_ISA(cpu_matmul)
@@ -38,6 +39,7 @@
 #define cpu_combine PER_ISA(cpu_combine)
 
 void cpu_cast_tensor(Backend *, const Tensor *out, const Tensor *in);
+void cpu_cast_saturating(Backend *, const Tensor *out, const Tensor *in); // for an operand without scales
 void cpu_cast_operand(Backend *, const OperandCast *);
 void cpu_low_precision_adamw(Backend *, const LowPrecisionAdamW *);
 void cpu_matmul(Backend *, const Matmul *);
