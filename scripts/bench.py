@@ -22,6 +22,11 @@ from pathlib import Path
 from typing import Any
 
 RECIPES = ("fp32", "fp16", "fp16_scaler", "bf16", "fp8")
+# The default model runs these too on a CPU, to show what each costs.
+MORE_RECIPES = (
+    *("tf32", "bf16_pure", "bf16_sr", "bf16_kahan", "bf16_adam8", "fp8_current", "fp8_rowwise", "int8"),
+    *("fp8_block", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "qat_int8", "qat_int4", "fp16_static"),
+)
 GPT2 = {"layers": 12, "heads": 12, "width": 768, "head": "tied", "gelu": "tanh", "lr": 6e-4}
 LLAMA = {
     "arch": "llama",
@@ -147,7 +152,8 @@ def race(args: argparse.Namespace, model: str) -> list[Contender]:
     if args.all_pytorch:
         entries.append((f"{PYTORCH}, compiled", [*peer, "--compile"], PYTORCH_ENVIRONMENT))
     slow = model in SLOW_MODELS and not on_gpu
-    recipes, rounds = args.recipes or (RECIPES[:1] if slow else RECIPES), args.rounds or (5 if slow else 15)
+    usual = [*RECIPES, *MORE_RECIPES] if model == "default" and not on_gpu else RECIPES
+    recipes, rounds = args.recipes or (usual[:1] if slow else usual), args.rounds or (5 if slow else 15)
     entries += [(recipe, [*ours, "--recipe", *recipe.split(), *args.flags], {}) for recipe in recipes]
 
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:

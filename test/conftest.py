@@ -17,6 +17,7 @@ from program import ODD_MODEL, execute, sample_text
 def pytest_addoption(parser):
     parser.addoption("--sanitized", action="store_true", help="leave out what only repeats the release's run")
     parser.addoption("--one-in", type=int, default=1, metavar="N", help="run only every Nth test")
+    parser.addoption("--turn", type=int, default=0, help="which of those N shares of the tests to run")
     parser.addoption("--histories", type=int, default=80, help="how many random histories to run")
 
 
@@ -52,7 +53,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("tokenizers")
     if config.getoption("--sanitized"):
         items[:] = filter(is_for_sanitizers, items)
-    items[:] = items[:: config.getoption("--one-in")]
+    shares = config.getoption("--one-in")
+    items[:] = items[config.getoption("--turn") % shares :: shares]
 
 
 @pytest.fixture(autouse=True)

@@ -3,10 +3,17 @@
 #include <stdio.h>
 #include <time.h>
 
-typedef float Vector __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
+#if defined(__AVX512F__)
+enum { LANES = 16 };
+#elif defined(__AVX__)
+enum { LANES = 8 };
+#else
+enum { LANES = 4 };
+#endif
+typedef float Vector __attribute__((vector_size(LANES * sizeof(float))));
 
 // So many independent sums hide the latency of the multiply-add units, and still fit in the registers.
-enum { CHAINS = 12, ROUNDS = 30000000, LANES = sizeof(Vector) / sizeof(float) };
+enum { CHAINS = 12, ROUNDS = 30000000 };
 
 static double seconds(void) {
     struct timespec now;

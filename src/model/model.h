@@ -49,8 +49,8 @@ typedef struct {
     Format weights_format;
     int64_t padded_count; // the length of the array of parameters
     uint64_t seed;        // for stochastic rounding
-    bool forward_only; // No gradient gets any memory, and no weight a master that only one cast would read.
-    KvCache cache;     // With a capacity, each layer gets such a cache. With no format, it has the keys' own.
+    bool forward_only;    // There are no gradients, and a matrix that is read in 16 bits has no master.
+    KvCache cache; // With a capacity, each layer gets such a cache. With no format, it has the keys' own.
 
     // If this is set, the model uses that one's weights and gradients, and stays within its back end's
     // extents.

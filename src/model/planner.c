@@ -128,7 +128,7 @@ static Tensor plan_operand_cast(Planner *p, TensorId id, MatmulInput *input, Sum
     const int64_t depth = axis == SUM_OVER_COLS ? t.cols : t.rows,
                   lines = axis == SUM_OVER_COLS ? t.rows : t.cols;
     // The back end's layout of codes cannot be cut into the slices of tensor-parallel ranks.
-    // The model of a chip reads values and scales.
+    // --tensor-cores reads values and scales, not codes.
     const bool coded = how->block && !how->dequantized && p->model->setup.cluster.tensor_parallel < 2 &&
                        !p->model->options.chip;
     const int64_t code_bytes = coded ? p->backend->block_code_bytes(p->backend, how, lines, depth) : 0;

@@ -120,7 +120,7 @@ INLINE void vstore_as(const Format f, void *to, vfloat x, const int64_t n) {
         STORE_LANES((uint16_t *)to, codes, n);
 }
 
-// Does the same, and faster, for values that need no rounding to 8 bits. It also takes fp32.
+// Does the same, and also takes fp32. In an 8-bit format, x must already be exact, which makes it faster.
 INLINE void vstore_exact(const Format f, void *to, vfloat x, const int64_t n) {
 #ifdef HARDWARE_FP16
     if (format_bytes(f) == 1) {
