@@ -188,10 +188,8 @@ def print_table(model: str, contenders: list[Contender]) -> None:
     best_peer = min(peers, key=lambda c: statistics.median(c.turns))
     base = contenders[len(peers)]
     print(f"{model} model: " + ", ".join(f"{key} {value}" for key, value in MODELS[model].items()))
-    cost_heading = f"time / our {base.name}"
-    print(
-        f"{'':24} {'ms/step':>8} {'speed / PyTorch':>18} {cost_heading:>18} {'peak MB':>8} {'share of peak':>18}"
-    )
+    ratios = f"{'speed / PyTorch':>18} {'time / our ' + base.name:>18}"
+    print(f"{'':24} {'ms/step':>8} {ratios} {'peak MB':>8} {'share of peak':>18}")
     for c in contenders:
         step = statistics.median(c.turns)
         speed, cost = spread_of(best_peer.turns, c.turns), spread_of(c.turns, base.turns)
