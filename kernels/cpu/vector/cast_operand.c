@@ -128,7 +128,7 @@ INLINE void round_row(const Method method, const bool per_column, void *to, cons
                        : vround_magnitude(f, clipped);
         const vfloat value = (vfloat)((vint)rounded | sign) *
                              (per_column ? vload(stored_units + c) : vsplat(stored_units[c >> shift]));
-        vstore((float *)to + c, finite ? value : vselect(magnitude > (int32_t)F32_INFINITY, scaled, value));
+        vstore((float *)to + c, finite ? value : vselect(vis_nan(scaled), scaled, value));
     }
 }
 

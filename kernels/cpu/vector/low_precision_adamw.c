@@ -17,7 +17,7 @@ typedef struct {
 // Rounds any value to fp32, fp16 or bf16.
 INLINE vfloat vround_to_storage(Format f, vfloat x) {
     if (f == FORMAT_FP32) return x;
-    const vint magnitude = vmagnitude(x), is_nan = magnitude > (int32_t)F32_INFINITY;
+    const vint magnitude = vmagnitude(x), is_nan = vis_nan(x);
     if (f == FORMAT_BF16) return (vfloat)((vint)vround(FORMAT_BF16, x) | is_nan);
     const vfloat infinity = (vfloat)(((vint)x ^ magnitude) | (int32_t)F32_INFINITY | is_nan);
     return vselect(magnitude > (int32_t)cast_limits(FORMAT_FP16).finite, infinity, vround(FORMAT_FP16, x));

@@ -38,7 +38,7 @@ static void stats_task(const void *argument, int64_t task, int thread) {
             const vfloat g = vload_first(job->gradients + start + c, n);
             nonzeros -= vmagnitude(g) > 0;
             infinities -= vmagnitude(g) == (int32_t)F32_INFINITY;
-            nans -= vmagnitude(g) > (int32_t)F32_INFINITY;
+            nans -= vis_nan(g);
         });
         stats.zeros += (uint64_t)(length - vsum_int(nonzeros));
         stats.infinities += (uint64_t)vsum_int(infinities);
